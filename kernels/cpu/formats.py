@@ -1,0 +1,82 @@
+"""The four float formats: how each is stored, widened for arithmetic, and rounded back.
+
+Narrowing rounds to nearest, ties to even, and keeps NaN a NaN.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from startile.kernels.cpu.ir import (
+    F16,
+    F32,
+    F64,
+    I16,
+    I32,
+    Type,
+    Value,
+    cast,
+    is_nan,
+    target,
+    where,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    itemsize: int
+    stored: Type
+    widen: Callable[[Value], Value] = lambda x: x
+    narrow: Callable[[Value], Value] = lambda x: x
+
+    @property
+    def wide(self) -> "Format":
+        """The format that arithmetic on this one uses."""
+        return FORMATS["float64" if self.itemsize == 8 else "float32"]
+
+
+def _round_off(bits: Value, dropped: int) -> Value:
+    odd = (bits >> dropped) & 1
+    return (bits + odd + ((1 << (dropped - 1)) - 1)) >> dropped
+
+
+def _widen_bfloat16(x: Value) -> Value:
+    return cast("bitcast", cast("zext", x, I32) << 16, F32)
+
+
+def _narrow_bfloat16(x: Value) -> Value:
+    return cast("trunc", where(is_nan(x), 0x7FC0, _round_off(cast("bitcast", x, I32), 16)), I16)
+
+
+_REBIAS = (127 - 15) << 23
+
+
+def _widen_float16(x: Value) -> Value:
+    if target().converts_float16:
+        return cast("fpext", cast("bitcast", x, F16), F32)
+    bits = cast("zext", x, I32)
+    magnitude = bits & 0x7FFF
+    subnormal = cast("bitcast", cast("sitofp", magnitude, F32) * 2.0**-24, I32)
+    normal = (magnitude << 13) + _REBIAS
+    wide = where(magnitude < 0x400, subnormal, where(magnitude < 0x7C00, normal, normal + _REBIAS))
+    return cast("bitcast", wide | ((bits & 0x8000) << 16), F32)
+
+
+def _narrow_float16(x: Value) -> Value:
+    if target().converts_float16:
+        return cast("bitcast", cast("fptrunc", x, F16), I16)
+    bits = cast("bitcast", x, I32)
+    magnitude = bits & 0x7FFFFFFF
+    size = cast("bitcast", magnitude, F32)
+    # Next to 0.5 a float32 steps by 2^-24, as subnormal float16 does: the addition rounds for us.
+    subnormal = cast("bitcast", size + 0.5, I32) & 0x7FF
+    finite = where(size < 2.0**-14, subnormal, _round_off(magnitude - _REBIAS, 13))
+    narrow = where(is_nan(x), 0x7E00, where(size < 2.0**16, finite, 0x7C00))
+    return cast("trunc", narrow | ((bits >> 16) & 0x8000), I16)
+
+
+FORMATS = {
+    "float64": Format(8, F64),
+    "float32": Format(4, F32),
+    "float16": Format(2, I16, _widen_float16, _narrow_float16),
+    "bfloat16": Format(2, I16, _widen_bfloat16, _narrow_bfloat16),
+}

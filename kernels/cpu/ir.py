@@ -1,0 +1,289 @@
+"""A small vocabulary for writing LLVM IR as if it were Python.
+
+Running a generator emits code: `a * b` emits a multiply, `for i in loop(...)` a loop, and
+`with when(...)` a branch. Python's own `for` and `if` run while generating, so they unroll and
+specialise. No fast-math flag is ever set: infinities and NaN keep their meaning.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+from startile.kernels.cpu.target import Target
+
+Type: TypeAlias = Any
+Operand: TypeAlias = "Value | float"
+Index: TypeAlias = "Value | int"
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+POINTER, VOID = ir.PointerType(), ir.VoidType()
+
+_FLUSH_TO_ZERO = 0x8000
+
+_builder: ContextVar[Any] = ContextVar("builder")
+_target: ContextVar[Target] = ContextVar("target")
+builder, target = _builder.get, _target.get
+
+
+def _operator(on_floats: str, on_integers: str) -> Callable[["Value", Operand], "Value"]:
+    def apply(left: "Value", right: Operand) -> "Value":
+        a, b = _unify(left, right)
+        return Value(getattr(builder(), on_floats if _is_float(a.type) else on_integers)(a, b))
+
+    return apply
+
+
+def _comparison(symbol: str) -> Callable[["Value", Operand], "Value"]:
+    def apply(left: "Value", right: Operand) -> "Value":
+        a, b = _unify(left, right)
+        compare = builder().fcmp_ordered if _is_float(a.type) else builder().icmp_signed
+        return Value(compare(symbol, a, b))
+
+    return apply
+
+
+class Value:
+    """A number, vector or pointer in the generated code. Scalars broadcast against vectors."""
+
+    def __init__(self, llvm: Any) -> None:
+        self._llvm = llvm
+
+    @property
+    def llvm(self) -> Any:
+        return self._llvm
+
+    @property
+    def type(self) -> Type:
+        return self._llvm.type
+
+    __add__ = __radd__ = _operator("fadd", "add")
+    __mul__ = __rmul__ = _operator("fmul", "mul")
+    __sub__ = _operator("fsub", "sub")
+    __truediv__ = _operator("fdiv", "")
+    __floordiv__ = _operator("", "sdiv")
+    __mod__ = _operator("", "srem")
+    __and__ = __rand__ = _operator("", "and_")
+    __or__ = __ror__ = _operator("", "or_")
+    __lshift__ = _operator("", "shl")
+    __rshift__ = _operator("", "lshr")
+    __lt__, __le__ = _comparison("<"), _comparison("<=")
+    __gt__, __ge__ = _comparison(">"), _comparison(">=")
+    equals = _comparison("==")
+
+    def __rsub__(self, left: float) -> "Value":
+        return constant(left, self.type) - self
+
+    def __rfloordiv__(self, left: int) -> "Value":
+        return constant(left, self.type) // self
+
+    def __bool__(self) -> bool:
+        raise TypeError("this value is known only when the kernel runs: use when() or where()")
+
+
+class Variable(Value):
+    """A value that changes from one trip of a loop to the next. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        super().__init__(initial.llvm)
+        self._slot = stack_slot(initial.type)
+        self.set(initial)
+
+    @property
+    def llvm(self) -> Any:
+        return builder().load(self._slot.llvm, typ=self.type)
+
+    def set(self, value: Value) -> None:
+        builder().store(value.llvm, self._slot.llvm)
+
+
+def _element(type_: Type) -> Type:
+    return type_.element if isinstance(type_, ir.VectorType) else type_
+
+
+def _is_float(type_: Type) -> bool:
+    return _element(type_) in (F16, F32, F64)
+
+
+def _unify(*operands: Operand) -> list[Any]:
+    """The operands as LLVM values of one type: that of the widest, or I64 for plain numbers."""
+    types = [x.type for x in operands if isinstance(x, Value)] or [I64]
+    widest = max(types, key=lambda type_: isinstance(type_, ir.VectorType))
+
+    def convert(x: Operand) -> Value:
+        if not isinstance(x, Value):
+            return constant(x, widest)
+        return x if x.type == widest else broadcast(x, widest.count)
+
+    return [convert(x).llvm for x in operands]
+
+
+# Values
+
+
+def vector(element: Type, lanes: int) -> Type:
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+def like(x: Value, element: Type) -> Type:
+    """The type with as many lanes as `x`, of another element."""
+    return vector(element, getattr(x.type, "count", 1))
+
+
+def constant(number: float | Sequence[float], type_: Type = I64) -> Value:
+    return Value(ir.Constant(type_, number))
+
+
+def broadcast(scalar: Value, lanes: int) -> Value:
+    zeros = constant(0, vector(scalar.type, lanes))
+    first = Value(builder().insert_element(zeros.llvm, scalar.llvm, I32(0)))
+    return shuffle(first, first, [0] * lanes)
+
+
+def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
+    """Lanes picked from `a` and `b` laid end to end."""
+    mask = constant(list(picks), vector(I32, len(picks)))
+    return Value(builder().shuffle_vector(a.llvm, b.llvm, mask.llvm))
+
+
+def cast(instruction: str, x: Value, element: Type) -> Value:
+    """Apply one of LLVM's conversions, such as "fpext" or "bitcast", to each lane."""
+    return Value(getattr(builder(), instruction)(x.llvm, like(x, element)))
+
+
+def where(condition: Value, yes: Operand, no: Operand) -> Value:
+    return Value(builder().select(condition.llvm, *_unify(yes, no)))
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    """The larger, or `b` if either is NaN. That is x86's rule, so this is one instruction."""
+    x, y = map(Value, _unify(a, b))
+    return where(x > y, x, y)
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    x, y = map(Value, _unify(a, b))
+    return where(x < y, x, y)
+
+
+def is_nan(x: Value) -> Value:
+    return Value(builder().fcmp_unordered("uno", x.llvm, x.llvm))
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """a * b + c, rounded once on processors that can."""
+    return _intrinsic("fmuladd", a, b, c)
+
+
+def log(x: Value) -> Value:
+    return _intrinsic("log", x)
+
+
+def _intrinsic(name: str, *operands: Operand) -> Value:
+    values = [Value(x) for x in _unify(*operands)]
+    type_ = values[0].type
+    lanes = f"v{type_.count}" if isinstance(type_, ir.VectorType) else ""
+    return call(f"llvm.{name}.{lanes}{_element(type_).intrinsic_name}", type_, *values)
+
+
+def call(name: str, returns: Type, *arguments: Value) -> Value:
+    """Call an LLVM intrinsic or a function of the C library."""
+    module = builder().module
+    signature = ir.FunctionType(returns, [x.type for x in arguments])
+    callee = module.globals.get(name) or ir.Function(module, signature, name)
+    return Value(builder().call(callee, [x.llvm for x in arguments]))
+
+
+# Memory. Addresses are counted in bytes, and nothing is assumed to be aligned.
+
+
+def advance(pointer: Value, offset_bytes: Index) -> Value:
+    return Value(builder().gep(pointer.llvm, _unify(offset_bytes), source_etype=I8))
+
+
+def load(pointer: Value, type_: Type) -> Value:
+    return Value(builder().load(pointer.llvm, typ=type_, align=1))
+
+
+def store(pointer: Value, x: Value) -> None:
+    builder().store(x.llvm, pointer.llvm, align=1)
+
+
+def prefetch(pointer: Value) -> None:
+    """Start loading a cache line into the second-level cache. Any address is safe."""
+    read, second_level, data = (constant(flag, I32) for flag in (0, 2, 1))
+    call("llvm.prefetch.p0", VOID, pointer, read, second_level, data)
+
+
+def stack_slot(type_: Type) -> Value:
+    with builder().goto_entry_block():
+        slot = builder().alloca(type_)
+    slot.type = POINTER
+    return Value(slot)
+
+
+# Control
+
+
+def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+    """`range` in the generated code. The Python body runs once, and must not break or return."""
+    emit = builder()
+    first, last = map(Value, _unify(start, stop))
+    counter = Variable(first)
+    head, body, done = (emit.append_basic_block(name) for name in ("head", "body", "done"))
+    emit.branch(head)
+    emit.position_at_end(head)
+    index = Value(counter.llvm)
+    emit.cbranch((index < last).llvm, body, done)
+    emit.position_at_end(body)
+    yield index
+    counter.set(index + step)
+    emit.branch(head)
+    emit.position_at_end(done)
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    with builder().if_then(condition.llvm):
+        yield
+
+
+def leave(status: int) -> None:
+    builder().ret(I32(status))
+
+
+@contextmanager
+def flushing_subnormals() -> Iterator[None]:
+    """Round subnormal results to zero inside the block: many x86 chips crawl through them."""
+    if not target().is_x86:
+        yield
+        return
+    saved, flushing = stack_slot(I32), stack_slot(I32)
+    call("llvm.x86.sse.stmxcsr", VOID, saved)
+    store(flushing, load(saved, I32) | _FLUSH_TO_ZERO)
+    call("llvm.x86.sse.ldmxcsr", VOID, flushing)
+    yield
+    call("llvm.x86.sse.ldmxcsr", VOID, saved)
+
+
+def define(name: str, parameters: Sequence[Type], body: Callable[..., None], on: Target) -> str:
+    """The IR of a module with one function, which returns 0 unless `body` leaves early."""
+    module = ir.Module(name)
+    module.triple = on.triple
+    function = ir.Function(module, ir.FunctionType(I32, parameters), name)
+    # Without this, LLVM splits 512-bit vectors in two on the processors that tune for 256.
+    width = f'"min-legal-vector-width"="{8 * on.unit.vector_bytes}"'
+    set.add(function.attributes, width)  # llvmlite's own `add` knows only bare attributes.
+    entry, start = function.append_basic_block("entry"), function.append_basic_block("start")
+    ir.IRBuilder(entry).branch(start)
+    tokens = _builder.set(ir.IRBuilder(start)), _target.set(on)
+    try:
+        body(*map(Value, function.args))
+        leave(0)
+    finally:
+        _builder.reset(tokens[0])
+        _target.reset(tokens[1])
+    return str(module)

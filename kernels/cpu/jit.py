@@ -1,0 +1,171 @@
+"""Compile a kernel generator to machine code, cache it, and make it callable from Python.
+
+A compiled kernel is a C function of `np.ndarray` objects and scalars. It runs without the
+interpreter lock, and checks nothing: its caller vouches for dtypes and shapes.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from startile.kernels.cpu import arrays, ir
+from startile.kernels.cpu.formats import FORMATS
+from startile.kernels.cpu.target import Target
+
+_SCALARS: dict[type, tuple[ir.Type, Any]] = {
+    int: (ir.I64, ctypes.c_int64),
+    float: (ir.F64, ctypes.c_double),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    """A generator, with (dtype name, ndim) for each array and (name, type) for each scalar."""
+
+    generator: Callable[..., None]
+    arrays: tuple[tuple[str, int], ...]
+    scalars: tuple[tuple[str, type], ...]
+    target: Target
+
+    @property
+    def name(self) -> str:
+        return self.generator.__name__
+
+
+class Kernel:
+    """Loaded machine code. Call it with the arrays in order, and the scalars by name."""
+
+    def __init__(self, variant: Variant, code: bytes) -> None:
+        _check_ndarray_layout()
+        empty = llvm.parse_assembly("")
+        self._engine = llvm.create_mcjit_compiler(empty, _machine(variant.target))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        prototype = ctypes.CFUNCTYPE(
+            ctypes.c_int32,
+            *[ctypes.py_object] * len(variant.arrays),
+            *[_SCALARS[type_][1] for _, type_ in variant.scalars],
+        )
+        self._name = variant.name
+        self._scalar_names = [name for name, _ in variant.scalars]
+        self._function = prototype(self._engine.get_function_address(variant.name))
+
+    def __call__(self, *ndarrays: np.ndarray, **scalars: float) -> None:
+        status = self._function(*ndarrays, *map(scalars.__getitem__, self._scalar_names))
+        if status == arrays.OUT_OF_MEMORY:
+            raise MemoryError(f"no memory for the workspace of the {self._name} kernel")
+
+
+_loaded: dict[Variant, Kernel] = {}
+_loading = threading.Lock()
+
+
+def load(variant: Variant, cache: Path | None) -> Kernel:
+    """The kernel from memory, else from the folder `cache`, else freshly compiled."""
+    with _loading:
+        if variant not in _loaded:
+            code = _compile(variant) if cache is None else _compile_cached(variant, cache)
+            _loaded[variant] = Kernel(variant, code)
+        return _loaded[variant]
+
+
+def assembly(variant: Variant) -> str:
+    """The kernel as text, for any target that LLVM knows."""
+    return str(_machine(variant.target).emit_assembly(_optimise(variant)))
+
+
+@functools.cache
+def source_version() -> str:
+    """A hash of all the source that shapes a kernel, so that any edit outdates the cache."""
+    here = Path(__file__).parent
+    files = [here.parent / "tile.py", *sorted(here.glob("*.py"))]
+    return hashlib.blake2b(b"".join(map(Path.read_bytes, files)), digest_size=8).hexdigest()
+
+
+def _compile(variant: Variant) -> bytes:
+    return bytes(_machine(variant.target).emit_object(_optimise(variant)))
+
+
+def _compile_cached(variant: Variant, cache: Path) -> bytes:
+    """A cache file is a checksum and then the code. A damaged one is compiled again."""
+    key = (source_version(), llvm.llvm_version_info, arrays.DATA_FIELD)
+    key_text = repr((key, variant.arrays, variant.scalars, variant.target))
+    path = cache / f"{variant.name}-{_checksum(key_text.encode()).hex()[:16]}.bin"
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        stored = b""
+    checksum, code = stored[:32], stored[32:]
+    if checksum == _checksum(code):
+        return code
+
+    code = _compile(variant)
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(_checksum(code) + code)
+            os.replace(draft, path)
+    except OSError as error:
+        warnings.warn(
+            f"cannot cache kernels in {cache} ({error.strerror}): each process will compile them",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return code
+
+
+def _checksum(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def _optimise(variant: Variant) -> Any:
+    def body(*parameters: ir.Value) -> None:
+        count = len(variant.arrays)
+        unpacked = [
+            arrays.Array.from_ndarray(ndarray, ndim, FORMATS[dtype])
+            for ndarray, (dtype, ndim) in zip(parameters[:count], variant.arrays, strict=True)
+        ]
+        variant.generator(*unpacked, *parameters[count:])
+
+    types = [ir.POINTER] * len(variant.arrays) + [_SCALARS[t][0] for _, t in variant.scalars]
+    machine = _machine(variant.target)
+    module = llvm.parse_assembly(ir.define(variant.name, types, body, variant.target))
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    # The generators vectorise and unroll for themselves. LLVM's attempts only add compile time.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning.loop_unrolling = tuning.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=3, jit=True
+    )
+
+
+def _check_ndarray_layout() -> None:
+    probe = np.empty((2, 3))
+    fields = (arrays.DATA_FIELD, arrays.SHAPE_FIELD, arrays.STRIDES_FIELD)
+    found = [ctypes.c_void_p.from_address(id(probe) + field).value for field in fields]
+    if found[0] != probe.ctypes.data or [
+        tuple((ctypes.c_int64 * 2).from_address(address or 0)) for address in found[1:]
+    ] != [probe.shape, probe.strides]:
+        raise RuntimeError(f"NumPy {np.__version__} lays out arrays in a way that is not supported")
