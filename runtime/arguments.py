@@ -1,0 +1,56 @@
+"""What users pass to `register` and `submit`, turned into what the runtime keeps, or refused."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from startile.runtime.errors import ArgumentTypeError
+from startile.runtime.footprint import PLAIN
+from startile.runtime.handle import Handle
+
+
+def as_ndarray(array: Any) -> np.ndarray:
+    """A view object of our own, which the user cannot reshape under a running task."""
+    if isinstance(array, np.ndarray) and not hasattr(array, "mask"):
+        return array.view(np.ndarray)
+    if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
+        try:
+            return np.from_dlpack(array)
+        except (BufferError, RuntimeError, TypeError) as error:
+            raise ArgumentTypeError(
+                f"cannot view this {type(array).__name__} in NumPy: {error}"
+            ) from None
+    raise ArgumentTypeError(f"register takes a NumPy array, not a {type(array).__name__}")
+
+
+def handle_list(argument: Any) -> list[Handle]:
+    is_grid = isinstance(argument, np.ndarray) and argument.dtype == object
+    items = list(argument.flat) if is_grid else argument
+    if not isinstance(items, list | tuple) or not all(isinstance(item, Handle) for item in items):
+        raise ArgumentTypeError(
+            f"a task takes handles or lists of handles, not this {type(argument).__name__}: "
+            "register arrays first, and pass other values in args="
+        )
+    return list(items)
+
+
+def copy_args(args: Any) -> dict[str, Any]:
+    if type(args) is not dict and not isinstance(args, Mapping):
+        raise ArgumentTypeError(f"args must be a dict of keyword arguments, not {args!r}")
+    if PLAIN.issuperset(map(type, args.values())):
+        return dict(args)
+    try:
+        return copy.deepcopy(dict(args))
+    except (TypeError, copy.Error) as error:
+        raise ArgumentTypeError(
+            f"args are copied at submission, and these cannot be: {error}"
+        ) from None
+
+
+def check_group(group: Any) -> None:
+    try:
+        hash(group)
+    except TypeError:
+        raise ArgumentTypeError(f"group must be hashable, such as a name, not {group!r}") from None

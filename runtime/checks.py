@@ -1,0 +1,45 @@
+"""Checks of plain arguments, with messages that name the argument and its value."""
+
+import operator
+import re
+from typing import Any
+
+from startile.runtime.errors import ArgumentError, ArgumentTypeError
+
+_BYTE_UNITS = {"": 1, "b": 1} | {
+    prefix + infix + "b": base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for infix, base in (("", 1000), ("i", 1024))
+}
+
+
+def integer(name: str, value: Any, at_least: int | None = None, at_most: int | None = None) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
+        raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
+    if at_least is not None and number < at_least:
+        raise ArgumentError(f"{name} must be at least {at_least}, not {number}")
+    if at_most is not None and number > at_most:
+        raise ArgumentError(f"{name} must be at most {at_most}, not {number}")
+    return number
+
+
+def integers(name: str, value: Any, at_least: int | None = None) -> tuple[int, ...]:
+    """A shape-like argument: a sequence of integers, or one alone."""
+    items = value if isinstance(value, tuple | list) else (value,)
+    if {*map(type, items)} == {int} and (at_least is None or min(items) >= at_least):
+        return tuple(items)
+    return tuple([integer(f"each entry of {name}", item, at_least) for item in items])
+
+
+def byte_count(name: str, value: Any) -> int:
+    """A positive number of bytes, or text such as "2GiB" or "1.5 GB"."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", value.lower())
+        if match is None or match[2] not in _BYTE_UNITS:
+            raise ArgumentError(f"{name}={value!r} is not a size: write it like '2GiB' or '500MB'")
+        value = int(float(match[1]) * _BYTE_UNITS[match[2]])
+    return integer(name, value, at_least=1)

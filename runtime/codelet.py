@@ -1,0 +1,164 @@
+"""Codelets: what a task does to its data, and the implementations that can do it."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from startile.runtime.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from startile.runtime.footprint import code_version
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Description = Callable[[tuple[Any, ...], tuple[Any, ...], Mapping[str, Any]], Any]
+"""A function of a task's (shapes, dtypes, args). A list of views gives a tuple of each."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Mode:
+    name: str
+    reads: bool
+    writes: bool
+
+
+READ = Mode("r", reads=True, writes=False)
+WRITE = Mode("w", reads=False, writes=True)
+READ_WRITE = Mode("rw", reads=True, writes=True)
+SCRATCH = Mode("scratch", reads=False, writes=False)
+MODES = {mode.name: mode for mode in (READ, WRITE, READ_WRITE, SCRATCH)}
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """What a task asks of any device. Peak rates turn it into a first guess at its duration."""
+
+    flops: float = 0.0
+    bytes: float = 0.0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Implementation:
+    name: str
+    kind: str
+    version: str
+    function: Callable[..., Any]
+    can_run: Description | None
+    compiles: bool
+
+
+class Codelet:
+    """A named operation: an access mode for each handle, and one or more implementations.
+
+    The three optional functions take (shapes, dtypes, args):
+
+    - `footprint` returns whatever besides shapes and dtypes changes the duration, or a `Bucket`;
+    - `cost` returns `Work`, or seconds: the prediction until tasks have been measured;
+    - `energy` returns joules.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        modes: Sequence[str],
+        *,
+        footprint: Description | None = None,
+        cost: Description | None = None,
+        energy: Description | None = None,
+    ) -> None:
+        if not isinstance(modes, tuple | list):
+            raise ArgumentTypeError(f"modes must be a tuple such as ('r', 'w'), not {modes!r}")
+        self.name = _text("name", name)
+        self.modes = tuple(map(_mode, modes))
+        self.footprint = _description("footprint", footprint)
+        self.cost = _description("cost", cost)
+        self.energy = _description("energy", energy)
+        self.implementations: tuple[Implementation, ...] = ()
+        self.looks_at_args = any((footprint, cost, energy))
+
+    def implementation(
+        self,
+        kind: str,
+        *,
+        name: str | None = None,
+        can_run: Description | None = None,
+        version: str | None = None,
+        compiles: bool = False,
+    ) -> Callable[[Function], Function]:
+        """Decorate a function that does this codelet's work on devices of `kind`.
+
+        `can_run(shapes, dtypes, args)` returns True, or the reason why not. `version` keys the
+        stored timings, and is by default a hash of the function's code. With `compiles`, the
+        function is called once, untimed, with (dtypes, cache folder) and returns the real one.
+        """
+        _text("kind", kind)
+        _description("can_run", can_run)
+
+        def add(function: Function) -> Function:
+            if not callable(function):
+                raise ArgumentTypeError(f"an implementation must be a function, not {function!r}")
+            own_name = _name_of(function)
+            chosen = _text("name", name or (kind if own_name == "_" else own_name))
+            if any((known.kind, known.name) == (kind, chosen) for known in self.implementations):
+                raise ArgumentError(
+                    f"{self.name} already has a {kind} implementation called {chosen!r}: "
+                    "give this one another name="
+                )
+            stamp = code_version(function) if version is None else _text("version", version)
+            self.implementations += (
+                Implementation(chosen, kind, stamp, function, can_run, compiles),
+            )
+            self.looks_at_args |= can_run is not None
+            return function
+
+        return add
+
+    def __repr__(self) -> str:
+        return f"<Codelet {self.name}({', '.join(mode.name for mode in self.modes)})>"
+
+
+def codelet(
+    modes: Sequence[str],
+    *,
+    name: str | None = None,
+    footprint: Description | None = None,
+    cost: Description | None = None,
+    energy: Description | None = None,
+    can_run: Description | None = None,
+) -> Callable[[Callable[..., Any]], Codelet]:
+    """Make a `Codelet` of a function, which becomes its first CPU implementation."""
+    if callable(modes):
+        raise ArgumentTypeError("codelet needs the access modes: write @codelet(modes=('r', 'w'))")
+
+    def declare(function: Callable[..., Any]) -> Codelet:
+        called = name or _name_of(function)
+        declared = Codelet(called, modes, footprint=footprint, cost=cost, energy=energy)
+        declared.implementation("cpu", can_run=can_run)(function)
+        declared.__doc__ = inspect.getdoc(function)
+        return declared
+
+    return declare
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _mode(name: Any) -> Mode:
+    if name in ("commute", "reduce"):
+        raise UnsupportedError(f"the {name!r} mode is not supported in this version: use 'rw'")
+    if not isinstance(name, str) or name not in MODES:
+        raise ArgumentError(f"{name!r} is not an access mode: choose from {', '.join(MODES)}")
+    return MODES[name]
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise ArgumentTypeError(f"{name} must be text, not {value!r}")
+    return value
+
+
+def _description(name: str, value: Description | None) -> Description | None:
+    if value is not None and not callable(value):
+        raise ArgumentTypeError(
+            f"{name} must be a function of (shapes, dtypes, args), not {value!r}"
+        )
+    return value

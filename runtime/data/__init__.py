@@ -1,0 +1,1 @@
+"""Data: roots and views of them, who last used each region, and what memory they may take."""

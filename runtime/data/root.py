@@ -1,0 +1,102 @@
+"""A root is one array, the user's or the runtime's. A view is a rectangular part of a root."""
+
+import math
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from startile.runtime.codelet import SCRATCH, Mode
+from startile.runtime.data.layout import Layout
+from startile.runtime.data.spoilage import Spoilage
+from startile.runtime.data.usage import Cell, Usage
+
+_ALIGNMENT_BYTES = 64
+_allocating = threading.Lock()
+
+
+class Root:
+    """Registered if it has an `array`, else owned: then its memory comes at first use."""
+
+    def __init__(
+        self,
+        id: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        array: np.ndarray | None = None,
+        zeroed: bool = False,
+    ) -> None:
+        self.shape, self.dtype, self.array = shape, dtype, array
+        self.identity = (id, shape, dtype.itemsize)
+        self.size = math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
+        self.broadcast = array is not None and 0 in array.strides
+        self.owned = array is None
+        self.usage = Usage(shape)
+        self.spoilage: Spoilage | None = None
+        self.aliases: list[weakref.ref[Root]] = []
+        """Other registrations that share memory with this one."""
+        self.referenced = True
+        """Whether a handle can still submit tasks on it."""
+        self.users = 0
+        """Unfinished tasks on an owned root."""
+        self.reserved = False
+        self._zeroed = zeroed
+        self._buffer: np.ndarray | None = None
+
+    def buffer(self) -> np.ndarray:
+        if self._buffer is None:
+            with _allocating:
+                if self._buffer is None:
+                    self._buffer = _aligned(self.nbytes, self._zeroed)
+        return self._buffer
+
+    def free(self) -> None:
+        self._buffer = self.spoilage = None
+
+
+Region = tuple[tuple[int, tuple[int, ...], int], int, tuple[int, ...], tuple[int, ...], Any]
+"""A view as the trace remembers it, holding no data: the root's (id, shape, itemsize), the fields
+of the layout, and if the root is broadcast the view's strides in memory."""
+
+
+def region_bytes(region: Region) -> int:
+    """A broadcast axis counts once."""
+    (_, _, itemsize), _, shape, _, strides = region
+    if strides is not None:
+        shape = tuple(n if stride else min(n, 1) for n, stride in zip(shape, strides, strict=True))
+    return math.prod(shape) * itemsize
+
+
+class View:
+    __slots__ = ("array", "cells", "cells_version", "layout", "region", "root", "spec")
+
+    def __init__(self, root: Root, layout: Layout, array: np.ndarray | None) -> None:
+        """`array` is the same view of a registered root's array."""
+        self.root, self.layout, self.array = root, layout, array
+        offset, shape, strides = layout
+        self.spec = (shape, root.dtype)
+        in_memory = array.strides if root.broadcast and array is not None else None
+        self.region: Region = (root.identity, offset, shape, strides, in_memory)
+        self.cells: Sequence[Cell] = ()
+        self.cells_version = -1
+
+    def ndarray(self, mode: Mode) -> np.ndarray:
+        """A new array object each time, so that no task can alter another's."""
+        if mode is SCRATCH:
+            return np.empty(*self.spec)
+        if self.array is None:
+            array = self.layout.of(self.root.buffer(), self.root.dtype)
+        else:
+            array = self.array.view()
+        if not mode.writes:
+            array.setflags(write=False)
+        return array
+
+
+def _aligned(nbytes: int, zeroed: bool) -> np.ndarray:
+    raw = (np.zeros if zeroed else np.empty)(nbytes + _ALIGNMENT_BYTES, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT_BYTES
+    return raw[start : start + nbytes]

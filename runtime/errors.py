@@ -1,0 +1,33 @@
+"""Startile's exceptions. Each derives from `StartileError`, and from the built-in that fits."""
+
+
+class StartileError(Exception):
+    """The base of every error that Startile raises."""
+
+
+class ArgumentError(StartileError, ValueError):
+    """An argument has a value that cannot be used. Raised before any work."""
+
+
+class ArgumentTypeError(StartileError, TypeError):
+    """An argument is of the wrong type, or is not one that the function takes."""
+
+
+class UnsupportedError(ArgumentError, NotImplementedError):
+    """An option that this version does not implement."""
+
+
+class FileError(StartileError, ValueError):
+    """A file is missing, damaged, of another kind or version, or cannot be written."""
+
+
+class StateError(StartileError, RuntimeError):
+    """The call cannot be served now: the runtime is closed, or waiting would never end."""
+
+
+class TaskError(StartileError):
+    """A task failed or was cancelled. `__cause__` is what it raised."""
+
+
+class StartileWarning(RuntimeWarning):
+    """Something is amiss that does not change any result."""

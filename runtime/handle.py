@@ -1,0 +1,193 @@
+"""Handles: the user's names for data. Tasks take handles, and the runtime orders their uses."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from startile.runtime import checks
+from startile.runtime.codelet import MODES, Mode
+from startile.runtime.data.layout import Layout
+from startile.runtime.data.overlap import live, overlaps_itself, shares_memory
+from startile.runtime.data.root import Root, View
+from startile.runtime.errors import ArgumentError, ArgumentTypeError
+
+if TYPE_CHECKING:
+    from startile.runtime.runtime import Runtime
+
+MAX_TILES = 1 << 22
+
+
+class Lease:
+    """Shared by all the handles of a root, and by nothing else: it ends when they are gone."""
+
+    __slots__ = ("read_only", "root", "runtime")
+
+    def __init__(self, runtime: "Runtime", root: Root) -> None:
+        self.runtime, self.root = runtime, root
+        array = root.array
+        self.read_only = array is not None and (not array.flags.writeable or overlaps_itself(array))
+
+    def end(self) -> None:
+        root = self.root
+        if root.referenced:
+            root.referenced = False
+            if root.owned:
+                self.runtime._release(root)
+
+    __del__ = end
+
+
+class Handle:
+    """An array, or a view of one, that tasks can use. Get one from a `Runtime`."""
+
+    __slots__ = ("_lease", "_view")
+
+    def __init__(self, lease: Lease, view: View) -> None:
+        self._lease, self._view = lease, view
+
+    @property
+    def runtime(self) -> "Runtime":
+        return self._lease.runtime
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._view.layout.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._view.root.dtype
+
+    # Views
+
+    def __getitem__(self, key: Any) -> "Handle":
+        if type(key) is not tuple:
+            key = (key,)
+        view = self._view
+        layout, array = view.layout.select(key), view.array
+        if array is not None:  # With no axis left, only an Ellipsis keeps NumPy's result a view.
+            array = array[key if layout.shape or Ellipsis in key else (*key, ...)]
+        return Handle(self._lease, View(view.root, layout, array))
+
+    def reshape(self, *shape: Any) -> "Handle":
+        """A view of another shape. Raises where NumPy would copy."""
+        lengths = checks.integers("shape", shape[0] if len(shape) == 1 else shape, at_least=-1)
+        try:
+            layout = self._view.layout.reshape(lengths)
+            return self._derive(layout, lambda array: array.reshape(lengths, copy=False))
+        except ValueError as error:
+            raise ArgumentError(f"cannot view shape {self.shape} as {lengths}: {error}") from None
+
+    def transpose(self, *axes: Any) -> "Handle":
+        """A view with its axes permuted, or by default reversed."""
+        order = checks.integers("axes", axes[0] if len(axes) == 1 else axes)
+        order = order or tuple(reversed(range(self.ndim)))
+        return self._derive(self._view.layout.transpose(order), lambda a: a.transpose(order))
+
+    def partition(self, tile_shape: Any) -> np.ndarray:
+        """A grid of views, as an array of handles. Edge tiles are ragged; -1 takes a whole axis."""
+        tile = checks.integers("tile_shape", tile_shape, at_least=-1)
+        if len(tile) != self.ndim or 0 in tile:
+            raise ArgumentError(
+                f"tile_shape {tile} needs a positive length, or -1, for each axis of {self.shape}"
+            )
+        steps = [
+            max(n, 1) if step == -1 else step for step, n in zip(tile, self.shape, strict=True)
+        ]
+        counts = [-(-n // step) for step, n in zip(steps, self.shape, strict=True)]
+        if np.prod(counts, dtype=float) > MAX_TILES:
+            raise ArgumentError(f"tile_shape {tile} cuts {self.shape} in over {MAX_TILES:,} tiles")
+        grid = np.empty(counts, object)
+        for index in np.ndindex(*counts):
+            grid[index] = self[
+                *(slice(i * n, (i + 1) * n) for i, n in zip(index, steps, strict=True))
+            ]
+        return grid
+
+    def overlaps(self, other: "Handle") -> bool:
+        """Whether the two handles have an element in common."""
+        ours, theirs = self._view, other._view
+        if ours.array is not None and theirs.array is not None:
+            return shares_memory(ours.array, theirs.array)
+        same_root = ours.root is theirs.root
+        return same_root and shares_memory(ours.layout.phantom(), theirs.layout.phantom())
+
+    # Data
+
+    def check(self, mode: str) -> None:
+        """Raise now what submitting a task that uses this handle in `mode` would raise."""
+        if mode not in ("r", "w", "rw"):
+            raise ArgumentError(f"mode must be 'r', 'w' or 'rw', not {mode!r}")
+        self._use(self.runtime, MODES[mode])
+
+    @contextmanager
+    def acquire(self, mode: str = "r") -> Iterator[np.ndarray]:
+        """Borrow the data, ordered like a task with this mode. Use the array only in the block."""
+        self.check(mode)
+        with self.runtime._borrow(self._view, MODES[mode]):
+            yield self._view.ndarray(MODES[mode])
+
+    def read(self) -> np.ndarray:
+        """Wait for the tasks that write this data, and return a copy of it."""
+        with self.acquire("r") as array:
+            return array.copy()
+
+    def write(self, array: Any) -> None:
+        """Wait for the tasks that use this data, and overwrite it. Broadcasts as NumPy does."""
+        try:
+            if type(array) in (int, float, complex):  # Python's numbers take the handle's dtype.
+                array = np.array(array, np.result_type(array, self.dtype))
+            values = np.broadcast_to(array, self.shape)
+        except (ValueError, OverflowError) as error:
+            raise ArgumentError(f"cannot write these values to {self!r}: {error}") from None
+        if not np.can_cast(values.dtype, self.dtype, "same_kind"):
+            raise ArgumentTypeError(
+                f"cannot write {values.dtype} values to {self!r}: cast them first"
+            )
+        with self.acquire("w") as destination:
+            destination[...] = values
+
+    def discard(self) -> None:
+        """Give up the whole root: its memory is freed once the submitted tasks are through."""
+        if self._view.layout.size != self._view.root.size:
+            raise ArgumentError(f"{self!r} is part of a larger handle: discard that one")
+        self._lease.end()
+
+    def _use(self, runtime: "Runtime", mode: Mode) -> View:
+        """The view, once it is clear that `runtime` may use it in this mode."""
+        lease = self._lease
+        root = lease.root
+        if lease.runtime is not runtime:
+            raise ArgumentError(
+                f"{self!r} belongs to another runtime: register the data with this one"
+            )
+        if not root.referenced:
+            raise ArgumentError(f"{self!r} was discarded")
+        if mode.writes:
+            if lease.read_only:
+                raise ArgumentError(f"{self!r} is read-only, or broadcast, and cannot be written")
+            if root.aliases and any(alias.referenced for alias in live(root.aliases)):
+                raise ArgumentError(
+                    f"{self!r} shares memory with another registered array, so both may only be "
+                    "read: register the array once and slice its handle, or discard the other"
+                )
+        return self._view
+
+    def _derive(self, layout: Layout, same_view: Callable[[np.ndarray], np.ndarray]) -> "Handle":
+        array = self._view.array
+        view = View(self._view.root, layout, None if array is None else same_view(array))
+        return Handle(self._lease, view)
+
+    def __repr__(self) -> str:
+        return f"<Handle {self.dtype}{list(self.shape)}>"
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ArgumentTypeError(f"{self!r} is not an array: call its read()")
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentTypeError(f"{self!r} cannot be copied: pass handles to submit by position")

@@ -1,0 +1,92 @@
+"""Jobs: the nodes of the graph. As in StarPU, a job is the runtime's side of a user's task.
+
+    NEW -> WAITING -> QUEUED -> RUNNING -> DONE
+              |          |                   ^
+              +----------+-- has a failure --+
+
+A `HostJob` stands for a user's thread that waits, and is never QUEUED.
+
+A job is made for every task, so it holds as few containers as it can: each costs an allocation,
+and then the garbage collector's time.
+"""
+
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from startile.runtime.codelet import Mode
+from startile.runtime.data.root import Root, View
+from startile.runtime.devices import Worker
+from startile.runtime.failure import Failure
+from startile.runtime.signature import Option, Signature
+
+NEW: Final = "new"
+WAITING: Final = "waiting"
+QUEUED: Final = "queued"
+RUNNING: Final = "running"
+DONE: Final = "done"
+
+Score = tuple[float | None, str | None, float, float, float, float | None]
+"""A policy's terms for one option, in seconds: (duration, its source, wait, transfer, the rest of
+the group, fitness)."""
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """The unfinished tasks that were submitted with one `group=`."""
+
+    unfinished: dict[Signature, int] = field(default_factory=dict)
+    home: Worker | None = None
+    """The worker that they prefer. The policy sets it."""
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    id: int
+    views: Sequence[View]
+    modes: Sequence[Mode]
+    label: str | None
+    submitted: float
+    ready: float = field(default=0.0, init=False)
+    start: float = field(default=0.0, init=False)
+    end: float = field(default=0.0, init=False)
+    state: str = field(default=NEW, init=False)
+    failure: Failure | None = field(default=None, init=False)
+    dependencies: tuple[int, ...] = field(default=(), init=False)
+    """May repeat an id."""
+    successors: list["Job"] | None = field(default=None, init=False)
+    blockers: int = field(default=0, init=False)
+    """Unfinished dependencies, plus one while its memory is not admitted."""
+    owned: tuple[Root, ...] = field(default=(), init=False)
+    """The runtime-owned roots that it needs in memory."""
+    signal: Any = field(default=None, init=False)
+    """For the engine: how to reach the user's thread that waits to take this job up, if any."""
+
+
+@dataclass(slots=True, eq=False)
+class TaskJob(Job):
+    signature: Signature
+    args: dict[str, Any] | None
+    priority: int
+    group_key: Hashable
+    tag: str | None
+    group: Group | None = field(default=None, init=False)
+    scores: tuple[Score, ...] = field(default=(), init=False)
+    """One for each of the signature's options."""
+    reason: str | None = field(default=None, init=False)
+    worker: Worker | None = field(default=None, init=False)
+    option: Option | None = field(default=None, init=False)
+    compiled: bool = field(default=False, init=False)
+    """Whether running it included compiling, which makes its duration no sample."""
+
+    def __str__(self) -> str:
+        label = "" if self.label is None else f" in {self.label!r}"
+        return f"task {self.id} ({self.signature.codelet.name}{label})"
+
+
+@dataclass(slots=True, eq=False)
+class HostJob(Job):
+    """A thread that waits: to borrow the data in `views`, or with none just to go on."""
+
+    thread: int = field(default_factory=threading.get_ident)

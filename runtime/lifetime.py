@@ -1,0 +1,91 @@
+"""The life of a runtime's threads: saving models as it goes, and ending in order.
+
+A runtime ends when it is closed, when it is garbage collected, or when the process exits. In each
+case its submitted tasks finish first, unless Ctrl-C is the reason. It does not survive a fork.
+"""
+
+import atexit
+import os
+import sys
+import threading
+import warnings
+from collections import deque
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from startile.runtime.errors import StartileWarning, StateError, TaskError
+from startile.runtime.failure import Failure
+from startile.runtime.models import Models
+from startile.runtime.threads import ThreadEngine
+
+_SAVE_SECONDS = 1.0
+_open: set["Lifetime"] = set()
+
+
+class Lifetime:
+    def __init__(self, engine: ThreadEngine, models: Models, failures: deque[Failure]) -> None:
+        self._engine, self._models, self._failures = engine, models, failures
+        self._requests: SimpleQueue[str] = SimpleQueue()
+        self._keeper = threading.Thread(target=self._keep, name="startile keeper", daemon=True)
+        self._keeper.start()
+        _open.add(self)
+
+    def close(self) -> list[Failure]:
+        """End the threads, and return the failures that nobody has seen."""
+        engine = self._engine
+        engine.check_outside_codelet()
+        if self not in _open:
+            return []
+        with suppress(TaskError):  # Another thread cancelled the run, or closed it first.
+            if engine.refusal is None:
+                engine.wait_for_all()
+        engine.stop()
+        engine.join()
+        if threading.current_thread() is self._keeper:
+            self._models.save()
+        else:
+            self._requests.put("stop")
+            self._keeper.join()
+        _open.discard(self)
+        return [failure for failure in self._failures if not failure.seen]
+
+    def abandon(self) -> None:
+        """The runtime is garbage. That can happen on any thread, so leave closing to the keeper."""
+        self._requests.put("close")
+
+    def close_unattended(self) -> None:
+        for failure in self.close()[:10]:
+            failure.seen = True
+            warnings.warn(
+                f"nothing waited for this: {failure.message}", StartileWarning, stacklevel=1
+            )
+
+    def _keep(self) -> None:
+        request = None
+        while request is None:
+            with suppress(Empty):
+                request = self._requests.get(timeout=_SAVE_SECONDS)
+            with suppress(Warning):  # Under `-W error` a warning must not end this thread.
+                self._models.save()
+        if request == "close":
+            self.close_unattended()
+
+
+@atexit.register
+def _close_all() -> None:
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    for lifetime in list(_open):
+        if interrupted:
+            lifetime._engine.cancel()
+        with suppress(StateError):  # The program ended inside an acquire block.
+            lifetime.close_unattended()
+
+
+def _disown_all() -> None:
+    message = "this runtime belongs to the parent process: start a new one after a fork"
+    while _open:
+        _open.pop()._engine.refusal = Failure(message, error_type=StateError)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,69 @@
+"""The cost models of one runtime: read from the store when first needed, and saved as they learn.
+
+Trouble with the store costs a warning and never a task.
+"""
+
+import threading
+import warnings
+
+from startile.runtime.errors import FileError, StartileWarning
+from startile.runtime.models.model import Model, ModelKey, Regression
+from startile.runtime.models.store import Store, StoredModel
+
+_FOOTPRINTS_IN_MEMORY = 4096
+
+
+class Models:
+    def __init__(self, store: Store | None) -> None:
+        self._store = store
+        self._families: dict[ModelKey, tuple[dict[str, Model], Regression]] = {}
+        self.unsaved: set[Model] = set()
+        """Whoever teaches a model adds it here."""
+        self._lookup = threading.Lock()
+        self._warned = False
+
+    def get(self, key: ModelKey, footprint: str, description: str) -> Model:
+        with self._lookup:
+            if key not in self._families:
+                self._families[key] = self._load(key)
+            models, regression = self._families[key]
+            model = models.pop(footprint, None) or Model(key, footprint, description, regression)
+            models[footprint] = model  # Most recently used last.
+            if len(models) > _FOOTPRINTS_IN_MEMORY:
+                del models[next(iter(models))]
+            return model
+
+    def save(self) -> None:
+        """Store the samples that are new since the last call. One thread calls this at a time."""
+        news = []
+        for _ in range(len(self.unsaved)):
+            model = self.unsaved.pop()
+            count = model.count
+            if new := count - model.stored_count:
+                model.stored_count = count
+                samples = list(model.samples)[-new:]
+                identity = model.key, model.footprint, model.description
+                news.append(StoredModel(*identity, model.size, samples, new))
+        if news and self._store is not None:
+            try:
+                self._store.add(news)
+            except FileError as error:
+                self._warn(error)
+
+    def _load(self, key: ModelKey) -> tuple[dict[str, Model], Regression]:
+        models, regression = {}, Regression()
+        try:
+            stored = self._store.read(key) if self._store else []
+        except FileError as error:
+            stored, self._store = [], None
+            self._warn(error)
+        for row in stored[-_FOOTPRINTS_IN_MEMORY:]:
+            model = models[row.footprint] = Model(key, row.footprint, row.description, regression)
+            model.restore(row.size, row.samples, row.runs)
+        return models, regression
+
+    def _warn(self, error: FileError) -> None:
+        if not self._warned:
+            self._warned = True
+            advice = "Timings stay in memory. To keep them, move that file or set STARTILE_HOME."
+            warnings.warn(f"{error}. {advice}", StartileWarning, stacklevel=1)

@@ -1,0 +1,89 @@
+"""What is known of durations: each footprint's history, and a regression across footprints.
+
+Every task has a *size* (see `Option.size`), and a sample is seconds per unit of size. Tasks that
+share a footprint but differ a little in work can therefore share a history.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from statistics import median
+from typing import NamedTuple
+
+WINDOW = 15
+"""A history is the median of this many latest samples: it ignores spikes, and follows change."""
+
+CALIBRATED = 3
+"""The samples that a history needs to outrank the regression."""
+
+_REFRESH = WINDOW
+
+
+class ModelKey(NamedTuple):
+    """What the models that share a regression have in common. They differ in footprint."""
+
+    codelet: str
+    implementation: str
+    version: str
+    device: str
+    dtypes: str
+
+
+class Regression:
+    """seconds = a * size^b, by least squares on logarithms, with one point for each footprint."""
+
+    def __init__(self) -> None:
+        self._n = self._x = self._y = self._xx = self._xy = 0.0
+
+    def add(self, size: float, seconds: float, weight: int) -> None:
+        """A weight of -1 takes a point out again."""
+        x, y = math.log(size), math.log(seconds)
+        self._n += weight
+        self._x += weight * x
+        self._y += weight * y
+        self._xx += weight * x * x
+        self._xy += weight * x * y
+
+    def predict(self, size: float) -> float | None:
+        """None until there are three footprints, of sizes that differ enough to show a slope."""
+        if self._n < 3:
+            return None
+        x, y = self._x / self._n, self._y / self._n
+        variance = self._xx / self._n - x * x
+        if variance < 0.01:
+            return None
+        slope = min(3.0, max(0.0, (self._xy / self._n - x * y) / variance))
+        return math.exp(y + slope * (math.log(size) - x))
+
+
+class Model:
+    """The durations of one footprint."""
+
+    def __init__(self, key: ModelKey, footprint: str, description: str, regression: Regression):
+        self.key, self.footprint, self.description = key, footprint, description
+        self.regression = regression
+        self.samples: deque[float] = deque(maxlen=WINDOW)
+        self.count = 0
+        self.stored_count = 0
+        self.in_flight = 0
+        """Tasks that have been given to a worker and will bring a sample."""
+        self.size = self.rate = self.seconds = 0.0
+        """A recent task's size, the history's seconds per unit of size, and their product."""
+
+    def learn(self, size: float, seconds: float) -> None:
+        self.samples.append((seconds or 1e-9) / size)
+        self.count += 1
+        if self.count <= WINDOW or self.count % _REFRESH == 0:
+            self._estimate(size)
+
+    def restore(self, size: float, samples: Iterable[float], count: int) -> None:
+        self.samples.extend(samples)
+        self.count = self.stored_count = count
+        self._estimate(size)
+
+    def _estimate(self, size: float) -> None:
+        if self.seconds:
+            self.regression.add(self.size, self.seconds, weight=-1)
+        self.size, self.rate = size, median(self.samples)
+        self.seconds = size * self.rate
+        self.regression.add(size, self.seconds, weight=1)

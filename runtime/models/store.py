@@ -1,0 +1,129 @@
+"""Cost models on disk: one SQLite file, which any number of processes may share.
+
+A write adds this process's new samples to whatever is stored, in one transaction. So neither a
+crash nor another writer loses a model. A file that cannot be understood is never overwritten.
+"""
+
+import json
+import math
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+from startile.runtime.errors import FileError
+from startile.runtime.models.model import WINDOW, ModelKey
+
+FORMAT_VERSION = 1
+MAX_MODELS = 50_000
+"""Past this many, the models that were updated longest ago are dropped."""
+
+_APPLICATION_ID = int.from_bytes(b"STIL")
+_BUSY_SECONDS = 5.0
+_KEY = "codelet, implementation, version, device, dtypes"
+_SCHEMA = (
+    f"""CREATE TABLE models (
+        codelet TEXT, implementation TEXT, version TEXT, device TEXT, dtypes TEXT, footprint TEXT,
+        description TEXT, size REAL, samples TEXT, count INTEGER, updated REAL,
+        PRIMARY KEY ({_KEY}, footprint))""",
+    "CREATE INDEX by_age ON models (updated)",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+_SELECT = f"SELECT {_KEY}, footprint, description, size, samples, count FROM models"
+
+
+class StoredModel(NamedTuple):
+    key: ModelKey
+    footprint: str
+    description: str
+    size: float
+    samples: list[float]
+    runs: int
+
+    @property
+    def seconds(self) -> float:
+        return median(self.samples) * self.size
+
+
+class Store:
+    """Every method raises `FileError` when the file cannot be used."""
+
+    def __init__(self, home: Path) -> None:
+        self.path = home / "models.sqlite"
+
+    def read(self, key: ModelKey | None = None) -> list[StoredModel]:
+        """The models under `key`, or all of them, least recently updated first."""
+        with self._errors("read"):
+            if not self.path.exists():
+                return []
+            with self._connect() as database:
+                database.execute("BEGIN")
+                if not self._has_schema(database):
+                    return []
+                where = f"WHERE ({_KEY}) = (?, ?, ?, ?, ?)" if key else ""
+                rows = database.execute(f"{_SELECT} {where} ORDER BY updated", key or ())
+                return [_parse(row) for row in rows]
+
+    def add(self, news: Iterable[StoredModel]) -> None:
+        """Append each model's samples, and add its count, to what is stored."""
+        with self._errors("write"):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self._connect() as database:
+                database.execute("BEGIN IMMEDIATE")
+                if not self._has_schema(database):
+                    for statement in _SCHEMA:
+                        database.execute(statement)
+                for new in news:
+                    _merge(database, new)
+                database.execute(
+                    "DELETE FROM models WHERE rowid IN "
+                    "(SELECT rowid FROM models ORDER BY updated DESC LIMIT -1 OFFSET ?)",
+                    (MAX_MODELS,),
+                )
+                database.execute("COMMIT")
+
+    def _connect(self) -> closing[sqlite3.Connection]:
+        return closing(sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None))
+
+    def _has_schema(self, database: sqlite3.Connection) -> bool:
+        if database.execute("SELECT count(*) FROM sqlite_master").fetchone() == (0,):
+            return False
+        if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
+            raise ValueError("it is another program's database")
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"it has format version {version}; this Startile reads {FORMAT_VERSION}"
+            )
+        return True
+
+    @contextmanager
+    def _errors(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError, ValueError, TypeError) as error:
+            raise FileError(f"cannot {action} the cost models in {self.path}: {error}") from error
+
+
+def _merge(database: sqlite3.Connection, new: StoredModel) -> None:
+    key = (*new.key, new.footprint)
+    query = f"{_SELECT} WHERE ({_KEY}, footprint) = (?, ?, ?, ?, ?, ?)"
+    samples, count = new.samples, new.runs
+    for old in map(_parse, database.execute(query, key).fetchall()):
+        samples, count = old.samples + samples, old.runs + count
+    database.execute(
+        "INSERT OR REPLACE INTO models VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (*key, new.description, new.size, json.dumps(samples[-WINDOW:]), count, time.time()),
+    )
+
+
+def _parse(row: tuple[Any, ...]) -> StoredModel:
+    *key, footprint, description, size, text, count = row
+    samples = [float(sample) for sample in json.loads(text)]
+    if not samples or size <= 0 or not all(0 < sample * size < math.inf for sample in samples):
+        raise ValueError(f"the model of footprint {footprint} is damaged")
+    return StoredModel(ModelKey(*key), footprint, description, size, samples, int(count))

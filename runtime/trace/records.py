@@ -1,0 +1,85 @@
+"""The records of a trace. Times are in seconds since the runtime started, energy in joules."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class RegionRecord:
+    """A view that a task used. Offset and strides count elements of the root, in C order."""
+
+    root: int
+    root_shape: tuple[int, ...]
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    mode: str
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """An implementation on a device, as the policy saw it. All its terms are modelled."""
+
+    implementation: str
+    kind: str
+    device: str | None
+    node: str | None
+    chosen: bool = False
+    ruled_out: str | None = None
+    """Why it could not run the task. It then has no terms."""
+    duration: float | None = None
+    source: str | None = None
+    """Of the duration: "prior", "regression" or "history"."""
+    wait: float | None = None
+    transfer: float | None = None
+    group: float | None = None
+    """What the rest of the task's group would add there."""
+    energy: float | None = None
+    fitness: float | None = None
+    """Lowest wins. None if the duration is unknown, or the policy computes none."""
+
+
+@dataclass(frozen=True, slots=True)
+class TaskRecord:
+    id: int
+    codelet: str
+    implementation: str | None
+    worker: str | None
+    kind: str | None
+    """The kind of device. Like `implementation` and `worker`, None if the task never ran."""
+    footprint: str
+    footprint_text: str
+    label: str | None
+    submitted: float
+    ready: float
+    start: float
+    end: float
+    predicted: float | None
+    energy: float | None
+    candidates: tuple[Candidate, ...]
+    reason: str | None
+    """Why the chosen candidate won."""
+    dependencies: tuple[int, ...]
+    """Ids of tasks, and negative ids of acquires."""
+    regions: tuple[RegionRecord, ...]
+    priority: int
+    group: int | str | None
+    cost: dict[str, float]
+    """What the codelet declared: "flops" and "bytes", or "seconds", or nothing."""
+    tag: str | None
+    status: str
+    """"done", "failed" or "skipped"."""
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class AcquireRecord:
+    """A time when the program itself held data, through `acquire`, `read` or `write`."""
+
+    id: int
+    label: str | None
+    submitted: float
+    start: float
+    end: float
+    dependencies: tuple[int, ...]
+    regions: tuple[RegionRecord, ...]
