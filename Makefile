@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := $(sort $(shell find api codelets kernels runtime -name '*.py'))
+# A strict editable install links each source file, so it is redone when the list of them changes.
+STAMP := $(firstword $(shell echo $(SOURCES) | cat - pyproject.toml | cksum))
+INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
+
+.PHONY: demo test lint bench clean
+
+demo: .venv/core-$(STAMP)
+	$(BIN)/startile demo
+
+test: .venv/dev-$(STAMP)
+	$(BIN)/pytest
+
+lint: .venv/dev-$(STAMP)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/dev-$(STAMP)
+	$(BIN)/python benchmarks/attention.py
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/startup.py
+
+clean:
+	rm -rf .venv build dist *.egg-info
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Startile needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/core-$(STAMP): | $(BIN)/python
+	rm -f .venv/core-* .venv/dev-*
+	$(INSTALL) .
+	touch $@
+
+.venv/dev-$(STAMP): | $(BIN)/python
+	rm -f .venv/core-* .venv/dev-*
+	$(INSTALL) '.[dev]'
+	touch $@ .venv/core-$(STAMP)

@@ -1,0 +1,7 @@
+"""`python -m startile`."""
+
+import sys
+
+from startile.cli import main
+
+sys.exit(main())

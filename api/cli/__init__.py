@@ -1,0 +1,49 @@
+"""The `startile` command. A user's mistake gives one line on standard error, and exit status 2."""
+
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from startile import StartileError, TaskError, __version__
+from startile.cli import demo, machine, models, run
+from startile.cli.output import printable
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (demo.demo, run.run, machine.machine, models.models):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _start(
+    context: typer.Context, version: bool = typer.Option(False, "--version", help="Print it.")
+) -> None:
+    """Tiled attention on a task-graph runtime."""
+    if version or context.invoked_subcommand is None:
+        print(f"startile {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: list[str] | None = None) -> int:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        try:
+            return app(arguments, prog_name="startile", standalone_mode=False) or 0
+        except (KeyboardInterrupt, typer.Abort):
+            return 130
+        except (TaskError, MemoryError) as error:
+            _say("error", error)
+            return 1
+        except StartileError as error:
+            _say("error", error)
+            return 2
+        except Exception as error:
+            if not hasattr(error, "format_message"):  # Typer does not export its usage errors.
+                raise
+            _say("error", error.format_message())
+            return 2
+
+
+def _say(level: str, message: Any) -> None:
+    print(f"startile: {level}: {printable(str(message))}", file=sys.stderr)
