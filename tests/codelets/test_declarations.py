@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+
+import startile
+from oracle import random_qkv
+from startile.codelets import flash, merge
+
+SHAPES = {
+    "q": (1, 4, 5, 8),
+    "k": (1, 2, 6, 8),
+    "v": (1, 2, 6, 3),
+    "out": (1, 4, 5, 3),
+    "stats": (1, 4, 5, 1),
+}
+ARGS = {"scale": 1.0, "diagonal": 0}
+
+
+def submit_flash(rt, args=ARGS, dtypes=(), **shapes):
+    handles = [
+        rt.zeros(shape, dict(dtypes).get(name, "f4")) for name, shape in (SHAPES | shapes).items()
+    ]
+    return rt.submit(flash, *handles, args=args)
+
+
+def test_any_one_wrong_length_is_refused_at_submission(rt):
+    submit_flash(rt).wait()
+    for name, shape in SHAPES.items():
+        for axis in range(4):
+            with pytest.raises(startile.ArgumentError, match="nothing can run flash"):
+                submit_flash(rt, **{name: (*shape[:axis], shape[axis] + 1, *shape[axis + 1 :])})
+        with pytest.raises(startile.ArgumentError, match=name):
+            submit_flash(rt, **{name: shape[1:]})
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"dtypes": {"stats": "f2"}},
+        {"dtypes": {"k": "f8"}},
+        {"dtypes": {"v": "i4"}},
+        {"dtypes": {"q": ">f4"}},
+        {"args": {"scale": 1.0}},
+        {"args": ARGS | {"diagonal": 1 << 63}},
+        {"args": ARGS | {"diagonal": 0.5}},
+        {"k": (1, 3, 6, 8), "v": (1, 3, 6, 3)},
+        {"k": (1, 0, 6, 8), "v": (1, 0, 6, 3)},
+    ],
+    ids=str,
+)
+def test_other_mismatches_are_refused(rt, wrong):
+    with pytest.raises(startile.ArgumentError, match="nothing can run flash"):
+        submit_flash(rt, **wrong)
+
+
+def test_a_growing_cache_shares_a_few_models(rt):
+    q, k, v = random_qkv(queries=1, keys=512)
+    for keys in range(65, 513):
+        startile.attention(q, k[:, :, :keys], v[:, :, :keys], causal=True, q_offset="bottom_right")
+    assert len({task.footprint for task in rt.trace.tasks}) == 3
+
+
+def test_a_diagonal_tile_has_its_own_footprint_and_half_the_cost(rt):
+    startile.attention(*random_qkv(heads=1, queries=128), causal=True, tile=(64, 64), fuse=False)
+    costs = {task.cost["flops"]: task.footprint for task in rt.trace.tasks if task.codelet == "qk"}
+    assert set(costs) == {2 * 8 * 64 * 64, 2 * 8 * 64 * 65 // 2}
+    assert len(set(costs.values())) == 2
+
+
+@pytest.mark.parametrize(
+    ("states", "expected"),
+    [
+        ([(1, 0, 1), (3, 200, 1)], (3, 200)),
+        ([(3, 200, 1), (1, 0, 1)], (3, 200)),
+        ([(0, -np.inf, 0), (0, -np.inf, 0)], (0, -np.inf)),
+        ([(0, -np.inf, 0), (3, -500, 1)], (3, -500)),
+    ],
+)
+def test_merging_far_apart_and_empty_states(rt, states, expected):
+    """Each state is (partial output, max, sum)."""
+    state = np.array([(*one, 0) for one in states], np.float32).reshape(2, 1, 1, 1, 4)
+    both, out, lse = rt.register(state), rt.empty((1, 1, 1, 1), "f4"), rt.empty((1, 1, 1, 1), "f4")
+    rt.submit(merge, both[..., :1], both[..., 1:], out, lse)
+    assert (out.read().item(), lse.read().item()) == expected

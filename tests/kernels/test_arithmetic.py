@@ -1,0 +1,69 @@
+"""The pieces under the kernels: conversions and the exponential."""
+
+import dataclasses
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from startile.kernels.cpu import ir, jit, target
+from startile.kernels.cpu.exponential import exp
+
+HOST = target.host()
+PLAIN_X86 = dataclasses.replace(HOST, cpu="x86-64", features="", unit=target.SSE2)
+TARGETS = [HOST, PLAIN_X86] if HOST.is_x86 else [HOST]
+LANES = 8
+
+
+def convert(source, destination):
+    for i in ir.loop(0, source.shape[0], LANES):
+        destination[i].store(source[i].load(LANES))
+
+
+def exponential(source, destination):
+    for i in ir.loop(0, source.shape[0], LANES):
+        destination[i].store(exp(source[i].load(LANES)))
+
+
+def apply(generator, source, dtype, on):
+    assert source.size % LANES == 0
+    out = np.empty(source.shape, dtype)
+    jit.load(jit.Variant(generator, ((source.dtype.name, 1), (out.dtype.name, 1)), (), on), None)(
+        source, out
+    )
+    return out
+
+
+@pytest.mark.parametrize("on", TARGETS, ids=lambda on: on.cpu)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_16_bit_value_widens_and_every_tie_rounds_as_numpy_does(dtype, on):
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        wide = every.astype(np.float32)
+        np.testing.assert_array_equal(apply(convert, every, np.float32, on), wide)
+
+        ties = (wide / 2 + np.roll(wide, 1) / 2).view(np.uint32)
+        random = np.random.default_rng(0).integers(0, 1 << 32, 1 << 16, np.uint32)
+        edges = np.array([65519.9, 65520, 3.4e38, -3.4e38, 1e-10, 0, -0.0, np.inf], np.float32)
+        values = np.concatenate(
+            [wide, *(x.view(np.float32) for x in (ties, ties - 1, ties + 1, random)), edges]
+        )
+        np.testing.assert_array_equal(
+            apply(convert, values, dtype, on).astype(np.float32),
+            values.astype(dtype).astype(np.float32),
+        )
+
+
+@pytest.mark.parametrize("on", TARGETS, ids=lambda on: on.cpu)
+@pytest.mark.parametrize(("dtype", "lowest"), [(np.float32, -87), (np.float64, -708)])
+def test_exp_is_accurate_and_exact_at_the_ends(dtype, lowest, on):
+    x = np.concatenate([np.linspace(lowest, 0, 80_000), np.linspace(-2, 0, 80_000)]).astype(dtype)
+    relative = np.abs(apply(exponential, x, dtype, on) / np.exp(x.astype(np.longdouble)) - 1)
+    assert np.all(relative <= np.finfo(dtype).eps * (2 + np.abs(x)))
+
+    special = np.array(
+        [0, -0.0, -np.inf, -1e30, 2 * lowest, np.finfo(dtype).min, np.nan, -np.nan], dtype
+    )
+    np.testing.assert_array_equal(
+        apply(exponential, special, dtype, on), [1, 1, 0, 0, 0, 0, np.nan, np.nan]
+    )

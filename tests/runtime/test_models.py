@@ -1,0 +1,153 @@
+import contextlib
+import sqlite3
+import subprocess
+import time
+
+import pytest
+
+import startile
+from harness import Rig, command, increment
+from startile.policies import Dmdas
+from startile.runtime.models import Store
+
+
+@startile.codelet(
+    ("rw",), cost=lambda shapes, dtypes, args: startile.Work(flops=shapes[0][0] * 1e9)
+)
+def work(x):
+    pass
+
+
+def predicted(rig, codelet, size, takes):
+    rig.seconds[codelet.name] = takes
+    rig.submit(codelet, rig.data(size))
+    (candidate,) = rig.run()[0].candidates
+    return candidate.source, candidate.duration
+
+
+def test_prior_then_regression_then_history():
+    rig = Rig(Dmdas())
+    for size in (1, 2, 4):
+        assert predicted(rig, work, size, takes=3 * size**2) == ("prior", size)
+    for _ in range(3):
+        source, seconds = predicted(rig, work, 10, takes=280)
+        assert source == "regression"
+        assert 280 <= seconds <= 300.001
+    assert predicted(rig, work, 10, takes=280) == ("history", pytest.approx(280))
+
+
+def test_unknown_stays_unknown_and_a_cost_in_seconds_is_a_prior():
+    rig = Rig(Dmdas())
+    assert predicted(rig, increment, 1, takes=2) == (None, None)
+    assert predicted(rig, increment, 1, takes=2) == ("history", 2)
+    timed = startile.codelet(("r",), cost=lambda *_: 0.25)(lambda x: None)
+    assert predicted(rig, timed, 1, takes=2) == ("prior", 0.25)
+
+
+def test_a_history_ignores_spikes_and_follows_change():
+    rig = Rig(Dmdas())
+    seen = [predicted(rig, increment, 1, takes)[1] for takes in [1, 1, 1, 500, 1, 1, 500] * 9]
+    assert set(seen[1:]) == {1}
+    assert [predicted(rig, increment, 1, takes=4)[1] for _ in range(31)][-1] == 4
+
+
+def test_a_bucket_shares_a_history_that_scales_with_cost():
+    bucketed = startile.codelet(
+        ("r",), cost=work.cost, footprint=lambda *_: startile.Bucket("all")
+    )(lambda x: None)
+    rig = Rig(Dmdas())
+    predicted(rig, bucketed, 10, takes=30)
+    assert predicted(rig, bucketed, 12, takes=36) == ("history", pytest.approx(36))
+
+
+def run_once(home, codelet=increment, tasks=1):
+    """The source of the first task's prediction."""
+    with startile.Runtime(cpu=1, home=home) as rt:
+        x = rt.zeros(3)
+        for _ in range(tasks):
+            rt.submit(codelet, x)
+        assert x.read()[0] == tasks
+    return rt.trace.tasks[0].candidates[0].source
+
+
+def test_models_persist_until_the_code_is_edited(tmp_path):
+    assert [run_once(tmp_path, tasks=20), run_once(tmp_path, tasks=2)] == [None, "history"]
+    assert [model.runs for model in Store(tmp_path).read()] == [22]
+
+    def edited(x):
+        x[...] = x + 1
+
+    edited.__name__ = "increment"
+    assert run_once(tmp_path, startile.codelet(("rw",))(edited)) is None
+
+
+def test_home_false_touches_no_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("STARTILE_HOME", str(tmp_path))
+    assert [run_once(False), run_once(False)] == [None, None]
+    assert list(tmp_path.iterdir()) == []
+    assert [run_once(None), run_once(None)] == [None, "history"]
+
+
+def test_models_are_stored_as_the_run_goes(tmp_path):
+    with startile.Runtime(cpu=1, home=tmp_path) as rt:
+        rt.submit(increment, rt.zeros(1))
+        while not (stored := Store(tmp_path).read()):
+            time.sleep(0.05)
+    assert stored[0].key.codelet == "increment"
+
+
+def test_processes_that_share_a_home_lose_no_sample(tmp_path):
+    program = """
+        import sys, startile
+        nothing = startile.codelet((), name="nothing")(lambda: None)
+        for _ in range(5):
+            with startile.Runtime(cpu=1, home=sys.argv[1]) as rt:
+                rt.submit(nothing)
+    """
+    processes = [subprocess.Popen(command(program, tmp_path)) for _ in range(4)]
+    assert [process.wait() for process in processes] == [0] * 4
+    assert [model.runs for model in Store(tmp_path).read()] == [20]
+
+
+def execute(statement):
+    def damage(path):
+        with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
+            database.execute(statement)
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(b"garbage" * 999), "not a database"),
+        (lambda path: path.write_bytes(path.read_bytes()[:5000]), "malformed"),
+        (execute("PRAGMA user_version = 7"), "format version 7"),
+        (execute("PRAGMA application_id = 1"), "another program"),
+        (execute("UPDATE models SET samples = '[-1]'"), "damaged"),
+        (execute("UPDATE models SET size = 'x'"), "cannot read"),
+    ],
+)
+def test_a_store_that_cannot_be_read_warns_once_and_is_left_alone(tmp_path, damage, message):
+    run_once(tmp_path)
+    damage(path := Store(tmp_path).path)
+    before = path.read_bytes()
+    with pytest.warns(startile.StartileWarning, match=message) as warned:
+        assert run_once(tmp_path) is None
+    assert (len(warned), path.read_bytes()) == (1, before)
+
+
+def test_a_read_only_store_is_still_read(tmp_path, monkeypatch):
+    run_once(tmp_path)
+    connect = sqlite3.connect  # File permissions would not stop a test that runs as root.
+    monkeypatch.setattr(
+        sqlite3, "connect", lambda path, **k: connect(f"file:{path}?mode=ro", uri=True, **k)
+    )
+    with pytest.warns(startile.StartileWarning, match="readonly"):
+        assert run_once(tmp_path) == "history"
+
+
+def test_a_home_that_cannot_be_made_warns(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(startile.StartileWarning, match="cannot write"):
+        run_once(tmp_path / "file" / "home")

@@ -1,0 +1,51 @@
+"""The code in the docs and in examples/ runs."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from harness import ROOT, python
+from startile.cli import main
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
+def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = python("\n".join(blocks(page)))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def example(name, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_chain_example():
+    assert "norm: 8 tasks" in example("chain_with_codelet.py")
+
+
+def test_distilgpt2_example_matches_the_model_and_feeds_the_command(tmp_path):
+    saved, out = tmp_path / "layer.npz", tmp_path / "out.npz"
+    assert example("distilgpt2_layer.py", "--save", saved).count("matches the model") == 2
+    assert main(["run", str(saved), "-o", str(out), "--causal", "--layout", "blhd"]) == 0
+    first_token = np.s_[:, 0]  # It sees only itself.
+    np.testing.assert_array_equal(
+        np.load(out)["out"][first_token], np.load(saved)["v"][first_token]
+    )

@@ -1,0 +1,48 @@
+"""A wheel and a git URL each give a working command, in a new environment outside the checkout."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from harness import ROOT
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def run(*command, cwd):
+    result = subprocess.run([*map(str, command)], cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    unwanted = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
+    return shutil.copytree(ROOT, tmp_path / "checkout", ignore=unwanted)
+
+
+def wheel(checkout):
+    run(sys.executable, "-m", "build", "--outdir", "dist", cwd=checkout)  # By way of the sdist.
+    return next(checkout.glob("dist/*.whl"))
+
+
+def git_url(checkout):
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com")
+    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
+        run(*git, *step, cwd=checkout)
+    return f"git+{checkout.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_installed_demo_runs(source, checkout, tmp_path):
+    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    run(tmp_path / "env/bin/pip", "install", "--no-compile", source(checkout), cwd=tmp_path)
+    shutil.rmtree(checkout)
+    report = json.loads(run(tmp_path / "env/bin/startile", "demo", "--json", cwd=tmp_path))
+    assert report["correct"]
+    assert "torch" not in run(tmp_path / "env/bin/pip", "list", cwd=tmp_path)

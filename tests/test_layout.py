@@ -1,0 +1,75 @@
+"""The shape of the package: who may import whom, what is public, and what an import costs."""
+
+import ast
+import tomllib
+
+import pytest
+
+import startile
+from harness import ROOT, python
+
+MAY_IMPORT = {
+    "api": {"api", "codelets", "runtime", "kernels"},
+    "codelets": {"codelets", "runtime", "kernels"},
+    "runtime/devices": {"runtime", "kernels"},
+    "runtime": {"runtime"},
+    "kernels": {"kernels"},
+}
+SOURCES = sorted({path for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py")})
+
+
+def folders_imported(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports are absolute"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        for package, part, *_ in (f"{name}.".split(".") for name in names):
+            if package == "startile":
+                yield part if part in MAY_IMPORT else "api"
+
+
+def test_the_import_scan_sees_every_spelling():
+    source = "import startile\nfrom startile import runtime\ndef f(): import startile.kernels.tile"
+    assert set(folders_imported(source)) == {"api", "runtime", "kernels"}
+
+
+def test_folders_import_only_downwards():
+    for path in SOURCES:
+        folder = next(f for f in MAY_IMPORT if path.is_relative_to(ROOT / f))
+        assert set(folders_imported(path.read_text())) <= MAY_IMPORT[folder], path
+
+
+def test_every_source_folder_is_packaged():
+    packaged = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"][
+        "packages"
+    ]
+    folders = {".".join(("startile", *path.relative_to(ROOT).parent.parts)) for path in SOURCES}
+    assert {name.replace("startile.api", "startile") for name in folders} == set(packaged)
+
+
+def test_no_folder_shadows_an_installed_package():
+    assert not (ROOT / "kernels" / "__init__.py").exists()
+    assert not (ROOT / "startile").exists()
+
+
+def test_public_names():
+    assert set(startile.__all__) == {
+        "attention", "Runtime", "get_runtime", "Handle", "Task", "Trace", "policies",
+        "codelet", "Codelet", "Work", "Bucket",
+        "StartileError", "ArgumentError", "ArgumentTypeError", "UnsupportedError", "FileError",
+        "StateError", "TaskError", "StartileWarning",
+    }  # fmt: skip
+    assert all(hasattr(startile, name) for name in startile.__all__)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_attention_loads_no_heavy_library(dtype):
+    result = python(f"""
+        import sys, numpy as np, startile
+        startile.attention(*np.ones((3, 4, 4), "{dtype}"))
+        heavy = "dask scipy torch jax cupy numba ml_dtypes typer rich".split()
+        print([name for name in heavy if name in sys.modules])
+    """)
+    assert result.stdout == "[]\n", result.stderr
