@@ -4,7 +4,7 @@ For a tile of queries, the state after any number of key tiles is
 
     scores    (..., queries, keys)   scale * q.k in natural-log units; `softmax` turns them
                                      into weights, exp(score - MAX)
-    stats     (..., queries, STATS)  the columns MAX, SUM and RESCALE
+    stats     (..., queries, STATS)  the columns MAX, SUM, CARRY and RESCALE
     partial   (..., queries, size)   sum of weight * value, not yet divided by SUM
 
 in `state_dtype`, with any strides. A row that has seen no key has MAX = -inf, SUM = 0 and a zero
@@ -25,9 +25,11 @@ MAX = 0
 """The largest score so far."""
 SUM = 1
 """The sum of the weights so far."""
-RESCALE = 2
+CARRY = 2
+"""What rounding has dropped from SUM, to be added next time (Kahan). Zero is always valid."""
+RESCALE = 3
 """exp(previous MAX - MAX): what `pv` multiplies the partial output by before adding to it."""
-STATS = 3
+STATS = 4
 
 
 def state_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

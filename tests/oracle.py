@@ -8,7 +8,7 @@ DTYPES = [np.dtype(t) for t in (np.float64, np.float32, np.float16, ml_dtypes.bf
 
 def dense(q, k, v, *, causal=False, scale=None, q_offset=0, dtype=np.float64):
     """(out, lse) of (batch, heads, length, size) arrays, with every step rounded to `dtype`."""
-    wide = np.float64 if dtype == np.float64 else np.float32
+    wide = np.float32 if np.dtype(dtype).itemsize < 8 else np.dtype(dtype).type
 
     def rounded(x):
         return np.asarray(x).astype(dtype).astype(wide)
@@ -34,23 +34,25 @@ def dense(q, k, v, *, causal=False, scale=None, q_offset=0, dtype=np.float64):
 
 def assert_accurate(out, lse, q, k, v, **options):
     """FlashAttention's rule: at most twice the error of the plain formula in the input's dtype,
-    plus a few roundings of the largest value."""
-    exact, plain = dense(q, k, v, **options), dense(q, k, v, **options, dtype=q.dtype)
+    plus one rounding of the result and a few of the numbers that were summed."""
+    finer = np.longdouble if q.dtype == np.float64 else np.float64
+    exact, plain = (dense(q, k, v, **options, dtype=dtype) for dtype in (finer, q.dtype))
     assert out.dtype == q.dtype
-    for ours, truth, rough in zip((out, lse), exact, plain, strict=True):
+    summed = np.abs(v[np.isfinite(v)]).max(initial=0), 1
+    for ours, truth, rough, term in zip((out, lse), exact, plain, summed, strict=True):
         if ours is None:
             continue
         assert ours.shape == truth.shape
         finite = np.isfinite(truth)
         np.testing.assert_array_equal(ours.astype(float)[~finite], truth[~finite])
-        roundings = 1 if ours.itemsize == 2 else 8
-        floor = (
-            roundings
-            * float(ml_dtypes.finfo(ours.dtype).eps)
-            * np.abs(truth[finite]).max(initial=1)
-        )
+        largest = np.abs(truth[finite]).max(initial=0)
+        floor = _eps(ours.dtype) * largest + 4 * _eps(rough.dtype) * max(largest, float(term))
         error = np.abs(ours.astype(float)[finite] - truth[finite]).max(initial=0)
         assert error <= 2 * np.abs(rough[finite] - truth[finite]).max(initial=0) + floor
+
+
+def _eps(dtype):
+    return float(ml_dtypes.finfo(dtype).eps)
 
 
 def random_qkv(batch=1, heads=2, kv_heads=None, queries=33, keys=None, size=8, value_size=None,

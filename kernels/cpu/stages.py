@@ -16,11 +16,12 @@ from startile.kernels.cpu import ir
 from startile.kernels.cpu.arrays import CACHE_LINE_BYTES, Array
 from startile.kernels.cpu.exponential import exp
 from startile.kernels.cpu.ir import Index, Value, Variable, fma, loop, maximum, minimum, where
-from startile.kernels.tile import MAX, RESCALE, SUM
+from startile.kernels.tile import CARRY, MAX, RESCALE, SUM
 
 _UNROLL = 4
-_SUM_LENGTH = 256
-"""Longer sums go by subtotals, or their rounding error would grow with the tile."""
+_SUM_LENGTH = 16
+"""Weights are summed in subtotals this long, which are added with compensation. A plain sum would
+round away the many small weights that follow one dominant key, as language models have."""
 
 
 def score(queries: Array, keys: Array, scores: Array) -> None:
@@ -44,21 +45,22 @@ def weigh(scores: Array, stats: Array, diagonal: Value, look_ahead: bool = False
     largest = maximum(maximum(*maxima[:2]), maximum(*maxima[2:]))
 
     origin = _origin(largest)
-    (total,) = _zeros(1, scores)
+    rescale = exp(previous - origin)
+    total, carry = (Variable(stats[row].load() * rescale) for row in (SUM, CARRY))
     for first in loop(0, scores.shape[0], _SUM_LENGTH):
-        (subtotal,) = _zeros(1, scores)
+        subtotal = Variable(carry)
         for j in loop(first, minimum(first + _SUM_LENGTH, scores.shape[0])):
             weight = exp(scores[j].load() - origin)
             scores[j].store(weight)
             subtotal.set(subtotal + weight)
             if look_ahead:
                 _prefetch_next_block(scores, j)
-        total.set(total + subtotal)
+        rounded = total + subtotal
+        carry.set(subtotal - (rounded - total))
+        total.set(rounded)
 
-    rescale = exp(previous - origin)
-    stats[MAX].store(largest)
-    stats[SUM].store(fma(stats[SUM].load(), rescale, total))
-    stats[RESCALE].store(rescale)
+    for row, value in ((MAX, largest), (SUM, total), (CARRY, carry), (RESCALE, rescale)):
+        stats[row].store(value)
 
 
 def accumulate(
@@ -109,14 +111,13 @@ def join(partial: Array, stats: Array, other_partial: Array, other_stats: Array)
         partial[d].store(fma(partial[d].load(), keep, other_partial[d].load() * take))
 
 
-def normalise(partial: Array, stats: Array) -> Array:
-    """Divide the partial output by SUM. Returns the lse, as a block of one row inside `stats`."""
+def normalise(partial: Array, stats: Array) -> None:
+    """Divide the partial output by SUM. The lse takes the place of MAX, in the first row."""
     total = stats[SUM].load()
     divisor = where(total.equals(0.0), 1.0, total)
     for d in loop(0, partial.shape[0]):
         partial[d].store(partial[d].load() / divisor)
     stats[MAX].store(stats[MAX].load() + ir.log(total))
-    return stats[MAX : MAX + 1]
 
 
 def _multiply_add(sums: list[Variable], scalars: Array, block: Array, depth: Index) -> None:

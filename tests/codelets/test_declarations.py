@@ -77,7 +77,7 @@ def test_a_diagonal_tile_has_its_own_footprint_and_half_the_cost(rt):
 )
 def test_merging_far_apart_and_empty_states(rt, states, expected):
     """Each state is (partial output, max, sum)."""
-    state = np.array([(*one, 0) for one in states], np.float32).reshape(2, 1, 1, 1, 4)
+    state = np.array([(*one, 0, 0) for one in states], np.float32).reshape(2, 1, 1, 1, 5)
     both, out, lse = rt.register(state), rt.empty((1, 1, 1, 1), "f4"), rt.empty((1, 1, 1, 1), "f4")
     rt.submit(merge, both[..., :1], both[..., 1:], out, lse)
     assert (out.read().item(), lse.read().item()) == expected
