@@ -32,7 +32,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 def _draft(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
     target = Path(os.path.realpath(path))  # Write through a link, not over it.
     try:
-        if target.exists() and not target.is_file():
+        if os.path.lexists(target) and not target.is_file():
             raise FileError(f"cannot write {path}: it exists and is not a regular file")
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".startile-") as folder:
             yield Path(folder, Path(path).name), target

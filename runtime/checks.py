@@ -1,7 +1,9 @@
 """Checks of plain arguments, with messages that name the argument and its value."""
 
 import operator
+import os
 import re
+from pathlib import Path
 from typing import Any
 
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
@@ -33,6 +35,12 @@ def integers(name: str, value: Any, at_least: int | None = None) -> tuple[int, .
     if {*map(type, items)} == {int} and (at_least is None or min(items) >= at_least):
         return tuple(items)
     return tuple([integer(f"each entry of {name}", item, at_least) for item in items])
+
+
+def path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise ArgumentTypeError(f"{name} must be a file name, not {value!r}")
+    return Path(value)
 
 
 def byte_count(name: str, value: Any) -> int:

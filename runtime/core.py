@@ -7,6 +7,7 @@ or clock: the engine says what time it is, and never calls from two threads at o
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from weakref import WeakSet
 
 from startile.runtime.data.budget import Budget
 from startile.runtime.data.root import Root
@@ -37,6 +38,8 @@ class Core:
         """Those that `Runtime.wait` has yet to raise."""
         self.sleepers: dict[HostJob, None] = {}
         """Threads that wait. An ordered set."""
+        self._last_failure: Failure | None = None
+        self._unreported: WeakSet[Failure] = WeakSet()
         self._throttled: list[HostJob] = []
         self._borrowers: set[HostJob] = set()
         self._policy, self._unsaved_models, self._observe = policy, models.unsaved, observe
@@ -53,6 +56,7 @@ class Core:
             if group is None:
                 group = self._groups[job.group_key] = Group()
             group.unfinished[job.signature] = group.unfinished.get(job.signature, 0) + 1
+            group.size += 1
             job.group = group
         self._enter(job)
 
@@ -103,6 +107,7 @@ class Core:
     def cancel(self) -> None:
         """Nothing that has yet to start will run, and every waiting thread is told so."""
         failure = Failure("the run was cancelled")
+        self._unreported.add(failure)
         for job in self.graph.unfinished.values():
             if job.state is not RUNNING and job.failure is None:
                 job.failure = failure
@@ -135,7 +140,7 @@ class Core:
         """Send on a job whose dependencies are met: to the policy, its thread, or its end."""
         job.ready = now
         if self.graph.ever_spoiled and job.failure is None:
-            job.failure = self.graph.spoiled_input(job)
+            self._check_inputs(job)
         if isinstance(job, TaskJob) and job.failure is None:
             job.state = QUEUED
             self._queued += 1
@@ -144,7 +149,7 @@ class Core:
         job.start = job.end = now
         if isinstance(job, HostJob):
             self._wake(job)
-            if job.views and job.failure is None:
+            if job.borrows and job.failure is None:
                 job.state = RUNNING
                 self._borrowers.add(job)
                 return
@@ -185,24 +190,28 @@ class Core:
         if deadlocked and self._throttled:
             self._unthrottle()
             return True
-        if self.budget.waiting and (
-            not self._borrowers or len(self.sleepers) > len(self._throttled)
-        ):
+        if self.budget.waiting and self._memory_would_help():
             if job := self.budget.force():
                 self._unblock(job)
                 return True
-            if not self._borrowers:
+            if deadlocked or not self._borrowers:
                 self._refuse_memory(self.budget.waiting[0])
                 return True
         if deadlocked:
             borrowing = {job.thread for job in self._borrowers}
-            message = (
-                "this would wait for data that the thread has acquired: leave that block first"
-            )
+            message = "this would wait for data that the thread has acquired: end that block first"
             victim = next(job for job in self.sleepers if job.thread in borrowing)
             self._wake(victim, Failure(message, error_type=StateError))
             return True
         return False
+
+    def _memory_would_help(self) -> bool:
+        """While data is borrowed, tasks behind it cannot free theirs. Going past the budget is
+        then worth it only for a thread that is not itself behind the borrower."""
+        if not self._borrowers:
+            return True
+        waiting = self.sleepers.keys() - self._throttled
+        return bool(waiting and waiting - self.graph.downstream(self._borrowers))
 
     # Transitions
 
@@ -235,6 +244,17 @@ class Core:
     def _fail(self, job: TaskJob, what: str, cause: BaseException) -> None:
         job.failure = Failure(f"{job} {what}", cause, job.id)
         self.failures.append(job.failure)
+        if self._last_failure is not None:  # Only the latest keeps its data, for a debugger.
+            self._last_failure.forget_locals()
+        self._last_failure = job.failure
+
+    def _check_inputs(self, job: Job) -> None:
+        job.failure = self.graph.spoiled_input(job)
+        # Whoever cancelled knows of the tasks dropped then, but not of later ones that this stops.
+        if isinstance(job, TaskJob) and job.failure and job.failure in self._unreported:
+            self._unreported.discard(job.failure)
+            what = "did not run: a cancelled task left its input unwritten, so overwrite that first"
+            self.failures.append(Failure(f"{job} {what}"))
 
     def _complete(self, job: Job) -> None:
         graph = self.graph
@@ -259,6 +279,7 @@ class Core:
 
     def _leave_group(self, job: TaskJob, group: Group) -> None:
         job.group = None
+        group.size -= 1
         group.unfinished[job.signature] -= 1
         if not group.unfinished[job.signature]:
             del group.unfinished[job.signature]

@@ -37,6 +37,13 @@ def execute(job: TaskJob, cache: Path | None) -> BaseException | None:
     return None
 
 
+def execute_detached(job: TaskJob, cache: Path | None) -> BaseException | None:
+    """`execute` on a user's thread. A traceback keeps every calling frame alive, and with them the
+    user's handles, unless it ends at a generator's frame, which forgets its caller."""
+    (error,) = (execute(job, cache) for _ in range(1))
+    return error
+
+
 def _nest(arrays: list[Any], lengths: tuple[int | None, ...]) -> list[Any]:
     rest = iter(arrays)
     return [next(rest) if n is None else [*itertools.islice(rest, n)] for n in lengths]

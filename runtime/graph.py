@@ -4,10 +4,10 @@ A job waits for the last writer of each region that it uses, and a writer also f
 since. So any order that the graph allows gives the result of the sequential program.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from startile.runtime.codelet import SCRATCH, WRITE, Mode
-from startile.runtime.data.overlap import live
+from startile.runtime.data.overlap import aliases
 from startile.runtime.data.root import View
 from startile.runtime.data.spoilage import Spoilage
 from startile.runtime.failure import Failure
@@ -31,8 +31,8 @@ class Graph:
                 continue
             root = view.root
             root.usage.add(view, id, mode.writes, dependencies, unfinished)
-            if root.aliases:
-                for alias in live(root.aliases):
+            if root.neighbourhood and len(root.neighbourhood.members) > 1:
+                for alias in aliases(root, mode.writes):
                     dependencies += alias.usage.everyone(readers_too=mode.writes)
             if root.owned and root not in job.owned:
                 job.owned += (root,)
@@ -49,6 +49,16 @@ class Graph:
                 else:
                     predecessor.successors.append(job)
                 job.blockers += 1
+
+    def downstream(self, jobs: Iterable[Job]) -> set[Job]:
+        """Every job that cannot start before one of `jobs` has ended."""
+        reached: set[Job] = set()
+        frontier = list(jobs)
+        while frontier:
+            new = {*(frontier.pop().successors or ())} - reached
+            reached |= new
+            frontier += new
+        return reached
 
     def spoiled_input(self, job: Job) -> Failure | None:
         """The failure, if any, that left unwritten something that `job` reads."""

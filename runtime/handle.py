@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from startile.runtime import checks
-from startile.runtime.codelet import MODES, Mode
+from startile.runtime.codelet import MODES, READ, Mode
 from startile.runtime.data.layout import Layout
-from startile.runtime.data.overlap import live, overlaps_itself, shares_memory
+from startile.runtime.data.overlap import aliases, overlaps_itself, shares_memory
 from startile.runtime.data.root import Root, View
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
 
@@ -111,6 +111,8 @@ class Handle:
 
     def overlaps(self, other: "Handle") -> bool:
         """Whether the two handles have an element in common."""
+        if not isinstance(other, Handle):
+            raise ArgumentTypeError(f"overlaps takes a handle, not a {type(other).__name__}")
         ours, theirs = self._view, other._view
         if ours.array is not None and theirs.array is not None:
             return shares_memory(ours.array, theirs.array)
@@ -131,6 +133,10 @@ class Handle:
         self.check(mode)
         with self.runtime._borrow(self._view, MODES[mode]):
             yield self._view.ndarray(MODES[mode])
+
+    def wait(self) -> None:
+        """Wait for the tasks that write this data. Raises if one of them failed."""
+        self.runtime._wait_for(self._use(self.runtime, READ))
 
     def read(self) -> np.ndarray:
         """Wait for the tasks that write this data, and return a copy of it."""
@@ -170,12 +176,17 @@ class Handle:
             raise ArgumentError(f"{self!r} was discarded")
         if mode.writes:
             if lease.read_only:
-                raise ArgumentError(f"{self!r} is read-only, or broadcast, and cannot be written")
-            if root.aliases and any(alias.referenced for alias in live(root.aliases)):
+                raise ArgumentError(
+                    f"{self!r} is of a read-only or broadcast array, and cannot be written"
+                )
+            shared = root.neighbourhood and len(root.neighbourhood.members) > 1
+            if shared and any(alias.referenced for alias in aliases(root, writes=True)):
                 raise ArgumentError(
                     f"{self!r} shares memory with another registered array, so both may only be "
                     "read: register the array once and slice its handle, or discard the other"
                 )
+            if not root.written:
+                runtime._registrations.note_write(root)
         return self._view
 
     def _derive(self, layout: Layout, same_view: Callable[[np.ndarray], np.ndarray]) -> "Handle":

@@ -3,24 +3,32 @@
 # `signal` wraps these functions in enum conversions that cost more than a whole task.
 import _signal as signal  # type: ignore[import-not-found]
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
+# The signals whose Python handlers commonly raise.
+_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)
+]
 
-@contextmanager
-def deferred_interrupts() -> Iterator[None]:
-    """A SIGINT that arrives in the block is handled when the block ends."""
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    handler = signal.getsignal(signal.SIGINT) if on_main_thread else None
-    if not callable(handler):  # Then no Python code would run on SIGINT in this thread.
-        yield
-        return
-    received: list[tuple[Any, ...]] = []
-    signal.signal(signal.SIGINT, lambda *details: received.append(details))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(*received[0])
+
+class DeferredInterrupts:
+    """A signal that arrives in the `with` block is handled when the block ends."""
+
+    __slots__ = ("_handlers", "_received")
+
+    def __enter__(self) -> None:
+        self._handlers: dict[int, Any] = {}
+        self._received: list[tuple[int, Any]] = []
+        if threading.current_thread() is threading.main_thread():  # No other runs handlers.
+            for number in _SIGNALS:
+                if callable(signal.getsignal(number)):
+                    self._handlers[number] = signal.signal(number, self._receive)
+
+    def __exit__(self, *_: object) -> None:
+        for number in reversed(self._handlers):
+            signal.signal(number, self._handlers[number])
+        for number, frame in self._received:
+            self._handlers[number](number, frame)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        self._received.append((number, frame))

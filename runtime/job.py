@@ -37,6 +37,7 @@ class Group:
     """The unfinished tasks that were submitted with one `group=`."""
 
     unfinished: dict[Signature, int] = field(default_factory=dict)
+    size: int = 0
     home: Worker | None = None
     """The worker that they prefer. The policy sets it."""
 
@@ -87,6 +88,7 @@ class TaskJob(Job):
 
 @dataclass(slots=True, eq=False)
 class HostJob(Job):
-    """A thread that waits: to borrow the data in `views`, or with none just to go on."""
+    """A thread that waits for its turn at `views`, and then perhaps holds them."""
 
+    borrows: bool = False
     thread: int = field(default_factory=threading.get_ident)

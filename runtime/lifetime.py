@@ -82,9 +82,8 @@ def _close_all() -> None:
 
 
 def _disown_all() -> None:
-    message = "this runtime belongs to the parent process: start a new one after a fork"
     while _open:
-        _open.pop()._engine.refusal = Failure(message, error_type=StateError)
+        _open.pop()._engine.disown()
 
 
 if hasattr(os, "register_at_fork"):

@@ -267,7 +267,7 @@ class Runtime:
         lengths = checks.integers("shape", shape, at_least=0)
         try:
             dtype = np.dtype(dtype)
-        except TypeError as error:
+        except (TypeError, ValueError, SyntaxError) as error:
             raise ArgumentTypeError(f"dtype={dtype!r}: {error}") from None
         if dtype.hasobject or dtype.shape or not dtype.itemsize:
             raise ArgumentTypeError(f"the runtime cannot allocate dtype {dtype}: register an array")
@@ -284,6 +284,10 @@ class Runtime:
     def _borrow(self, view: View, mode: Mode) -> AbstractContextManager[None]:
         self._engine.check_usable()
         return self._engine.borrow(view, mode, _labels.get().get(self))
+
+    def _wait_for(self, view: View) -> None:
+        self._engine.check_usable()
+        self._engine.wait_for_data(view, _labels.get().get(self))
 
     def _release(self, root: Root) -> None:
         if not self.closed:

@@ -50,15 +50,15 @@ class Settings:
 
 def default_home() -> Path:
     folder = os.environ.get("STARTILE_HOME") or platformdirs.user_cache_dir("startile")
-    return Path(folder).expanduser().absolute()
+    return Path(os.path.expanduser(folder)).absolute()
 
 
 def _home(home: Any) -> Path | None:
     if home is None or home is False:
         return default_home() if home is None else None
-    if not isinstance(home, str | os.PathLike):
+    if not isinstance(home, str | os.PathLike) or home == "":
         raise ArgumentTypeError(f"home must be a folder, None or False, not {home!r}")
-    return Path(home).expanduser().absolute()
+    return Path(os.path.expanduser(home)).absolute()
 
 
 def refuse_unsupported(

@@ -17,14 +17,14 @@ from threading import get_ident
 from time import perf_counter, sleep
 from typing import Any
 
-from startile.runtime.codelet import Mode
+from startile.runtime.codelet import READ, Mode
 from startile.runtime.core import Core
 from startile.runtime.data.root import Root, View
 from startile.runtime.devices import Worker
 from startile.runtime.errors import StateError
-from startile.runtime.execution import execute
+from startile.runtime.execution import execute, execute_detached
 from startile.runtime.failure import Failure
-from startile.runtime.interrupts import deferred_interrupts
+from startile.runtime.interrupts import DeferredInterrupts
 from startile.runtime.job import DONE, HostJob, Job, TaskJob
 
 _BATCH = 192
@@ -89,17 +89,22 @@ class ThreadEngine:
 
     def run(self, job: TaskJob) -> None:
         """Submit and wait. If a worker is free, this thread runs the task in its place."""
-        with self._cancelling_on_interrupt(), deferred_interrupts():
-            job.signal = mine = SimpleQueue[TaskJob]()
-            self._inbox.append(job)
-            self._step()
-            if mine.empty():  # Not its turn yet: leave it to the workers.
-                self._step(partial(setattr, job, "signal", None))
-            if not mine.empty():
-                self._in_codelets.add(get_ident())
-                error = execute(job, self._cache)
-                self._in_codelets.remove(get_ident())
-                self._step(None, job, error)
+        mine: SimpleQueue[TaskJob] = SimpleQueue()
+        job.signal = mine
+        try:
+            with DeferredInterrupts():
+                self._inbox.append(job)
+                self._step()
+                if mine.empty():  # Not its turn yet: leave it to the workers.
+                    self._step(partial(setattr, job, "signal", None))
+                if not mine.empty():
+                    self._in_codelets.add(get_ident())
+                    error = execute_detached(mine.get(), self._cache)
+                    self._in_codelets.remove(get_ident())
+                    self._step(None, job, error)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
         self.wait(job)
 
     def wait(self, job: Job) -> None:
@@ -113,31 +118,42 @@ class ThreadEngine:
         waiter = self._host_job()
         self._sleep(waiter, partial(self._core.wait_for_all, waiter))
 
+    def wait_for_data(self, view: View, label: str | None) -> None:
+        waiter = self._host_job([view], [READ], label)
+        self._sleep(waiter, partial(self._core.wait, waiter))
+
     @contextmanager
     def borrow(self, view: View, mode: Mode, label: str | None) -> Iterator[None]:
         job, completed = self._host_job([view], [mode], label), False
+        job.borrows = True
         try:
             self._sleep(job, partial(self._core.wait, job))
             yield
             completed = True
         finally:
-            with deferred_interrupts():
+            with DeferredInterrupts():
                 job.end = perf_counter()
                 self._step(partial(self._core.give_back, job, completed))
 
     def cancel(self) -> None:
-        with deferred_interrupts():
+        with DeferredInterrupts():
             self._step(self._core.cancel)
 
     def stop(self) -> None:
         """Cancel whatever has not started, and end the threads once their tasks return."""
-        with deferred_interrupts():
+        with DeferredInterrupts():
             self.refusal = self.refusal or Failure("the runtime is closed", error_type=StateError)
             self._stopped = True
             self._step(self._core.cancel)
             for mailbox in self._mailboxes.values():
                 mailbox.put(None)
             self._ring()
+
+    def disown(self) -> None:
+        """In a forked child, where none of the threads exist."""
+        message = "this runtime belongs to the parent process: start a new one after a fork"
+        self._lock = threading.Lock()
+        self._break(Failure(message, error_type=StateError))
 
     def join(self) -> None:
         for thread in self._threads:
@@ -146,34 +162,33 @@ class ThreadEngine:
 
     def _make_way(self) -> None:
         """Hand out what is ready, and let go of the GIL until the workers have taken it."""
-        with deferred_interrupts():
+        with DeferredInterrupts():
             self._step()
         while not all(map(SimpleQueue.empty, self._mailboxes.values())) and not self._stopped:
             sleep(0)
 
     def _sleep(self, job: HostJob, event: Callable[[], None]) -> None:
         self.check_outside_codelet()
-        with self._cancelling_on_interrupt():
-            with deferred_interrupts():
+        try:
+            with DeferredInterrupts():
                 self._step(event)
             while not self._broken:
-                # A signal that another thread catches does not end this wait, so look up often.
-                with suppress(Empty):
+                try:  # A signal that another thread catches does not end this wait: look up often.
                     job.signal.get(timeout=0.1)
                     break
+                except Empty:
+                    pass
             else:
                 self.check_usable()
+        except BaseException as interruption:
+            with DeferredInterrupts():
+                self._step(partial(self._core.give_back, job, completed=False))
+                if isinstance(interruption, KeyboardInterrupt):
+                    self._step(self._core.cancel)
+            raise
         if job.failure is not None:
             spoiled = job.failure.task is not None
             raise job.failure.exception("this data was never written: " if spoiled else "")
-
-    @contextmanager
-    def _cancelling_on_interrupt(self) -> Iterator[None]:
-        try:
-            yield
-        except KeyboardInterrupt:
-            self.cancel()
-            raise
 
     def _host_job(
         self, views: Sequence[View] = (), modes: Sequence[Mode] = (), label: str | None = None
@@ -233,9 +248,15 @@ class ThreadEngine:
                     job.signal.put(job)
                 elif isinstance(job, TaskJob) and job.worker:
                     self._mailboxes[job.worker].put(job)
-        except Exception as bug:  # A policy's, or ours. Nobody may be left waiting.
-            if not self._broken:
-                self.refusal = Failure(f"the scheduler broke: {bug!r}", bug, error_type=StateError)
-            self._broken = self._stopped = True
+        except BaseException as bug:  # The core may be half changed. Nobody may be left waiting.
+            self._break(Failure(f"the scheduler broke: {bug!r}", bug, error_type=StateError))
+            if not isinstance(bug, Exception):
+                raise
         finally:
             self._lock.release()
+
+    def _break(self, failure: Failure) -> None:
+        if not self._broken:
+            self.refusal = failure
+            self._core.failures.append(failure)
+        self._broken = self._stopped = True

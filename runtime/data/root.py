@@ -1,8 +1,6 @@
 """A root is one array, the user's or the runtime's. A view is a rectangular part of a root."""
 
 import math
-import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +8,11 @@ import numpy as np
 
 from startile.runtime.codelet import SCRATCH, Mode
 from startile.runtime.data.layout import Layout
+from startile.runtime.data.overlap import Neighbourhood, Roots
 from startile.runtime.data.spoilage import Spoilage
 from startile.runtime.data.usage import Cell, Usage
 
 _ALIGNMENT_BYTES = 64
-_allocating = threading.Lock()
 
 
 class Root:
@@ -36,25 +34,26 @@ class Root:
         self.owned = array is None
         self.usage = Usage(shape)
         self.spoilage: Spoilage | None = None
-        self.aliases: list[weakref.ref[Root]] = []
-        """Other registrations that share memory with this one."""
+        self.neighbourhood: Neighbourhood | None = None
+        self.known_aliases: dict[bool, tuple[Roots | None, int, Roots]] = {}
+        self.written = False
+        """These three are for `overlap`."""
         self.referenced = True
         """Whether a handle can still submit tasks on it."""
         self.users = 0
         """Unfinished tasks on an owned root."""
         self.reserved = False
         self._zeroed = zeroed
-        self._buffer: np.ndarray | None = None
+        self._buffers: list[np.ndarray] = []
 
     def buffer(self) -> np.ndarray:
-        if self._buffer is None:
-            with _allocating:
-                if self._buffer is None:
-                    self._buffer = _aligned(self.nbytes, self._zeroed)
-        return self._buffer
+        if not self._buffers:  # If two workers get here at once, the first to append wins.
+            self._buffers.append(_aligned(self.nbytes, self._zeroed))
+            del self._buffers[1:]
+        return self._buffers[0]
 
     def free(self) -> None:
-        self._buffer = self.spoilage = None
+        self._buffers, self.spoilage = [], None
 
 
 Region = tuple[tuple[int, tuple[int, ...], int], int, tuple[int, ...], tuple[int, ...], Any]

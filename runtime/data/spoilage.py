@@ -2,13 +2,17 @@
 
 This is exact to the element, by way of a map as large as the root. The map is made only when a
 question cannot be answered from the list of spoiled views, so a failure that runs down a chain of
-tasks on one view, or a mass cancellation, costs nothing per element.
+tasks on one view, or a mass cancellation, costs nothing per element. If there is no memory for the
+map, what is in doubt stays spoiled.
 """
 
 import numpy as np
 
 from startile.runtime.data.layout import Layout
+from startile.runtime.data.overlap import shares_memory
 from startile.runtime.failure import Failure
+
+_FEW = 8
 
 
 class Spoilage:
@@ -30,7 +34,12 @@ class Spoilage:
             return self._unmapped[layout]
         if self._unmapped and layout.size == self._size:
             return next(iter(self._unmapped.values()))
-        return self._causes[int(self._mapped(layout).max(initial=0))]
+        if self._map is None and len(self._unmapped) <= _FEW:
+            return self._listed_cause(layout)
+        try:
+            return self._causes[int(self._mapped(layout).max(initial=0))]
+        except MemoryError:
+            return self._listed_cause(layout) or self._causes[-1]
 
     def overwrite(self, layout: Layout) -> bool:
         """Note that `layout` holds good values again. True if the whole root now does."""
@@ -38,19 +47,27 @@ class Spoilage:
             return True
         self._unmapped.pop(layout, None)
         if self._unmapped or self._mapped_elements:
-            codes = self._mapped(layout)
+            try:
+                codes = self._mapped(layout)
+            except MemoryError:
+                return False
             self._mapped_elements -= int(np.count_nonzero(codes))
             codes[...] = 0
         return not self._mapped_elements
 
+    def _listed_cause(self, layout: Layout) -> Failure | None:
+        ours = layout.phantom()
+        causes = (f for other, f in self._unmapped.items() if shares_memory(ours, other.phantom()))
+        return next(causes, None)
+
     def _mapped(self, layout: Layout) -> np.ndarray:
         """The index in `_causes` of each element of `layout`."""
-        for failure in self._unmapped.values():
-            if self._codes.setdefault(failure, len(self._causes)) == len(self._causes):
-                self._causes.append(failure)
-        dtype = np.min_scalar_type(len(self._causes))
+        new = [f for f in dict.fromkeys(self._unmapped.values()) if f not in self._codes]
+        dtype = np.min_scalar_type(len(self._causes) + len(new))
         flat = np.zeros(self._size, dtype) if self._map is None else self._map
         self._map = flat = flat.astype(dtype, copy=False)
+        self._codes |= {failure: code for code, failure in enumerate(new, len(self._causes))}
+        self._causes += new
         for spoiled, failure in self._unmapped.items():
             codes = spoiled.of(flat, dtype)
             self._mapped_elements += codes.size - int(np.count_nonzero(codes))

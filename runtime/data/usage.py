@@ -75,6 +75,8 @@ class Usage:
         if view.cells_version != self._version:
             view.cells = self._cells(view.layout)
             view.cells_version = self._version
+        if writes and len(view.cells) > 1:  # Counting these brings on the joining of equal cells.
+            self._entries += len(view.cells)
         for cell in view.cells:
             if cell.writer is not None:
                 waits_for.append(cell.writer)

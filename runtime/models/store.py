@@ -8,14 +8,16 @@ import json
 import math
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from startile.runtime.errors import FileError
 from startile.runtime.models.model import WINDOW, ModelKey
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 MAX_MODELS = 50_000
@@ -57,37 +59,42 @@ class Store:
 
     def read(self, key: ModelKey | None = None) -> list[StoredModel]:
         """The models under `key`, or all of them, least recently updated first."""
-        with self._errors("read"):
-            if not self.path.exists():
-                return []
-            with self._connect() as database:
-                database.execute("BEGIN")
-                if not self._has_schema(database):
-                    return []
-                where = f"WHERE ({_KEY}) = (?, ?, ?, ?, ?)" if key else ""
-                rows = database.execute(f"{_SELECT} {where} ORDER BY updated", key or ())
-                return [_parse(row) for row in rows]
+        return self._patiently("read", lambda: self._read(key))
 
-    def add(self, news: Iterable[StoredModel]) -> None:
-        """Append each model's samples, and add its count, to what is stored."""
-        with self._errors("write"):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self._connect() as database:
-                database.execute("BEGIN IMMEDIATE")
-                if not self._has_schema(database):
-                    for statement in _SCHEMA:
-                        database.execute(statement)
-                for new in news:
-                    _merge(database, new)
-                database.execute(
-                    "DELETE FROM models WHERE rowid IN "
-                    "(SELECT rowid FROM models ORDER BY updated DESC LIMIT -1 OFFSET ?)",
-                    (MAX_MODELS,),
-                )
-                database.execute("COMMIT")
+    def add(self, news: Sequence[StoredModel]) -> None:
+        """Append each model's samples, and add its runs, to what is stored."""
+        self._patiently("write", lambda: self._add(news))
+
+    def _read(self, key: ModelKey | None) -> list[StoredModel]:
+        if not self.path.exists():
+            return []
+        with self._connect() as database:
+            database.execute("BEGIN")
+            if not self._has_schema(database):
+                return []
+            where = f"WHERE ({_KEY}) = (?, ?, ?, ?, ?)" if key else ""
+            return [
+                *map(_parse, database.execute(f"{_SELECT} {where} ORDER BY updated", key or ()))
+            ]
+
+    def _add(self, news: Sequence[StoredModel]) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self._connect() as database:
+            database.execute("BEGIN IMMEDIATE")
+            if not self._has_schema(database):
+                for statement in _SCHEMA:
+                    database.execute(statement)
+            for new in news:
+                _merge(database, new)
+            database.execute(
+                "DELETE FROM models WHERE rowid IN "
+                "(SELECT rowid FROM models ORDER BY updated DESC LIMIT -1 OFFSET ?)",
+                (MAX_MODELS,),
+            )
+            database.execute("COMMIT")
 
     def _connect(self) -> closing[sqlite3.Connection]:
-        return closing(sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None))
+        return closing(sqlite3.connect(self.path, timeout=0.25, isolation_level=None))
 
     def _has_schema(self, database: sqlite3.Connection) -> bool:
         if database.execute("SELECT count(*) FROM sqlite_master").fetchone() == (0,):
@@ -101,12 +108,17 @@ class Store:
             )
         return True
 
-    @contextmanager
-    def _errors(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.Error, OSError, ValueError, TypeError) as error:
-            raise FileError(f"cannot {action} the cost models in {self.path}: {error}") from error
+    def _patiently(self, action: str, attempt: Callable[[], T]) -> T:
+        """Wait for another process's lock in short turns, since Ctrl-C cannot reach into one."""
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                return attempt()
+            except (sqlite3.Error, OSError, ValueError, TypeError) as error:
+                busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+                if not busy or time.monotonic() > deadline:
+                    message = f"cannot {action} the cost models in {self.path}: {error}"
+                    raise FileError(message) from error
 
 
 def _merge(database: sqlite3.Connection, new: StoredModel) -> None:

@@ -6,12 +6,15 @@ can say why, and changes nothing else in a job.
 """
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Protocol, runtime_checkable
 
 from startile.runtime.data.root import region_bytes
 from startile.runtime.devices import Device, Worker
 from startile.runtime.job import TaskJob
 from startile.runtime.signature import Option
+
+_PRICED_SIGNATURES = 16
 
 
 class MachineView:
@@ -42,14 +45,18 @@ class MachineView:
     def group_seconds(self, job: TaskJob, device: Device) -> float:
         """What the other unfinished tasks of the job's group would add on `device`.
 
-        A task that cannot run there is priced where it is fastest.
+        A task that cannot run there is priced where it is fastest. Of a very varied group, the
+        first kinds of task stand for the rest.
         """
-        total = 0.0
-        for signature, count in job.group.unfinished.items() if job.group else ():
+        if job.group is None:
+            return 0.0
+        total, priced = 0.0, 0
+        for signature, count in islice(job.group.unfinished.items(), _PRICED_SIGNATURES):
             options = [o for o in signature.options if o.device is device] or signature.options
             known = [seconds for o in options if (seconds := o.predict()[0]) is not None]
-            total += (count - (signature is job.signature)) * min(known, default=0.0)
-        return total
+            others = count - (signature is job.signature)
+            total, priced = total + others * min(known, default=0.0), priced + others
+        return total * (job.group.size - 1) / priced if priced else 0.0
 
 
 @runtime_checkable

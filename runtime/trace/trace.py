@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any, overload
 
+from startile.runtime import checks
 from startile.runtime.devices import Device
 from startile.runtime.errors import ArgumentError
 from startile.runtime.job import Job, TaskJob
@@ -42,10 +43,11 @@ class Trace:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Trace":
         """Read back, whole, what `save` wrote."""
-        return cls(chrome.read(path))
+        return cls(chrome.read(checks.path("path", path)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write Chrome Trace Event JSON, which Perfetto opens as it is."""
+        path = checks.path("path", path)
         records, dropped, totals = self._materialise()[0], self.dropped, self._keyed_totals()
         chrome.write(
             path, Contents(self.clock, self.policy, self.devices, records, totals, dropped)

@@ -1,4 +1,5 @@
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -106,3 +107,27 @@ def test_a_task_past_the_limit_fails_alone():
         kept.discard()
         too_much.write(2)
         assert (too_much.read() == 2).all()
+
+
+def test_another_threads_acquire_does_not_lift_the_budget(rt):
+    x, core = rt.zeros(1 << 20), rt._engine._core
+
+    def produce():
+        for _ in range(40):
+            temporary = rt.empty(1 << 20)
+            rt.submit(fill, temporary, args={"value": 1})
+            rt.submit(copy, temporary, x)
+        rt.wait()
+
+    with ThreadPoolExecutor(1) as pool, x.acquire("r"):
+        pool.submit(produce)
+        while not core.sleepers or core._running:
+            rt._engine._step()
+        assert core.budget.reserved_bytes <= 96 << 20
+
+
+def test_the_limit_is_named_inside_an_unrelated_acquire():
+    with startile.Runtime(cpu=1, memory_limit=100, home=False) as rt, rt.zeros(1).acquire("r"):
+        task = rt.submit(increment, rt.zeros(100))
+        with pytest.raises(startile.TaskError, match="memory_limit"):
+            task.wait()

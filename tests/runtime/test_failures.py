@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -154,3 +157,50 @@ def test_a_broken_policy_is_an_error_and_not_a_hang():
     with pytest.raises(startile.StateError, match="every worker is idle"):
         rt.submit(increment, rt.zeros(1)).wait()
     rt.close()
+
+
+def test_close_raises_a_break_that_nobody_has_seen():
+    rt = startile.Runtime(cpu=1, policy=Forgetful(), home=False)
+    rt.submit(increment, rt.zeros(1))
+    while not rt.closed:
+        pass
+    with pytest.raises(startile.StateError, match="scheduler broke"):
+        rt.close()
+
+
+def test_later_tasks_that_a_cancellation_stops_are_reported_once(rt):
+    x = rt.zeros(1)
+    with x.acquire("w"):
+        rt.submit(increment, x)
+        rt._engine.cancel()
+    rt.wait()
+    for _ in range(3):
+        rt.submit(increment, x)
+    with pytest.raises(startile.TaskError, match=r"task 1 .* a cancelled task"):
+        rt.wait()
+    rt.wait()
+
+
+@pytest.mark.parametrize("method", ["submit", "run"])
+def test_only_the_latest_failure_keeps_data_alive(rt, method):
+    def fail():
+        array, owned = np.zeros(3), rt.zeros(3)
+        with pytest.raises(startile.TaskError):
+            getattr(rt, method)(explode, rt.register(array)).wait()
+        return weakref.ref(array), weakref.ref(owned._view.root)
+
+    references = [fail() for _ in range(4)]
+    rt.zeros(1).wait()
+    gc.collect()
+    alive = [[reference() is not None for reference in pair] for pair in references]
+    assert alive == [[False, False]] * 3 + [[True, False]]
+
+
+def test_a_failure_on_a_vast_handle_leaves_the_runtime_working(rt):
+    vast = rt.empty((1 << 29, 1 << 29), np.uint8)
+    for i in range(20):
+        with pytest.raises(startile.TaskError):
+            rt.submit(fill, vast[i], args={"value": 1}).wait()
+    with pytest.raises(startile.TaskError, match="task 3 "):
+        vast[3, :5].wait()
+    vast[20].wait()

@@ -7,6 +7,7 @@ from hypothesis.extra import numpy as arrays
 
 import startile
 from harness import Gate, copy, fill, increment, look
+from startile.runtime.data import overlap
 
 
 @settings(max_examples=300)
@@ -178,3 +179,15 @@ def test_discard_lets_submitted_tasks_finish(rt):
     assert destination.read().tolist() == [1, 1]
     with pytest.raises(ValueError, match="discarded"):
         view.read()
+
+
+def test_many_registrations_that_only_read_are_never_compared(rt, monkeypatch):
+    array, compared = np.zeros(4), []
+    monkeypatch.setattr(overlap, "shares_memory", lambda *pair: compared.append(pair) or True)
+    handles = [rt.register(array) for _ in range(300)]
+    for handle in handles:
+        rt.submit(look, handle)
+    rt.wait()
+    assert compared == []
+    with pytest.raises(ValueError, match="shares memory"):
+        rt.submit(increment, handles[0])

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -210,3 +211,32 @@ def test_the_runtime_works_after_ctrl_c_at_any_moment(rt):
             assert x.read() == 2
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+def test_a_forked_child_cannot_wait_for_its_parents_task():
+    result = python("""
+        import os, threading, warnings, startile
+        warnings.simplefilter("ignore", DeprecationWarning)
+        rt, go = startile.Runtime(), threading.Event()
+        task = rt.submit(startile.codelet(())(lambda: go.wait() and None))
+        if os.fork() == 0:
+            task.wait()
+        os.wait()
+        go.set()
+    """)
+    assert "belongs to the parent process" in result.stderr
+
+
+def test_a_handler_that_exits_cannot_break_the_scheduler(rt, monkeypatch):
+    core, x = rt._engine._core, rt.zeros(1)
+    wait = core.wait
+    monkeypatch.setattr(core, "wait", lambda *a: (signal.raise_signal(signal.SIGTERM), wait(*a)))
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+    try:
+        with pytest.raises(SystemExit):
+            x.read()
+    finally:
+        monkeypatch.undo()
+        signal.signal(signal.SIGTERM, previous)
+    rt.submit(increment, x)
+    assert x.read() == 1
