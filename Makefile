@@ -27,16 +27,16 @@ bench: .venv/dev-$(STAMP)
 clean:
 	rm -rf .venv build dist *.egg-info
 
-$(BIN)/python:
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Startile needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/core-$(STAMP): | $(BIN)/python
+.venv/core-$(STAMP): | $(BIN)/pip
 	rm -f .venv/core-* .venv/dev-*
 	$(INSTALL) .
 	touch $@
 
-.venv/dev-$(STAMP): | $(BIN)/python
+.venv/dev-$(STAMP): | $(BIN)/pip
 	rm -f .venv/core-* .venv/dev-*
 	$(INSTALL) '.[dev]'
 	touch $@ .venv/core-$(STAMP)

@@ -44,6 +44,13 @@ def as_kind_of(original: Any, result: np.ndarray | Handle) -> Any:
     return torch.from_numpy(result)
 
 
+def mark_written(out: Any) -> Any:
+    """Tell autograd, which cannot see our writes, that what it saved of `out` is outdated."""
+    if _is_tensor(out):
+        sys.modules["torch"].autograd.graph.increment_version(out)
+    return out
+
+
 def _is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)

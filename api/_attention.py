@@ -4,11 +4,12 @@ import difflib
 import functools
 import inspect
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from startile._arrays import as_kind_of, as_operand, in_native_order
+from startile._arrays import as_kind_of, as_operand, in_native_order, mark_written
 from startile.codelets.graph import Graph
 from startile.codelets.options import Options, flag
 from startile.codelets.plan import plan
@@ -25,8 +26,7 @@ from startile.runtime import (
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# The CPU multiplies in float32 or wider, which is within what each of these allows.
-_PRECISIONS = ("auto", "float32", "tf32", "float16", "bfloat16")
+_PRECISIONS = ("auto", "float64", "float32", "tf32", "float16", "bfloat16")
 
 
 def _naming_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
@@ -84,7 +84,7 @@ def attention(
         causal: query i sees the keys j <= i + q_offset. A query that sees none gives zeros.
         scale: by default 1 / sqrt(head size).
         q_offset: an integer, one for each sequence, "top_left" or "bottom_right". Causal attention
-            needs it when Q and K differ in length.
+            needs it when Q and K differ in length. Without `causal`, positions do not matter.
         layout: "bhld" is (batch, heads, length, size), and "blhd" (batch, length, heads, size).
         return_lse: also return each query's log-sum-exp, shaped like the output less its last axis.
         out: an array or handle to write and return.
@@ -100,7 +100,7 @@ def attention(
         "window": window, "mask": mask, "bias": bias, "kv_lens": kv_lens, "cu_seqlens": cu_seqlens,
         "page_table": page_table, "softcap": softcap, "alibi": alibi, "sinks": sinks,
         "dilation": dilation, "seed": seed, "tolerance": tolerance,
-        "dropout": None if isinstance(dropout, int | float) and dropout == 0 else dropout,
+        "dropout": None if isinstance(dropout, Real) and dropout == 0 else dropout,
     }  # fmt: skip
     for name, value in unsupported.items():
         if value is not None:
@@ -110,54 +110,54 @@ def attention(
     wants_lse = flag("return_lse", return_lse)
 
     call = Call(
-        q, k, v, out, runtime, on,
+        q, k, v, _runtime_of([q, k, v, out], runtime), on,
         causal=causal, scale=scale, q_offset=q_offset, layout=layout, tile=tile, fuse=fuse,
     )  # fmt: skip
-    result, lse = call.run()
-    result = as_kind_of(q, result) if out is None else out
+    if precision == "float64" and call.dtype != np.float64:
+        raise UnsupportedError(f"precision='float64' needs float64 inputs, not {call.dtype}")
+    result, lse = call.run(out)
+    result = as_kind_of(q, result) if out is None else mark_written(out)
     return (result, as_kind_of(q, lse)) if wants_lse else result
 
 
 class Call:
-    """An attention call that has passed every check, and is planned but not started."""
+    """An attention call whose inputs and options have passed every check, planned but not run."""
 
     def __init__(
-        self, q: Any, k: Any, v: Any, out: Any, runtime: Any, on: Any = None, **options: Any
+        self, q: Any, k: Any, v: Any, runtime: Runtime, on: Any = None, **options: Any
     ) -> None:
         named = {"q": q, "k": k, "v": v}
         self._inputs = [in_native_order(as_operand(name, x)) for name, x in named.items()]
         self._options = Options.parse(*self._inputs, **options)
-        self._shape = (*self._inputs[0].shape[:-1], self._options.value_size)
-        self._out = None if out is None else as_operand("out", out)
-        if self._out is not None and (self._out.shape, self._out.dtype) != (
-            self._shape,
-            self._options.dtype,
-        ):
-            raise ArgumentError(
-                f"out is {self._out.dtype} {self._out.shape}, "
-                f"and the result is {self._options.dtype} {self._shape}"
-            )
-        self._runtime = _runtime_of([*self._inputs, self._out], runtime)
-        device = self._runtime.devices[0]
+        self.shape = (*self._inputs[0].shape[:-1], self._options.value_size)
+        self.dtype = self._options.dtype
+        self._runtime = runtime
+        device = runtime.devices[0]
         if on is not None and (not isinstance(on, str) or on != device.kind):
             raise ArgumentError(f"on={on!r}, but this runtime's workers are all {device.kind!r}")
         self.plan = plan(self._options, device.workers, device.flops_per_second)
 
-    def run(self) -> tuple[np.ndarray | Handle, np.ndarray | Handle]:
+    def run(self, given_out: Any = None) -> tuple[np.ndarray | Handle, np.ndarray | Handle]:
         """The output and the lse."""
-        runtime, dtype = self._runtime, self._options.dtype
+        runtime = self._runtime
         empty = runtime.empty if isinstance(self._inputs[0], Handle) else np.empty
-        out = empty(self._shape, dtype) if self._out is None else self._out
-        lse = empty(self._shape[:-1], state_dtype(dtype))
-
-        operands, lent = [*self._inputs, out, lse], []
+        out = empty(self.shape, self.dtype) if given_out is None else as_operand("out", given_out)
+        lse = empty(self.shape[:-1], state_dtype(self.dtype))
+        handles, lent = [], []
         try:
-            handles = []
-            for operand in operands:
+            for operand in (*self._inputs, out, lse):
                 if not isinstance(operand, Handle):
                     lent.append(operand := runtime.register(operand))
                 handles.append(operand)
-            self._submit(handles, wait=bool(lent))
+            for name, handle in zip("qkv", handles, strict=False):
+                _check(name, handle, "r")
+            if given_out is not None:
+                self._check_out(*handles[:4])
+            inline = bool(lent) and self.plan.is_one_task
+            submit = runtime.run if inline else runtime.submit
+            Graph.of(self._options, submit, *handles).submit_all(self.plan)
+            if lent and not inline:
+                handles[-1].wait()  # Every task leads to one that writes both `out` and `lse`.
         except KeyboardInterrupt:
             runtime.cancel()
             raise
@@ -166,22 +166,21 @@ class Call:
                 handle.discard()
         return out, lse
 
-    def _submit(self, handles: list[Handle], wait: bool) -> None:
-        *inputs, out, lse = handles
-        if self._out is not None:
-            for name, handle in zip("qkv", inputs, strict=True):
-                if out.overlaps(handle):
-                    raise ArgumentError(f"out overlaps {name}: give the result memory of its own")
-        for handle in inputs:
-            handle.check("r")
-        out.check("w")
+    def _check_out(self, q: Handle, k: Handle, v: Handle, out: Handle) -> None:
+        if (out.shape, out.dtype) != (self.shape, self.dtype):
+            result = f"{self.dtype} {self.shape}"
+            raise ArgumentError(f"out is {out.dtype} {out.shape}, and the result is {result}")
+        for name, handle in (("q", q), ("k", k), ("v", v)):
+            if out.overlaps(handle):
+                raise ArgumentError(f"out overlaps {name}: give the result memory of its own")
+        _check("out", out, "w")
 
-        inline = wait and self.plan.is_one_task
-        submit = self._runtime.run if inline else self._runtime.submit
-        Graph.of(self._options, submit, *handles).submit_all(self.plan)
-        if wait and not inline:
-            with lse.acquire("r"):  # Every task leads to one that writes both `out` and `lse`.
-                pass
+
+def _check(name: str, handle: Handle, mode: str) -> None:
+    try:
+        handle.check(mode)
+    except ArgumentError as error:
+        raise ArgumentError(f"{name}: {error}") from None
 
 
 def _runtime_of(operands: list[Any], runtime: Any) -> Runtime:

@@ -5,6 +5,8 @@ unpickled. Folders and safetensors are memory-mapped.
 """
 
 import json
+import lzma
+import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +28,7 @@ _SAFETENSORS_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 _FORMATS = "a .npz file, a .safetensors file, or a folder of .npy files"
 _DAMAGE = (
     ValueError, EOFError, SyntaxError, TokenError, OverflowError, RuntimeError,
-    zipfile.BadZipFile, zlib.error, safetensors.SafetensorError,
+    zipfile.BadZipFile, zlib.error, lzma.LZMAError, safetensors.SafetensorError,
 )  # fmt: skip
 
 
@@ -36,6 +38,8 @@ def read_qkv(path: Path) -> list[np.ndarray]:
         if path.is_dir():
             files = {f.name: f for f in sorted(path.iterdir()) if f.suffix.lower() == ".npy"}
             return _pick(path, files, lambda name: _read_npy(files[name]))
+        if path.exists() and not path.is_file():
+            raise FileError(f"{path} is a pipe or a device: give {_FORMATS}")
         with path.open("rb") as file:
             start = file.read(9)
         if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -44,52 +48,73 @@ def read_qkv(path: Path) -> list[np.ndarray]:
             return _read_safetensors(path)
     if start.startswith(b"\x93NUMPY"):
         raise FileError(f"{path} holds one array: give the folder with q.npy, k.npy and v.npy")
-    if start.startswith(b"\x80"):
-        raise FileError(f"{path} is a pickle, which could run code: save the arrays as {_FORMATS}")
+    _refuse_pickle(path, start)
     raise FileError(f"{path} is {'not' if start else 'empty, and not'} {_FORMATS}")
 
 
 @contextmanager
-def writing_out(path: Path) -> Iterator[Callable[[Any], None]]:
-    """Fails at once if `path` cannot be written. Yields the function that takes the array "out",
-    which appears there, whole, when the block ends well."""
+def writing_out(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator[np.ndarray]:
+    """An array to fill, which appears at `path`, whole, if the block ends well.
+
+    A .npy file is memory-mapped. The other formats are written from memory.
+    """
     target = out_file(path)
-
-    def write(out: np.ndarray) -> None:
-        if target.suffix.lower() == ".safetensors":
-            try:
-                safetensors.numpy.save_file({"out": out}, draft)
-            except safetensors.SafetensorError as error:
-                raise FileError(f"cannot write {path}: {error}") from error
-        elif target == path:
-            with draft.open("wb") as file:  # Given a name, NumPy would add ".npz" to ".NPZ".
-                np.savez(file, out=out)
-        else:
-            np.save(draft, out)
-
     with ExitStack() as undo:
-        if target != path and not path.is_dir():
+        if target != path and not os.path.isdir(path):
             try:
                 path.mkdir()
             except OSError as error:
                 raise FileError(f"cannot make the folder {path}: {error.strerror}") from error
             undo.callback(path.rmdir)
         with replacing(target) as draft:
-            yield write
+            yield from _WRITERS[target.suffix.lower()](draft, shape, dtype)
         undo.pop_all()
 
 
 def out_file(path: Path) -> Path:
     """The file that writing to `path` creates or replaces."""
-    if path.is_dir() or not path.suffix:
+    if path.suffix.lower() in _WRITERS and not os.path.isdir(path):
+        return path
+    if os.path.isdir(path) or not (path.suffix or path.name == "-"):
         return path / "out.npy"
-    if path.suffix.lower() not in (".npz", ".safetensors"):
-        raise FileError(f"cannot tell a format from the name {path}: the output is {_FORMATS}")
-    return path
+    raise FileError(f"cannot tell a format from the name {path}: the output is {_FORMATS}")
+
+
+def _write_npy(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator[np.ndarray]:
+    out = np.lib.format.open_memmap(path, "w+", dtype, shape)
+    if hasattr(os, "posix_fallocate"):  # A full disk is then an error here, not a crash later.
+        with path.open("rb+") as file:
+            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+    yield out
+    out.flush()
+
+
+def _write_npz(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator[np.ndarray]:
+    yield (out := np.empty(shape, dtype))
+    with path.open("wb") as file:  # Given a name, NumPy would add ".npz" to ".NPZ".
+        np.savez(file, out=out)
+
+
+def _write_safetensors(
+    path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> Iterator[np.ndarray]:
+    yield (out := np.empty(shape, dtype))
+    path.touch()
+    usual_mode = path.stat().st_mode  # The library makes its files private.
+    try:
+        safetensors.numpy.save_file({"out": out}, path)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(usual_mode)
+
+
+_WRITERS = {".npy": _write_npy, ".npz": _write_npz, ".safetensors": _write_safetensors}
 
 
 def _read_npy(path: Path) -> np.ndarray:
     with _reading(path):
+        with path.open("rb") as file:
+            _refuse_pickle(path, file.read(1))
         return _typed(np.lib.format.open_memmap(path, mode="r"))
 
 
@@ -99,7 +124,7 @@ def _read_npz(path: Path) -> list[np.ndarray]:
             return _typed(np.lib.format.read_array(file, allow_pickle=False))
 
     with zipfile.ZipFile(path) as archive:
-        if any(name.endswith(".pkl") for name in archive.namelist()):
+        if any(name.endswith("/data.pkl") for name in archive.namelist()):
             raise FileError(
                 f"{path} is a PyTorch pickle, which could run code: save it as {_FORMATS}"
             )
@@ -136,6 +161,11 @@ def _pick(path: Path, names: Iterable[str], read: Callable[[str], np.ndarray]) -
             raise FileError(f"{path} has no array named {short} or {long}: it has {found}")
         chosen += matches
     return [read(name) for name in chosen]
+
+
+def _refuse_pickle(path: Path, start: bytes) -> None:
+    if start.startswith(b"\x80"):
+        raise FileError(f"{path} is a pickle, which could run code: save the arrays as {_FORMATS}")
 
 
 def _typed(array: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from startile.codelets.declarations import MAX_HEAD_SIZE
-from startile.kernels.tile import DTYPES
+from startile.kernels.tile import DTYPES, state_dtype
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError, checks
 
 _LAYOUT_AXES = {"bhld": "[[batch,] heads,] length, size", "blhd": "[batch,] length, heads, size"}
@@ -63,7 +63,7 @@ class Options:
         fused = (isinstance(fuse, str) and fuse == "auto") or flag("fuse", fuse, "'auto', ")
         return cls(
             batch, heads, kv_heads, queries, keys, size, value_size,
-            q.dtype, layout, _scale(scale, size), offsets, tile, fused,
+            q.dtype, layout, _scale(scale, size, q.dtype), offsets, tile, fused,
         )  # fmt: skip
 
 
@@ -116,13 +116,14 @@ def _lengths(q: Shaped, k: Shaped, v: Shaped, layout: Any) -> tuple[int, ...]:
     return batch, heads, kv_heads, queries, keys, size, v_shape[3]
 
 
-def _scale(scale: Any, size: int) -> float:
+def _scale(scale: Any, size: int, dtype: np.dtype[Any]) -> float:
     if scale is None:
         return 1 / math.sqrt(size or 1)
     if isinstance(scale, bool) or not isinstance(scale, int | float | np.integer | np.floating):
         raise ArgumentTypeError(f"scale must be a number, not {scale!r}")
-    if not -1e308 < (scale.item() if isinstance(scale, np.generic) else scale) < 1e308:
-        raise ArgumentError(f"scale must be finite, not {scale!r}")
+    largest = float(np.finfo(state_dtype(dtype)).max)
+    if not abs(scale.item() if isinstance(scale, np.generic) else scale) <= largest:
+        raise ArgumentError(f"scale must be finite in {state_dtype(dtype)}, not {scale!r}")
     return float(scale)
 
 

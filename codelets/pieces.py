@@ -17,6 +17,8 @@ _SHORTEST_SECONDS = 1e-3
 _LONGEST_SECONDS = 0.1
 _QUERY_STEP = 128
 """Automatic query tiles are multiples of this. Shorter ones would spend too long copying keys."""
+_RUNS_WITH_TILE = 8
+"""With `tile`, keys are split until a call has this many independent runs."""
 _LANES = 16
 """Fewer queries than this take as long as this many."""
 _STAGED_QUERIES = 2048
@@ -30,6 +32,8 @@ class Piece:
     heads: range
     queries: range
     sequence: Visibility
+    runs: int = 1
+    """Into how many runs its keys should be split, if there are enough of them."""
 
     @property
     def head_count(self) -> int:
@@ -50,6 +54,8 @@ class Cutter:
         self._shortest = _SHORTEST_SECONDS * (1 if options.fuse else 3)
         automatic = options.queries if options.fuse else _STAGED_QUERIES
         self._most_queries = options.tile[0] if options.tile else automatic
+        per_head = -(-options.queries // max(1, self._most_queries))
+        self._query_tiles = options.batch * options.heads * per_head
 
     def pieces(self) -> Iterator[Piece]:
         options = self._options
@@ -72,15 +78,13 @@ class Cutter:
                 position += spanned
                 while stop > blind:  # From the end, where a causal call has its longest rows.
                     start = max(blind, self._query_cut(stop, share / spanned, sequence))
-                    yield (piece := Piece(batches, heads, range(start, stop), sequence))
-                    left -= spanned * self._seconds(piece.visible)
-                    stop, count = start, count + 1
-                    if count % self._workers == 0:
-                        share = self._share(left, total)
-
-    def most_splits(self, piece: Piece) -> int:
-        """Into how many runs its keys can be cut before each is too short."""
-        return max(1, int(piece.head_count * self._seconds(piece.visible) / self._shortest))
+                    queries = range(start, stop)
+                    seconds = spanned * self._seconds(sequence.tile(queries, range(options.keys)))
+                    runs = self._runs(seconds, share)
+                    yield Piece(batches, heads, queries, sequence, runs)
+                    left, stop, count = left - seconds, start, count + runs
+                    if count >= self._workers:
+                        share, count = self._share(left, total), 0
 
     def most_staged_keys(self, piece: Piece) -> int:
         rows = piece.head_count * max(_LANES, len(piece.queries))
@@ -97,6 +101,12 @@ class Cutter:
         fair = (left if is_last else half) / workers
         # A little over, so that rounding error does not cost a piece its last head.
         return max(self._shortest / 2, min(1.001 * fair, _LONGEST_SECONDS))
+
+    def _runs(self, seconds: float, share: float) -> int:
+        """Keys are split when a piece has too few queries to be cut down to its share."""
+        if self._options.tile:
+            return -(-_RUNS_WITH_TILE // self._query_tiles)
+        return max(1, int(seconds / max(share, self._shortest) + 0.4))
 
     def _sequences(self) -> Iterator[tuple[range, Visibility]]:
         """Runs of neighbouring sequences that see the same keys."""
@@ -119,8 +129,9 @@ class Cutter:
         largest = sequence.tile(last_queries, range(options.keys))
         if options.fuse:
             return int(seconds / self._seconds(largest))
-        if options.tile:
+        if options.tile:  # A task is one key tile, but a worker takes a whole chain of them.
             largest = Visibility.of(largest.queries, min(largest.seen_keys, options.tile[1]), None)
+            seconds = min(seconds, self._seconds(largest) * self._query_tiles / (2 * self._workers))
         elements = max(_LANES, largest.queries) * max(largest.seen_keys, options.value_size)
         return min(int(seconds / self._seconds(largest)), self._score_room(largest) // elements)
 

@@ -16,9 +16,6 @@ from dataclasses import dataclass
 from startile.codelets.options import Options
 from startile.codelets.pieces import Cutter, Piece
 
-_RUNS_WITH_TILE = 8
-"""With `tile`, keys are split until a call has this many independent runs."""
-
 _CACHED_TILES = 512
 """A plan with more key tiles is made as it is submitted. That costs little beside running it."""
 
@@ -51,14 +48,8 @@ class Plan:
     def __init__(self, options: Options, workers: int, flops_per_second: float) -> None:
         self._options, self._cutter = options, Cutter(options, workers, flops_per_second)
         self._tiles: list[QueryTile] | None = None
-        # Keys are split only when the queries alone give too few pieces.
-        few = len(list(itertools.islice(self._cutter.pieces(), workers + 1)))
-        if options.tile:
-            query_tiles = options.batch * options.heads * _ceil(options.queries, options.tile[0])
-            self._splits = _ceil(_RUNS_WITH_TILE, query_tiles or 1)
-        else:
-            self._splits = _ceil(workers, few or 1)
-        self.is_one_task = few == 1 and self.count_tasks() == 1
+        one_piece = len(list(itertools.islice(self._cutter.pieces(), 2))) == 1
+        self.is_one_task = one_piece and self.count_tasks() == 1
 
     def __iter__(self) -> Iterator[QueryTile]:
         if self._tiles is not None:
@@ -81,16 +72,15 @@ class Plan:
 
     def _key_cuts(self, piece: Piece) -> tuple[int, int, int]:
         """(key tiles, their length, runs)."""
-        keys, splits = piece.visible.seen_keys, self._splits
+        keys, splits = piece.visible.seen_keys, piece.runs
         if not keys:
             return 0, 1, 0
         if tile := self._options.tile:
             length = tile[1]
         else:
-            splits = min(splits, self._cutter.most_splits(piece))
-            length = _ceil(keys, splits)
-            if not self._options.fuse:
-                length = min(length, self._cutter.most_staged_keys(piece))
+            longest = keys if self._options.fuse else self._cutter.most_staged_keys(piece)
+            tiles_per_run = _ceil(keys, splits * longest)
+            length = _ceil(keys, splits * tiles_per_run)
         key_tiles = _ceil(keys, length)
         return key_tiles, length, min(splits, key_tiles)
 

@@ -1,7 +1,10 @@
 """The `startile` command. A user's mistake gives one line on standard error, and exit status 2."""
 
+import signal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import typer
@@ -26,7 +29,7 @@ def _start(
 
 
 def main(arguments: list[str] | None = None) -> int:
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _terminating_like_ctrl_c():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
             return app(arguments, prog_name="startile", standalone_mode=False) or 0
@@ -43,6 +46,16 @@ def main(arguments: list[str] | None = None) -> int:
                 raise
             _say("error", error.format_message())
             return 2
+
+
+@contextmanager
+def _terminating_like_ctrl_c() -> Iterator[None]:
+    """So that a run ended by `kill` or a job scheduler removes its unfinished output too."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _say(level: str, message: Any) -> None:

@@ -1,5 +1,6 @@
 """`startile run`."""
 
+import os
 import sys
 import threading
 import time
@@ -41,7 +42,11 @@ def run(
     INPUT and OUTPUT are each a .npz file, a .safetensors file, or a folder of .npy files.
     """
     q, k, v = read_qkv(source)
-    _check_destinations(source, out_file(output), trace)
+    _check_destinations(source, output, trace)
+    if q_offset is not None and not causal:
+        raise ArgumentError(
+            "--q-offset has no effect without --causal: add that, or leave this out"
+        )
     options = {
         "causal": causal,
         "scale": scale,
@@ -51,13 +56,12 @@ def run(
         "fuse": fuse,
     }
     with Runtime(cpu=cpu, policy=policy) as runtime:
-        call = Call(q, k, v, None, runtime, **options)
+        call = Call(q, k, v, runtime, **options)
         tasks = call.plan.count_tasks()
-        with writing_out(output) as write, _progress(runtime.trace, tasks):
+        with writing_out(output, call.shape, call.dtype) as out, _progress(runtime.trace, tasks):
             start = time.perf_counter()
-            out, _ = call.run()
+            call.run(out)
             seconds = time.perf_counter() - start
-            write(out)
     if trace is not None:
         runtime.trace.save(trace)
 
@@ -66,22 +70,18 @@ def run(
         array = {"output": str(written), "shape": out.shape, "dtype": str(out.dtype)}
         print_json(array | {"tasks": tasks, "measured_seconds": seconds})
     else:
-        took = f"{tasks} task(s) in {duration(seconds)}, measured"
+        took = f"{tasks} task(s) in {duration(seconds)}, measured with any compiling"
         print(f"Wrote out, {out.dtype} {out.shape}, to {printable(str(written))}: {took}.")
 
 
 def _check_destinations(source: Path, output: Path, trace: Path | None) -> None:
-    inputs = [
-        source,
-        *(f for f in source.glob("*") if f.suffix.lower() == ".npy" and f.name != "out.npy"),
-    ]
-    taken = {path.resolve() for path in inputs}
-    for option, path in (("--output", output), ("--trace", trace)):
-        if path is not None:
-            if path.resolve() in taken:
-                raise ArgumentError(f"{option} {path} would overwrite a file that this run uses")
-            taken.add(path.resolve())
-    if trace is not None:
+    arrays = [f for f in source.glob("*") if f.suffix.lower() == ".npy" and f.name != "out.npy"]
+    taken = {*map(os.path.realpath, (source, *arrays))}
+    for option, path in (("--output", out_file(output)), ("--trace", trace)):
+        if path is not None and os.path.realpath(path) in taken:
+            raise ArgumentError(f"{option} {path} would overwrite a file that this run uses")
+        taken |= {os.path.realpath(output), os.path.realpath(out_file(output))}
+    if trace is not None and trace.parent != output:  # That folder may be yet to come.
         check_writable(trace)
 
 

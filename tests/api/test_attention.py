@@ -261,3 +261,22 @@ def test_which_runtime_a_call_uses(rt):
         startile.attention(rt.register(q), q, q)
         assert (len(rt.trace.tasks), len(inner.trace.tasks)) == (2, 1)
     assert startile.get_runtime() is rt
+
+
+@both_forms
+@pytest.mark.parametrize("gap", [16, 18, 22, 24])
+def test_small_weights_survive_beside_a_dominant_key(fuse, gap):
+    q, k, v = random_qkv(heads=1, queries=16, keys=65_536, size=16)
+    q[..., 0], k[..., 0] = 4, 0
+    k[..., 0, :] = [gap, *[0] * 15]
+    with startile.Runtime(cpu=1, home=False):
+        out, lse = startile.attention(q, k, v, fuse=fuse, return_lse=True)
+    assert_accurate(out, lse, q, k, v)
+
+
+def test_autograd_learns_that_out_was_overwritten(rt):
+    q, out = torch.ones(2, 2), torch.ones(2, 2)
+    loss = (out * torch.ones(2, requires_grad=True)).sum()
+    startile.attention(q, q, q, out=out)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()

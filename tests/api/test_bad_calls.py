@@ -44,6 +44,8 @@ CASES = [
     ({"q_offset": np.arange(3)}, ValueError, "3 entries for 2"),
     ({"scale": np.nan}, ValueError, "finite"),
     ({"scale": 10**400}, ValueError, "finite"),
+    ({"scale": 1e39}, ValueError, "finite in float32"),
+    ({"precision": "float64"}, NotImplementedError, "needs float64 inputs"),
     ({"scale": "1"}, TypeError, "scale"),
     ({"layout": "hbld"}, ValueError, "hbld"),
     ({"layout": "thd"}, NotImplementedError, "thd"),
@@ -56,7 +58,7 @@ CASES = [
     ({"runtime": "mine"}, TypeError, "runtime"),
     ({"out": ones(2, 4, 5, 8)}, ValueError, r"result is float32 \(2, 4, 5, 3\)"),
     ({"out": ones(2, 4, 5, 3, dtype="f8")}, ValueError, "out is float64"),
-    ({"out": READ_ONLY}, ValueError, "read-only"),
+    ({"out": READ_ONLY}, ValueError, "out: .* read-only"),
     ({"out": GOOD["q"][..., 2:5]}, ValueError, "out overlaps q"),
     *(({name: 0.5}, NotImplementedError, name) for name in NOT_YET.split()),
 ]

@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import pty
+import signal
 import subprocess
 
 import ml_dtypes
@@ -59,6 +60,9 @@ def test_every_format_to_every_format(source, output, dtype):
     assert main(["run", source, "-o", output, "--causal"]) == 0
     assert_accurate(load_out(output, dtype), None, q, k, v, causal=True)
     assert set(os.listdir()) == {source, output}
+    if os.path.isfile(output):
+        open("usual", "x").close()
+        assert os.stat(output).st_mode == os.stat("usual").st_mode
 
 
 @pytest.mark.parametrize("source", ["in.npz", "in.safetensors", "in"])
@@ -127,6 +131,10 @@ def refused(capsys):
         ("run in.npz -o out.npz --cpu 0", "cpu"),
         ("run in.npz -o out.npz --policy fastest", "fastest"),
         ("demo --trace absent/t.json", "cannot write"),
+        ("run in.npz -o -", "cannot tell a format"),
+        ("run in.npz -o res --trace res", "would overwrite"),
+        ("run in.npz -o out.npz --q-offset 3", "--causal"),
+        (f"run in.npz -o {'x' * 300}.npz", "too long"),
         ("walk", "walk"),
     ],
 )
@@ -192,7 +200,7 @@ def test_an_interrupted_run_leaves_the_old_output_or_none(output, monkeypatch):
 
     def interrupted():
         with monkeypatch.context() as patch:
-            patch.setattr(Call, "run", lambda self: signal_interrupt())
+            patch.setattr(Call, "run", lambda self, out: signal_interrupt())
             return main(["run", "in.npz", "-o", output, "--scale", "9"])
 
     def signal_interrupt():
@@ -214,7 +222,7 @@ def test_a_long_run_shows_a_progress_bar_on_a_terminal():
         from startile.cli import main
 
         run = Call.run
-        Call.run = lambda self: (run(self), time.sleep(2))[0]
+        Call.run = lambda self, out: (run(self, out), time.sleep(2))[0]
         sys.exit(main("run in.npz -o out.npz".split()))
     """
     ours, theirs = pty.openpty()
@@ -262,3 +270,18 @@ def test_machine(capsys):
     (cpu,) = json.loads(capsys.readouterr().out)["devices"]
     assert main(["machine"]) == 0
     assert cpu["model"] in capsys.readouterr().out
+
+
+def test_a_lone_npy_output_and_a_trace_inside_a_new_folder():
+    arrays = save_qkv()
+    assert main(["run", "in.npz", "-o", "result.npy"]) == 0
+    assert_accurate(np.load("result.npy"), None, *arrays)
+    assert main(["run", "in.npz", "-o", "new", "--trace", "new/t.json"]) == 0
+    assert sorted(os.listdir("new")) == ["out.npy", "t.json"]
+
+
+def test_a_terminated_run_leaves_nothing(monkeypatch):
+    save_qkv()
+    monkeypatch.setattr(Call, "run", lambda self, out: signal.raise_signal(signal.SIGTERM))
+    assert main(["run", "in.npz", "-o", "new"]) == 130
+    assert os.listdir() == ["in.npz"]

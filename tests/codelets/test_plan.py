@@ -84,11 +84,27 @@ def test_a_small_call_is_one_task():
 
 
 @pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("workers", [2, 8, 32])
 @pytest.mark.parametrize(
-    "shape", [{"queries": 8192}, {"queries": 1, "keys": 1 << 21}, {"batch": 99, "queries": 512}]
+    "shape",
+    [
+        {"heads": 8, "queries": 8192},
+        {"batch": 999, "queries": 512},
+        {"queries": 1, "keys": 1 << 23},
+        {"queries": 136, "keys": 1 << 20},
+        {"heads": 3, "queries": 128, "keys": 1 << 18},
+        {"heads": 9, "queries": 128, "keys": 1 << 18},
+        {"heads": 64, "queries": 128, "keys": 8192, "tile": (128, 128)},
+    ],
+    ids=str,
 )
-def test_a_large_call_has_work_for_every_worker(shape, fuse):
-    assert sum(len(tile.runs) for tile in plan(options(**shape, fuse=fuse), 16, 8e10)) >= 16
+def test_a_large_call_keeps_every_worker_busy(shape, workers, fuse):
+    loads = np.zeros(workers)
+    for tile in plan(options(**shape, fuse=fuse), workers, 8e10):
+        rows = np.prod([axis.stop - axis.start for axis in (tile.batch, tile.heads, tile.queries)])
+        for run in tile.runs:
+            loads[loads.argmin()] += rows * (run[-1].keys.stop - run[0].keys.start)
+    assert loads.mean() >= 0.75 * loads.max()
 
 
 def test_staged_score_tiles_do_not_grow_with_length():
