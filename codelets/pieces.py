@@ -63,7 +63,7 @@ class Cutter:
             return
         sequences = list(self._sequences())
         total = sum(len(batch) * options.heads * self._seconds(seen) for batch, seen in sequences)
-        left, share, count = total, self._share(total, total), 0
+        left, share, count = total, self._share(total, total, 0), 0
 
         for batch, sequence in sequences:
             blind = sequence.blind_queries
@@ -84,21 +84,22 @@ class Cutter:
                     yield Piece(batches, heads, queries, sequence, runs)
                     left, stop, count = left - seconds, start, count + runs
                     if count >= self._workers:
-                        share, count = self._share(left, total), 0
+                        count %= self._workers
+                        share = self._share(left, total, count)
 
     def most_staged_keys(self, piece: Piece) -> int:
         rows = piece.head_count * max(_LANES, len(piece.queries))
         return max(1, self._score_room(piece.visible) // rows)
 
-    def _share(self, left: float, total: float) -> float:
-        """How long each piece of the next round should be."""
+    def _share(self, left: float, total: float, served: int) -> float:
+        """How long each piece of a round should be, when `served` workers already have theirs."""
         options, workers = self._options, self._workers
         if options.tile:
             return min(_SHORTEST_SECONDS, total / (2 * workers))
         # Staged, a piece costs four tasks and three temporaries: ever smaller ones do not pay.
         half = (left if options.fuse else total) / 2
         is_last = workers == 1 or half >= left or half < workers * self._shortest
-        fair = (left if is_last else half) / workers
+        fair = left / (workers - served) if is_last else half / workers
         # A little over, so that rounding error does not cost a piece its last head.
         return max(self._shortest / 2, min(1.001 * fair, _LONGEST_SECONDS))
 
