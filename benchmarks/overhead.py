@@ -1,9 +1,11 @@
 """Wall time per empty task, from the first submit until all are done: dmdas, trace on, all cores.
 
-Models are stored, in a temporary home. Each figure is the median over fresh runtimes.
+Models are stored, in a temporary home. Each figure is the median over fresh runtimes, with the
+range beside it. The sizes take turns, so that a machine's slow spells fall on both.
 """
 
 import argparse
+import itertools
 import statistics
 import tempfile
 import time
@@ -45,17 +47,20 @@ def microseconds(codelet: startile.Codelet, handles: int, tasks: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, nargs="+", default=[10_000, 1_000_000])
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
     print("Measured microseconds per task.\n")
     print("| Graph | " + " | ".join(f"{tasks:,} tasks" for tasks in args.tasks) + " |")
     print("|---" * (1 + len(args.tasks)) + "|")
     for name, graph in GRAPHS.items():
-        medians = [
-            statistics.median(microseconds(*graph, n) for _ in range(3 if n > 100_000 else 21))
-            for n in args.tasks
+        runs: dict[int, list[float]] = {tasks: [] for tasks in args.tasks}
+        for _, tasks in itertools.product(range(args.rounds), args.tasks):
+            runs[tasks] += [microseconds(*graph, tasks) for _ in range(max(1, 100_000 // tasks))]
+        cells = [
+            f"{statistics.median(x):.1f} ({min(x):.1f} to {max(x):.1f})" for x in runs.values()
         ]
-        print(f"| {name} | " + " | ".join(f"{median:.1f}" for median in medians) + " |", flush=True)
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -50,20 +50,20 @@ class Core:
 
     # Events
 
-    def submit(self, job: TaskJob) -> None:
-        if job.group_key is not None:
-            group = self._groups.get(job.group_key)
-            if group is None:
-                group = self._groups[job.group_key] = Group()
-            group.unfinished[job.signature] = group.unfinished.get(job.signature, 0) + 1
-            group.size += 1
-            job.group = group
-        self._enter(job)
+    def submit(self, job: Job, after: Sequence[int] = ()) -> None:
+        job.state = WAITING
+        self.graph.add(job, after)
+        if job.owned and self.budget.enlist(job):
+            job.blockers += 1
+        if not job.blockers:
+            self._ready.append(job)
+        if isinstance(job, TaskJob) and job.group_key is not None:
+            self._join_group(job)
 
     def wait(self, job: HostJob, after: Sequence[int] = ()) -> None:
         """A thread waits for the jobs `after`, and for its turn at the data in `job.views`."""
         self.sleepers[job] = None
-        self._enter(job, after)
+        self.submit(job, after)
 
     def wait_for_all(self, job: HostJob) -> None:
         """A thread waits for the tasks submitted so far."""
@@ -78,8 +78,8 @@ class Core:
 
     def finish(self, job: TaskJob, error: BaseException | None) -> None:
         worker, option, view = job.worker, job.option, self.view
-        assert worker
-        assert option
+        assert worker is not None
+        assert option is not None
         self._running -= 1
         view.idle.append(worker)
         view.busy_until[worker.device][worker.index] = 0.0
@@ -124,12 +124,11 @@ class Core:
             if budget.waiting:
                 for job in budget.admitted():
                     self._unblock(job)
-            if ready:
-                while ready:
-                    self._route(ready.popleft(), now)
-            elif self._queued and view.idle and self._assign(now):
+            while ready:
+                self._route(ready.popleft(), now)
+            while self._queued and view.idle and self._assign(now):
                 pass
-            elif self._running or not self._break_stall():
+            if not ready and (self._running or not self._break_stall()):
                 break
         if self._throttled and len(self.graph.unfinished) <= self.window // 2:
             self._unthrottle()
@@ -161,7 +160,7 @@ class Core:
         while True:
             i -= 1
             worker = view.idle[i]
-            if choice := self._policy.pop(worker, view):
+            if (choice := self._policy.pop(worker, view)) is not None:
                 break
             if not i:
                 return False
@@ -215,14 +214,6 @@ class Core:
 
     # Transitions
 
-    def _enter(self, job: Job, after: Sequence[int] = ()) -> None:
-        job.state = WAITING
-        self.graph.add(job, after)
-        if job.owned and self.budget.enlist(job):
-            job.blockers += 1
-        if not job.blockers:
-            self._ready.append(job)
-
     def _refuse_memory(self, job: Job) -> None:
         budget = self.budget
         message = (
@@ -272,10 +263,16 @@ class Core:
         job.views = job.owned = ()  # The user may keep the task, which must not keep the data.
         job.state = DONE
         del graph.unfinished[job.id]
-        if job.successors:
+        if job.successors is not None:
             for successor in job.successors:
                 self._unblock(successor)
             job.successors = None
+
+    def _join_group(self, job: TaskJob) -> None:
+        job.group = group = self._groups.get(job.group_key) or Group()
+        self._groups[job.group_key] = group
+        group.unfinished[job.signature] = group.unfinished.get(job.signature, 0) + 1
+        group.size += 1
 
     def _leave_group(self, job: TaskJob, group: Group) -> None:
         job.group = None

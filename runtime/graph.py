@@ -24,14 +24,14 @@ class Graph:
         """Link the job to those it waits for, and note the owned roots that it uses."""
         unfinished, id, modes = self.unfinished, job.id, job.modes
         unfinished[id] = job
-        dependencies = [*after]
+        dependencies = [*after] if after else []
         for i, view in enumerate(job.views):
             mode = modes[i]
             if mode is SCRATCH:
                 continue
             root = view.root
             root.usage.add(view, id, mode.writes, dependencies, unfinished)
-            if root.neighbourhood and len(root.neighbourhood.members) > 1:
+            if root.shared:
                 for alias in aliases(root, mode.writes):
                     dependencies += alias.usage.everyone(readers_too=mode.writes)
             if root.owned and root not in job.owned:

@@ -179,8 +179,7 @@ class Handle:
                 raise ArgumentError(
                     f"{self!r} is of a read-only or broadcast array, and cannot be written"
                 )
-            shared = root.neighbourhood and len(root.neighbourhood.members) > 1
-            if shared and any(alias.referenced for alias in aliases(root, writes=True)):
+            if root.shared and any(alias.referenced for alias in aliases(root, writes=True)):
                 raise ArgumentError(
                     f"{self!r} shares memory with another registered array, so both may only be "
                     "read: register the array once and slice its handle, or discard the other"

@@ -70,11 +70,12 @@ class ThreadEngine:
 
     def submit(self, job: TaskJob) -> None:
         core, inbox = self._core, self._inbox
-        if len(inbox) + len(core.graph.unfinished) >= core.window:
+        waiting = len(inbox)
+        if waiting + len(core.graph.unfinished) >= core.window:
             waiter = self._host_job()
             self._sleep(waiter, partial(core.throttle, waiter))
         inbox.append(job)
-        if len(inbox) >= _BATCH:
+        if waiting >= _BATCH:
             self._make_way()
         elif self._bell.locked():
             self._ring()
@@ -207,7 +208,7 @@ class ThreadEngine:
 
     def _work(self, worker: Worker) -> None:
         mailbox = self._mailboxes[worker]
-        while job := mailbox.get():
+        while (job := mailbox.get()) is not None:
             self._step(None, job, execute(job, self._cache))
 
     def _dispatch(self) -> None:
@@ -237,16 +238,16 @@ class ThreadEngine:
                     core.submit(item)
                 else:
                     core.release(item)
-            if finished:
+            if finished is not None:
                 core.finish(finished, error)
-            elif event:
+            elif event is not None:
                 event()
             if self._stopped:
                 core.cancel()
             for job in core.dispatch(perf_counter()):
-                if job.signal:
+                if job.signal is not None:
                     job.signal.put(job)
-                elif isinstance(job, TaskJob) and job.worker:
+                elif isinstance(job, TaskJob) and job.worker is not None:
                     self._mailboxes[job.worker].put(job)
         except BaseException as bug:  # The core may be half changed. Nobody may be left waiting.
             self._break(Failure(f"the scheduler broke: {bug!r}", bug, error_type=StateError))

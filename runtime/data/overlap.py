@@ -95,6 +95,9 @@ class Registrations:
                 self._starts[first:last], self._all[first:last] = [home.start], [home]
             home.members.append(weakref.ref(root))
             root.neighbourhood = home
+            if len(home.members) > 1:
+                for member in _live([home.members[0], home.members[-1]]):
+                    member.shared = True
             if len(self._all) > self._sweep_at:
                 kept = [one for one in self._all if _live(one.members)]
                 self._starts, self._all = [one.start for one in kept], kept
@@ -123,7 +126,7 @@ def _merge(neighbourhoods: list[Neighbourhood], start: int, end: int) -> Neighbo
     merged.written += [weakref.ref(root) for root in roots if root.written]
     merged.rebuild_at += 2 * len(roots)
     for root in roots:
-        root.neighbourhood = merged
+        root.neighbourhood, root.shared = merged, True
     return merged
 
 

@@ -36,8 +36,8 @@ class Root:
         self.spoilage: Spoilage | None = None
         self.neighbourhood: Neighbourhood | None = None
         self.known_aliases: dict[bool, tuple[Roots | None, int, Roots]] = {}
-        self.written = False
-        """These three are for `overlap`."""
+        self.shared = self.written = False
+        """These four are kept by `overlap`. A root is shared once it has had a neighbour."""
         self.referenced = True
         """Whether a handle can still submit tasks on it."""
         self.users = 0

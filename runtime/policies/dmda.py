@@ -67,7 +67,7 @@ class Dmda:
 
     def push(self, job: TaskJob, view: MachineView) -> None:
         options, group = job.signature.options, job.group
-        home = group.home if group else None
+        home = None if group is None else group.home
         if len(options) == 1:
             option, job.reason = options[0], "only option"
             job.scores = (self._score(job, option, view, 0.0),)
@@ -78,15 +78,15 @@ class Dmda:
 
         device, seconds = option.device, job.scores[option.index][0] or _GUESS_SECONDS
         if self._sorted:
-            missing = view.missing_bytes(job, device) if device.link else 0
+            missing = 0 if device.link is None else view.missing_bytes(job, device)
             entry = (-job.priority, missing, job.id, job, option, seconds)
         else:
             entry = (0, 0, next(self._arrivals), job, option, seconds)
         queues = self._queues[device]
         queues.seconds += seconds
-        if group and home is None:
+        if group is not None and home is None:
             home = group.home = self._least_loaded(device, view)
-        if home and home.device is device:
+        if home is not None and home.device is device:
             heappush(queues.own.setdefault(home, []), entry)
             queues.own_seconds[home] += seconds
         else:
@@ -117,7 +117,7 @@ class Dmda:
         duration, source = option.predict()
         wait = min(view.busy_until[device]) - view.now
         wait = (wait if wait > 0.0 else 0.0) + self._queues[device].seconds / device.workers
-        transfer = view.transfer_seconds(job, device) if device.link else 0.0
+        transfer = 0.0 if device.link is None else view.transfer_seconds(job, device)
         if duration is None:
             return None, None, wait, transfer, rest, None
         end = (wait if wait > transfer else transfer) + duration + rest
