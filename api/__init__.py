@@ -1,7 +1,11 @@
 """Startile: a task-graph runtime in the style of StarPU, with tiled attention built on it."""
 
+import importlib
+from types import ModuleType
+
 from startile import policies
-from startile._attention import attention
+from startile._attention import attention, attention_vjp
+from startile._merge import merge_attention
 from startile.runtime import (
     ArgumentError,
     ArgumentTypeError,
@@ -41,7 +45,16 @@ __all__ = [
     "UnsupportedError",
     "Work",
     "attention",
+    "attention_vjp",
     "codelet",
     "get_runtime",
+    "merge_attention",
     "policies",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The adapters import their frameworks, so each is loaded when it is first asked for."""
+    if name not in ("jax", "torch", "transformers"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

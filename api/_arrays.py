@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from startile.runtime import ArgumentTypeError, Handle, UnsupportedError
+from startile.runtime import ArgumentTypeError, Handle
 
 
 def bfloat16() -> np.dtype[Any]:
@@ -27,8 +27,14 @@ def as_operand(name: str, value: Any) -> np.ndarray | Handle:
     )
 
 
-def in_native_order(operand: np.ndarray | Handle) -> np.ndarray | Handle:
+def as_host(name: str, value: Any) -> Any:
+    """A tensor as an array, since NumPy cannot take every tensor itself. Anything else as it is."""
+    return _view_tensor(name, value) if _is_tensor(value) else value
+
+
+def as_input(name: str, value: Any) -> np.ndarray | Handle:
     """Arrays of the other byte order, as some files hold, are the one kind that is copied."""
+    operand = as_operand(name, value)
     if isinstance(operand, Handle) or operand.dtype.isnative:
         return operand
     return operand.astype(operand.dtype.newbyteorder("="))
@@ -39,7 +45,7 @@ def as_kind_of(original: Any, result: np.ndarray | Handle) -> Any:
     if not _is_tensor(original):
         return result
     torch = sys.modules["torch"]
-    if original.dtype == torch.bfloat16 and isinstance(result, np.ndarray) and result.itemsize == 2:
+    if isinstance(result, np.ndarray) and result.dtype.kind == "V":  # ml_dtypes' bfloat16.
         return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(result)
 
@@ -51,6 +57,22 @@ def mark_written(out: Any) -> Any:
     return out
 
 
+def needs_autograd(*values: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.is_grad_enabled():
+        return False
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+
+
+def is_being_compiled(value: Any) -> bool:
+    return _is_tensor(value) and sys.modules["torch"].compiler.is_compiling()
+
+
+def version_of(value: Any) -> int | None:
+    """A tensor's count of changes in place. Arrays, and tensors made for inference, keep none."""
+    return value._version if _is_tensor(value) and not value.is_inference() else None
+
+
 def _is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
@@ -58,11 +80,6 @@ def _is_tensor(value: Any) -> bool:
 
 def _view_tensor(name: str, tensor: Any) -> np.ndarray:
     torch = sys.modules["torch"]
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise UnsupportedError(
-            f"{name} requires a gradient, and this version has no backward pass: "
-            "detach it, or call under torch.no_grad()"
-        )
     try:
         if tensor.dtype == torch.bfloat16:  # NumPy has no type of its own to receive these.
             return np.asarray(tensor.detach().view(torch.int16).numpy()).view(bfloat16())

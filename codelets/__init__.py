@@ -1,6 +1,11 @@
-"""Attention as tasks: `options` checks a call, `pieces` and `plan` cut it into tiles, and `graph`
-submits the codelets of `declarations` for them."""
+"""Attention as tasks.
 
-from startile.codelets.declarations import flash, merge, pv, qk, softmax
+- `options` and `sequences` check a call.
+- `pieces`, `strands`, `coverage` and `plan` cut it into tiles.
+- `operands` finds each tile's views, and `forward` and `backward` submit its tasks.
+- `declarations` lists the codelets, each described by a `contract`.
+"""
 
-__all__ = ["flash", "merge", "pv", "qk", "softmax"]
+from startile.codelets.declarations import decode, flash, merge, pv, qk, softmax
+
+__all__ = ["decode", "flash", "merge", "pv", "qk", "softmax"]

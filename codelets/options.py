@@ -1,70 +1,110 @@
-"""The shapes and options of one attention call, checked once. Later code trusts them."""
+"""The options of one attention call, checked once. Later code trusts them."""
 
 import math
+import secrets
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from startile.codelets.declarations import MAX_HEAD_SIZE
-from startile.kernels.tile import DTYPES, state_dtype
-from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError, checks
+from startile.codelets.contract import MAX_LENGTH
+from startile.codelets.sequences import Lengths, Sequence, host_array
+from startile.codelets.shapes import Shaped, Shapes, check_float
+from startile.kernels.scoring import Scoring
+from startile.kernels.tile import Visibility, state_dtype
+from startile.runtime import ArgumentError, ArgumentTypeError, checks
 
-_LAYOUT_AXES = {"bhld": "[[batch,] heads,] length, size", "blhd": "[batch,] length, heads, size"}
-_checked_dtypes: set[np.dtype[Any]] = set()
-
-
-class Shaped(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
+_MOST_PATTERNS = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    batch: int
-    heads: int
-    kv_heads: int
-    queries: int
-    keys: int
-    size: int
-    value_size: int
+    """All that decides a call's tasks, but for the values in its mask and its page table."""
+
+    shapes: Shapes
     dtype: np.dtype[Any]
     layout: str
-    scale: float
-    q_offsets: tuple[int, ...] | None
-    """The first query's position, for all sequences or for each. None when nothing is hidden."""
+    grid: tuple[int, int, int, int]
+    """(sequences, heads, most queries, most keys): what a mask or a bias broadcasts to."""
+    sequences: tuple[Sequence, ...]
+    """Packed queries after the last sequence count as one more, which has no keys."""
+    scoring: Scoring
+    dilation: tuple[tuple[int, int], ...]
+    needs_positions: bool
+    needs_origin: bool
+    has_sinks: bool
     tile: tuple[int, int] | None
     fuse: bool
 
-    @classmethod
-    def parse(
-        cls,
-        q: Shaped,
-        k: Shaped,
-        v: Shaped,
-        *,
-        causal: Any,
-        scale: Any,
-        q_offset: Any,
-        layout: Any,
-        tile: Any,
-        fuse: Any,
-    ) -> "Options":
-        _check_dtypes(q.dtype, k.dtype, v.dtype)
-        batch, heads, kv_heads, queries, keys, size, value_size = _lengths(q, k, v, layout)
-        offsets = _q_offsets(q_offset, flag("causal", causal), batch, queries, keys)
-        if tile is not None:
-            lengths = checks.integers("tile", tile, at_least=1)
-            if len(lengths) != 2:
-                raise ArgumentError(f"tile must be (queries, keys), not {tile!r}")
-            tile = lengths
-        fused = (isinstance(fuse, str) and fuse == "auto") or flag("fuse", fuse, "'auto', ")
-        return cls(
-            batch, heads, kv_heads, queries, keys, size, value_size,
-            q.dtype, layout, _scale(scale, size, q.dtype), offsets, tile, fused,
-        )  # fmt: skip
+    @property
+    def group(self) -> int:
+        """Query heads to a key head."""
+        return self.shapes.heads // max(1, self.shapes.kv_heads)
+
+
+class Tables(NamedTuple):
+    """The small arrays that options give the kernels, as private copies. None where absent."""
+
+    page_table: np.ndarray | None
+    slopes: np.ndarray | None
+    seed: np.ndarray | None
+
+
+def parse(
+    q: Shaped,
+    k: Shaped,
+    v: Shaped,
+    *,
+    causal: Any = False,
+    scale: Any = None,
+    q_offset: Any = None,
+    window: Any = None,
+    mask: Shaped | None = None,
+    bias: Shaped | None = None,
+    kv_lens: Any = None,
+    cu_seqlens: Any = None,
+    page_table: Any = None,
+    softcap: Any = None,
+    alibi: Any = None,
+    sinks: Shaped | None = None,
+    dilation: Any = None,
+    dropout: Any = 0.0,
+    seed: Any = None,
+    layout: Any = "bhld",
+    tile: Any = None,
+    fuse: Any = "auto",
+) -> tuple[Options, Tables]:
+    shapes = Shapes.parse(q, k, v, layout, paged=page_table is not None)
+    lengths = Lengths.parse(shapes, layout == "thd", k.shape[0], cu_seqlens, kv_lens, page_table)
+    grid = lengths.batch, shapes.heads, max(lengths.queries, default=0), lengths.longest_keys
+    _check_operands(mask, bias, sinks, grid)
+    wide = state_dtype(q.dtype)
+    scoring = _scoring(scale, softcap, dropout, shapes.size, wide)
+    tables = Tables(lengths.page_table, _slopes(alibi, grid, wide), _seed(seed, scoring.dropout))
+
+    left, right = _window(window)
+    causal, patterns = flag("causal", causal), _dilation(dilation)
+    users = {
+        "causal": causal,
+        "window": (left, right) != (None, None),
+        "alibi": alibi is not None,
+        "dilation": patterns,
+    }
+    given = [name for name, is_given in users.items() if is_given]
+    sequences = tuple(lengths.sequences(q_offset, (left, 0 if causal else right), given))
+    if lengths.starts and (unused := shapes.queries - lengths.starts[-1][0]):
+        beyond = range(lengths.batch, lengths.batch + 1)
+        sequences += (Sequence(beyond, Visibility(unused), 0, lengths.starts[-1][0]),)
+
+    fused = (isinstance(fuse, str) and fuse == "auto") or flag("fuse", fuse, "'auto', ")
+    return Options(
+        shapes, q.dtype, layout, grid, sequences, scoring, patterns,
+        needs_positions=bool(given),
+        needs_origin=alibi is not None or scoring.dropout > 0,
+        has_sinks=sinks is not None,
+        tile=None if tile is None else _pair("tile", tile, "(queries, keys)"),
+        fuse=fused,
+    ), tables  # fmt: skip
 
 
 def flag(name: str, value: Any, other_values: str = "") -> bool:
@@ -73,79 +113,102 @@ def flag(name: str, value: Any, other_values: str = "") -> bool:
     return bool(value)
 
 
-def _check_dtypes(q: np.dtype[Any], k: np.dtype[Any], v: np.dtype[Any]) -> None:
-    if not q == k == v:
-        raise ArgumentTypeError(f"q, k and v must have one dtype, not {q}, {k} and {v}: cast them")
-    if q not in _checked_dtypes:  # NumPy is slow to name a dtype.
-        if q.name not in DTYPES or not q.isnative:
-            raise ArgumentTypeError(
-                f"q, k and v have dtype {q}: cast them to one of {', '.join(DTYPES)}"
-            )
-        _checked_dtypes.add(q)
-
-
-def _lengths(q: Shaped, k: Shaped, v: Shaped, layout: Any) -> tuple[int, ...]:
-    if not isinstance(layout, str) or layout not in _LAYOUT_AXES:
-        if isinstance(layout, str) and layout == "thd":
-            raise UnsupportedError("layout='thd' is not supported in this version")
-        raise ArgumentError(f"layout must be 'bhld' or 'blhd', not {layout!r}")
-
-    def mismatch(problem: str) -> ArgumentError:
-        shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
-        return ArgumentError(
-            f"{problem}: {shapes}, and layout={layout!r} is ({_LAYOUT_AXES[layout]})"
+def _check_operands(
+    mask: Shaped | None, bias: Shaped | None, sinks: Shaped | None, grid: tuple[int, ...]
+) -> None:
+    if mask is not None and mask.dtype != np.bool_:
+        raise ArgumentTypeError(
+            f"mask must be boolean, with True to keep, not {mask.dtype}: "
+            "pass numbers that are to be added as bias="
         )
-
-    ndim = len(q.shape)
-    if not ndim == len(k.shape) == len(v.shape) or not (2 if layout == "bhld" else 3) <= ndim <= 4:
-        raise mismatch("wrong number of axes")
-    shapes = [(1,) * (4 - ndim) + x.shape for x in (q, k, v)]
-    if layout == "blhd":
-        shapes = [(b, h, length, d) for b, length, h, d in shapes]
-    (batch, heads, queries, size), (k_batch, kv_heads, keys, k_size), v_shape = shapes
-    if batch != k_batch:
-        raise mismatch("q and k differ in batch size")
-    if size != k_size:
-        raise mismatch("q and k differ in head size")
-    if v_shape[:3] != (batch, kv_heads, keys):
-        raise mismatch("k and v may differ only in head size")
-    if heads % kv_heads if kv_heads else heads:
-        raise mismatch(f"{kv_heads} key heads do not divide {heads} query heads")
-    if max(size, v_shape[3]) > MAX_HEAD_SIZE:
-        raise mismatch(f"head sizes go up to {MAX_HEAD_SIZE:,}")
-    return batch, heads, kv_heads, queries, keys, size, v_shape[3]
-
-
-def _scale(scale: Any, size: int, dtype: np.dtype[Any]) -> float:
-    if scale is None:
-        return 1 / math.sqrt(size or 1)
-    if isinstance(scale, bool) or not isinstance(scale, int | float | np.integer | np.floating):
-        raise ArgumentTypeError(f"scale must be a number, not {scale!r}")
-    largest = float(np.finfo(state_dtype(dtype)).max)
-    if not abs(scale.item() if isinstance(scale, np.generic) else scale) <= largest:
-        raise ArgumentError(f"scale must be finite in {state_dtype(dtype)}, not {scale!r}")
-    return float(scale)
-
-
-def _q_offsets(
-    q_offset: Any, causal: bool, batch: int, queries: int, keys: int
-) -> tuple[int, ...] | None:
-    if q_offset is None:
-        if causal and queries != keys:
+    for name, operand in (("bias", bias), ("sinks", sinks)):
+        if operand is not None:
+            check_float(f"{name} has", operand.dtype)
+    for name, operand in (("mask", mask), ("bias", bias)):
+        if operand is not None and (
+            len(operand.shape) > 4
+            or any(n not in (1, m) for n, m in zip(operand.shape[::-1], grid[::-1], strict=False))
+        ):
             raise ArgumentError(
-                f"causal attention with {queries} queries and {keys} keys needs q_offset: "
-                "'top_left' as in PyTorch, 'bottom_right' as in FlashAttention, or an integer"
+                f"{name} is {operand.shape}, which does not broadcast to "
+                f"(batch, heads, queries, keys) = {grid}"
             )
-        offsets: tuple[int, ...] = (0,)
-    elif isinstance(q_offset, str):
-        if q_offset not in ("top_left", "bottom_right"):
-            raise ArgumentError(
-                f"q_offset={q_offset!r} is not 'top_left', 'bottom_right' or a number"
-            )
-        offsets = (0 if q_offset == "top_left" else keys - queries,)
-    else:
-        given = q_offset.tolist() if hasattr(q_offset, "tolist") else q_offset
-        offsets = checks.integers("q_offset", given)
-        if isinstance(given, tuple | list) and len(offsets) != batch:
-            raise ArgumentError(f"q_offset has {len(offsets)} entries for {batch} sequences")
-    return offsets if causal else None
+    if sinks is not None and sinks.shape != grid[1:2]:
+        raise ArgumentError(f"sinks is {sinks.shape}, and must be (heads,) = {grid[1:2]}")
+
+
+def _number(name: str, value: Any, dtype: np.dtype[Any]) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise ArgumentTypeError(f"{name} must be a number, not {value!r}")
+    if not abs(value.item() if isinstance(value, np.generic) else value) <= _LARGEST[dtype]:
+        raise ArgumentError(f"{name} must be finite in {dtype}, not {value!r}")
+    return float(value)
+
+
+_LARGEST = {np.dtype(type_): float(np.finfo(type_).max) for type_ in (np.float32, np.float64)}
+
+
+def _scoring(scale: Any, softcap: Any, dropout: Any, size: int, dtype: np.dtype[Any]) -> Scoring:
+    scale = 1 / math.sqrt(size or 1) if scale is None else _number("scale", scale, dtype)
+    if softcap is not None and not _number("softcap", softcap, dtype) * _LARGEST[dtype] > 4:
+        raise ArgumentError(f"softcap must be positive in {dtype}, or None, not {softcap!r}")
+    if not 0 <= _number("dropout", dropout, dtype) < 1:
+        raise ArgumentError(f"dropout must be in [0, 1), not {dropout!r}")
+    return Scoring(scale, float(softcap or 0), float(dropout))
+
+
+def _window(window: Any) -> tuple[int | None, int | None]:
+    if window is None:
+        return None, None
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise ArgumentTypeError(
+            f"window must be (left, right), not {window!r}: (w - 1, 0) keeps the last w keys"
+        )
+    name = "each side of window that is not None"
+    left, right = (None if side is None else checks.integer(name, side, 0) for side in window)
+    return left, right
+
+
+def _pair(name: str, value: Any, form: str) -> tuple[int, int]:
+    numbers = checks.integers(name, value, at_least=1)
+    if len(numbers) != 2:
+        raise ArgumentError(f"{name} must be {form}, not {value!r}")
+    return numbers[0], numbers[1]
+
+
+def _dilation(dilation: Any) -> tuple[tuple[int, int], ...]:
+    if dilation is None:
+        return ()
+    if not isinstance(dilation, tuple | list):
+        raise ArgumentTypeError(f"dilation must be a list of (segment, rate), not {dilation!r}")
+    if not 0 < len(dilation) <= _MOST_PATTERNS:
+        raise ArgumentError(f"dilation takes 1 to {_MOST_PATTERNS} patterns, not {len(dilation)}")
+    patterns = tuple(_pair("dilation", one, "a list of (segment, rate)") for one in dilation)
+    if max(map(max, patterns)) > MAX_LENGTH:
+        raise ArgumentError(f"dilation's segments and rates go up to 2**48, not {dilation!r}")
+    return patterns
+
+
+def _slopes(alibi: Any, grid: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray | None:
+    if alibi is None:
+        return None
+    slopes, (batch, heads, *_) = host_array("alibi", alibi), grid
+    if slopes.dtype.kind not in "iuf" and slopes.dtype.name != "bfloat16":
+        raise ArgumentTypeError(f"alibi must hold a slope for each head, not {slopes.dtype} values")
+    if slopes.shape not in ((heads,), (1, heads), (batch, heads)):
+        raise ArgumentError(
+            f"alibi is {slopes.shape}, and must be (heads,) or (batch, heads) = {(batch, heads)}"
+        )
+    with np.errstate(over="ignore"):
+        slopes = np.atleast_2d(slopes.astype(dtype))
+    if not np.isfinite(slopes).all():
+        raise ArgumentError(f"alibi's slopes must be finite in {dtype}")
+    return slopes[..., None, None]
+
+
+def _seed(seed: Any, dropout: float) -> np.ndarray | None:
+    if seed is not None:
+        seed = checks.integer("seed", seed) % (1 << 64)
+    if not dropout:
+        return None
+    return np.array([secrets.randbits(64) if seed is None else seed], np.uint64).view(np.int64)

@@ -1,8 +1,7 @@
 """Cutting an attention call into tiles.
 
-A plan follows from the options and the device's nominal rates, never from timings, so a repeated
-call gives the same bits. Only the cuts along the keys affect rounding. With `tile` given, those do
-not depend on the number of workers either.
+A plan follows from the options, the mask and the device's nominal rates, never from timings, so a
+repeated call gives the same bits. With `tile` given it does not depend on the workers either.
 
 `pieces` cuts the batch, heads and queries. This module cuts each piece's keys.
 """
@@ -10,46 +9,86 @@ not depend on the number of workers either.
 import functools
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+
+from startile.codelets.contract import TILE_ARGS
+from startile.codelets.coverage import Coverage, trim
 from startile.codelets.options import Options
-from startile.codelets.pieces import Cutter, Piece
+from startile.codelets.pieces import LONGEST_SECONDS, SHORTEST_SECONDS, Cutter, Form, Piece
+from startile.codelets.sequences import Sequence
+from startile.codelets.strands import Strand, strands
+from startile.kernels.tile import Origin
 
 _CACHED_TILES = 512
 """A plan with more key tiles is made as it is submitted. That costs little beside running it."""
+_CACHED_SEQUENCES = 4096
+_MASKED_KEYS = 512
+"""A fused run is broken where a mask hides this many keys together."""
+_PIPELINE_DEPTH = 4
+"""Key tiles for each worker, where one head's backward pieces follow each other over the keys."""
 
 
 @dataclass(frozen=True, slots=True)
 class KeyTile:
     keys: slice
-    diagonal: int
+    args: dict[str, Any]
     tag: str
 
 
 @dataclass(frozen=True, slots=True)
-class QueryTile:
-    """Some queries of some heads, and the keys that they see, in runs that `merge` joins.
+class Run:
+    """A chain of key tiles for some of a query tile's queries. Fused, it is one key tile.
 
-    Fused, a run is one key tile. With no run, the queries see nothing.
+    Its state is `rows` of the `slot` that `merge` reads.
     """
 
+    slot: int
+    queries: slice
+    rows: slice
+    tiles: tuple[KeyTile, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class QueryTile:
+    """Some queries of some heads, with the runs of keys that they see. Indices count within the
+    sequence. With no run, the queries see nothing."""
+
+    sequence: Sequence
     batch: slice
     heads: slice
     kv_heads: slice
     queries: slice
-    runs: tuple[tuple[KeyTile, ...], ...]
+    runs: tuple[Run, ...]
+    slots: int
+    merged: bool
+    """False if one fused task finishes the rows."""
     tag: str
 
 
 class Plan:
     """An iterable of query tiles."""
 
-    def __init__(self, options: Options, workers: int, flops_per_second: float) -> None:
-        self._options, self._cutter = options, Cutter(options, workers, flops_per_second)
+    def __init__(
+        self,
+        options: Options,
+        form: Form,
+        workers: int,
+        flops_per_second: float,
+        mask: np.ndarray | None = None,
+    ) -> None:
+        self._options, self.form = options, form
+        self._cutter = Cutter(options, form, workers, flops_per_second)
+        self._coverage = None if mask is None else Coverage(mask)
         self._tiles: list[QueryTile] | None = None
-        one_piece = len(list(itertools.islice(self._cutter.pieces(), 2))) == 1
-        self.is_one_task = one_piece and self.count_tasks() == 1
+        self.workers = self._cutter.workers
+        plain = options.tile is None and form is not Form.STAGED
+        self.is_small = plain and (workers == 1 or self._cutter.seconds < SHORTEST_SECONDS * 0.75)
+        """Whether it is quicker to run on the calling thread than to hand over."""
 
     def __iter__(self) -> Iterator[QueryTile]:
         if self._tiles is not None:
@@ -58,57 +97,134 @@ class Plan:
         kept, size = [], 0
         for piece in self._cutter.pieces():
             yield (tile := self._query_tile(piece))
-            size += 1 + sum(map(len, tile.runs))
+            size += 1 + sum(len(run.tiles) for run in tile.runs)
             if size <= _CACHED_TILES:
                 kept.append(tile)
         if size <= _CACHED_TILES:
             self._tiles = kept
 
     def count_tasks(self) -> int:
-        cuts = map(self._key_cuts, self._cutter.pieces())
-        if self._options.fuse:
-            return sum(runs + (runs != 1) for _, _, runs in cuts)
-        return sum(3 * key_tiles + 1 for key_tiles, _, _ in cuts)
-
-    def _key_cuts(self, piece: Piece) -> tuple[int, int, int]:
-        """(key tiles, their length, runs)."""
-        keys, splits = piece.visible.seen_keys, piece.runs
-        if not keys:
-            return 0, 1, 0
-        if tile := self._options.tile:
-            length = tile[1]
-        else:
-            longest = keys if self._options.fuse else self._cutter.most_staged_keys(piece)
-            tiles_per_run = _ceil(keys, splits * longest)
-            length = _ceil(keys, splits * tiles_per_run)
-        key_tiles = _ceil(keys, length)
-        return key_tiles, length, min(splits, key_tiles)
+        stages = 3 if self.form is Form.STAGED else 1
+        return sum(t.merged + stages * sum(len(run.tiles) for run in t.runs) for t in self)
 
     def _query_tile(self, piece: Piece) -> QueryTile:
-        options, keys = self._options, range(piece.visible.seen_keys)
-        key_tiles, length, run_count = self._key_cuts(piece)
+        options = self._options
         axes = {"batch": piece.batch, "heads": piece.heads, "queries": piece.queries}
-        where = {"grid": [options.batch, options.heads, options.queries, options.keys]}
-        where |= {name: [span.start, span.stop] for name, span in axes.items()}
+        where = {"grid": options.grid} | {name: _ends(span) for name, span in axes.items()}
+        runs: list[Run] = []
+        slots = 0
+        found = strands(piece.sequence, options.dilation, piece.heads.start, piece.queries)
+        for _, of_pattern in itertools.groupby(found, lambda strand: strand.pattern):
+            first_slot = slots
+            for strand in of_pattern:
+                rows = _slice(strand.queries, -piece.queries.start)
+                for slot, chain in enumerate(self._chains(piece, strand), first_slot):
+                    tiles = [self._key_tile(piece, strand, *link, where) for link in chain]
+                    if self.form is Form.STAGED:
+                        tiles[0].args["first"] = True
+                    runs.append(Run(slot, _slice(strand.queries), rows, tuple(tiles)))
+                    slots = max(slots, slot + 1)
 
-        def key_tile(first: int, last: int) -> KeyTile:
-            span = keys[first * length : last * length]
-            diagonal = piece.sequence.tile(piece.queries, span).diagonal
-            tag = json.dumps(where | {"keys": [span.start, span.stop]})
-            return KeyTile(slice(span.start, span.stop), diagonal, tag)
+        whole = len(runs) == 1 and runs[0].queries == _slice(piece.queries)
+        merged = self.form is Form.STAGED or options.has_sinks or not whole
+        batch, heads, queries = map(_slice, axes.values())
+        kv_heads = slice(heads.start // options.group, _ceil(heads.stop, options.group))
+        return QueryTile(
+            piece.sequence, batch, heads, kv_heads, queries,
+            tuple(runs), slots, merged, json.dumps(where),
+        )  # fmt: skip
 
-        edges = [key_tiles * run // max(1, run_count) for run in range(run_count + 1)]
-        runs = tuple(
-            (key_tile(a, b),) if options.fuse else tuple(key_tile(i, i + 1) for i in range(a, b))
-            for a, b in itertools.pairwise(edges)
+    def _chains(self, piece: Piece, strand: Strand) -> Iterator[list[tuple[range, float]]]:
+        """For each run, its key tiles: (keys of the strand, share of that rectangle to compute)."""
+        length, aligned = self._tile_length(piece, strand)
+        before = strand.keys.start // strand.keys.step % length if aligned else 0
+        starts: Any = range(-before, len(strand.keys), length)
+
+        def keys(first: int, last: int) -> range:
+            return range(max(0, first), min(last + length, len(strand.keys)))
+
+        if self._coverage is not None:
+            stripes = self._coverage.stripes(piece.batch, piece.heads, strand)
+            seen = np.logical_or.reduceat(stripes.any(0), np.maximum(starts, 0))
+            starts = list(itertools.compress(starts, seen))
+
+        count = min(piece.runs, len(starts))
+        for n in range(count):
+            run = starts[len(starts) * n // count : len(starts) * (n + 1) // count]
+            if self.form is not Form.FUSED:
+                chains = [[keys(start, start) for start in run]]
+            else:
+                chains = [[keys(*ends)] for ends in _unbroken(run, length)]
+            for chain in chains:
+                yield [(k, 1.0) if self._coverage is None else trim(stripes, k) for k in chain]
+
+    def _tile_length(self, piece: Piece, strand: Strand) -> tuple[int, bool]:
+        """And whether tiles lie on a grid from key 0, which lines up those of different pieces."""
+        keys = len(strand.keys)
+        if tile := self._options.tile:
+            return min(tile[1], strand.keys.stop), True
+        if self.form is Form.BACKWARD:
+            most = math.ceil(keys * LONGEST_SECONDS / piece.seconds)
+            if len(piece.queries) == piece.sequence.visible.queries or self.workers == 1:
+                return _ceil(keys, _ceil(keys, most)), False
+            even = _ceil(piece.sequence.visible.keys, _PIPELINE_DEPTH * self.workers)
+            return max(min(even, most), math.ceil(keys * SHORTEST_SECONDS / piece.seconds)), True
+        if self.form is Form.STAGED:
+            most = self._cutter.most_staged_keys(piece, strand.visible)
+        else:
+            most = keys if self._coverage is None else _MASKED_KEYS
+        return _ceil(keys, piece.runs * _ceil(keys, piece.runs * most)), False
+
+    def _key_tile(
+        self, piece: Piece, strand: Strand, keys: range, share: float, where: dict[str, Any]
+    ) -> KeyTile:
+        options, queries = self._options, strand.queries
+        visible = strand.visible.tile(range(len(queries)), keys)
+        keys = strand.keys[keys.start : keys.stop]
+        args = visible._asdict() | options.scoring._asdict() | {"step": keys.step}
+        if options.needs_origin:  # Left out where it can be, so that like tiles have equal args.
+            corner = piece.batch.start, piece.heads.start, queries.start, keys.start
+            args |= Origin(*corner, keys.step, piece.sequence.q_offset)._asdict()
+        if share < 1:
+            eighths = math.ceil(8 * share * len(queries) * len(keys) / visible.pairs)
+            args["density"] = min(eighths / 8, 1.0)
+        tag = where | {"queries": _ends(queries), "keys": _ends(keys)}
+        return KeyTile(
+            _slice(keys),
+            {name: value for name, value in args.items() if value != TILE_ARGS[name]},
+            json.dumps(tag | {"step": keys.step} if keys.step > 1 else tag),
         )
-        group = options.heads // options.kv_heads
-        kv_heads = slice(piece.heads.start // group, _ceil(piece.heads.stop, group))
-        batch, heads, queries = (slice(span.start, span.stop) for span in axes.values())
-        return QueryTile(batch, heads, kv_heads, queries, runs, json.dumps(where))
 
 
-plan = functools.lru_cache(maxsize=128)(Plan)
+def plan(
+    options: Options, form: Form, workers: int, flops_per_second: float, mask: np.ndarray | None
+) -> Plan:
+    if mask is None and len(options.sequences) <= _CACHED_SEQUENCES:
+        return _cached(options, form, workers, flops_per_second)
+    return Plan(options, form, workers, flops_per_second, mask)
+
+
+_cached = functools.lru_cache(maxsize=128)(Plan)
+
+
+def _unbroken(starts: range | list[int], length: int) -> Iterator[tuple[int, int]]:
+    """The first and last of each stretch of tiles with none missing between them."""
+    first = starts[0]
+    if not isinstance(starts, range):
+        for before, after in itertools.pairwise(starts):
+            if after - before > length:
+                yield first, before
+                first = after
+    yield first, starts[-1]
+
+
+def _slice(span: range, shift: int = 0) -> slice:
+    start, stop = _ends(span)
+    return slice(start + shift, stop + shift, span.step)
+
+
+def _ends(span: range) -> tuple[int, int]:
+    return span.start, span[-1] + 1
 
 
 def _ceil(count: int, unit: int) -> int:

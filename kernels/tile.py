@@ -1,23 +1,32 @@
-"""What the attention kernels of every device agree on: visibility, and the state between stages.
+"""What the attention kernels of every device agree on: where a tile lies, which keys it sees, and
+the state between stages. `scoring` has the formulas that change scores and weights.
 
 For a tile of queries, the state after any number of key tiles is
 
-    scores    (..., queries, keys)   scale * q.k in natural-log units; `softmax` turns them
-                                     into weights, exp(score - MAX)
+    scores    (..., queries, keys)   logits in natural-log units, after every change in `scoring`;
+                                     `softmax` turns them into weights, exp(score - MAX)
     stats     (..., queries, STATS)  the columns MAX, SUM, CARRY and RESCALE
     partial   (..., queries, size)   sum of weight * value, not yet divided by SUM
 
-in `state_dtype`, with any strides. A row that has seen no key has MAX = -inf, SUM = 0 and a zero
-partial output: the identity of `merge`. Rounding to the input's dtype happens once, at the end.
+in `state_dtype`, with any strides. A row whose SUM is 0 has seen no key and is the identity of
+`merge`, so zeroed memory is a valid state. Rounding to the input's dtype happens once, at the end.
 
-A hidden score or weight holds anything at all: each stage selects by `Visibility`. That spares a
-diagonal tile from writing the half that nobody needs.
+A key is hidden in one of two ways, and then nothing in its K or V reaches any result:
+
+- Outside the tile's `Visibility`, scores and weights hold anything at all. Each stage selects for
+  itself, which spares a diagonal tile from writing the half that nobody needs.
+- Inside it, a score of -inf hides the key, and becomes a weight of -0.0. The sign tells it from a
+  visible weight that underflowed, whose NaN must get through.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+
+Number: TypeAlias = Any
+"""A Python number, an array of them, or a value in generated code. Formulas on these use only
+operators and a namespace `xp` of functions named as in NumPy, so one text serves every device."""
 
 DTYPES = ("float64", "float32", "float16", "bfloat16")
 
@@ -31,49 +40,119 @@ RESCALE = 3
 """exp(previous MAX - MAX): what `pv` multiplies the partial output by before adding to it."""
 STATS = 4
 
+LSE, FINAL_MAX, FINAL_SUM = range(FINAL_STATS := 3)
+"""The stats of a finished row. Only the backward pass needs the last two: beside large scores, a
+rounded lse has lost the sum."""
+
+OPEN = 1 << 60
+"""No limit. It is beyond any index, and a few of them still add up within 64 bits."""
+
+_PYTHON = SimpleNamespace(minimum=min, maximum=max)
+
 
 def state_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The dtype in which inputs of `dtype` are multiplied and summed."""
     return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
 
 
-@dataclass(frozen=True, slots=True)
-class Visibility:
-    """Which keys the queries of a tile see: query i sees key j when j <= i + diagonal."""
+class Origin(NamedTuple):
+    """Where a tile lies in its call. Its query i is the call's `query + step * i`, which stands at
+    that position plus `q_offset`, and its key j is the call's `key + step * j`."""
 
-    queries: int
-    keys: int
-    diagonal: int
+    batch: Number = 0
+    head: Number = 0
+    query: Number = 0
+    key: Number = 0
+    step: Number = 1
+    q_offset: Number = 0
 
-    @classmethod
-    def of(cls, queries: int, keys: int, diagonal: int | None) -> "Visibility":
-        """A tile cut at `diagonal`, or with None an unmasked one.
 
-        The diagonal is clamped to the tile, so tiles that see the same keys compare equal.
-        """
-        last = keys - 1
-        return cls(queries, keys, last if diagonal is None else max(-queries, min(diagonal, last)))
+class Paging(NamedTuple):
+    """How a tile finds its keys in a pool of pages. Key j is in slot `first_slot + step * j`,
+    counted through the tile's part of the page table, and its K and V begin at `first_page`."""
+
+    first_page: Number = 0
+    first_slot: Number = 0
+
+
+class Link(NamedTuple):
+    """A tile's place in its chain of key tiles. The first starts the state, and ignores the old."""
+
+    first: Number = False
+
+
+class Visibility(NamedTuple):
+    """Which keys the queries of a tile see: a band, cut into segments.
+
+    Query i sees key j when low <= j - i <= high, and i + query_phase and j + key_phase fall in the
+    same `segment`. That covers causal attention, windows and each strand of a dilation. A query
+    sees one span of keys, and a later query's span neither starts nor stops earlier.
+    """
+
+    queries: Number = 0
+    keys: Number = 0
+    low: Number = -OPEN
+    high: Number = OPEN
+    segment: Number = OPEN
+    query_phase: Number = 0
+    key_phase: Number = 0
+
+    def span(self, i: Number, xp: Any = _PYTHON) -> tuple[Number, Number]:
+        """Query i sees start <= j < stop. That may be no key."""
+        segment_start = (i + self.query_phase) // self.segment * self.segment - self.key_phase
+        start = xp.maximum(xp.maximum(i + self.low, segment_start), 0)
+        stop = xp.minimum(xp.minimum(i + self.high + 1, segment_start + self.segment), self.keys)
+        return start, stop
+
+    # The rest is for the host.
 
     def tile(self, queries: range, keys: range) -> "Visibility":
-        """The part of this tile at the given origin and size."""
-        return self.of(len(queries), len(keys), self.diagonal + queries.start - keys.start)
+        """The part at the given origin and size, with the limits that miss it left open."""
+        rows, columns, shift = len(queries), len(keys), queries.start - keys.start
+        low, high = self.low + shift, self.high + shift
+        low = -OPEN if low <= 1 - rows else min(low, columns)
+        high = OPEN if high >= columns - 1 else max(high, -rows)
+        query_phase = (self.query_phase + queries.start) % self.segment
+        key_phase = self.key_phase - self.query_phase + query_phase - shift
+        if key_phase >= 0 and max(query_phase + rows, key_phase + columns) <= self.segment:
+            return Visibility(rows, columns, low, high)
+        return Visibility(rows, columns, low, high, self.segment, query_phase, key_phase)
+
+    def rows(self, queries: range) -> "Visibility":
+        return self.tile(queries, range(self.keys))
 
     @property
-    def blind_queries(self) -> int:
-        """How many leading queries see no key."""
-        return max(0, -self.diagonal) if self.keys else self.queries
-
-    @property
-    def seen_keys(self) -> int:
-        """How many leading keys some query sees."""
-        return min(self.keys, self.queries + self.diagonal) if self.queries else 0
+    def seen_keys(self) -> range:
+        """From the first query's first key to the last query's last."""
+        start, stop = self.span(0)[0], self.span(self.queries - 1)[1]
+        return range(start, stop) if start < stop and self.queries else range(0)
 
     @property
     def pairs(self) -> int:
         """How many (query, key) pairs are visible."""
+        if self.segment == OPEN and not self.key_phase:
+            return self._band_pairs()
+        segment, phases = self.segment, (self.query_phase, self.key_phase)
 
+        def inside(n: int) -> int:
+            queries, keys = (
+                range(max(0, n * segment - phase), min(length, (n + 1) * segment - phase))
+                for phase, length in zip(phases, self[:2], strict=True)
+            )
+            return self.tile(queries, keys)._band_pairs()
+
+        first = max(phases) // segment
+        last = (min(self.query_phase + self.queries, self.key_phase + self.keys) - 1) // segment
+        between = (last - first - 1) * inside(first + 1) if last > first + 1 else 0
+        return between + sum(map(inside, {first, last})) if first <= last else 0
+
+    def _band_pairs(self) -> int:
         def triangle(side: int) -> int:
             return side * (side + 1) // 2 if side > 0 else 0
 
-        reach = self.queries + self.diagonal
-        return triangle(reach) - triangle(self.diagonal) - triangle(reach - self.keys)
+        def up_to(diagonal: int) -> int:
+            diagonal = min(diagonal, self.keys)
+            reach = self.queries + diagonal
+            return triangle(reach) - triangle(diagonal) - triangle(reach - self.keys)
+
+        return max(0, up_to(self.high) - up_to(self.low - 1))

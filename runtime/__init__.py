@@ -20,7 +20,7 @@ from startile.runtime.errors import (
 )
 from startile.runtime.footprint import Bucket
 from startile.runtime.handle import Handle
-from startile.runtime.runtime import Runtime, get_runtime
+from startile.runtime.runtime import Runtime, block_of, get_runtime, label_of
 from startile.runtime.task import Task
 from startile.runtime.trace import Trace
 
@@ -40,6 +40,8 @@ __all__ = [
     "Trace",
     "UnsupportedError",
     "Work",
+    "block_of",
     "codelet",
     "get_runtime",
+    "label_of",
 ]

@@ -9,7 +9,7 @@ import numpy as np
 from startile.runtime import checks
 from startile.runtime.codelet import MODES, READ, Mode
 from startile.runtime.data.layout import Layout
-from startile.runtime.data.overlap import aliases, overlaps_itself, shares_memory
+from startile.runtime.data.overlap import aliases, overlaps_itself
 from startile.runtime.data.root import Root, View
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
 
@@ -113,11 +113,7 @@ class Handle:
         """Whether the two handles have an element in common."""
         if not isinstance(other, Handle):
             raise ArgumentTypeError(f"overlaps takes a handle, not a {type(other).__name__}")
-        ours, theirs = self._view, other._view
-        if ours.array is not None and theirs.array is not None:
-            return shares_memory(ours.array, theirs.array)
-        same_root = ours.root is theirs.root
-        return same_root and shares_memory(ours.layout.phantom(), theirs.layout.phantom())
+        return self._view.overlaps(other._view)
 
     # Data
 

@@ -39,6 +39,8 @@ from startile.runtime.threads import ThreadEngine
 from startile.runtime.trace import Trace
 
 _blocks: ContextVar[tuple["Runtime", ...]] = ContextVar("blocks", default=())
+_entered: dict["Runtime", int] = {}
+"""The open `with` blocks of all threads, oldest first, and which thread entered each."""
 _labels: ContextVar[Mapping["Runtime", str]] = ContextVar("labels", default={})  # noqa: B039
 
 
@@ -88,6 +90,8 @@ class Runtime:
         self._signatures = Signatures(self.devices, models)
         self._registrations = Registrations()
         self._root_ids = itertools.count()
+        self._watched = False
+        """Until a `Watch` sets this, there is no need to note writes."""
         weakref.finalize(self, self._lifetime.abandon).atexit = False
 
     # Data
@@ -198,9 +202,11 @@ class Runtime:
     def __enter__(self) -> Self:
         self._engine.check_usable()
         _blocks.set((*_blocks.get(), self))
+        _entered[self] = threading.get_ident()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        _entered.pop(self, None)
         _blocks.set(tuple(runtime for runtime in _blocks.get() if runtime is not self))
         if error is None:
             self.close()
@@ -257,6 +263,10 @@ class Runtime:
             raise ArgumentTypeError(f"tag must be text, not {tag!r}")
         signature = self._signatures.get(codelet, specs, copied, on)
         label = _labels.get().get(self)
+        if self._watched:
+            for view, mode in zip(views, signature.modes, strict=True):
+                if mode.writes:
+                    view.note_write()
         return TaskJob(
             next(engine.ids), views, signature.modes, label, perf_counter(),
             signature, copied, priority, group, tag,
@@ -283,6 +293,8 @@ class Runtime:
 
     def _borrow(self, view: View, mode: Mode) -> AbstractContextManager[None]:
         self._engine.check_usable()
+        if mode.writes:
+            view.note_write()
         return self._engine.borrow(view, mode, _labels.get().get(self))
 
     def _wait_for(self, view: View) -> None:
@@ -309,10 +321,21 @@ def get_runtime() -> Runtime:
         return _default
 
 
+def block_of(thread: int) -> Runtime | None:
+    """The innermost `with Runtime()` block of a thread, for code that runs on its behalf."""
+    return next((rt for rt, owner in reversed(_entered.copy().items()) if owner == thread), None)
+
+
+def label_of(runtime: Runtime) -> str | None:
+    """The text of this thread's innermost `runtime.label` block."""
+    return _labels.get().get(runtime)
+
+
 def _forget_parents_runtimes() -> None:
     global _default_lock
     _default_lock = threading.Lock()
     _blocks.set(())
+    _entered.clear()
 
 
 if hasattr(os, "register_at_fork"):

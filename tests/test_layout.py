@@ -56,7 +56,8 @@ def test_no_folder_shadows_an_installed_package():
 
 def test_public_names():
     assert set(startile.__all__) == {
-        "attention", "Runtime", "get_runtime", "Handle", "Task", "Trace", "policies",
+        "attention", "attention_vjp", "merge_attention",
+        "Runtime", "get_runtime", "Handle", "Task", "Trace", "policies",
         "codelet", "Codelet", "Work", "Bucket",
         "StartileError", "ArgumentError", "ArgumentTypeError", "UnsupportedError", "FileError",
         "StateError", "TaskError", "StartileWarning",

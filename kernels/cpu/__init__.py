@@ -1,5 +1,10 @@
-"""Attention kernels for the CPU, generated as LLVM vector code.
+"""Attention kernels for the CPU, generated as LLVM vector code. From the bottom up:
 
-From the bottom up: `ir` is the vocabulary, `formats` and `arrays` reach memory, `stages` is the
-arithmetic on one block, `attention` holds the five kernels, and `jit` makes them callable.
+- the vocabulary: `target`, `ir`, `control` and `exponential`;
+- memory: `formats`, `arrays`, `workspace`, `blocks` and `keys`;
+- the arithmetic on one block: `products`, `narrow`, `rules` and `stages`;
+- the kernels: `fused`, `staged`, `merging` and `gradients`, which `jit` makes callable.
+
+A kernel's arrays are (batch, heads, rows, columns), with any strides. K and V may have fewer heads
+than Q. `startile.codelets.declarations` lists each kernel's operands.
 """

@@ -1,19 +1,15 @@
-"""Strided arrays in generated code: NumPy's, a kernel's own workspace, and copies between them.
+"""Strided arrays in generated code, and copies between them.
 
-`copy` is the only code that touches a caller's array. It absorbs strides, alignment, ragged edges
-and 16-bit formats, so that the arithmetic sees one layout.
+`copy` absorbs a caller's strides, alignment, ragged edges and formats, so that the arithmetic sees
+one layout.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from startile.kernels.cpu import ir
-from startile.kernels.cpu.formats import Format
-from startile.kernels.cpu.ir import Index, Value, loop, when, where
-
-CACHE_LINE_BYTES = 64
-OUT_OF_MEMORY = 1
+from startile.kernels.cpu.control import loop, subroutine, when
+from startile.kernels.cpu.formats import Format, convert
+from startile.kernels.cpu.ir import Index, Value, where
 
 # Where NumPy's C API keeps an array's fields. Every compiled extension has these built in.
 DATA_FIELD, SHAPE_FIELD, STRIDES_FIELD = (object.__basicsize__ + 8 * slot for slot in (0, 2, 3))
@@ -58,6 +54,19 @@ class Array:
     def T(self) -> "Array":
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
+    @property
+    def given(self) -> Value:
+        """An optional operand that is absent arrives as an empty array."""
+        return ir.value(self.shape[0]) > 0
+
+    def broadcast(self) -> "Array":
+        """With every axis of length 1 repeating for ever."""
+        axes = zip(self.shape, self.strides, strict=True)
+        return replace(self, strides=tuple(where(ir.value(n).equals(1), 0, s) for n, s in axes))
+
+    def contiguous(self, axis: int) -> Value:
+        return ir.value(self.strides[axis]).equals(self.format.itemsize)
+
     def load(self, lanes: int | None = None) -> Value:
         """`lanes` adjacent elements, widened. By default one element, or one whole row."""
         if lanes is None:
@@ -67,7 +76,9 @@ class Array:
         return self.format.widen(ir.load(self.data, ir.vector(self.format.stored, lanes)))
 
     def store(self, x: Value) -> None:
-        ir.store(self.data, self.format.narrow(x))
+        if self.format.stored != ir.element_of(x.type):
+            x = self.format.narrow(convert(x, self.format.wide.stored))
+        ir.store(self.data, x)
 
     def fill(self, number: float) -> None:
         """Set every element of a workspace row or block."""
@@ -78,57 +89,52 @@ class Array:
                 self[row].fill(number)
 
 
-@contextmanager
-def workspace(format_: Format, *shapes: Sequence[Index]) -> Iterator[list[Array]]:
-    """Uninitialised arrays from one allocation, with every row on a cache line of its own.
-
-    A kernel does all its work inside this block, so subnormals are flushed here and nowhere else.
-    """
-    layouts, total = [], ir.constant(0)
-    for shape in shapes:
-        lines = (shape[-1] * format_.itemsize + CACHE_LINE_BYTES - 1) // CACHE_LINE_BYTES
-        if isinstance(lines, Value):
-            lines |= 1  # An odd number of lines spreads a column over all the cache's sets.
-        strides: list[Index] = [lines * CACHE_LINE_BYTES, format_.itemsize]
-        for length in shape[-2::-1]:
-            strides.insert(0, length * strides[0])
-        layouts.append((total, tuple(shape), tuple(strides[1:])))
-        total += strides[0]
-
-    memory = ir.call("malloc", ir.POINTER, total + CACHE_LINE_BYTES)
-    address = ir.cast("ptrtoint", memory, ir.I64)
-    with when(address.equals(0)):
-        ir.leave(OUT_OF_MEMORY)
-    start = ir.advance(memory, (0 - address) & (CACHE_LINE_BYTES - 1))
-    with ir.flushing_subnormals():
-        yield [Array(ir.advance(start, at), shape, steps, format_) for at, shape, steps in layouts]
-    ir.call("free", ir.VOID, memory)
-
-
 def copy(source: Array, destination: Array) -> None:
-    """Copy a matrix into the top left corner of another, converting its format.
+    """Copy a matrix into the top left corner of another, converting its format."""
+    _copy(_general(source), _general(destination))
 
-    Whole vectors move where rows are contiguous on both sides, and whole squares where one side
-    is the other's transpose. What those leave goes element by element.
-    """
+
+def add(source: Array, destination: Array) -> None:
+    """Add a matrix to the top left corner of another. Elements that share an address get all."""
+    _add(_general(source), _general(destination))
+
+
+def _general(array: Array) -> Array:
+    """With nothing known in advance, so that all calls share one subroutine."""
+    shape, strides = (tuple(map(ir.value, numbers)) for numbers in (array.shape, array.strides))
+    return replace(array, shape=shape, strides=strides)
+
+
+def _vector_lanes(array: Array) -> int:
+    return ir.target().unit.vector_bytes // array.format.wide.itemsize
+
+
+@subroutine
+def _copy(source: Array, destination: Array) -> None:
+    """Whole vectors move where the destination's rows are contiguous and the source's are so too,
+    or repeat one element. Whole squares move where one side is the other's transpose. What those
+    leave goes element by element."""
     rows, columns = source.shape
-    lanes = ir.target().unit.vector_bytes // source.format.wide.itemsize
-
-    def contiguous(array: Array, axis: int) -> Value:
-        return ir.constant(array.format.itemsize).equals(array.strides[axis])
+    lanes = _vector_lanes(source)
 
     def whole(length: Index) -> Index:
         return length // lanes * lanes
 
-    straight = contiguous(source, 1) & contiguous(destination, 1)
-    with when(straight):
-        for i in loop(0, rows):
-            for j in loop(0, whole(columns), lanes):
-                destination[i, j].store(source[i, j].load(lanes))
+    straight = source.contiguous(1) & destination.contiguous(1)
+    repeating = ir.value(source.strides[1]).equals(0) & destination.contiguous(1)
+    for case, load in (
+        (straight, lambda element: element.load(lanes)),
+        (repeating, lambda element: ir.broadcast(element.load(), lanes)),
+    ):
+        with when(case):
+            for i in loop(0, rows):
+                for j in loop(0, whole(columns), lanes):
+                    destination[i, j].store(load(source[i, j]))
 
-    vectorised, done_rows = straight, where(straight, rows, 0)
+    vectorised = straight | repeating
+    done_rows = where(vectorised, rows, 0)
     for src, dst in ((source, destination), (source.T, destination.T)):
-        crossed = contiguous(src, 1) & contiguous(dst, 0) & vectorised.equals(0)
+        crossed = src.contiguous(1) & dst.contiguous(0) & ~vectorised
         with when(crossed):
             for i in loop(0, whole(src.shape[0]), lanes):
                 for j in loop(0, whole(src.shape[1]), lanes):
@@ -140,6 +146,17 @@ def copy(source: Array, destination: Array) -> None:
     for i in loop(where(ir.constant(0) < columns % lanes, 0, done_rows), rows):
         for j in loop(where(i < done_rows, whole(columns), 0), columns):
             destination[i, j].store(source[i, j].load())
+
+
+@subroutine
+def _add(source: Array, destination: Array) -> None:
+    rows, columns = source.shape
+    lanes = _vector_lanes(source)
+    whole = where(source.contiguous(1) & destination.contiguous(1), columns // lanes * lanes, 0)
+    for i in loop(0, rows):
+        for start, stop, width in ((0, whole, lanes), (whole, columns, 1)):
+            for j in loop(start, stop, width):
+                destination[i, j].store(destination[i, j].load(width) + source[i, j].load(width))
 
 
 def _transpose(rows: list[Value]) -> list[Value]:

@@ -1,8 +1,9 @@
-"""The four float formats: how each is stored, widened for arithmetic, and rounded back.
+"""The formats of array elements: how each is stored, widened for arithmetic, and rounded back.
 
 Narrowing rounds to nearest, ties to even, and keeps NaN a NaN.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,12 +11,18 @@ from startile.kernels.cpu.ir import (
     F16,
     F32,
     F64,
+    I8,
     I16,
     I32,
+    I64,
     Type,
     Value,
     cast,
+    constant,
+    copysign,
+    element_of,
     is_nan,
+    like,
     target,
     where,
 )
@@ -32,6 +39,21 @@ class Format:
     def wide(self) -> "Format":
         """The format that arithmetic on this one uses."""
         return FORMATS["float64" if self.itemsize == 8 else "float32"]
+
+
+_LARGEST_FLOAT32 = 2.0**128 - 2.0**104
+
+
+def convert(x: Value, element: Type) -> Value:
+    """Between float32 and float64. What was finite stays finite: only -inf may hide a key."""
+    if element_of(x.type) == element:
+        return x
+    if element == F64:
+        return cast("fpext", x, F64)
+    largest = copysign(constant(_LARGEST_FLOAT32, x.type), x)
+    return cast(
+        "fptrunc", where((abs(x) > _LARGEST_FLOAT32) & (abs(x) < math.inf), largest, x), F32
+    )
 
 
 def _round_off(bits: Value, dropped: int) -> Value:
@@ -74,9 +96,15 @@ def _narrow_float16(x: Value) -> Value:
     return cast("trunc", narrow | ((bits >> 16) & 0x8000), I16)
 
 
+def _mask_as_bias(x: Value) -> Value:
+    return where(x.equals(0), constant(-math.inf, like(x, F32)), 0.0)
+
+
 FORMATS = {
     "float64": Format(8, F64),
     "float32": Format(4, F32),
     "float16": Format(2, I16, _widen_float16, _narrow_float16),
     "bfloat16": Format(2, I16, _widen_bfloat16, _narrow_bfloat16),
+    "bool": Format(1, I8, _mask_as_bias),
+    "int64": Format(8, I64),
 }

@@ -1,8 +1,7 @@
 """A small vocabulary for writing LLVM IR as if it were Python.
 
-Running a generator emits code: `a * b` emits a multiply, `for i in loop(...)` a loop, and
-`with when(...)` a branch. Python's own `for` and `if` run while generating, so they unroll and
-specialise. No fast-math flag is ever set: infinities and NaN keep their meaning.
+Running a generator emits code: `a * b` emits a multiply, and `load` a load. Loops, branches and
+functions are in `control`. No fast-math flag is ever set: infinities and NaN keep their meaning.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,15 +17,24 @@ Type: TypeAlias = Any
 Operand: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
 
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER, VOID = ir.PointerType(), ir.VoidType()
-
-_FLUSH_TO_ZERO = 0x8000
 
 _builder: ContextVar[Any] = ContextVar("builder")
 _target: ContextVar[Target] = ContextVar("target")
 builder, target = _builder.get, _target.get
+
+
+@contextmanager
+def emitting(block: Any, on: Target) -> Iterator[None]:
+    """Send the code that is generated inside to the end of `block`."""
+    tokens = _builder.set(ir.IRBuilder(block)), _target.set(on)
+    try:
+        yield
+    finally:
+        _builder.reset(tokens[0])
+        _target.reset(tokens[1])
 
 
 def _operator(on_floats: str, on_integers: str) -> Callable[["Value", Operand], "Value"]:
@@ -68,6 +76,7 @@ class Value:
     __mod__ = _operator("", "srem")
     __and__ = __rand__ = _operator("", "and_")
     __or__ = __ror__ = _operator("", "or_")
+    __xor__ = __rxor__ = _operator("", "xor")
     __lshift__ = _operator("", "shl")
     __rshift__ = _operator("", "lshr")
     __lt__, __le__ = _comparison("<"), _comparison("<=")
@@ -79,6 +88,15 @@ class Value:
 
     def __rfloordiv__(self, left: int) -> "Value":
         return constant(left, self.type) // self
+
+    def __neg__(self) -> "Value":
+        return Value(builder().fneg(self.llvm))
+
+    def __abs__(self) -> "Value":
+        return _intrinsic("fabs", self)
+
+    def __invert__(self) -> "Value":
+        return self ^ 1
 
     def __bool__(self) -> bool:
         raise TypeError("this value is known only when the kernel runs: use when() or where()")
@@ -100,12 +118,12 @@ class Variable(Value):
         builder().store(value.llvm, self._slot.llvm)
 
 
-def _element(type_: Type) -> Type:
+def element_of(type_: Type) -> Type:
     return type_.element if isinstance(type_, ir.VectorType) else type_
 
 
 def _is_float(type_: Type) -> bool:
-    return _element(type_) in (F16, F32, F64)
+    return element_of(type_) in (F16, F32, F64)
 
 
 def _unify(*operands: Operand) -> list[Any]:
@@ -135,6 +153,14 @@ def like(x: Value, element: Type) -> Type:
 
 def constant(number: float | Sequence[float], type_: Type = I64) -> Value:
     return Value(ir.Constant(type_, number))
+
+
+def value(x: Index) -> Value:
+    return x if isinstance(x, Value) else constant(x)
+
+
+def lane_numbers(lanes: int) -> Value:
+    return constant(list(range(lanes)), vector(I64, lanes))
 
 
 def broadcast(scalar: Value, lanes: int) -> Value:
@@ -173,6 +199,19 @@ def is_nan(x: Value) -> Value:
     return Value(builder().fcmp_unordered("uno", x.llvm, x.llvm))
 
 
+def is_negative(x: Value) -> Value:
+    """Whether the sign bit is set, as it is in -0.0."""
+    return cast("bitcast", x, I64 if element_of(x.type) == F64 else I32) < 0
+
+
+def any_lane(conditions: Value) -> Value:
+    return call(f"llvm.vector.reduce.or.v{conditions.type.count}i1", I1, conditions)
+
+
+def copysign(magnitude: Value, sign: Value) -> Value:
+    return _intrinsic("copysign", magnitude, sign)
+
+
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """a * b + c, rounded once on processors that can."""
     return _intrinsic("fmuladd", a, b, c)
@@ -186,7 +225,7 @@ def _intrinsic(name: str, *operands: Operand) -> Value:
     values = [Value(x) for x in _unify(*operands)]
     type_ = values[0].type
     lanes = f"v{type_.count}" if isinstance(type_, ir.VectorType) else ""
-    return call(f"llvm.{name}.{lanes}{_element(type_).intrinsic_name}", type_, *values)
+    return call(f"llvm.{name}.{lanes}{element_of(type_).intrinsic_name}", type_, *values)
 
 
 def call(name: str, returns: Type, *arguments: Value) -> Value:
@@ -223,67 +262,3 @@ def stack_slot(type_: Type) -> Value:
         slot = builder().alloca(type_)
     slot.type = POINTER
     return Value(slot)
-
-
-# Control
-
-
-def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
-    """`range` in the generated code. The Python body runs once, and must not break or return."""
-    emit = builder()
-    first, last = map(Value, _unify(start, stop))
-    counter = Variable(first)
-    head, body, done = (emit.append_basic_block(name) for name in ("head", "body", "done"))
-    emit.branch(head)
-    emit.position_at_end(head)
-    index = Value(counter.llvm)
-    emit.cbranch((index < last).llvm, body, done)
-    emit.position_at_end(body)
-    yield index
-    counter.set(index + step)
-    emit.branch(head)
-    emit.position_at_end(done)
-
-
-@contextmanager
-def when(condition: Value) -> Iterator[None]:
-    with builder().if_then(condition.llvm):
-        yield
-
-
-def leave(status: int) -> None:
-    builder().ret(I32(status))
-
-
-@contextmanager
-def flushing_subnormals() -> Iterator[None]:
-    """Round subnormal results to zero inside the block: many x86 chips crawl through them."""
-    if not target().is_x86:
-        yield
-        return
-    saved, flushing = stack_slot(I32), stack_slot(I32)
-    call("llvm.x86.sse.stmxcsr", VOID, saved)
-    store(flushing, load(saved, I32) | _FLUSH_TO_ZERO)
-    call("llvm.x86.sse.ldmxcsr", VOID, flushing)
-    yield
-    call("llvm.x86.sse.ldmxcsr", VOID, saved)
-
-
-def define(name: str, parameters: Sequence[Type], body: Callable[..., None], on: Target) -> str:
-    """The IR of a module with one function, which returns 0 unless `body` leaves early."""
-    module = ir.Module(name)
-    module.triple = on.triple
-    function = ir.Function(module, ir.FunctionType(I32, parameters), name)
-    # Without this, LLVM splits 512-bit vectors in two on the processors that tune for 256.
-    width = f'"min-legal-vector-width"="{8 * on.unit.vector_bytes}"'
-    set.add(function.attributes, width)  # llvmlite's own `add` knows only bare attributes.
-    entry, start = function.append_basic_block("entry"), function.append_basic_block("start")
-    ir.IRBuilder(entry).branch(start)
-    tokens = _builder.set(ir.IRBuilder(start)), _target.set(on)
-    try:
-        body(*map(Value, function.args))
-        leave(0)
-    finally:
-        _builder.reset(tokens[0])
-        _target.reset(tokens[1])
-    return str(module)

@@ -13,17 +13,19 @@ import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 
-from startile.kernels.cpu import arrays, ir
+from startile.kernels.cpu import arrays, control, ir
 from startile.kernels.cpu.formats import FORMATS
 from startile.kernels.cpu.target import Target
 
 _SCALARS: dict[type, tuple[ir.Type, Any]] = {
+    bool: (ir.I64, ctypes.c_int64),
     int: (ir.I64, ctypes.c_int64),
     float: (ir.F64, ctypes.c_double),
 }
@@ -31,20 +33,33 @@ _SCALARS: dict[type, tuple[ir.Type, Any]] = {
 
 @dataclass(frozen=True, slots=True)
 class Variant:
-    """A generator, with (dtype name, ndim) for each array and (name, type) for each scalar."""
+    """A generator, with the (dtype name, ndim) of each array that it takes, and after those its
+    records: named tuples of scalars, whose defaults give their types."""
 
     generator: Callable[..., None]
     arrays: tuple[tuple[str, int], ...]
-    scalars: tuple[tuple[str, type], ...]
+    records: tuple[Any, ...]
     target: Target
 
     @property
     def name(self) -> str:
         return self.generator.__name__
 
+    @property
+    def scalars(self) -> dict[str, Any]:
+        return scalars_of(self.records)
+
+
+def scalars_of(records: tuple[Any, ...]) -> dict[str, Any]:
+    """The records' fields laid end to end, with their defaults."""
+    return {name: value for record in records for name, value in record._field_defaults.items()}
+
 
 class Kernel:
-    """Loaded machine code. Call it with the arrays in order, and the scalars by name."""
+    """Loaded machine code. Call it with the arrays in order, and any of the scalars by name.
+
+    An optional array comes as a list of one or none.
+    """
 
     def __init__(self, variant: Variant, code: bytes) -> None:
         _check_ndarray_layout()
@@ -52,21 +67,25 @@ class Kernel:
         self._engine = llvm.create_mcjit_compiler(empty, _machine(variant.target))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
+        self._name, self._defaults = variant.name, variant.scalars
         prototype = ctypes.CFUNCTYPE(
             ctypes.c_int32,
             *[ctypes.py_object] * len(variant.arrays),
-            *[_SCALARS[type_][1] for _, type_ in variant.scalars],
+            *[_SCALARS[type(default)][1] for default in self._defaults.values()],
         )
-        self._name = variant.name
-        self._scalar_names = [name for name, _ in variant.scalars]
         self._function = prototype(self._engine.get_function_address(variant.name))
 
-    def __call__(self, *ndarrays: np.ndarray, **scalars: float) -> None:
-        status = self._function(*ndarrays, *map(scalars.__getitem__, self._scalar_names))
-        if status == arrays.OUT_OF_MEMORY:
+    def __call__(self, *operands: np.ndarray | list[np.ndarray], **scalars: float) -> None:
+        ndarrays = [x if type(x) is not list else x[0] if x else _ABSENT for x in operands]
+        defaults = self._defaults
+        status = self._function(*ndarrays, *map(scalars.get, defaults, defaults.values()))
+        if status == control.OUT_OF_MEMORY:
             raise MemoryError(f"no memory for the workspace of the {self._name} kernel")
+        if status == control.NO_SUCH_PAGE:
+            raise IndexError(f"the page table of the {self._name} kernel names a page out of range")
 
 
+_ABSENT = np.empty((0,) * 8)
 _loaded: dict[Variant, Kernel] = {}
 _loading = threading.Lock()
 
@@ -89,7 +108,7 @@ def assembly(variant: Variant) -> str:
 def source_version() -> str:
     """A hash of all the source that shapes a kernel, so that any edit outdates the cache."""
     here = Path(__file__).parent
-    files = [here.parent / "tile.py", *sorted(here.glob("*.py"))]
+    files = sorted([*here.parent.glob("*.py"), *here.glob("*.py")])
     return hashlib.blake2b(b"".join(map(Path.read_bytes, files)), digest_size=8).hexdigest()
 
 
@@ -137,11 +156,14 @@ def _optimise(variant: Variant) -> Any:
             arrays.Array.from_ndarray(ndarray, ndim, FORMATS[dtype])
             for ndarray, (dtype, ndim) in zip(parameters[:count], variant.arrays, strict=True)
         ]
-        variant.generator(*unpacked, *parameters[count:])
+        scalars = iter(parameters[count:])
+        records = [record(*islice(scalars, len(record._fields))) for record in variant.records]
+        variant.generator(*unpacked, *records)
 
-    types = [ir.POINTER] * len(variant.arrays) + [_SCALARS[t][0] for _, t in variant.scalars]
+    types = [ir.POINTER] * len(variant.arrays)
+    types += [_SCALARS[type(default)][0] for default in variant.scalars.values()]
     machine = _machine(variant.target)
-    module = llvm.parse_assembly(ir.define(variant.name, types, body, variant.target))
+    module = llvm.parse_assembly(control.define(variant.name, types, body, variant.target))
     module.data_layout = str(machine.target_data)
     module.verify()
     # The generators vectorise and unroll for themselves. LLVM's attempts only add compile time.

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import numpy as np
 
 from startile.runtime.codelet import SCRATCH, Mode
 from startile.runtime.data.layout import Layout
-from startile.runtime.data.overlap import Neighbourhood, Roots
+from startile.runtime.data.overlap import Neighbourhood, Roots, shares_memory
 from startile.runtime.data.spoilage import Spoilage
 from startile.runtime.data.usage import Cell, Usage
+
+if TYPE_CHECKING:
+    from startile.runtime.watch import Watch
 
 _ALIGNMENT_BYTES = 64
 
@@ -43,6 +47,7 @@ class Root:
         self.users = 0
         """Unfinished tasks on an owned root."""
         self.reserved = False
+        self.watches: WeakSet[Watch] | None = None
         self._zeroed = zeroed
         self._buffers: list[np.ndarray] = []
 
@@ -81,6 +86,16 @@ class View:
         self.region: Region = (root.identity, offset, shape, strides, in_memory)
         self.cells: Sequence[Cell] = ()
         self.cells_version = -1
+
+    def overlaps(self, other: "View") -> bool:
+        if self.array is not None and other.array is not None:
+            return shares_memory(self.array, other.array)
+        same_root = self.root is other.root
+        return same_root and shares_memory(self.layout.phantom(), other.layout.phantom())
+
+    def note_write(self) -> None:
+        for watch in list(self.root.watches or ()):
+            watch.written = watch.written or self.overlaps(watch.view)
 
     def ndarray(self, mode: Mode) -> np.ndarray:
         """A new array object each time, so that no task can alter another's."""

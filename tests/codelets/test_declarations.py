@@ -12,14 +12,15 @@ SHAPES = {
     "out": (1, 4, 5, 3),
     "stats": (1, 4, 5, 1),
 }
-ARGS = {"scale": 1.0, "diagonal": 0}
+ARGS = {"queries": 5, "keys": 6, "scale": 1.0, "high": 0}
 
 
-def submit_flash(rt, args=ARGS, dtypes=(), **shapes):
+def submit_flash(rt, args=ARGS, dtypes=(), table=None, mask=None, **shapes):
     handles = [
         rt.zeros(shape, dict(dtypes).get(name, "f4")) for name, shape in (SHAPES | shapes).items()
     ]
-    return rt.submit(flash, *handles, args=args)
+    table, mask = ([] if x is None else [rt.register(x)] for x in (table, mask))
+    return rt.submit(flash, *handles, table, mask, [], [], [], args=args)
 
 
 def test_any_one_wrong_length_is_refused_at_submission(rt):
@@ -40,16 +41,36 @@ def test_any_one_wrong_length_is_refused_at_submission(rt):
         {"dtypes": {"v": "i4"}},
         {"dtypes": {"q": ">f4"}},
         {"args": {"scale": 1.0}},
-        {"args": ARGS | {"diagonal": 1 << 63}},
-        {"args": ARGS | {"diagonal": 0.5}},
+        {"args": ARGS | {"high": 1 << 63}},
+        {"args": ARGS | {"high": 0.5}},
+        {"args": ARGS | {"segment": 0}},
+        {"args": ARGS | {"keys": 7}},
+        {"args": ARGS | {"diagonal": 0}},
+        {"mask": np.ones((1, 2, 5, 6), bool)},
+        {"mask": np.ones((5, 6), bool)},
+        {"mask": np.ones((1, 4, 5, 6), "u1")},
+        {"table": np.zeros((1, 1), "i4")},
+        {"table": np.zeros((2, 1), "i8")},
+        {"table": np.zeros((1, 0), "i8")},
+        {"table": np.zeros((1, 1), "i8"), "args": ARGS | {"first_slot": 1}},
+        {"table": np.zeros((1, 1), "i8"), "args": ARGS | {"first_slot": -1}},
+        {"table": np.zeros((1, 1), "i8"), "args": ARGS | {"step": 2}},
         {"k": (1, 3, 6, 8), "v": (1, 3, 6, 3)},
         {"k": (1, 0, 6, 8), "v": (1, 0, 6, 3)},
     ],
-    ids=str,
 )
 def test_other_mismatches_are_refused(rt, wrong):
     with pytest.raises(startile.ArgumentError, match="nothing can run flash"):
         submit_flash(rt, **wrong)
+
+
+@pytest.mark.parametrize("page", [-1, 1, 1 << 62])
+def test_a_kernel_refuses_a_page_outside_its_pool(rt, page):
+    """No check at submission can see what a handle will hold."""
+    submit_flash(rt, table=np.array([[0]])).wait()
+    submit_flash(rt, table=np.array([[page]]))
+    with pytest.raises(startile.TaskError, match="page out of range"):
+        rt.wait()
 
 
 def test_a_growing_cache_shares_a_few_models(rt):
@@ -79,5 +100,5 @@ def test_merging_far_apart_and_empty_states(rt, states, expected):
     """Each state is (partial output, max, sum)."""
     state = np.array([(*one, 0, 0) for one in states], np.float32).reshape(2, 1, 1, 1, 5)
     both, out, lse = rt.register(state), rt.empty((1, 1, 1, 1), "f4"), rt.empty((1, 1, 1, 1), "f4")
-    rt.submit(merge, both[..., :1], both[..., 1:], out, lse)
+    rt.submit(merge, both[..., :1], both[..., 1:], out, lse, [])
     assert (out.read().item(), lse.read().item()) == expected

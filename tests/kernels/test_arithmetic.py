@@ -1,4 +1,4 @@
-"""The pieces under the kernels: conversions and the exponential."""
+"""The pieces under the kernels: conversions, the exponential and tanh."""
 
 import dataclasses
 
@@ -6,8 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from startile.kernels.cpu import ir, jit, target
-from startile.kernels.cpu.exponential import exp
+from startile.kernels.cpu import jit, target
+from startile.kernels.cpu.control import loop
+from startile.kernels.cpu.exponential import exp, tanh
 
 HOST = target.host()
 PLAIN_X86 = dataclasses.replace(HOST, cpu="x86-64", features="", unit=target.SSE2)
@@ -16,13 +17,18 @@ LANES = 8
 
 
 def convert(source, destination):
-    for i in ir.loop(0, source.shape[0], LANES):
+    for i in loop(0, source.shape[0], LANES):
         destination[i].store(source[i].load(LANES))
 
 
 def exponential(source, destination):
-    for i in ir.loop(0, source.shape[0], LANES):
+    for i in loop(0, source.shape[0], LANES):
         destination[i].store(exp(source[i].load(LANES)))
+
+
+def hyperbolic_tangent(source, destination):
+    for i in loop(0, source.shape[0], LANES):
+        destination[i].store(tanh(source[i].load(LANES)))
 
 
 def apply(generator, source, dtype, on):
@@ -67,3 +73,25 @@ def test_exp_is_accurate_and_exact_at_the_ends(dtype, lowest, on):
     np.testing.assert_array_equal(
         apply(exponential, special, dtype, on), [1, 1, 0, 0, 0, 0, np.nan, np.nan]
     )
+
+
+@pytest.mark.parametrize("on", TARGETS, ids=lambda on: on.cpu)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_tanh_is_accurate_relative_to_its_size(dtype, on):
+    x = np.concatenate([np.geomspace(1e-30, 50, 80_000), np.linspace(-3, -0.01, 80_000)]).astype(
+        dtype
+    )
+    relative = apply(hyperbolic_tangent, x, dtype, on) / np.tanh(x.astype(np.longdouble)) - 1
+    assert np.abs(relative).max() <= 3 * np.finfo(dtype).eps
+
+    special = np.array([0, np.inf, -np.inf, 1e30, -1e30, np.finfo(dtype).max, 99, np.nan], dtype)
+    np.testing.assert_array_equal(
+        apply(hyperbolic_tangent, special, dtype, on), [0, 1, -1, 1, -1, 1, 1, np.nan]
+    )
+
+
+def test_a_finite_float64_stays_finite_in_float32():
+    wide = np.array([-1e300, 1e39, -np.inf, np.inf, np.nan, 1.5, -0.0, 3e38])
+    top = np.finfo(np.float32).max
+    expected = np.array([-top, top, *wide[2:]], np.float32)
+    np.testing.assert_array_equal(apply(convert, wide, np.float32, HOST), expected)

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import startile
-from startile.kernels.cpu import attention, ir, jit, target
+from startile.kernels.cpu import control, fused, ir, jit, target
+from startile.kernels.scoring import Scoring
+from startile.kernels.tile import Origin, Paging, Visibility
 
 AVX2 = target.Target("x86_64-unknown-linux-gnu", "haswell", "+f16c", target.AVX2)
 AVX512 = target.Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+f16c", target.AVX512)
@@ -23,8 +25,9 @@ NEON = target.Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", target.NEON
     ids=["avx2", "avx512", "neon"],
 )
 def test_both_products_compile_to_full_width_loops_that_spill_no_vector(on, multiply_add, stack):
-    scalars = ("scale", float), ("diagonal", int)
-    text = jit.assembly(jit.Variant(attention.flash, (("float32", 4),) * 5, scalars, on))
+    floats = ("float32", 4)
+    arrays = (*[floats] * 5, ("int64", 2), ("bool", 4), floats, floats, ("int64", 1))
+    text = jit.assembly(jit.Variant(fused.flash, arrays, (Visibility, Scoring, Origin, Paging), on))
     per_trip = 4 * on.unit.rows * on.unit.vectors
     loops = [
         b for b in re.split(r"\n\.LBB\w+:", text) if len(re.findall(multiply_add, b)) == per_trip
@@ -76,10 +79,10 @@ def wait_for_flag(flags):
     """Sets flags[0], then spins until flags[1] is set or it has tried long enough."""
     flags[0].store(ir.constant(1.0, ir.F64))
     limit = ir.Variable(ir.constant(2_000_000))
-    for _ in ir.loop(0, 2_000_000):
-        with ir.when(limit > 0):
+    for _ in control.loop(0, 2_000_000):
+        with control.when(limit > 0):
             ir.call("usleep", ir.I32, ir.constant(10, ir.I32))
-            with ir.when(flags[1].load() > 0.0):
+            with control.when(flags[1].load() > 0.0):
                 flags[2].store(flags[1].load())
                 limit.set(ir.constant(0))
 

@@ -1,0 +1,154 @@
+"""One attention call: checked once, then run forward or backward."""
+
+import difflib
+import inspect
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from startile._arrays import as_host, as_input, as_operand
+from startile._loan import Data, Loan, check, runtime_of
+from startile.codelets.backward import Saved, submit_backward
+from startile.codelets.forward import Forward
+from startile.codelets.operands import Operands
+from startile.codelets.options import parse
+from startile.codelets.pieces import Form
+from startile.codelets.plan import Plan, plan
+from startile.codelets.sequences import host_array
+from startile.kernels.tile import FINAL_STATS, state_dtype
+from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime, UnsupportedError
+
+_PRECISIONS = ("auto", "float64", "float32", "tf32", "float16", "bfloat16")
+_OPERANDS = ("q", "k", "v", "mask", "bias", "sinks")
+_OPTIONS = {*inspect.signature(parse).parameters, "on", "precision", "tolerance", "runtime"}
+
+
+class Gradients(NamedTuple):
+    """Each has the shape and dtype of its input, or is None if there was no such input."""
+
+    dq: Any
+    dk: Any
+    dv: Any
+    dbias: Any
+    dsinks: Any
+
+
+class Call:
+    """Takes the options of `attention` but for `out` and `return_lse`. Its results are handles if
+    `q` is one, and otherwise NumPy arrays."""
+
+    def __init__(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        on: Any = None,
+        precision: Any = "auto",
+        tolerance: Any = None,
+        runtime: Runtime | None = None,
+        **options: Any,
+    ) -> None:
+        refuse_unknown(options, _OPTIONS)
+        self.inputs = {"q": as_input("q", q), "k": as_input("k", k), "v": as_input("v", v)}
+        for name in _OPERANDS[3:]:
+            if (value := options.pop(name, None)) is not None:
+                self.inputs[name] = as_input(name, _listed_as_array(name, value))
+        if "alibi" in options:
+            options["alibi"] = as_host("alibi", options["alibi"])
+        self._options, self._tables = parse(**self.inputs, **options)
+        self.shape = (*self.inputs["q"].shape[:-1], self._options.shapes.value_size)
+        self.dtype, self.needs_positions = self._options.dtype, self._options.needs_positions
+        self.runtime = runtime_of(self.inputs.values(), runtime)
+        self._check_placement(on, precision, tolerance)
+
+    def count_tasks(self) -> int:
+        return self._plan(backward=False).count_tasks()
+
+    def forward(self, out: Any = None, for_backward: bool = False) -> tuple[Any, Any]:
+        """The output, and the stats of its rows: the lse and, `for_backward`, what that needs."""
+        empty = self.runtime.empty if isinstance(self.inputs["q"], Handle) else np.empty
+        result = empty(self.shape, self.dtype) if out is None else self._like_result("out", out)
+        columns = FINAL_STATS if for_backward else 1
+        stats = empty((*self.shape[:-1], columns), state_dtype(self.dtype))
+        planned = self._plan(backward=False)
+        with Loan(self.runtime) as loan:
+            inputs = {name: loan.handle(name, x) for name, x in self.inputs.items()}
+            out_handle, stats_handle = loan.handle("out", result), loan.handle("lse", stats)
+            if out is not None:
+                for name, handle in inputs.items():
+                    if out_handle.overlaps(handle):
+                        raise ArgumentError(
+                            f"out overlaps {name}: give the result memory of its own"
+                        )
+                check("out", out_handle, "w")
+            submit = loan.submitter(planned.is_small)
+            Forward(self._operands(inputs), submit, out_handle, stats_handle).submit_all(planned)
+            loan.wait_for([stats_handle])
+        return result, stats
+
+    def backward(self, out: Any, stats: Any, dout: Any, bias_gradient: bool = True) -> Gradients:
+        """`out` and `stats` come from `forward(for_backward=True)` with the same seed."""
+        saved = {
+            "out": self._like_result("out", as_input("out", out)),
+            "dout": self._like_result("dout", as_input("dout", dout)),
+            "stats": as_input("stats", stats),
+        }
+        runtime_of(saved.values(), self.runtime)
+        zeros = self.runtime.zeros if isinstance(self.inputs["q"], Handle) else np.zeros
+        wanted = ("q", "k", "v", "bias" if bias_gradient else None, "sinks")
+        sources = [self.inputs.get(name or "") for name in wanted]
+        gradients = [None if x is None else zeros(x.shape, x.dtype) for x in sources]
+        planned = self._plan(backward=True)
+        with Loan(self.runtime) as loan:
+            inputs = {name: loan.handle(name, x) for name, x in self.inputs.items()}
+            held = Saved(*(loan.handle(name, x) for name, x in saved.items()))
+            results = [None if x is None else loan.handle("a gradient", x) for x in gradients]
+            submit = loan.submitter(planned.is_small)
+            submit_backward(self._operands(inputs), submit, planned, held, results)
+            loan.wait_for(filter(None, results))
+        return Gradients(*gradients)
+
+    def _plan(self, backward: bool) -> Plan:
+        form = Form.BACKWARD if backward else Form.FUSED if self._options.fuse else Form.STAGED
+        device, mask = self.runtime.devices[0], self.inputs.get("mask")
+        host_mask = mask if isinstance(mask, np.ndarray) else None
+        return plan(self._options, form, device.workers, device.flops_per_second, host_mask)
+
+    def _operands(self, inputs: dict[str, Handle]) -> Operands:
+        tables = [None if x is None else self.runtime.register(x) for x in self._tables]
+        handles: list[Any] = [*map(inputs.get, _OPERANDS), *tables, self._tables.page_table]
+        return Operands(self._options, *handles)
+
+    def _like_result(self, name: str, value: Any) -> Data:
+        data = as_operand(name, value)
+        runtime_of([data], self.runtime)
+        if (data.shape, data.dtype) != (self.shape, self.dtype):
+            result = f"{self.dtype} {self.shape}"
+            raise ArgumentError(f"{name} is {data.dtype} {data.shape}, and the result is {result}")
+        return data
+
+    def _check_placement(self, on: Any, precision: Any, tolerance: Any) -> None:
+        kind = self.runtime.devices[0].kind
+        if on is not None and (not isinstance(on, str) or on != kind):
+            raise ArgumentError(f"on={on!r}, but this runtime's workers are all {kind!r}")
+        if not isinstance(precision, str) or precision not in _PRECISIONS:
+            raise ArgumentError(f"precision={precision!r} is not one of {', '.join(_PRECISIONS)}")
+        if precision == "float64" and self.dtype != np.float64:
+            raise UnsupportedError(f"precision='float64' needs float64 inputs, not {self.dtype}")
+        if tolerance is not None:
+            raise UnsupportedError("attention's option tolerance is not supported in this version")
+
+
+def refuse_unknown(options: dict[str, Any], known: Collection[str]) -> None:
+    for name in options.keys() - known:
+        hints = [f": did you mean {m!r}?" for m in difflib.get_close_matches(name, known, n=1)]
+        raise ArgumentTypeError(f"attention has no option {name!r}{''.join(hints)}")
+
+
+def _listed_as_array(name: str, value: Any) -> Any:
+    if not isinstance(value, list | tuple | bool | int | float | np.generic):
+        return value
+    array = host_array(name, value)
+    return array.astype(float) if name != "mask" and array.dtype.kind in "iu" else array

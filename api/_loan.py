@@ -1,0 +1,66 @@
+"""Lending a call's arrays to its runtime, for as long as the call lasts."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime, Task, get_runtime
+
+Data: TypeAlias = np.ndarray | Handle
+
+
+class Loan:
+    """A call that was lent any array waits for its tasks, since the caller may then change it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._lent: list[Handle] = []
+        self._inline = False
+
+    def handle(self, name: str, data: Data) -> Handle:
+        if isinstance(data, Handle):
+            check(name, data, "r")
+        else:
+            self._lent.append(data := self._runtime.register(data))
+        return data
+
+    def submitter(self, is_small: bool) -> Callable[..., Task]:
+        self._inline = is_small and bool(self._lent)
+        return self._runtime.run if self._inline else self._runtime.submit
+
+    def wait_for(self, results: Iterable[Handle]) -> None:
+        """Every task of the call must lead to one of `results`."""
+        if self._lent and not self._inline:
+            for result in results:
+                result.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        try:
+            if isinstance(error, KeyboardInterrupt):
+                self._runtime.cancel()
+        finally:
+            for handle in self._lent:
+                handle.discard()
+
+
+def check(name: str, handle: Handle, mode: str) -> None:
+    """Raise now whatever a task that used the handle in `mode` would."""
+    try:
+        handle.check(mode)
+    except ArgumentError as error:
+        raise ArgumentError(f"{name}: {error}") from None
+
+
+def runtime_of(operands: Iterable[Any], runtime: Any) -> Runtime:
+    if runtime is not None and not isinstance(runtime, Runtime):
+        raise ArgumentTypeError(f"runtime must be a Runtime, not {runtime!r}")
+    owners = {x.runtime for x in operands if isinstance(x, Handle)}
+    if runtime is not None:
+        owners.add(runtime)
+    if len(owners) > 1:
+        raise ArgumentError("a handle belongs to another runtime: one call uses one runtime")
+    return owners.pop() if owners else get_runtime()

@@ -1,0 +1,77 @@
+"""Submitting the tasks of the backward pass.
+
+Each `backward` task computes its tile's scores again, and adds its part to dq, dk, dv and dbias.
+The graph orders the additions to each element as they were submitted, so every run gives the same
+bits. Nothing is stored but the gradients themselves, in float32 or wider.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from startile.codelets.declarations import backward, sink_gradient, total
+from startile.codelets.forward import Submit
+from startile.codelets.operands import Operands, as_bhld, four_axes
+from startile.codelets.plan import Plan
+from startile.codelets.slabs import slabs
+from startile.kernels.tile import state_dtype
+from startile.runtime import Handle
+
+_MOST_COPIES = 4
+"""Tasks that add to one broadcast dbias would run one at a time. So they share a few copies."""
+
+
+class Saved(NamedTuple):
+    out: Handle
+    dout: Handle
+    stats: Handle
+
+
+def submit_backward(
+    given: Operands,
+    submit: Submit,
+    plan: Plan,
+    saved: Saved,
+    gradients: list[Any],
+) -> None:
+    """`gradients` are dq, dk, dv, dbias and dsinks, zeroed and in the caller's layout, or None."""
+    layout, wide = given.options.layout, state_dtype(given.options.dtype)
+    saved = Saved(*(as_bhld(x, layout) for x in saved))
+    dq, dk, dv, dbias, dsinks = gradients
+    results = [as_bhld(dq, layout), given.like_keys(dk), given.like_keys(dv)]
+    copies = [1, 1, 1]
+    if dbias:
+        results.append(four_axes(dbias))
+        sharing = math.prod(given.options.grid[:3]) // max(1, math.prod(results[3].shape[:3]))
+        copies.append(max(1, min(sharing, plan.workers, _MOST_COPIES)))
+    # A result serves as its own sum where it can.
+    direct = [n == 1 and x.dtype == wide for x, n in zip(results, copies, strict=True)]
+    sums = [
+        x[None] if is_direct else x.runtime.zeros((n, *x.shape), wide)
+        for x, n, is_direct in zip(results, copies, direct, strict=True)
+    ]
+    dq, dk, dv = (x[0] for x in sums[:3])
+
+    for number, tile in enumerate(plan):
+        dbias = sums[3][number % copies[3]] if dbias else None
+        for run in tile.runs:
+            rows = given.rows(tile, run.queries)
+            q, own_dq, *own_saved = (x[rows] for x in (given.q, dq, *saved))
+            for span in run.tiles:
+                keys, table, args = given.keys(tile, span)
+                submit(
+                    backward,
+                    *(q, given.k[keys], given.v[keys], *own_saved, own_dq, dk[keys], dv[keys]),
+                    given.part(dbias, tile, run, span),
+                    *(table, *given.changes(tile, run, span), given.seeds),
+                    args=args,
+                    tag=span.tag,
+                )
+
+    for result, parts, is_direct in zip(results, sums, direct, strict=True):
+        for slab in () if is_direct else slabs(result.shape[:3], result.shape[3]):
+            submit(total, parts[:, *slab], result[slab])
+    if dsinks and given.sinks:
+        batch, heads, queries, size = saved.out.shape
+        for (some,) in slabs((heads,), batch * queries * size):
+            operands = *saved, given.sinks, dsinks[None, :, None, None]
+            submit(sink_gradient, *(x[:, some] for x in operands))

@@ -1,0 +1,225 @@
+"""What a kernel takes, and from that its codelet: the checks, the footprint and the cost.
+
+Kernels use raw pointers and trust their caller. So `can_run` refuses, at submission, any task whose
+operands or args would let one step outside an array.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from startile.kernels.cpu import jit, target
+from startile.kernels.scoring import Scoring
+from startile.kernels.tile import (
+    DTYPES,
+    FINAL_STATS,
+    OPEN,
+    Link,
+    Origin,
+    Paging,
+    Visibility,
+    state_dtype,
+)
+from startile.runtime import Bucket, Codelet, Work
+
+MAX_HEAD_SIZE = 1 << 20
+MAX_LENGTH = 1 << 48
+
+Shapes = tuple[Any, ...]
+Dtypes = tuple[Any, ...]
+Args = Mapping[str, Any]
+
+TILE_ARGS = jit.scalars_of((Visibility, Scoring, Origin, Paging, Link)) | {"density": 1.0}
+"""With their defaults. Any codelet that works on a tile takes them all. `density` is the share of
+the visible pairs that a mask leaves to be computed, and affects only the cost."""
+
+_FLOPS_PER_ELEMENT = 24
+"""An exponential with its maximum and sum, in the multiply-adds that would take as long."""
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """`axes` has a letter for each axis, or "1". A letter has one length throughout a task.
+
+    `kind` is its dtype: one that computes as the first operand's does ("input"), exactly the one
+    that they compute in ("state"), any "float", or a dtype's name. An `optional` operand is a list
+    of one handle or none, and its axes may have length 1 if it `broadcasts`.
+    """
+
+    name: str
+    mode: str
+    axes: str
+    kind: Literal["input", "state", "float", "bool", "int64"] = "input"
+    optional: bool = False
+    broadcasts: bool = False
+
+    def accepts(self, dtype: Any, first: np.dtype[Any]) -> bool:
+        if not isinstance(dtype, np.dtype) or not dtype.isnative:
+            return False
+        if self.kind in ("bool", "int64"):
+            return bool(dtype == self.kind)
+        wide = {"input": state_dtype(dtype), "state": dtype, "float": state_dtype(first)}
+        return _name(dtype) in DTYPES and wide[self.kind] == state_dtype(first)
+
+    def usual_dtype(self, first: np.dtype[Any]) -> str:
+        """What an absent operand is compiled as, so that it seldom makes another variant."""
+        floats = {"input": first, "float": first, "state": state_dtype(first)}
+        return _name(floats[self.kind]) if self.kind in floats else self.kind
+
+
+@dataclass(frozen=True, slots=True)
+class Contract:
+    """`products` says how many matrix products run over the head size, and over the value size."""
+
+    generator: Callable[..., None]
+    operands: tuple[Operand, ...]
+    records: tuple[type, ...] = ()
+    products: tuple[int, int] = (0, 0)
+    stats_columns: tuple[int, ...] = ()
+
+    def declare(self) -> Codelet:
+        modes = [operand.mode for operand in self.operands]
+        codelet = Codelet(self.generator.__name__, modes, footprint=self.footprint, cost=self.cost)
+        codelet.__doc__ = self.generator.__doc__
+        add_cpu = codelet.implementation(
+            "cpu",
+            name=target.host().unit.name,
+            can_run=self.can_run,
+            version=jit.source_version(),
+            compiles=True,
+        )
+        add_cpu(self.compile)
+        return codelet
+
+    def compile(self, dtypes: Dtypes, cache: Path | None) -> jit.Kernel:
+        given = {operand.name: _name(dtype) for operand, dtype in self._given(dtypes)}
+        arrays = tuple(
+            (given.get(o.name) or o.usual_dtype(dtypes[0]), len(o.axes)) for o in self.operands
+        )
+        return jit.load(jit.Variant(self.generator, arrays, self.records, target.host()), cache)
+
+    def can_run(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> bool | str:
+        """Each check relies on those before it, so only the first problem is looked for."""
+        problems = self._bad_args(args), self._bad_dtypes(dtypes), self._bad_shapes(shapes, args)
+        return next(itertools.chain(*problems), True)
+
+    def footprint(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> Bucket:
+        """Visible work in powers of two, so that a growing cache does not add a model per token."""
+        lengths = self._lengths(shapes, args)
+        pairs, whole = self._pairs(lengths, args), self._pairs(lengths, {})
+        group = lengths["h"] // lengths["g"] if "g" in lengths else 1
+        key = {
+            "sizes": [lengths[axis] for axis in "de" if axis in lengths],
+            "queries": _power_of_two(lengths["q"] * group),
+            "pairs": _power_of_two(pairs),
+            "masked": pairs < whole,
+        }
+        return Bucket(key | {"softcap": True} if "softcap" in args and "d" in lengths else key)
+
+    def cost(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> Work:
+        lengths = self._lengths(shapes, args)
+        over_d, over_e = self.products
+        flops = 2 * (over_d * lengths.get("d", 0) + over_e * lengths.get("e", 0))
+        nbytes = sum(
+            math.prod(shape if operand.broadcasts else map(lengths.__getitem__, operand.axes))
+            * dtype.itemsize
+            for (operand, shape), (_, dtype) in zip(
+                *map(self._given, (shapes, dtypes)), strict=True
+            )
+        )
+        return Work(self._pairs(lengths, args) * (flops or _FLOPS_PER_ELEMENT), nbytes)
+
+    def _given(self, column: tuple[Any, ...]) -> Iterator[tuple[Operand, Any]]:
+        """The operands that are present, each with its shape or dtype."""
+        for operand, item in zip(self.operands, column, strict=True):
+            if not operand.optional:
+                yield operand, item
+            elif item:
+                yield operand, item[0]
+
+    def _shaped(self, shapes: Shapes) -> list[tuple[Operand, str, tuple[int, ...]]]:
+        """With a page table, the batch and keys of K and V become pages and slots."""
+        given = list(self._given(shapes))
+        paged = any(operand.name == "table" for operand, _ in given)
+        return [
+            (o, "pgn" + o.axes[3:] if paged and o.axes.startswith("bgk") else o.axes, shape)
+            for o, shape in given
+        ]
+
+    def _lengths(self, shapes: Shapes, args: Args) -> dict[str, int]:
+        lengths = {"1": 1}
+        if self.records:
+            lengths |= {"q": args.get("queries", 0), "k": args.get("keys", 0)}
+        for operand, axes, shape in self._shaped(shapes):
+            if not operand.broadcasts:
+                lengths = dict(zip(axes, shape, strict=False)) | lengths
+        return lengths
+
+    def _pairs(self, lengths: dict[str, int], args: Args) -> int:
+        """The (query, key) pairs to compute, or with no keys the elements to read."""
+        if not self.records:
+            return math.prod(lengths.get(axis, 1) for axis in "rbhqec")
+        limits = {name: args[name] for name in Visibility._fields[2:] if name in args}
+        pairs = Visibility(lengths["q"], lengths["k"], **limits).pairs
+        return round(lengths["b"] * lengths["h"] * pairs * float(args.get("density", 1)))
+
+    def _bad_args(self, args: Args) -> Iterator[str]:
+        known = TILE_ARGS if self.records else {}
+        for name, value in args.items():
+            if name not in known:
+                yield f"{name!r} is not one of its args, {list(known)}"
+            elif type(value) is not type(known[name]):
+                yield f"{name} must be of type {type(known[name]).__name__}, not {value!r}"
+            elif type(value) is int and not (low := _LOWEST.get(name, -OPEN)) <= value <= OPEN:
+                yield f"{name} must be from {low} to 2**60, not {value}"
+
+    def _bad_dtypes(self, dtypes: Dtypes) -> Iterator[str]:
+        for operand, dtype in zip(self.operands, dtypes, strict=True):
+            listed = dtype if isinstance(dtype, tuple) else (dtype,)
+            if isinstance(dtype, tuple) != operand.optional or len(listed) > 1:
+                form = "a list of one handle or none" if operand.optional else "one handle"
+                yield f"{operand.name} must be {form}"
+            if listed and not operand.accepts(listed[0], dtypes[0]):
+                first = f"{self.operands[0].name} is {dtypes[0]}"
+                yield f"{operand.name} cannot be {listed[0]} when {first}"
+
+    def _bad_shapes(self, shapes: Shapes, args: Args) -> Iterator[str]:
+        lengths = self._lengths(shapes, args)
+        for operand, axes, shape in self._shaped(shapes):
+            if len(shape) != len(axes) or any(
+                n != lengths.get(axis) and not (n == 1 and operand.broadcasts)
+                for axis, n in zip(axes, shape, strict=True)
+            ):
+                yield f"{operand.name} is {shape}, but its axes {axes!r} are {lengths}"
+        if "g" in lengths and (not lengths["g"] or lengths["h"] % lengths["g"]):
+            yield f"{lengths['g']} key heads do not divide {lengths['h']} query heads"
+        if "s" in lengths and lengths["s"] not in self.stats_columns:
+            yield f"stats has {lengths['s']} columns, not one of {self.stats_columns}"
+        if lengths.get("f", 1) not in (1, FINAL_STATS):
+            yield f"final_stats has {lengths['f']} columns, not 1 or {FINAL_STATS}"
+        if max(lengths["q"], lengths.get("k", 0)) > MAX_LENGTH:
+            yield "a tile holds up to 2**48 queries and keys"
+        if max(lengths.get("d", 0), lengths.get("e", 0)) > MAX_HEAD_SIZE:
+            yield f"head sizes go up to {MAX_HEAD_SIZE:,}"
+        if "t" in lengths and lengths["k"]:
+            last_slot = args.get("first_slot", 0) + args.get("step", 1) * (lengths["k"] - 1)
+            if last_slot >= min(OPEN, lengths["t"] * lengths["n"]):
+                yield f"its keys run past the {lengths['t']} pages of its table"
+
+
+_LOWEST = {"step": 1, "segment": 1, "first_slot": 0, "query_phase": 0}
+_names: dict[np.dtype[Any], str] = {}
+
+
+def _name(dtype: np.dtype[Any]) -> str:
+    """NumPy is slow to name a dtype."""
+    return _names.get(dtype) or _names.setdefault(dtype, dtype.name)
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

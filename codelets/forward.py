@@ -1,0 +1,128 @@
+"""Submitting the tasks of the forward pass.
+
+Fused, a query tile is one `flash` or `decode`. Staged, it is a chain of `qk`, `softmax` and `pv`
+for each key tile. A `merge` finishes the rows, unless one fused task can. A chain reuses one tile
+of scores, so the scores alive at once are bounded by the runtime's budget, whatever the length.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from startile.codelets.declarations import decode, flash, merge, pv, qk, reopen, softmax
+from startile.codelets.operands import Operands, as_bhld, four_axes
+from startile.codelets.pieces import FEW_ROWS, Form
+from startile.codelets.plan import Plan, QueryTile, Run
+from startile.codelets.slabs import slabs
+from startile.kernels.tile import STATS
+from startile.runtime import Handle, Runtime, Task
+
+Submit = Callable[..., Task]
+
+_CACHE_LINE_BYTES = 64
+_groups = itertools.count()
+
+
+@dataclass(slots=True)
+class Forward:
+    """`stats` takes the lse, or with more columns what the backward pass needs too."""
+
+    given: Operands
+    submit: Submit
+    out: Handle
+    stats: Handle
+
+    def __post_init__(self) -> None:
+        layout = self.given.options.layout
+        self.out, self.stats = as_bhld(self.out, layout), as_bhld(self.stats, layout)
+
+    def submit_all(self, plan: Plan) -> None:
+        for tile in plan:
+            rows = self.given.rows(tile, tile.queries)
+            if tile.merged:
+                self._merged(tile, plan.form, self.out[rows], self.stats[rows])
+            else:
+                self._fused(tile, tile.runs[0], self.out[rows], self.stats[rows])
+
+    def _merged(self, tile: QueryTile, form: Form, out: Handle, final_stats: Handle) -> None:
+        given, leading = self.given, (tile.slots, *out.shape[:3])
+        sparse = bool(given.options.dilation)  # A pattern leaves rows out, and zeros are no keys.
+        partials = _state(out.runtime, leading, out.shape[3], final_stats.dtype)
+        stats = _state(out.runtime, leading, STATS, final_stats.dtype, zeroed=sparse)
+        group = None
+        for run in tile.runs:
+            state = (x[run.slot, :, :, run.rows] for x in (partials, stats))
+            if form is Form.FUSED:
+                self._fused(tile, run, *state)
+            else:
+                group = f"query tile {next(_groups)}"
+                self._stages(tile, run, group, *state)
+        is_sequence = tile.batch.start < given.options.grid[0]
+        sinks = [given.sinks[:, tile.heads]] if given.sinks and is_sequence else []
+        self.submit(merge, partials, stats, out, final_stats, sinks, group=group, tag=tile.tag)
+
+    def _fused(self, tile: QueryTile, run: Run, out: Handle, stats: Handle) -> None:
+        given, (span,) = self.given, run.tiles
+        keys, table, args = given.keys(tile, span)
+        q, k, v = given.q[given.rows(tile, run.queries)], given.k[keys], given.v[keys]
+        # The backward pass must get the same scores again, so it cannot follow `decode`.
+        few = q.shape[1] * q.shape[2] <= FEW_ROWS * k.shape[1] and self.stats.shape[3] == 1
+        self.submit(
+            decode if few else flash,
+            *(q, k, v, out, stats, table, *given.changes(tile, run, span), given.seeds),
+            args=args,
+            tag=span.tag,
+        )
+
+    def _stages(
+        self, tile: QueryTile, run: Run, group: str, partial: Handle, stats: Handle
+    ) -> None:
+        given, submit = self.given, self.submit
+        q = given.q[given.rows(tile, run.queries)]
+        longest = max(span.args["keys"] for span in run.tiles)
+        room = _state(q.runtime, q.shape[:3], longest, stats.dtype)
+        for span in run.tiles:
+            keys, table, args = given.keys(tile, span)
+            scores = room if args["keys"] == longest else room[..., : args["keys"]]
+            how: dict[str, Any] = {"args": args, "group": group, "tag": span.tag}
+            submit(qk, q, given.k[keys], scores, table, *given.changes(tile, run, span), **how)
+            submit(softmax, scores, stats, given.seeds, **how)
+            submit(pv, scores, given.v[keys], stats, partial, table, **how)
+
+
+def submit_merge(
+    submit: Submit, parts: Sequence[tuple[Handle, Handle]], out: Handle, lse: Handle
+) -> None:
+    """Join finished results over different keys. Each lse has a last axis of one."""
+    parts = [(four_axes(one), four_axes(its_lse)) for one, its_lse in parts]
+    out, lse = four_axes(out), four_axes(lse)
+    for slab in slabs(lse.shape[:3], len(parts) * (out.shape[3] + STATS)):
+        leading = (len(parts), *lse[slab].shape[:3])
+        partials, stats = (
+            _state(out.runtime, leading, n, lse.dtype) for n in (out.shape[3], STATS)
+        )
+        for n, (one, its_lse) in enumerate(parts):
+            submit(reopen, one[slab], its_lse[slab], partials[n], stats[n])
+        submit(merge, partials, stats, out[slab], lse[slab], [])
+
+
+def _state(
+    runtime: Runtime,
+    leading: tuple[int, ...],
+    columns: int,
+    dtype: np.dtype[Any],
+    zeroed: bool = False,
+) -> Handle:
+    """A temporary of shape (*leading, columns), stored with its queries adjacent.
+
+    Its columns lie an odd number of cache lines apart, or they would evict each other.
+    """
+    *outer, queries = leading
+    line = _CACHE_LINE_BYTES // dtype.itemsize
+    padded = queries if queries <= line else (-(-queries // line) | 1) * line
+    stored = (runtime.zeros if zeroed else runtime.empty)((*outer, columns, padded), dtype)
+    last = len(leading)
+    return stored[..., :queries].transpose(*range(last - 1), last, last - 1)

@@ -1,0 +1,104 @@
+"""The handles of a call, and the views of them that each tile's tasks take.
+
+Codelets see (batch, heads, rows, columns), whatever the caller's layout. An optional operand is a
+list of one view or none.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from startile.codelets.options import Options
+from startile.codelets.plan import KeyTile, QueryTile, Run
+from startile.runtime import Handle
+
+_ALL = slice(None)
+
+
+def four_axes(handle: Handle) -> Handle:
+    missing = 4 - handle.ndim
+    return handle[(None,) * missing] if missing else handle
+
+
+def as_bhld(handle: Handle, layout: str) -> Handle:
+    handle = four_axes(handle)
+    return handle if layout == "bhld" else handle.transpose(0, 2, 1, 3)
+
+
+@dataclass(slots=True)
+class Operands:
+    options: Options
+    q: Handle
+    k: Handle
+    v: Handle
+    mask: Handle | None
+    bias: Handle | None
+    sinks: Handle | None
+    table: Handle | None
+    slopes: Handle | None
+    seed: Handle | None
+    pages: np.ndarray | None
+    """What `table` holds."""
+
+    def __post_init__(self) -> None:
+        self.q = as_bhld(self.q, self.options.layout)
+        self.k, self.v = self.like_keys(self.k), self.like_keys(self.v)
+        self.mask, self.bias = (x and four_axes(x) for x in (self.mask, self.bias))
+        self.sinks = self.sinks and self.sinks[None, :, None, None]
+
+    def like_keys(self, handle: Handle) -> Handle:
+        """A pool of pages has one layout."""
+        return handle if self.table else as_bhld(handle, self.options.layout)
+
+    def rows(self, tile: QueryTile, queries: slice) -> tuple[slice, slice, slice]:
+        """The index of some queries in q, or in anything laid out like it."""
+        if self.options.layout != "thd":
+            return tile.batch, tile.heads, queries
+        return _ALL, tile.heads, _shifted(queries, tile.sequence.query_start)
+
+    def keys(
+        self, tile: QueryTile, span: KeyTile
+    ) -> tuple[tuple[slice, ...], list[Handle], dict[str, Any]]:
+        """The index of some keys in k and v, their part of the page table, and the task's args.
+
+        A view for each page would take longer to submit than the page takes to read. So a task gets
+        the pool from the lowest page that it uses to the highest, and reads only those in its
+        table.
+        """
+        if self.table is None or self.pages is None:
+            if self.options.layout != "thd":
+                return (tile.batch, tile.kv_heads, span.keys), [], span.args
+            return (
+                (_ALL, tile.kv_heads, _shifted(span.keys, tile.sequence.key_start)),
+                [],
+                span.args,
+            )
+        page_size = self.options.shapes.keys
+        first_entry, first_slot = divmod(span.keys.start, page_size)
+        entries = tile.batch, slice(first_entry, (span.keys.stop - 1) // page_size + 1)
+        used = self.pages[entries]
+        pages = slice(int(used.min()), int(used.max()) + 1)
+        args = span.args | {"first_page": pages.start, "first_slot": first_slot}
+        return (pages, tile.kv_heads), [self.table[entries]], args
+
+    def changes(self, tile: QueryTile, run: Run, span: KeyTile) -> Sequence[list[Handle]]:
+        """The mask, the bias and the slopes."""
+        return [self.part(x, tile, run, span) for x in (self.mask, self.bias, self.slopes)]
+
+    @staticmethod
+    def part(handle: Handle | None, tile: QueryTile, run: Run, span: KeyTile) -> list[Handle]:
+        """Of an operand that broadcasts to (batch, heads, queries, keys), without expanding it."""
+        if handle is None:
+            return []
+        axes = zip((tile.batch, tile.heads, run.queries, span.keys), handle.shape, strict=True)
+        return [handle[tuple([index if length > 1 else _ALL for index, length in axes])]]
+
+    @property
+    def seeds(self) -> list[Handle]:
+        return [self.seed] if self.seed else []
+
+
+def _shifted(span: slice, shift: int) -> slice:
+    return slice(span.start + shift, span.stop + shift, span.step)

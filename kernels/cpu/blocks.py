@@ -1,0 +1,142 @@
+"""Laying queries along the vector lanes.
+
+A *block* is a workspace matrix whose row is one wide vector, with a lane for each query. Maximum,
+exponential and sum are then lane-wise, with no horizontal reduction. Lanes never mix. A *panel* is
+the blocks that share one copy of some keys: they may be of any of the heads that use those keys.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from startile.kernels.cpu import ir
+from startile.kernels.cpu.arrays import Array, copy
+from startile.kernels.cpu.control import loop, spans, when
+from startile.kernels.cpu.ir import Index, Value, maximum, minimum, where
+
+PANEL_BYTES = 512 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """What a block's lanes stand for: `count` queries of one head, or one query of `count` heads.
+
+    The lanes left over are loaded as zeros, and never stored.
+    """
+
+    lanes: int
+    batch: Value
+    head: Value
+    query: Value
+    count: Value
+    across_heads: Value
+
+    def of(self, array: Array) -> Array:
+        """These rows of a (batch, heads, queries, columns) array, as a matrix."""
+        stride = where(self.across_heads, array.strides[1], array.strides[2])
+        data = array[self.batch, self.head, self.query].data
+        return Array(data, (self.count, array.shape[3]), (stride, array.strides[3]), array.format)
+
+    @property
+    def last_query(self) -> Value:
+        return self.query + where(self.across_heads, 0, self.count - 1)
+
+    @property
+    def lane_queries(self) -> Value:
+        return minimum(ir.lane_numbers(self.lanes) + self.query, self.last_query)
+
+    @property
+    def lane_heads(self) -> Value:
+        return ir.lane_numbers(self.lanes) * where(self.across_heads, 1, 0) + self.head
+
+
+@dataclass(frozen=True, slots=True)
+class Panel:
+    """Its blocks are in order of query."""
+
+    blocking: "Blocking"
+    batch: Value
+    kv_head: Value
+    first_block: Value
+    count: Value
+
+    def __getitem__(self, n: Index) -> Rows:
+        return self.blocking.rows(self.batch, self.kv_head, self.first_block + n)
+
+    def __iter__(self) -> Iterator[tuple[Value, Rows]]:
+        for n in loop(0, self.count):
+            yield n, self[n]
+
+
+class Blocking:
+    """The cutting of (batch, heads, queries) into blocks and panels."""
+
+    def __init__(self, q: Array, kv_heads: Index, lanes: int, bytes_per_query: Index) -> None:
+        self.lanes = lanes
+        self._batch, heads, self._queries = map(ir.value, q.shape[:3])
+        self._kv_heads, self._group = kv_heads, heads // maximum(kv_heads, 1)
+        queries, group = self._queries, self._group
+        self._across = (queries < lanes) & (queries * _ceil(group, lanes) < group)
+        self._abreast = where(self._across, _ceil(group, lanes), group)
+        self._blocks = self._abreast * where(self._across, queries, _ceil(queries, lanes))
+        most = maximum(1, PANEL_BYTES // (maximum(bytes_per_query, 1) * lanes))
+        self.panel_blocks = maximum(1, _ceil(self._blocks, maximum(1, _ceil(self._blocks, most))))
+
+    def panels(self) -> Iterator[Panel]:
+        for batch in loop(0, self._batch):
+            for kv_head in loop(0, self._kv_heads):
+                for span in spans(0, self._blocks, self.panel_blocks):
+                    yield Panel(self, batch, kv_head, span.start, span.stop - span.start)
+
+    def rows(self, batch: Value, kv_head: Value, block: Value) -> Rows:
+        across, lanes = self._across, self.lanes
+        query = block // self._abreast * where(across, 1, lanes)
+        head = block % self._abreast * where(across, lanes, 1)
+        count = minimum(lanes, where(across, self._group - head, self._queries - query))
+        return Rows(lanes, batch, kv_head * self._group + head, query, count, across)
+
+
+def each_block(array: Array, lanes: int) -> Iterator[Rows]:
+    """For kernels that use no keys, where any heads may share a block."""
+    groups = where(ir.value(array.shape[2]) < lanes, 1, array.shape[1])
+    for panel in Blocking(array, groups, lanes, 0).panels():
+        for _, rows in panel:
+            yield rows
+
+
+def load_block(matrix: Array, block: Array) -> None:
+    """Lay (queries, columns) along the lanes."""
+    with when(ir.value(matrix.shape[0]) < block.shape[1]):
+        block[: matrix.shape[1]].fill(0.0)
+    copy(matrix.T, block)
+
+
+def store_block(block: Array, matrix: Array) -> None:
+    copy(block[: matrix.shape[1], : matrix.shape[0]], matrix.T)
+
+
+def scale_block(block: Array, factor: Value) -> None:
+    for row in loop(0, block.shape[0]):
+        block[row].store(block[row].load() * factor)
+
+
+@contextmanager
+def as_block(matrix: Array, spare: Array, mode: str, apart: Value | None = None) -> Iterator[Array]:
+    """(queries, columns) as a block: in place if it lies like one and need not be kept `apart`,
+    else by way of `spare`."""
+    lanes, itemsize = spare.shape[1], spare.format.itemsize
+    moved = ~(ir.value(lanes).equals(matrix.shape[0]) & matrix.contiguous(0))
+    moved = moved if apart is None else moved | apart
+    data = where(moved, spare.data, matrix.data)
+    stride = where(moved, spare.strides[0], matrix.strides[1])
+    if "r" in mode:
+        with when(moved):
+            load_block(matrix, spare)
+    yield Array(data, (matrix.shape[1], lanes), (stride, itemsize), spare.format)
+    if "w" in mode:
+        with when(moved):
+            store_block(spare, matrix)
+
+
+def _ceil(count: Value, unit: Index) -> Value:
+    return (count + unit - 1) // unit

@@ -1,0 +1,105 @@
+"""The kernels that run all the stages on a block while it is in cache.
+
+`stats` with STATS columns asks for the state, and with fewer for the finished rows.
+"""
+
+from typing import Any
+
+from startile.kernels.cpu import ir, narrow, stages, wide
+from startile.kernels.cpu.arrays import Array
+from startile.kernels.cpu.blocks import Blocking, Panel, store_block
+from startile.kernels.cpu.control import when
+from startile.kernels.cpu.ir import Value
+from startile.kernels.cpu.keys import Keys
+from startile.kernels.cpu.rules import Changes, drop, key_blocks, length, within
+from startile.kernels.cpu.workspace import Workspace, workspace
+from startile.kernels.scoring import Scoring
+from startile.kernels.tile import RESCALE, STATS, Origin, Paging, Visibility
+
+
+def flash(*operands: Any) -> None:
+    """Attention for a tile of queries over a run of keys."""
+    _attend(False, *operands)
+
+
+def decode(*operands: Any) -> None:
+    """`flash` for a few queries to a key head."""
+    _attend(True, *operands)
+
+
+class _Wide:
+    def __init__(
+        self, space: Workspace, blocking: Blocking, keys: Keys, k: Array, v: Array
+    ) -> None:
+        self._scorer = wide.Scorer(space, blocking, keys, k)
+        self._sums = wide.Accumulator(space, blocking, keys, v)
+        self.block = self._sums.block
+
+    def start(self, n: Value, queries: Array, scale: Value) -> None:
+        self._scorer.load(n, queries, scale)
+        self._sums.clear(n)
+
+    def fetch(self, panel: Panel, span: slice) -> None:
+        self._scorer.fetch(panel, span)
+        self._sums.fetch(panel, span)
+
+    def score(self, n: Value, count: Value, keys: slice, scores: Array) -> None:
+        self._scorer.score(n, keys, scores)
+
+    def add(self, n: Value, count: Value, keys: slice, weights: Array, rescale: Array) -> None:
+        self._sums.add(n, keys, weights, rescale.load())
+
+
+def _attend(
+    few: bool,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    stats: Array,
+    table: Array,
+    mask: Array,
+    bias: Array,
+    slopes: Array,
+    seed: Array,
+    visible: Visibility,
+    scoring: Scoring,
+    origin: Origin,
+    paging: Paging,
+) -> None:
+    keys = Keys(k, table, origin, paging)
+    with workspace(q) as space:
+        shape = (narrow.KEY_BLOCK, narrow.LANES) if few else (wide.KEY_BLOCK, space.lanes)
+        most_keys, lanes = shape
+        blocking = Blocking(q, k.shape[1], lanes, (q.shape[3] + v.shape[3]) * space.format.itemsize)
+        products = (
+            narrow.Products(space, blocking, keys, k, v, visible.keys)
+            if few
+            else _Wide(space, blocking, keys, k, v)
+        )
+        changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
+        statistics, spare = space.array(blocking.panel_blocks, STATS, lanes), space.array(*shape)
+
+        for panel in blocking.panels():
+            for n, rows in panel:
+                products.start(n, rows.of(q), space.number(scoring.scale))
+                stages.clear(statistics[n])
+
+            for span in key_blocks(visible, panel, most_keys):
+                products.fetch(panel, span)
+                for n, rows in panel:
+                    seen = changes.narrow(rows, span)
+                    with when(length(seen) > 0):
+                        scores, fetched = spare[: length(seen)], within(seen, span)
+                        products.score(n, rows.count, fetched, scores)
+                        changes.apply(scores, rows, seen)
+                        stages.weigh(scores, statistics[n])
+                        drop(scores, rows, seen, seed, scoring.dropout, origin)
+                        products.add(n, rows.count, fetched, scores, statistics[n, RESCALE])
+
+            for n, rows in panel:
+                partial = products.block(n)
+                with when(ir.value(stats.shape[3]) < STATS):
+                    stages.finish(partial, statistics[n])
+                store_block(partial, rows.of(out))
+                store_block(statistics[n], rows.of(stats))

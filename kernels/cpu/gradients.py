@@ -1,0 +1,218 @@
+"""The backward pass. With P the softmax of the scores S, which are computed again:
+
+    delta = rowsum(dout * out)        dv += P^T dout
+    dP    = dout v^T                  dk += scale * dS^T q
+    dS    = P * (dP - delta)          dq += scale * dS k          dbias += dS
+
+Dropout scales dP, and the P in dv, as it scaled the weights. A softcap's derivative multiplies dS
+after dbias has taken it. S comes from the forward pass's own routines, so it has the same bits and
+never exceeds the saved maximum.
+"""
+
+import math
+from dataclasses import replace
+
+from startile.kernels.cpu import ir
+from startile.kernels.cpu.arrays import Array, add, copy
+from startile.kernels.cpu.blocks import Blocking, Panel, Rows, each_block, load_block, scale_block
+from startile.kernels.cpu.control import either, loop, spans, when
+from startile.kernels.cpu.exponential import exp
+from startile.kernels.cpu.ir import Index, Value, Variable, fma, maximum, minimum, where
+from startile.kernels.cpu.keys import Keys
+from startile.kernels.cpu.products import (
+    all_finite,
+    is_hidden,
+    multiply,
+    multiply_visible,
+    padded,
+    zeros_like,
+)
+from startile.kernels.cpu.rules import Changes, drop, key_blocks, length, within
+from startile.kernels.cpu.wide import Accumulator, Scorer
+from startile.kernels.cpu.workspace import Workspace, workspace
+from startile.kernels.scoring import Scoring
+from startile.kernels.tile import FINAL_MAX, FINAL_STATS, FINAL_SUM, LSE, Origin, Paging, Visibility
+
+KEY_BLOCK = 96
+GROUP_QUERIES = 64
+"""dk and dv sum over queries, so the blocks that hold this many are multiplied together."""
+
+_DELTA = LSE
+"""Its row among a block's statistics. The lse is not needed."""
+
+
+def backward(
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    dout: Array,
+    stats: Array,
+    dq: Array,
+    dk: Array,
+    dv: Array,
+    dbias: Array,
+    table: Array,
+    mask: Array,
+    bias: Array,
+    slopes: Array,
+    seed: Array,
+    visible: Visibility,
+    scoring: Scoring,
+    origin: Origin,
+    paging: Paging,
+) -> None:
+    """Add one tile's part of each gradient."""
+    keys = Keys(k, table, origin, paging)
+    with workspace(q) as space:
+        lanes, scale, size = space.lanes, space.number(scoring.scale), q.shape[3]
+        per_query = (3 * size + 2 * v.shape[3]) * space.format.itemsize
+        blocking, shape = Blocking(q, k.shape[1], lanes, per_query), (KEY_BLOCK, lanes)
+        scorer, douts = Scorer(space, blocking, keys, k), Scorer(space, blocking, keys, v)
+        dqs = Accumulator(space, blocking, keys, k)
+        dks, dvs = _KeySums(space, blocking, size), _KeySums(space, blocking, v.shape[3])
+        changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
+        statistics = space.array(blocking.panel_blocks, FINAL_STATS, lanes)
+        all_p, all_ds = (space.array(KEY_BLOCK, GROUP_QUERIES) for _ in range(2))
+        cap_derivative, outs = space.array(*shape), space.array(v.shape[3], lanes)
+        spare = space.array(lanes, maximum(size, KEY_BLOCK))
+
+        def add_block(block: Array, matrix: Array) -> None:
+            copy(block[:, : matrix.shape[0]].T, spare)
+            add(spare[: matrix.shape[0], : matrix.shape[1]], matrix)
+
+        def differentiate(
+            n: Value, rows: Rows, span: slice, seen: slice, p: Array, ds: Array
+        ) -> None:
+            fetched = within(seen, span)
+            scorer.score(n, fetched, p)
+            changes.apply(p, rows, seen, cap_derivative)
+            douts.score(n, fetched, ds)
+            drop(ds, rows, seen, seed, scoring.dropout, origin)
+            _through_softmax(p, ds, statistics[n])
+            drop(p, rows, seen, seed, scoring.dropout, origin)
+            with when(dbias.given):
+                add_block(ds, rows.of(dbias.broadcast())[:, seen])
+            with when(changes.has_softcap):
+                for j in loop(0, ds.shape[0]):
+                    scaled = ds[j].load() * cap_derivative[j].load()
+                    ds[j].store(where(is_hidden(p[j].load()), 0.0, scaled))
+            dqs.add(n, fetched, ds, 1.0, marks=p)
+
+        for panel in blocking.panels():
+            for n, rows in panel:
+                scorer.load(n, rows.of(q), scale)
+                _load_row_terms(rows, out, dout, stats, outs, douts.blocks[n], statistics[n])
+                dqs.clear(n)
+            dks.load(panel, scorer.blocks)
+            dvs.load(panel, douts.blocks)
+
+            for span in key_blocks(visible, panel, KEY_BLOCK):
+                for part in (scorer, douts, dqs, dks, dvs):
+                    part.fetch(panel, span)
+                for group in spans(0, panel.count, GROUP_QUERIES // lanes):
+                    start, stop = Variable(length(span)), Variable(ir.constant(0))
+                    for n in loop(group.start, group.stop):
+                        rows, lane = panel[n], (n - group.start) * lanes
+                        p, ds = (_columns(x[: length(span)], lane, lanes) for x in (all_p, all_ds))
+                        seen = changes.narrow(rows, span)
+                        fetched = within(seen, span)
+                        for block in (p, ds):
+                            block[: fetched.start].fill(-0.0)
+                            block[fetched.stop :].fill(-0.0)
+                        with when(length(seen) > 0):
+                            differentiate(n, rows, span, seen, p[fetched], ds[fetched])
+                            start.set(minimum(start, fetched.start))
+                            stop.set(maximum(stop, fetched.stop))
+                    with when(start < stop):
+                        used = slice(Value(start.llvm), Value(stop.llvm))
+                        dks.add(group, used, all_ds, all_p)
+                        dvs.add(group, used, all_p, all_p)
+                keys.add(dks.sums, panel, span, dk)
+                keys.add(dvs.sums, panel, span, dv)
+
+            for n, rows in panel:
+                scale_block(dqs.block(n), scale)
+                add_block(dqs.block(n), rows.of(dq))
+
+
+def sink_gradient(out: Array, dout: Array, stats: Array, sinks: Array, dsinks: Array) -> None:
+    """A sink has no value, so its dS is -P * delta. Sum that over each head's rows."""
+    with workspace(stats) as space:
+        lanes = space.lanes
+        outs, douts = (space.array(out.shape[3], lanes) for _ in range(2))
+        statistics, terms = space.array(FINAL_STATS, lanes), space.array(2, lanes)
+        for h in loop(0, out.shape[1]):
+            total = Variable(ir.constant(0.0, ir.F64))
+            operands = [x[:, h : h + 1] for x in (out, dout, stats)]
+            for rows in each_block(operands[0], lanes):
+                _load_row_terms(
+                    rows, operands[0], operands[1], operands[2], outs, douts, statistics
+                )
+                load_block(rows.of(sinks[:, h : h + 1].broadcast()), terms)
+                terms[1].fill(0.0)
+                _through_softmax(terms[:1], terms[1:], statistics)
+                for lane in loop(0, rows.count):
+                    total.set(total + ir.cast("fpext", terms[1, lane].load(), ir.F64))
+            dsinks[0, h, 0, 0].store(total)
+
+
+class _KeySums:
+    """dk or dv for a block of keys: a product that runs over queries, with the head size along
+    the lanes. So it keeps a second, transposed, copy of the panel's q or dout."""
+
+    def __init__(self, space: Workspace, blocking: Blocking, size: Index) -> None:
+        self._lanes, self._size = blocking.lanes, padded(size, blocking.lanes)
+        self._rows = space.array(blocking.panel_blocks * blocking.lanes, self._size)
+        self.sums = space.array(KEY_BLOCK, self._size)
+        self._finite = Variable(ir.constant(1, ir.I1))
+
+    def load(self, panel: Panel, blocks: Array) -> None:
+        rows = self._rows[: panel.count * self._lanes]
+        with when(ir.value(blocks.shape[1]) < self._size):
+            _columns(rows, self._size - self._lanes, self._lanes).fill(0.0)
+        for n in loop(0, panel.count):
+            copy(blocks[n].T, rows[n * self._lanes :])
+        self._finite.set(all_finite(rows, self._lanes))
+
+    def fetch(self, panel: Panel, span: slice) -> None:
+        for d in loop(0, self._size, self._lanes):
+            _columns(self.sums[: length(span)], d, self._lanes).fill(0.0)
+
+    def add(self, group: slice, keys: slice, factors: Array, weights: Array) -> None:
+        rows = self._rows[group.start * self._lanes : group.stop * self._lanes]
+        for d in loop(0, self._size, self._lanes):
+            block, sums = (_columns(x, d, self._lanes) for x in (rows, self.sums[keys]))
+            for finite in either(self._finite):
+                if finite:
+                    multiply(factors[keys], block, sums, 1.0)
+                else:
+                    multiply_visible(factors[keys], block, sums, 1.0, weights[keys], per_lane=False)
+
+
+def _load_row_terms(
+    rows: Rows, out: Array, dout: Array, stats: Array, outs: Array, douts: Array, statistics: Array
+) -> None:
+    """delta is summed in the order that dP is, so a row with one key gets a dS of exactly zero."""
+    for array, block in ((out, outs), (dout, douts), (stats, statistics)):
+        load_block(rows.of(array), block)
+    delta = zeros_like(statistics)
+    for d in loop(0, outs.shape[0]):
+        delta.set(fma(outs[d].load(), douts[d].load(), delta))
+    statistics[_DELTA].store(delta)
+
+
+def _through_softmax(p: Array, ds: Array, statistics: Array) -> None:
+    """S becomes P, and dP becomes dS."""
+    largest, total, delta = (statistics[row].load() for row in (FINAL_MAX, FINAL_SUM, _DELTA))
+    empty, inverse = total.equals(0.0), ir.constant(1.0, total.type) / total
+    for j in loop(0, p.shape[0]):
+        score = p[j].load()
+        hidden, weight = score.equals(-math.inf) | empty, exp(score - largest) * inverse
+        p[j].store(where(hidden, -0.0, weight))
+        ds[j].store(where(hidden, 0.0, weight * (ds[j].load() - delta)))
+
+
+def _columns(matrix: Array, first: Index, lanes: int) -> Array:
+    """Some columns of a wider workspace matrix, as a block."""
+    return replace(matrix[:, first:], shape=(matrix.shape[0], lanes))

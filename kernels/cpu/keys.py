@@ -1,0 +1,51 @@
+"""Finding a tile's keys, whether they lie in one matrix or in the pages of a pool."""
+
+from collections.abc import Iterator
+
+from startile.kernels.cpu import ir
+from startile.kernels.cpu.arrays import Array, add, copy
+from startile.kernels.cpu.blocks import Panel
+from startile.kernels.cpu.control import NO_SUCH_PAGE, leave, loop, when, while_
+from startile.kernels.cpu.ir import Value, Variable, minimum, where
+from startile.kernels.tile import Origin, Paging
+
+
+class Keys:
+    """Reads K or V, or adds to their gradients, for a span of a panel's keys."""
+
+    def __init__(self, pool: Array, table: Array, origin: Origin, paging: Paging) -> None:
+        """Leaves the kernel if the table points outside the pool, so make this first."""
+        self._table, self._paging = table, paging
+        self._step = where(table.given, origin.step, 1)
+        for batch in loop(0, table.shape[0]):
+            for entry in loop(0, table.shape[1]):
+                page = self._page(batch, entry)
+                with when((page < 0) | (page >= pool.shape[0])):
+                    leave(NO_SUCH_PAGE)
+
+    def read(self, source: Array, panel: Panel, span: slice, destination: Array) -> None:
+        for done, matrix in self.runs(source, panel, span):
+            copy(matrix, destination[done:])
+
+    def add(self, source: Array, panel: Panel, span: slice, destination: Array) -> None:
+        for done, matrix in self.runs(destination, panel, span):
+            add(source[done : done + matrix.shape[0], : matrix.shape[1]], matrix)
+
+    def runs(self, array: Array, panel: Panel, span: slice) -> Iterator[tuple[Value, Array]]:
+        """The span as matrices, one for each page that it touches, with the keys before each."""
+        key, step, page_size = Variable(ir.value(span.start)), self._step, array.shape[2]
+        for _ in while_(lambda: key < span.stop):
+            page, row, count = Variable(panel.batch), Variable(key), Variable(span.stop - key)
+            with when(self._table.given):
+                slot = key * step + self._paging.first_slot
+                page.set(self._page(panel.batch, slot // page_size))
+                row.set(slot % page_size)
+                count.set(minimum(count, (page_size - row + step - 1) // step))
+            first = array[page, panel.kv_head, row]
+            shape, strides = (count, array.shape[3]), (array.strides[2] * step, array.strides[3])
+            yield key - span.start, Array(first.data, shape, strides, array.format)
+            key.set(key + count)
+
+    def _page(self, batch: Value, entry: Value) -> Value:
+        page: Value = self._table[batch, entry].load() - self._paging.first_page
+        return page

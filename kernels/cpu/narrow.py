@@ -1,0 +1,158 @@
+"""The two products of attention for a few queries, which would leave a wide block's lanes empty.
+
+Here the head size lies along the lanes. Such a call is bound by memory, so keys and values are read
+once, where they lie, and each product prefetches for the next. Scores still form a block, of LANES
+queries, so all that comes between the products is shared with `wide`.
+"""
+
+from collections.abc import Iterator
+
+from startile.kernels.cpu import ir
+from startile.kernels.cpu.arrays import Array, copy
+from startile.kernels.cpu.blocks import Blocking, Panel
+from startile.kernels.cpu.control import either, loop, when
+from startile.kernels.cpu.formats import FORMATS
+from startile.kernels.cpu.ir import Index, Value, Variable, fma, minimum, where
+from startile.kernels.cpu.keys import Keys
+from startile.kernels.cpu.products import is_hidden, padded
+from startile.kernels.cpu.rules import length
+from startile.kernels.cpu.workspace import CACHE_LINE_BYTES, Workspace
+
+LANES = 4
+KEY_BLOCK = 32
+
+
+class Addresses:
+    """Where each of some rows of K or V lies. Rows that are not made of whole contiguous vectors
+    are copied first, with zeros after them."""
+
+    def __init__(self, space: Workspace, keys: Keys, source: Array) -> None:
+        self._keys, self._source = keys, source
+        self.width = CACHE_LINE_BYTES // space.format.itemsize
+        self.size = padded(source.shape[3], self.width)
+        self._in_place = source.contiguous(3) & ir.value(self.size).equals(source.shape[3])
+        self._addresses = space.array(2 * KEY_BLOCK, format_=FORMATS["int64"])
+        self._copies = space.array(KEY_BLOCK, self.size, format_=source.format)
+        with when(~self._in_place):
+            for j in loop(0, KEY_BLOCK):
+                self._clear(self._copies[j])
+        for j in loop(0, 2 * KEY_BLOCK):
+            self._note(j, self._copies[0])
+
+    def find(self, panel: Panel, span: slice, beyond: Index = 0) -> None:
+        """Locate the span's rows, and `beyond` more that are only to be prefetched."""
+        reach = slice(span.start, span.stop + beyond)
+        for done, matrix in self._keys.runs(self._source, panel, reach):
+            for j in loop(0, matrix.shape[0]):
+                self._note(done + j, matrix[j])
+        with when(~self._in_place):
+            self._keys.read(self._source, panel, span, self._copies)
+            for j in loop(0, length(span)):
+                self._note(j, self._copies[j])
+
+    def at(self, j: Index, column: Index) -> Array:
+        row = Value(ir.builder().inttoptr(self._addresses[j].load().llvm, ir.POINTER))
+        format_ = self._source.format
+        return Array(ir.advance(row, column * format_.itemsize), (), (), format_)
+
+    def _note(self, j: Value, row: Array) -> None:
+        self._addresses[j].store(ir.cast("ptrtoint", row.data, ir.I64))
+
+    def _clear(self, row: Array) -> None:
+        for d in loop(0, self.size, self.width):
+            row[d].store(ir.constant(0.0, row[d].load(self.width).type))
+
+
+class Products:
+    def __init__(
+        self, space: Workspace, blocking: Blocking, keys: Keys, k: Array, v: Array, last: Value
+    ) -> None:
+        """`last` is how many keys the tile has."""
+        self._k, self._v = Addresses(space, keys, k), Addresses(space, keys, v)
+        self._queries = space.array(blocking.panel_blocks, LANES, self._k.size)
+        self._sums = space.array(blocking.panel_blocks, LANES, self._v.size)
+        self._block = space.array(v.shape[3], LANES)
+        self._last, self._width = last, self._k.width
+        self._zero = ir.constant(0.0, ir.vector(space.format.stored, self._width))
+
+    def start(self, n: Value, queries: Array, scale: Value) -> None:
+        for matrix in (self._queries[n], self._sums[n]):
+            for vector in self._vectors(matrix):
+                vector.store(self._zero)
+        copy(queries, self._queries[n])
+        for vector in self._vectors(self._queries[n]):
+            vector.store(vector.load(self._width) * scale)
+
+    def fetch(self, panel: Panel, span: slice) -> None:
+        self._k.find(panel, span, beyond=minimum(KEY_BLOCK, self._last - span.stop))
+        self._v.find(panel, span)
+
+    def score(self, n: Value, count: Value, keys: slice, scores: Array) -> None:
+        width, queries = self._width, self._queries[n]
+        for height in _heights(count):
+            for j in loop(keys.start, keys.stop):
+                sums = [Variable(self._zero) for _ in range(height)]
+                key, value = self._k.at(j, 0), self._v.at(j, 0)
+                for d in loop(0, self._k.size, width):
+                    ir.prefetch(_along(value, d).data)
+                    part = _along(key, d).load(width)
+                    for r, total in enumerate(sums):
+                        total.set(fma(queries[r, d].load(width), part, total))
+                scores[j - keys.start].store(_totals([*sums] * (LANES // height)))
+
+    def add(self, n: Value, count: Value, keys: slice, weights: Array, rescale: Array) -> None:
+        hidden = Variable(ir.constant(0, ir.vector(ir.I1, LANES)))
+        for j in loop(0, weights.shape[0]):
+            hidden.set(hidden | is_hidden(weights[j].load()))
+        for selecting in either(ir.any_lane(hidden)):
+            for height in (LANES,) if selecting else _heights(count):
+                self._add(self._sums[n], height, keys, weights, rescale, selecting)
+
+    def block(self, n: Value) -> Array:
+        copy(self._sums[n, :, : self._block.shape[0]].T, self._block)
+        return self._block
+
+    def _add(
+        self, out: Array, height: int, keys: slice, weights: Array, rescale: Array, selecting: bool
+    ) -> None:
+        width = self._width
+        for d in loop(0, self._v.size, width):
+            sums = [Variable(self._zero) for _ in range(height)]
+            for j in loop(keys.start, keys.stop):
+                ir.prefetch(self._k.at(j + KEY_BLOCK, d).data)
+                part = self._v.at(j, d).load(width)
+                for r, total in enumerate(sums):
+                    weight = weights[j - keys.start, r].load()
+                    more = fma(weight, part, total)
+                    total.set(where(is_hidden(weight), total, more) if selecting else more)
+            for r, total in enumerate(sums):
+                out[r, d].store(fma(out[r, d].load(width), rescale[r].load(), total))
+
+    def _vectors(self, matrix: Array) -> Iterator[Array]:
+        for r in loop(0, LANES):
+            for d in loop(0, matrix.shape[1], self._width):
+                yield matrix[r, d]
+
+
+def _along(element: Array, count: Value) -> Array:
+    return Array(ir.advance(element.data, count * element.format.itemsize), (), (), element.format)
+
+
+def _heights(count: Value) -> Iterator[int]:
+    """Generate the body for a lone query, and for a whole block."""
+    for alone in either(count.equals(1)):
+        yield 1 if alone else LANES
+
+
+def _totals(vectors: list[Value]) -> Value:
+    """The sum of each vector's lanes, as one vector."""
+
+    def halve(x: Value, y: Value, picks: list[int], distance: int) -> Value:
+        return ir.shuffle(x, y, picks) + ir.shuffle(x, y, [pick + distance for pick in picks])
+
+    while (half := vectors[0].type.count // 2) >= LANES:
+        vectors = [halve(x, x, list(range(half)), half) for x in vectors]
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [halve(x, y, list(range(0, 2 * LANES, 2)), 1) for x, y in pairs]
+    return vectors[0]
