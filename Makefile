@@ -20,6 +20,8 @@ lint: .venv/dev-$(STAMP)
 
 bench: .venv/dev-$(STAMP)
 	$(BIN)/python benchmarks/attention.py
+	$(BIN)/python benchmarks/variants.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/startup.py
