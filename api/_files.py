@@ -1,4 +1,4 @@
-"""Reading q, k and v from a file, and writing the result to one.
+"""Reading and writing files of named arrays.
 
 Three formats: .npz, .safetensors, and a folder with a .npy file for each array. Nothing is ever
 unpickled. Folders and safetensors are memory-mapped.
@@ -9,11 +9,12 @@ import lzma
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import safetensors
@@ -23,8 +24,15 @@ from startile._arrays import bfloat16
 from startile.runtime import FileError
 from startile.runtime.atomic import replacing
 
-_NAMES = {"q": "query", "k": "key", "v": "value"}
-_SAFETENSORS_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
+_Readers = dict[str, Callable[[], np.ndarray]]
+_Blanks = Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
+"""The shape and dtype of each array that is to be written, by name."""
+
+_SAFETENSORS_DTYPES = {
+    "BOOL": "?", "F64": "<f8", "F32": "<f4", "F16": "<f2",
+    "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1",
+    "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1",
+}  # fmt: skip
 _FORMATS = "a .npz file, a .safetensors file, or a folder of .npy files"
 _DAMAGE = (
     ValueError, EOFError, SyntaxError, TokenError, OverflowError, RuntimeError,
@@ -32,77 +40,112 @@ _DAMAGE = (
 )  # fmt: skip
 
 
-def read_qkv(path: Path) -> list[np.ndarray]:
-    """The format is told from the contents, so a file's name does not matter."""
+class Bundle:
+    """The arrays of one file or folder. Only those asked for are read, or even checked."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with _reading(path):
+            self._readers = _index(path)
+        self._read: set[str] = set()
+
+    @property
+    def unread(self) -> list[str]:
+        return [_name(entry) for entry in self._readers if entry not in self._read]
+
+    def read(self, *names: str) -> np.ndarray:
+        """The one array with any of these names, in any letter case and under any prefix/."""
+        endings = tuple(f"/{name.lower()}" for name in names)
+        matches = [entry for entry in self._readers if f"/{_name(entry).lower()}".endswith(endings)]
+        if len(matches) > 1:
+            raise FileError(f"{self.path} has more than one {names[-1]} array, {matches}: keep one")
+        if not matches:
+            held = [_name(entry) for entry in self._readers]
+            found = f"{held[:8]}{' and more' * (len(held) > 8)}" if held else "no array"
+            raise FileError(f"{self.path} has no array named {' or '.join(names)}: it has {found}")
+        self._read.add(matches[0])
+        with _reading(self.path):
+            return self._readers[matches[0]]()
+
+
+def is_npy(name: str) -> bool:
+    return name.lower().endswith(".npy")
+
+
+def read_npy(path: Path) -> np.ndarray:
     with _reading(path):
-        if path.is_dir():
-            files = {f.name: f for f in sorted(path.iterdir()) if f.suffix.lower() == ".npy"}
-            return _pick(path, files, lambda name: _read_npy(files[name]))
-        if path.exists() and not path.is_file():
-            raise FileError(f"{path} is a pipe or a device: give {_FORMATS}")
-        with path.open("rb") as file:
-            start = file.read(9)
-        if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            return _read_npz(path)
-        if start[8:] == b"{":
-            return _read_safetensors(path)
-    if start.startswith(b"\x93NUMPY"):
-        raise FileError(f"{path} holds one array: give the folder with q.npy, k.npy and v.npy")
-    _refuse_pickle(path, start)
-    raise FileError(f"{path} is {'not' if start else 'empty, and not'} {_FORMATS}")
+        _refuse_pickle(path, _start_of(path))
+        return _typed(np.lib.format.open_memmap(path, mode="r"))
 
 
 @contextmanager
-def writing_out(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator[np.ndarray]:
-    """An array to fill, which appears at `path`, whole, if the block ends well.
+def writing(path: Path, blanks: _Blanks) -> Iterator[dict[str, np.ndarray]]:
+    """Arrays to fill, which appear at `path` if the block ends well. Each file appears whole.
 
     A .npy file is memory-mapped. The other formats are written from memory.
     """
-    target = out_file(path)
-    with ExitStack() as undo:
-        if target != path and not os.path.isdir(path):
-            try:
-                path.mkdir()
-            except OSError as error:
-                raise FileError(f"cannot make the folder {path}: {error.strerror}") from error
-            undo.callback(path.rmdir)
-        with replacing(target) as draft:
-            yield from _WRITERS[target.suffix.lower()](draft, shape, dtype)
-        undo.pop_all()
+    files = destinations(path, list(blanks))
+    arrays: dict[str, np.ndarray] = {}
+    with ExitStack() as placing, ExitStack() as filling:  # All are filled before any is placed.
+        if path not in files and not os.path.isdir(path):
+            placing.enter_context(_new_folder(path))
+        for file, names in files.items():
+            draft = placing.enter_context(replacing(file))
+            write = _WRITERS[file.suffix.lower()]
+            arrays |= filling.enter_context(write(draft, {name: blanks[name] for name in names}))
+        yield arrays
 
 
-def out_file(path: Path) -> Path:
-    """The file that writing to `path` creates or replaces."""
-    if path.suffix.lower() in _WRITERS and not os.path.isdir(path):
-        return path
+def destinations(path: Path, names: list[str]) -> dict[Path, list[str]]:
+    """The files that writing these arrays to `path` creates or replaces, and what each gets."""
     if os.path.isdir(path) or not (path.suffix or path.name == "-"):
-        return path / "out.npy"
-    raise FileError(f"cannot tell a format from the name {path}: the output is {_FORMATS}")
+        return {path / f"{name}.npy": [name] for name in names}
+    if path.suffix.lower() not in _WRITERS:
+        raise FileError(f"cannot tell a format from the name {path}: the output is {_FORMATS}")
+    if is_npy(path.name) and len(names) > 1:
+        raise FileError(f"{path} can hold one array, not {' and '.join(names)}: give {_FORMATS}")
+    return {path: names}
 
 
-def _write_npy(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator[np.ndarray]:
-    out = np.lib.format.open_memmap(path, "w+", dtype, shape)
+@contextmanager
+def _new_folder(path: Path) -> Iterator[None]:
+    """A folder that stays only if the block puts something in it."""
+    try:
+        path.mkdir()
+    except OSError as error:
+        raise FileError(f"cannot make the folder {path}: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            path.rmdir()
+
+
+@contextmanager
+def _write_npy(path: Path, blanks: _Blanks) -> Iterator[dict[str, np.ndarray]]:
+    ((name, (shape, dtype)),) = blanks.items()
+    array = np.lib.format.open_memmap(path, "w+", dtype, shape)
     if hasattr(os, "posix_fallocate"):  # A full disk is then an error here, not a crash later.
         with path.open("rb+") as file:
             os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
-    yield out
-    out.flush()
+    yield {name: array}
+    array.flush()
 
 
-def _write_npz(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator[np.ndarray]:
-    yield (out := np.empty(shape, dtype))
+@contextmanager
+def _write_npz(path: Path, blanks: _Blanks) -> Iterator[dict[str, np.ndarray]]:
+    yield (arrays := {name: np.empty(*blank) for name, blank in blanks.items()})
     with path.open("wb") as file:  # Given a name, NumPy would add ".npz" to ".NPZ".
-        np.savez(file, out=out)
+        np.savez(file, **cast(dict[str, Any], arrays))
 
 
-def _write_safetensors(
-    path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]
-) -> Iterator[np.ndarray]:
-    yield (out := np.empty(shape, dtype))
+@contextmanager
+def _write_safetensors(path: Path, blanks: _Blanks) -> Iterator[dict[str, np.ndarray]]:
+    yield (arrays := {name: np.empty(*blank) for name, blank in blanks.items()})
     path.touch()
     usual_mode = path.stat().st_mode  # The library makes its files private.
     try:
-        safetensors.numpy.save_file({"out": out}, path)
+        safetensors.numpy.save_file(arrays, path)
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(usual_mode)
@@ -111,27 +154,34 @@ def _write_safetensors(
 _WRITERS = {".npy": _write_npy, ".npz": _write_npz, ".safetensors": _write_safetensors}
 
 
-def _read_npy(path: Path) -> np.ndarray:
-    with _reading(path):
-        with path.open("rb") as file:
-            _refuse_pickle(path, file.read(1))
-        return _typed(np.lib.format.open_memmap(path, mode="r"))
+def _index(path: Path) -> _Readers:
+    """The format is told from the contents, so a file's name does not matter."""
+    if path.is_dir():
+        return {f.name: partial(read_npy, f) for f in sorted(path.iterdir()) if is_npy(f.name)}
+    start = _start_of(path)
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return _index_npz(path)
+    if start[8:] == b"{":
+        return _index_safetensors(path)
+    if start.startswith(b"\x93NUMPY"):
+        raise FileError(f"{path} holds one array: give the folder with q.npy, k.npy and v.npy")
+    _refuse_pickle(path, start)
+    raise FileError(f"{path} is {'not' if start else 'empty, and not'} {_FORMATS}")
 
 
-def _read_npz(path: Path) -> list[np.ndarray]:
+def _index_npz(path: Path) -> _Readers:
     def member(name: str) -> np.ndarray:
-        with archive.open(name) as file:
+        with zipfile.ZipFile(path) as archive, archive.open(name) as file:
             return _typed(np.lib.format.read_array(file, allow_pickle=False))
 
     with zipfile.ZipFile(path) as archive:
-        if any(name.endswith("/data.pkl") for name in archive.namelist()):
-            raise FileError(
-                f"{path} is a PyTorch pickle, which could run code: save it as {_FORMATS}"
-            )
-        return _pick(path, [n for n in archive.namelist() if n.lower().endswith(".npy")], member)
+        names = archive.namelist()
+    if any(name.endswith("/data.pkl") for name in names):
+        raise FileError(f"{path} is a PyTorch pickle, which could run code: save it as {_FORMATS}")
+    return {name: partial(member, name) for name in names if is_npy(name)}
 
 
-def _read_safetensors(path: Path) -> list[np.ndarray]:
+def _index_safetensors(path: Path) -> _Readers:
     with safetensors.safe_open(path, "numpy") as checked:  # This validates the whole layout.
         names = checked.keys()
     # The library would copy each tensor, and cannot give NumPy bfloat16. So map them ourselves.
@@ -146,21 +196,19 @@ def _read_safetensors(path: Path) -> list[np.ndarray]:
         dtype = bfloat16() if kind == "BF16" else _SAFETENSORS_DTYPES[kind]
         return raw[data_start + start : data_start + end].view(dtype).reshape(header[name]["shape"])
 
-    return _pick(path, names, tensor)
+    return {name: partial(tensor, name) for name in names}
 
 
-def _pick(path: Path, names: Iterable[str], read: Callable[[str], np.ndarray]) -> list[np.ndarray]:
-    stems = {name: name.rpartition("/")[2].lower().removesuffix(".npy") for name in names}
-    chosen = []
-    for short, long in _NAMES.items():
-        matches = [name for name, stem in stems.items() if stem in (short, long)]
-        if len(matches) > 1:
-            raise FileError(f"{path} has more than one {long} array, {matches}: keep one")
-        if not matches:
-            found = f"{list(stems)[:8]}{' and more' * (len(stems) > 8)}" if stems else "no array"
-            raise FileError(f"{path} has no array named {short} or {long}: it has {found}")
-        chosen += matches
-    return [read(name) for name in chosen]
+def _name(entry: str) -> str:
+    return entry[: -len(".npy")] if is_npy(entry) else entry
+
+
+def _start_of(path: Path) -> bytes:
+    """Enough of a file to tell its format."""
+    if path.exists() and not path.is_file():
+        raise FileError(f"{path} is a folder, a pipe or a device: give a regular file")
+    with path.open("rb") as file:
+        return file.read(9)
 
 
 def _refuse_pickle(path: Path, start: bytes) -> None:

@@ -4,33 +4,61 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from startile import ArgumentError, Runtime, Trace
-from startile._attention import Call
-from startile._files import out_file, read_qkv, writing_out
+from startile import ArgumentError, Runtime, StartileWarning, Trace
+from startile._call import Call
+from startile._files import destinations, writing
+from startile.cli import values
+from startile.cli.inputs import Inputs
 from startile.cli.output import JsonFlag, duration, print_json, printable
+from startile.kernels.tile import state_dtype
 from startile.runtime.atomic import check_writable
 
 _QUIET_SECONDS = 1.0
 """A run shorter than this shows no progress bar."""
 
 
+def _text(metavar: str, meaning: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=meaning)
+
+
 def run(
     source: Annotated[Path, typer.Argument(metavar="INPUT", help="Holds the arrays q, k and v.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="Gets the array out.")],
-    causal: Annotated[bool, typer.Option("--causal", help="Hide later keys.")] = False,
+    lse: Annotated[bool, typer.Option("--lse", help="Also write the array lse.")] = False,
+    layout: Annotated[str, typer.Option(help="bhld, blhd, or thd for packed sequences.")] = "bhld",
     scale: Annotated[float | None, typer.Option(help="Default: 1/sqrt(head size).")] = None,
+    causal: Annotated[bool, typer.Option("--causal", help="Hide later keys.")] = False,
     q_offset: Annotated[
-        str | None, typer.Option(help="top_left, bottom_right, N, or N,N,... for each sequence.")
+        str | None, _text("LIST", "The first query's position. Or top_left, or bottom_right.")
     ] = None,
-    layout: Annotated[str, typer.Option(help="bhld or blhd.")] = "bhld",
-    tile: Annotated[str | None, typer.Option(metavar="QUERIES,KEYS", help="Tile size.")] = None,
+    window: Annotated[
+        str | None, _text("LEFT,RIGHT", "Keys seen on each side of a query. none is no limit.")
+    ] = None,
+    dilation: Annotated[
+        str | None, _text("W:R,...", "LongNet patterns: every Rth token of each segment of W.")
+    ] = None,
+    mask: Annotated[str | None, _text("ARRAY", "Boolean. True keeps a key.")] = None,
+    bias: Annotated[str | None, _text("ARRAY", "Added to the scores.")] = None,
+    kv_lens: Annotated[str | None, _text("LIST", "Valid keys in each sequence.")] = None,
+    cu_seqlens: Annotated[
+        str | None, _text("LIST", "Cumulative lengths, for thd.", "--cu-seqlens", "--cu-seqlens-q")
+    ] = None,
+    cu_seqlens_k: Annotated[str | None, _text("LIST", "Those of the keys, if they differ.")] = None,
+    page_table: Annotated[str | None, _text("ARRAY", "Each sequence's pages of k and v.")] = None,
+    softcap: Annotated[float | None, typer.Option(help="Scores become C tanh(score / C).")] = None,
+    alibi: Annotated[str | None, _text("LIST", "Each head's ALiBi slope.")] = None,
+    sinks: Annotated[str | None, _text("LIST", "Each head's sink logit.")] = None,
+    dropout: Annotated[float | None, typer.Option(help="The chance to drop a weight.")] = None,
+    seed: Annotated[int | None, typer.Option(help="For dropout. Default: a fresh one.")] = None,
+    tile: Annotated[str | None, _text("QUERIES,KEYS", "Tile size.")] = None,
     fuse: Annotated[bool, typer.Option(help="One flash task a tile, or three stages.")] = True,
     cpu: Annotated[int | None, typer.Option(help="CPU workers. Default: every core.")] = None,
     policy: Annotated[str, typer.Option(help="dmdas, dmda or eager.")] = "dmdas",
@@ -40,65 +68,93 @@ def run(
     """Run attention on arrays from a file.
 
     INPUT and OUTPUT are each a .npz file, a .safetensors file, or a folder of .npy files.
+
+    An ARRAY is the name of an array in INPUT, or a .npy file. A LIST is either of those, or
+    numbers such as 5,7.
     """
-    q, k, v = read_qkv(source)
-    _check_destinations(source, output, trace)
-    if q_offset is not None and not causal:
-        raise ArgumentError(
-            "--q-offset has no effect without --causal: add that, or leave this out"
-        )
+    inputs = Inputs(source)
+    q, k, v = inputs.qkv()
     options = {
-        "causal": causal,
-        "scale": scale,
-        "q_offset": _q_offset(q_offset),
         "layout": layout,
-        "tile": None if tile is None else _integers("--tile", tile),
+        "scale": scale,
+        "causal": causal,
+        "q_offset": inputs.q_offset(q_offset),
+        "window": None if window is None else values.window(window),
+        "dilation": None if dilation is None else values.dilation(dilation),
+        "mask": inputs.array("--mask", mask),
+        "bias": inputs.array("--bias", bias),
+        "kv_lens": inputs.numbers("--kv-lens", kv_lens, int),
+        "cu_seqlens": inputs.cu_seqlens(cu_seqlens, cu_seqlens_k, paged=page_table is not None),
+        "page_table": inputs.array("--page-table", page_table),
+        "softcap": softcap,
+        "alibi": inputs.numbers("--alibi", alibi, float),
+        "sinks": inputs.numbers("--sinks", sinks, float),
+        "dropout": dropout or 0.0,
+        "seed": seed,
+        "tile": None if tile is None else values.numbers("--tile", tile, int),
         "fuse": fuse,
     }
+    if seed is not None and dropout is None:
+        raise _no_effect("--seed", "--dropout")
+    files = destinations(output, ["out", "lse"] if lse else ["out"])
+    _check_destinations(inputs.files, output, files, trace)
+
     with Runtime(cpu=cpu, policy=policy) as runtime:
-        call = Call(q, k, v, runtime, **options)
-        tasks = call.plan.count_tasks()
-        with writing_out(output, call.shape, call.dtype) as out, _progress(runtime.trace, tasks):
-            start = time.perf_counter()
-            call.run(out)
-            seconds = time.perf_counter() - start
+        call = Call(q, k, v, runtime=runtime, **options)
+        if q_offset is not None and not call.needs_positions:
+            raise _no_effect("--q-offset", "--causal, --window, --dilation or --alibi")
+        blanks = {"out": (call.shape, call.dtype)}
+        if lse:
+            blanks["lse"] = (call.shape[:-1], state_dtype(call.dtype))
+        tasks = call.count_tasks()
+        with writing(output, blanks) as arrays:
+            for remark in inputs.overlooked():  # Only now, so that a mistake stays one line.
+                warnings.warn(remark, StartileWarning, stacklevel=1)
+            with _progress(runtime.trace, tasks):
+                start = time.perf_counter()
+                _, stats = call.forward(arrays["out"])
+                seconds = time.perf_counter() - start
+            if lse:
+                arrays["lse"][...] = stats[..., 0]
     if trace is not None:
         runtime.trace.save(trace)
-
-    written = out_file(output)
-    if as_json:
-        array = {"output": str(written), "shape": out.shape, "dtype": str(out.dtype)}
-        print_json(array | {"tasks": tasks, "measured_seconds": seconds})
-    else:
-        took = f"{tasks} task(s) in {duration(seconds)}, measured with any compiling"
-        print(f"Wrote out, {out.dtype} {out.shape}, to {printable(str(written))}: {took}.")
+    _report(call, files, tasks, seconds, as_json)
 
 
-def _check_destinations(source: Path, output: Path, trace: Path | None) -> None:
-    arrays = [f for f in source.glob("*") if f.suffix.lower() == ".npy" and f.name != "out.npy"]
-    taken = {*map(os.path.realpath, (source, *arrays))}
-    for option, path in (("--output", out_file(output)), ("--trace", trace)):
-        if path is not None and os.path.realpath(path) in taken:
+def _no_effect(option: str, partner: str) -> ArgumentError:
+    return ArgumentError(f"{option} has no effect without {partner}: add that, or leave this out")
+
+
+def _check_destinations(
+    inputs: Iterable[Path], output: Path, files: Iterable[Path], trace: Path | None
+) -> None:
+    def refuse(option: str, path: Path, others: Iterable[Path]) -> None:
+        if os.path.realpath(path) in map(os.path.realpath, others):
             raise ArgumentError(f"{option} {path} would overwrite a file that this run uses")
-        taken |= {os.path.realpath(output), os.path.realpath(out_file(output))}
-    if trace is not None and trace.parent != output:  # That folder may be yet to come.
-        check_writable(trace)
+
+    taken = list(inputs)
+    for file in files:
+        refuse("--output", file, taken)
+        taken.append(file)
+    if trace is not None:
+        refuse("--trace", trace, [*taken, output])
+        if trace.parent != output:  # That folder may be yet to come.
+            check_writable(trace)
 
 
-def _q_offset(text: str | None) -> str | int | list[int] | None:
-    if text is None or text[:1].isalpha():
-        return text
-    offsets = _integers("--q-offset", text)
-    return offsets[0] if len(offsets) == 1 else offsets
-
-
-def _integers(option: str, text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise ArgumentError(
-            f"{option} takes integers with commas between them, not {text!r}"
-        ) from None
+def _report(
+    call: Call, files: dict[Path, list[str]], tasks: int, seconds: float, as_json: bool
+) -> None:
+    where = {name: str(file) for file, names in files.items() for name in names}
+    if as_json:
+        out = {"output": where["out"], "shape": call.shape, "dtype": str(call.dtype)}
+        print_json(out | {"lse": where.get("lse"), "tasks": tasks, "measured_seconds": seconds})
+        return
+    wrote = f"out, {call.dtype} {call.shape}, to {where['out']}"
+    if "lse" in where:
+        wrote += f", and lse to {where['lse']}"
+    took = f"{tasks} task(s) in {duration(seconds)}, measured with any compiling"
+    print(f"Wrote {printable(wrote)}: {took}.")
 
 
 @contextmanager

@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import pty
+import shlex
 import signal
 import subprocess
 
@@ -16,7 +17,7 @@ import torch
 import startile
 from harness import command
 from oracle import DTYPES, assert_accurate, random_qkv
-from startile._attention import Call
+from startile._call import Call
 from startile.cli import main
 
 
@@ -36,14 +37,13 @@ def save(path, **arrays):
             np.save(f"{path}/{name}.npy", array)
 
 
-def load_out(path, dtype):
+def load_out(path, dtype, name="out"):
     if path.endswith(".safetensors"):
-        tensor = safetensors.torch.load_file(path)["out"]
+        tensor = safetensors.torch.load_file(path)[name]
         assert str(tensor.dtype) == f"torch.{dtype}"
         return tensor.double().numpy().astype(dtype)
-    return (np.load(path)["out"] if path.endswith(".npz") else np.load(f"{path}/out.npy")).view(
-        dtype
-    )
+    array = np.load(path)[name] if path.endswith(".npz") else np.load(f"{path}/{name}.npy")
+    return array.view(dtype)
 
 
 def save_qkv(path="in.npz", **shape):
@@ -67,11 +67,12 @@ def test_every_format_to_every_format(source, output, dtype):
 
 @pytest.mark.parametrize("source", ["in.npz", "in.safetensors", "in"])
 @pytest.mark.parametrize("names", ["Q K V", "query key value", "QUERY Key v"])
-def test_other_names_and_bystanders(source, names):
+def test_other_names_and_bystanders(source, names, capsys):
     arrays = random_qkv()
     save(source, **dict(zip(names.split(), arrays, strict=True)), tokens=np.arange(3))
     assert main(["run", source, "-o", "out.npz"]) == 0
     assert_accurate(load_out("out.npz", "f4"), None, *arrays)
+    assert capsys.readouterr().err == ""
 
 
 def test_files_saved_in_other_ways():
@@ -99,6 +100,129 @@ def test_options_reach_the_call(capsys):
     trace = startile.Trace.load("t.json")
     assert (trace.policy, trace.devices[0].workers, trace.tasks[0].codelet) == ("eager", 3, "qk")
     assert json.loads(capsys.readouterr().out)["tasks"] == len(trace.tasks)
+
+
+def assert_same_as_the_function(source, flags, q, k, v, **options):
+    assert main(["run", source, "-o", "out.npz", "--lse", *shlex.split(flags)]) == 0
+    expected = startile.attention(q, k, v, return_lse=True, **options)
+    for name, array in zip(("out", "lse"), expected, strict=True):
+        np.testing.assert_array_equal(np.load("out.npz")[name], array, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--window 3,1", {"window": (3, 1)}),
+        ("--window '(None, 2)' --q-offset -1", {"window": (None, 2), "q_offset": -1}),
+        ("--window 2,none --q-offset bottom_right", {"window": (2, None)}),
+        ("--dilation '4:1, 8:2'", {"dilation": [(4, 1), (8, 2)]}),
+        ("--softcap 0.5", {"softcap": 0.5}),
+        ("--dropout 0.5 --seed 7", {"dropout": 0.5, "seed": 7}),
+        ("--dropout 0 --seed 7", {}),
+        ("--kv-lens 5,7", {"kv_lens": [5, 7]}),
+        ("--kv-lens '[5, 0]'", {"kv_lens": [5, 0]}),
+        ("--alibi .5,2.5e-1 --q-offset 1,2", {"alibi": [0.5, 0.25], "q_offset": [1, 2]}),
+        ("--sinks -1,2", {"sinks": [-1.0, 2.0]}),
+    ],
+)
+def test_options_spelled_out(flags, options):
+    assert_same_as_the_function("in.npz", flags, *save_qkv(batch=2, queries=9), **options)
+
+
+def test_dropout_without_a_seed_differs_from_run_to_run():
+    save_qkv()
+    for output in ("a.npy", "b.npy"):
+        assert main(["run", "in.npz", "-o", output, "--dropout", "0.5"]) == 0
+    assert not np.array_equal(np.load("a.npy"), np.load("b.npy"))
+
+
+@pytest.mark.parametrize("spelling", ["{}", "files/{}.npy"])
+@pytest.mark.parametrize("source", ["in.npz", "in.safetensors", "in"])
+def test_arrays_by_name_and_by_file(source, spelling, capsys):
+    q, k, v = random_qkv(batch=2, queries=9)
+    rng = np.random.default_rng(0)
+    arrays = {
+        "mask": rng.random((2, 1, 9, 9)) < 0.7,
+        "bias": rng.standard_normal((2, 9, 9)).astype(ml_dtypes.bfloat16),
+        "kv_lens": np.array([5, 7], np.int32),
+        "q_offset": np.array([-1, 2]),
+        "alibi": np.array([0.5, 0.25]),
+        "sinks": np.array([1, -1], np.float16),
+    }
+    save("files", **arrays)
+    save(source, q=q, k=k, v=v, **(arrays if spelling == "{}" else {}))
+    flags = " ".join(f"--{name.replace('_', '-')} {spelling.format(name)}" for name in arrays)
+    assert_same_as_the_function(source, flags, q, k, v, **arrays)
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])
+@pytest.mark.parametrize("source", ["in.npz", "in.safetensors", "in"])
+def test_a_paged_cache_with_any_integer_type(source, dtype):
+    q, k, v = random_qkv(batch=5, queries=1, keys=4)
+    table, lengths = np.array([[4, 0], [1, 3]], dtype), np.array([7, 5], dtype)
+    save(source, q=q[:2], k=k, v=v, Table=table, lengths=lengths)
+    flags = "--page-table table --kv-lens lengths"
+    assert_same_as_the_function(source, flags, q[:2], k, v, page_table=table, kv_lens=lengths)
+
+
+def test_packed_sequences():
+    q, k, v = (x[0].swapaxes(0, 1) for x in random_qkv(queries=9))
+    save("in.npz", q=q, k=k, v=v, starts=[0, 2, 9])
+    for flags, bounds in [
+        ("--cu-seqlens 0,4,9", ([0, 4, 9], [0, 4, 9])),
+        ("--cu-seqlens-q 0,4,9 --cu-seqlens-k starts", ([0, 4, 9], [0, 2, 9])),
+    ]:
+        assert_same_as_the_function(
+            "in.npz", f"--layout thd {flags}", q, k, v, layout="thd", cu_seqlens=bounds
+        )
+
+
+def test_packed_queries_over_a_paged_cache():
+    q, k, v = random_qkv(batch=3, queries=1, keys=4)
+    q, table = q[:, :, 0], np.array([[2, 0], [1, 1]])
+    save("in.npz", q=q, k=k, v=v, table=table)
+    flags = "--layout thd --cu-seqlens 0,2,3 --page-table table --kv-lens 6,3"
+    options = {"cu_seqlens": ([0, 2, 3], None), "page_table": table, "kv_lens": [6, 3]}
+    assert_same_as_the_function("in.npz", flags, q, k, v, layout="thd", **options)
+
+
+@pytest.mark.parametrize(("dtype", "lse_dtype"), [("float16", "float32"), ("float64", "float64")])
+@pytest.mark.parametrize("output", ["out.npz", "out.safetensors", "out", "in"])
+def test_the_lse_goes_beside_the_output(output, dtype, lse_dtype, capsys):
+    arrays = save_qkv("in", dtype=dtype)
+    for _ in range(2):  # A run may replace the results of the one before.
+        assert main(["run", "in", "-o", output, "--lse", "--json"]) == 0
+        assert os.path.isfile(json.loads(capsys.readouterr().out)["lse"])
+    assert_accurate(load_out(output, dtype), load_out(output, lse_dtype, "lse"), *arrays)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("mask", "--mask mask"),
+        ("Attn_Mask", "--mask Attn_Mask"),
+        ("cu_seqlens_q", "--cu-seqlens cu_seqlens_q"),
+        ("cu_seqlens_k", "--cu-seqlens-k cu_seqlens_k"),
+        ("block_table", "--page-table block_table"),
+        ("is_causal", "--causal"),
+    ],
+)
+@pytest.mark.parametrize("source", ["in.npz", "in.safetensors", "in"])
+def test_an_unused_array_named_like_an_option_is_pointed_out(source, name, advice, capsys):
+    q, k, v = random_qkv()
+    save(source, q=q, k=k, v=v, unbiased=np.zeros(1), **{name: np.zeros(1)})
+    assert_same_as_the_function(source, "", q, k, v)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"startile: warning: the array {name} in {source} is ignored")
+    assert advice in line
+
+
+def test_an_array_of_the_input_folder_given_by_its_path_counts_as_used(capsys):
+    q, k, v = random_qkv()
+    save("in", q=q, k=k, v=v, mask=np.tri(33, dtype=bool))
+    assert main(["run", "in", "-o", "out.npz", "--mask", "in/mask.npy"]) == 0
+    assert capsys.readouterr().err == ""
 
 
 @pytest.fixture
@@ -135,12 +259,65 @@ def refused(capsys):
         ("run in.npz -o res --trace res", "would overwrite"),
         ("run in.npz -o out.npz --q-offset 3", "--causal"),
         (f"run in.npz -o {'x' * 300}.npz", "too long"),
+        ("run in.npz -o out.npy --lse", "one array"),
+        ("run in.npz -o out --lse --trace out/lse.npy", "would overwrite"),
         ("walk", "walk"),
     ],
 )
 def test_bad_command_lines(refused, arguments, message):
     save_qkv()
     refused(arguments, message)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--window 256", "LEFT,RIGHT"),
+        ("--window 1.5,0", "LEFT,RIGHT"),
+        ("--window -1,0", "window"),
+        ("--dilation 8,2", "SEGMENT:RATE"),
+        ("--dilation 8:0", "dilation"),
+        ("--softcap nan", "softcap"),
+        ("--dropout 1", "dropout"),
+        ("--seed 3", "--dropout"),
+        ("--causal --q-offset top-left", "top_left"),
+        ("--mask absent", "--mask: in.npz has no array named absent"),
+        ("--mask absent.npy", "--mask: cannot read absent.npy"),
+        ("--mask=", "no array named"),
+        ("--mask q", "mask"),
+        ("--bias q", "bias"),
+        ("--kv-lens 5;7", "commas"),
+        ("--kv-lens 2.5", "integers"),
+        ("--kv-lens 34", "kv_lens"),
+        (f"--kv-lens {10**30}", "kv_lens"),
+        ("--kv-lens q", "kv_lens"),
+        ("--alibi 1,2,3", "alibi"),
+        ("--sinks 1,2,3", "sinks"),
+        ("--cu-seqlens 0,33", "thd"),
+        ("--cu-seqlens-k 0,33", "needs --cu-seqlens"),
+        ("--page-table mask", "page_table"),
+    ],
+)
+def test_bad_options(refused, flags, message):
+    q, k, v = random_qkv()
+    save("in.npz", q=q, k=k, v=v, mask=np.ones(33, bool))  # Its warning must not add a line.
+    refused(f"run in.npz -o out {flags}", message)
+
+
+def test_no_output_replaces_an_array_that_the_run_reads(refused):
+    q, k, v = random_qkv()
+    save("in", q=q, k=k, v=v, lse=np.zeros(33, "f4"))
+    save("other", out=np.zeros(33, "f4"))
+    os.symlink("other/out.npy", "link.npy")
+    for flags in (
+        "-o in/k.npy",
+        "-o in --lse --bias lse",
+        "-o other --bias other/out.npy",
+        "-o other/out.npy --bias link.npy",
+        "-o link.npy --bias other/out.npy",
+        "-o out.npz --bias link.npy --trace other/out.npy",
+    ):
+        refused(f"run in {flags}", "would overwrite")
 
 
 @pytest.mark.parametrize("source", ["in.npz", "in.safetensors", "in"])
@@ -177,6 +354,10 @@ def test_pickles_are_refused_unopened(refused, tmp_path):
     torch.save({"q": Bomb()}, "model.pt")
     for source in ("in.npz", "in", "plain.npz", "model.pt"):
         refused(f"run {source} -o out.npz", "pickle")
+    save_qkv("good.npz")
+    os.rename("plain.npz", "plain.npy")
+    for file in ("in/q.npy", "plain.npy"):
+        refused(f"run good.npz -o out.npz --mask {file}", "pickle")
 
 
 def test_wrong_contents(refused, tmp_path):
@@ -186,7 +367,10 @@ def test_wrong_contents(refused, tmp_path):
     save("twice.npz", q=q, Query=q, k=k, v=v)
     refused("run twice.npz -o out.npz", "more than one query")
     save("ints.safetensors", q=q.astype("i4"), k=k, v=v)
-    refused("run ints.safetensors -o out.npz", "I32")
+    refused("run ints.safetensors -o out.npz", "int32")
+    eight_bit = {name: torch.zeros(2, 2, dtype=torch.float8_e5m2) for name in "qkv"}
+    safetensors.torch.save_file(eight_bit, "fp8.safetensors")
+    refused("run fp8.safetensors -o out.npz", "F8_E5M2")
     save("mixed", q=q.astype(ml_dtypes.bfloat16), k=k, v=v)
     refused("run mixed -o out.npz", "one dtype")
     refused("run mixed/q.npy -o out.npz", "holds one array")
@@ -200,8 +384,8 @@ def test_an_interrupted_run_leaves_the_old_output_or_none(output, monkeypatch):
 
     def interrupted():
         with monkeypatch.context() as patch:
-            patch.setattr(Call, "run", lambda self, out: signal_interrupt())
-            return main(["run", "in.npz", "-o", output, "--scale", "9"])
+            patch.setattr(Call, "forward", lambda self, out: signal_interrupt())
+            return main(["run", "in.npz", "-o", output, "--scale", "9", "--lse"])
 
     def signal_interrupt():
         raise KeyboardInterrupt
@@ -218,11 +402,11 @@ def test_a_long_run_shows_a_progress_bar_on_a_terminal():
     save_qkv()
     program = """
         import sys, time
-        from startile._attention import Call
+        from startile._call import Call
         from startile.cli import main
 
-        run = Call.run
-        Call.run = lambda self, out: (run(self, out), time.sleep(2))[0]
+        forward = Call.forward
+        Call.forward = lambda self, out: (forward(self, out), time.sleep(2))[0]
         sys.exit(main("run in.npz -o out.npz".split()))
     """
     ours, theirs = pty.openpty()
@@ -282,6 +466,6 @@ def test_a_lone_npy_output_and_a_trace_inside_a_new_folder():
 
 def test_a_terminated_run_leaves_nothing(monkeypatch):
     save_qkv()
-    monkeypatch.setattr(Call, "run", lambda self, out: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(Call, "forward", lambda self, out: signal.raise_signal(signal.SIGTERM))
     assert main(["run", "in.npz", "-o", "new"]) == 130
     assert os.listdir() == ["in.npz"]
