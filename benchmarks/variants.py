@@ -120,11 +120,11 @@ def window() -> Iterator[Contest]:
 def in_dtype(name: str, other_forms: dict[str, Callable[..., Tensor]]) -> Iterator[Contest]:
     length, forms = 2048, {"SDPA": sdpa} | other_forms
     for (mask, causal), size in itertools.product(MASKS.items(), SIZES):
-        qkv = torch.randn(3, 1, HEADS, length, size, dtype=getattr(torch, name)).unbind()
+        q, k, v = torch.randn(3, 1, HEADS, length, size, dtype=getattr(torch, name))
         yield Contest(
             f"{name}, {mask}, {length:,} tokens, size {size}",
-            partial(startile.attention, *qkv, causal=causal),
-            {title: partial(form, *qkv, is_causal=causal) for title, form in forms.items()},
+            partial(startile.attention, q, k, v, causal=causal),
+            {title: partial(form, q, k, v, is_causal=causal) for title, form in forms.items()},
             forward_flops(length, size, causal),
         )
 
@@ -137,7 +137,7 @@ def packed() -> Iterator[Contest]:
     copies = [tuple(x.contiguous() for x in sequence) for sequence in views]
 
     def loop(sequences: list[tuple[Tensor, ...]]) -> method.Side:
-        return lambda: [sdpa(*sequence, is_causal=True).transpose(1, 2) for sequence in sequences]
+        return lambda: [sdpa(q, k, v, is_causal=True).transpose(1, 2) for q, k, v in sequences]
 
     yield Contest(
         f"{len(lengths)} packed causal sequences of 16 to 1,024 tokens, size {size}",
