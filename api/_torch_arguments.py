@@ -1,0 +1,171 @@
+"""Attention's options as the flat arguments of a PyTorch operator, and back.
+
+Whatever may change from call to call is a tensor, so that a compiled graph serves every value.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from startile._arrays import bfloat16
+from startile._sites import Site
+from startile.runtime import Handle, Runtime, UnsupportedError
+
+SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? mask, Tensor? alibi, "
+    "Tensor? q_offsets, Tensor? kv_lens, Tensor? cu_q, Tensor? cu_k, Tensor? page_table, "
+    "Tensor? seed, bool causal, float? scale, str? alignment, int? left, int? right, "
+    "float? softcap, int[]? dilation, float dropout, str layout, int[]? tile, bool? fuse, "
+    "str? on, str precision, float? tolerance, int? runtime, str? label, bool for_backward"
+)
+TENSORS = 13
+"""How many arguments are tensors. They come first, led by those that have gradients."""
+DIFFERENTIABLE = 5
+
+
+class Arguments(NamedTuple):
+    """The fields of `SCHEMA`. Those without a note are `attention`'s options of the same name."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None
+    sinks: Tensor | None = None
+    mask: Tensor | None = None
+    alibi: Tensor | None = None
+    q_offsets: Tensor | None = None
+    """`q_offset`, when it is numbers."""
+    kv_lens: Tensor | None = None
+    cu_q: Tensor | None = None
+    cu_k: Tensor | None = None
+    page_table: Tensor | None = None
+    seed: Tensor | None = None
+    causal: bool = False
+    scale: float | None = None
+    alignment: str | None = None
+    """`q_offset`, when it is a name."""
+    left: int | None = None
+    right: int | None = None
+    softcap: float | None = None
+    dilation: Sequence[int] | None = None
+    """The pairs, end to end."""
+    dropout: float = 0.0
+    layout: str = "bhld"
+    tile: Sequence[int] | None = None
+    fuse: bool | None = None
+    """None is "auto"."""
+    on: str | None = None
+    precision: str = "auto"
+    tolerance: float | None = None
+    runtime: int | None = None
+    """The number of its site. None is the runtime that is current when the operator runs."""
+    label: str | None = None
+    """For the tasks. None is the label that is current when the operator runs."""
+    for_backward: bool = True
+    """False allows a faster kernel, after which a backward pass must repeat the forward one."""
+
+    @classmethod
+    def pack(
+        cls,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        bias: Any = None,
+        sinks: Any = None,
+        mask: Any = None,
+        alibi: Any = None,
+        q_offset: Any = None,
+        kv_lens: Any = None,
+        cu_seqlens: Any = None,
+        page_table: Any = None,
+        seed: Any = None,
+        window: Any = None,
+        dilation: Any = None,
+        fuse: Any = "auto",
+        runtime: Runtime | None = None,
+        **unchanged: Any,
+    ) -> "Arguments":
+        alignment, q_offsets = (q_offset, None) if isinstance(q_offset, str) else (None, q_offset)
+        cu_q, cu_k = (None, None) if cu_seqlens is None else cu_seqlens
+        left, right = (None, None) if window is None else window
+        if isinstance(seed, int | np.integer):
+            seed = (int(seed) + 2**63) % 2**64 - 2**63  # The 64 bits that count, as an int64.
+        return cls(
+            _tensor("q", q),
+            _tensor("k", k),
+            _tensor("v", v),
+            bias=_tensor("bias", bias, torch.float64),
+            sinks=_tensor("sinks", sinks, torch.float64),
+            mask=_tensor("mask", mask),
+            alibi=_tensor("alibi", alibi, torch.float64),
+            q_offsets=_tensor("q_offset", q_offsets, torch.int64),
+            kv_lens=_tensor("kv_lens", kv_lens, torch.int64),
+            cu_q=_tensor("cu_seqlens", cu_q, torch.int64),
+            cu_k=_tensor("cu_seqlens", cu_k, torch.int64),
+            page_table=_tensor("page_table", page_table, torch.int64),
+            seed=_tensor("seed", seed, torch.int64),
+            alignment=alignment,
+            left=left,
+            right=right,
+            dilation=None if dilation is None else [n for pair in dilation for n in pair],
+            fuse=None if isinstance(fuse, str) and fuse == "auto" else fuse,
+            runtime=None if runtime is None else _number(runtime, id(runtime)),
+            **unchanged,
+        )
+
+    def options(self) -> dict[str, Any]:
+        """The keywords of `Call`, but for `runtime`."""
+        pairs = self.dilation
+        return {
+            "causal": self.causal,
+            "scale": self.scale,
+            "q_offset": self.alignment if self.q_offsets is None else self.q_offsets.tolist(),
+            "window": None if self.left is self.right is None else (self.left, self.right),
+            "mask": self.mask,
+            "bias": self.bias,
+            "kv_lens": self.kv_lens,
+            "cu_seqlens": None if self.cu_q is None else (self.cu_q, self.cu_k),
+            "page_table": self.page_table,
+            "softcap": self.softcap,
+            "alibi": self.alibi,
+            "sinks": self.sinks,
+            "dilation": pairs and list(zip(pairs[::2], pairs[1::2], strict=True)),
+            "dropout": self.dropout,
+            "seed": None if self.seed is None else int(self.seed),
+            "layout": self.layout,
+            "tile": self.tile,
+            "fuse": "auto" if self.fuse is None else self.fuse,
+            "on": self.on,
+            "precision": self.precision,
+            "tolerance": self.tolerance,
+        }
+
+
+def _number(runtime: Runtime, identity: int) -> int:
+    """Having taken `identity`, a compiled function is compiled again for another runtime."""
+    return Site(runtime).number()
+
+
+# This is `torch.compiler.assume_constant_result`, without the second it takes to load the compiler.
+_number._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _tensor(name: str, value: Any, plain_dtype: torch.dtype | None = None) -> Any:
+    """A tensor or None as it is. Anything else is copied: autograd could not see it change."""
+    if value is None or isinstance(value, Tensor):
+        return value
+    if isinstance(value, Handle):
+        raise UnsupportedError(f"{name} is a handle, which autograd cannot follow: read() it")
+    if not isinstance(value, np.ndarray):
+        return torch.tensor(value, dtype=plain_dtype, device="cpu")
+    if torch.compiler.is_compiling():
+        return torch.from_numpy(value)
+    unexpanded = value[(*(slice(None if stride else 1) for stride in value.strides), ...)]
+    copy = unexpanded.astype(value.dtype.newbyteorder("="))
+    if copy.dtype == bfloat16():
+        return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16).expand(value.shape)
+    return torch.from_numpy(copy).expand(value.shape)

@@ -1,0 +1,174 @@
+"""A drop-in for PyTorch's `scaled_dot_product_attention`."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from startile._torch_operator import autocast, differentiable_attention
+from startile.codelets.options import flag
+from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, as tasks on `startile.get_runtime()`.
+
+    Args:
+        query, key, value: CPU tensors of shape (..., length, size). The leading axes broadcast.
+        attn_mask: boolean, where True keeps a key; floating, to be added to the scores; or a
+            `causal_upper_left` or `causal_lower_right` from `torch.nn.attention.bias`.
+        dropout_p: the chance that a weight is dropped. It follows `torch.manual_seed`.
+        is_causal: query i sees the keys j <= i.
+        scale: by default 1 / sqrt(size).
+        enable_gqa: `key` and `value` may have fewer heads than `query`, on axis -3.
+    """
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        _check_tensor(name, x, least_axes=3 if flag("enable_gqa", enable_gqa) else 2)
+    if isinstance(dropout_p, bool) or not isinstance(dropout_p, int | float):
+        raise ArgumentTypeError(f"dropout_p must be a number, not {dropout_p!r}")
+    if not 0 <= dropout_p <= 1:
+        raise ArgumentError(f"dropout_p must be from 0 to 1, not {dropout_p}")
+
+    leading = _leading_shape(query, key, value, enable_gqa)
+    query, key, value = autocast(query, key, value)
+    q, k, v = _aligned(query, key, value, leading)
+    scores = (*leading, q.shape[2], k.shape[2])
+    options = _visibility(attn_mask, flag("is_causal", is_causal), scores)
+    if 0 < dropout_p < 1:
+        options["dropout"] = dropout_p
+
+    if q.shape[2] > 1 and 0 < q.stride(1) < q.stride(2):
+        # Like PyTorch's, the output keeps the query's order in memory, so heads rejoin as a view.
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        out = differentiable_attention(q, k, v, scale=scale, layout="blhd", **options)
+        out = out.transpose(1, 2)
+    else:
+        out = differentiable_attention(q, k, v, scale=scale, **options)
+    if dropout_p == 1:
+        out = out * 0
+    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+
+
+def _check_tensor(name: str, x: Any, least_axes: int) -> None:
+    if not isinstance(x, Tensor):
+        raise ArgumentTypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    if x.is_nested or x.layout != torch.strided:
+        raise UnsupportedError(
+            f"{name} is nested or sparse: pad it, or give startile.attention cu_seqlens"
+        )
+    if x.ndim < least_axes:
+        raise ArgumentError(f"{name} needs {least_axes} axes or more, and is {tuple(x.shape)}")
+
+
+def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
+    """The output's shape, less its last two axes."""
+    shapes = [tuple(x.shape[:-2]) for x in (query, key, value)]
+    if shapes[0] == shapes[1] == shapes[2]:
+        return shapes[0]
+
+    def mismatch(problem: str) -> ArgumentError:
+        q, k, v = (tuple(x.shape) for x in (query, key, value))
+        return ArgumentError(f"query is {q}, key is {k} and value is {v}: {problem}")
+
+    if enable_gqa:
+        heads = query.shape[-3]
+        if any(shape[-1] == 0 or heads % shape[-1] for shape in shapes[1:]):
+            raise mismatch("the heads of key and of value must divide those of query")
+        shapes = [(*shape[:-1], heads) for shape in shapes]
+    leading = _broadcast(*shapes)
+    if leading is None:
+        hint = "" if enable_gqa else " (fewer key heads need enable_gqa=True)"
+        raise mismatch(f"the leading axes do not broadcast{hint}")
+    return leading
+
+
+def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+    """`torch.broadcast_shapes`, in a fraction of its time, and with None for a mismatch."""
+    result = [1] * max([len(shape) for shape in shapes])
+    for shape in shapes:
+        for axis, length in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = length
+            elif length != 1 and length != result[axis]:
+                return None
+    return tuple(result)
+
+
+def _aligned(q: Tensor, k: Tensor, v: Tensor, leading: tuple[int, ...]) -> tuple[Tensor, ...]:
+    """As (batch, heads, length, size), with as few key heads as `k` and `v` can share."""
+    batch, heads = leading[:-1], leading[-1] if leading else 1
+    if _heads(k) != _heads(v):
+        shared = math.lcm(_heads(k), _heads(v))
+        k, v = _with_heads(k, shared), _with_heads(v, shared)
+    return _one_batch(_with_heads(q, heads), batch), _one_batch(k, batch), _one_batch(v, batch)
+
+
+def _heads(x: Tensor) -> Any:
+    return x.shape[-3] if x.ndim > 2 else 1
+
+
+def _with_heads(x: Tensor, heads: int) -> Tensor:
+    if _heads(x) == heads:
+        return x
+    if _heads(x) == 1:
+        return x.expand(*x.shape[:-3], heads, *x.shape[-2:])
+    return x.repeat_interleave(heads // _heads(x), dim=-3)
+
+
+def _one_batch(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """Broadcast to `batch` and join its axes: a view, unless no one stride steps through them."""
+    if x.ndim == 4 and batch == (x.shape[0],):
+        return x
+    inner = (_heads(x), *x.shape[-2:])
+    return x.expand(*batch, *inner).reshape(math.prod(batch), *inner)
+
+
+def _visibility(attn_mask: Any, is_causal: bool, scores: tuple[int, ...]) -> dict[str, Any]:
+    """The options that say which keys a query sees. `scores` is the shape of the scores."""
+    options: dict[str, Any] = {"causal": True, "q_offset": "top_left"} if is_causal else {}
+    if attn_mask is None:
+        return options
+    if _is_causal_bias(attn_mask):
+        if is_causal:
+            raise ArgumentError("attn_mask is causal already: leave is_causal False")
+        return {"causal": True, "q_offset": _alignment(attn_mask, scores[-2:])}
+
+    _check_tensor("attn_mask", attn_mask, least_axes=0)
+    if attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
+        raise ArgumentTypeError(f"attn_mask must be boolean or floating, not {attn_mask.dtype}")
+    shape = tuple(attn_mask.shape)
+    if _broadcast(shape, scores) != scores:
+        raise ArgumentError(f"attn_mask is {shape}, and must broadcast to the scores' {scores}")
+    if len(scores) > 4 and len(shape) > 3:
+        shared = math.prod(shape[:-3]) == 1
+        attn_mask = attn_mask.reshape(shape[-3:]) if shared else _one_batch(attn_mask, scores[:-3])
+    options["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
+    return options
+
+
+def _is_causal_bias(attn_mask: Any) -> bool:
+    module = sys.modules.get("torch.nn.attention.bias")  # Importing it takes a second or more.
+    return module is not None and isinstance(attn_mask, module.CausalBias)
+
+
+def _alignment(bias: Any, lengths: tuple[int, ...]) -> str:
+    made_for = (bias.seq_len_q, bias.seq_len_kv)
+    if bias.variant.name == "UPPER_LEFT" or made_for[0] == made_for[1]:
+        return "top_left"
+    if made_for != lengths:
+        raise ArgumentError(f"attn_mask is causal_lower_right{made_for}, for lengths {lengths}")
+    return "bottom_right"

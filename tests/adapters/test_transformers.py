@@ -1,0 +1,273 @@
+"""Models on `attn_implementation="startile"` against the same models on "eager"."""
+
+import runpy
+import sys
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+import startile
+from harness import ROOT
+from startile.transformers import register
+
+PROMPTS = ["The night ferry left the harbour an hour late, because", "A tile is", "Once"]
+DECODER = {
+    "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0,
+    "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.3,
+}  # fmt: skip
+TINY = {
+    "llama": DECODER,
+    "mistral": DECODER | {"sliding_window": 4},
+    "gemma2": DECODER | {
+        "sliding_window": 4, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 3,
+    },
+    "gpt_oss": DECODER | {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "t5": {
+        "vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 4,
+        "decoder_start_token_id": 1, "eos_token_id": None,
+    },
+}  # fmt: skip
+TOKENS = torch.randint(2, 64, (3, 10), generator=torch.Generator().manual_seed(0))
+LEFT_PADDED = (torch.arange(10) >= torch.tensor([[0], [3], [7]])).long()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def registered():
+    register()
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    name = "distilbert/distilgpt2"
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    return AutoModelForCausalLM.from_pretrained(name), tokenizer
+
+
+def tiny(kind, implementation="startile", **changes):
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else AutoModelForCausalLM
+    config = AutoConfig.for_model(kind, **TINY.get(kind, {}) | changes)
+    return auto.from_config(config, attn_implementation=implementation).eval()
+
+
+def on_both(model, run):
+    """What `run(model)` gives on Startile, and on eager attention. `model` may be a tiny kind."""
+    for implementation in ("startile", "eager"):
+        if not isinstance(model, str):
+            model.set_attn_implementation(implementation)
+        with startile.Runtime(cpu=2) as runtime:
+            result = run(tiny(model, implementation) if isinstance(model, str) else model)
+        assert bool(runtime.trace.tasks) == (implementation == "startile")
+        yield result
+
+
+def layer_call(q, k, v, mask=None, name="startile", **keywords):
+    out, weights = transformers.AttentionInterface()[name](
+        torch.nn.Identity(), q, k, v, mask, **keywords
+    )
+    assert weights is None
+    return out.transpose(1, 2)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@torch.no_grad()
+def test_distilgpt2_logits_on_a_padded_batch(distilgpt2, side):
+    model, tokenizer = distilgpt2
+    batch = tokenizer(PROMPTS, padding=True, padding_side=side, return_tensors="pt")
+    logits = on_both(model, lambda model: model(**batch).logits[batch.attention_mask.bool()])
+    assert_close(*logits, atol=5e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("prompts", [PROMPTS[:1], PROMPTS], ids=["alone", "padded"])
+def test_distilgpt2_generates_the_same_tokens(distilgpt2, cache, prompts):
+    model, tokenizer = distilgpt2
+    options = dict(tokenizer(prompts, padding=True, return_tensors="pt"))
+    options.update(max_new_tokens=12, do_sample=False, cache_implementation=cache)
+    assert torch.equal(*on_both(model, lambda model: model.generate(**options)))
+
+
+@torch.no_grad()
+def test_bert_on_a_padded_batch():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    batch = AutoTokenizer.from_pretrained(name)(PROMPTS, padding=True, return_tensors="pt")
+    states = on_both(AutoModel.from_pretrained(name), lambda model: model(**batch).to_tuple())
+    assert_close(*states, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", TINY)
+@pytest.mark.parametrize("mask", [None, LEFT_PADDED.flip(1)], ids=["full", "padded"])
+def test_logits_and_gradients(kind, mask):
+    def run(model):
+        result = model(TOKENS, attention_mask=mask, labels=TOKENS)
+        valid = result.logits if mask is None else result.logits[mask.bool()]
+        valid.square().mean().backward()
+        return valid, {name: p.grad for name, p in model.named_parameters()}
+
+    assert_close(*on_both(kind, run), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", TINY)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padded", [False, True], ids=["short", "padded"])
+def test_generation_past_the_window(kind, cache, padded):
+    tokens, mask = (TOKENS, LEFT_PADDED) if padded else (TOKENS[:, :2], torch.ones(3, 2).long())
+
+    def run(model):
+        result = model.generate(
+            tokens, attention_mask=mask, max_new_tokens=6, cache_implementation=cache,
+            do_sample=False, return_dict_in_generate=True, output_logits=True,
+        )  # fmt: skip
+        return result.sequences, result.logits
+
+    assert_close(*on_both(kind, run), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_a_custom_additive_mask(kind):
+    mask = torch.randn(3, 1, 10, 10, generator=torch.Generator().manual_seed(1))
+    logits = on_both(kind, lambda model: model(TOKENS, attention_mask=mask, labels=TOKENS).logits)
+    assert_close(*logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_packed_sequences_do_not_see_each_other(use_cache):
+    model, sequences = tiny("llama"), [TOKENS[0, :4], TOKENS[1]]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collate([{"input_ids": sequence.tolist()} for sequence in sequences])
+    apart = torch.cat([model(sequence[None]).logits for sequence in sequences], dim=1)
+    assert_close(model(**batch, use_cache=use_cache).logits, apart, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keywords", "sees"),
+    [
+        (3, {}, ["10000", "11000", "11100"]),
+        (1, {}, ["11111"]),
+        (2, {"is_causal": False}, ["11111", "11111"]),
+        (3, {"sliding_window": 2}, ["10000", "11000", "01100"]),
+        (1, {"sliding_window": 2}, ["00011"]),
+        (3, {"sliding_window": 2, "is_causal": False}, ["11000", "11100", "01110"]),
+        (2, {"sliding_window": (0, -1), "is_causal": False}, ["11111", "01111"]),
+        (2, {"sliding_window": 1, "mask": torch.arange(5) > 2}, ["00011", "00011"]),
+    ],
+)
+def test_which_keys_are_seen(queries, keywords, sees):
+    values = torch.eye(5)[None, None]  # The output is then the weights.
+    out = layer_call(torch.zeros(1, 1, queries, 5), values, values, **keywords)
+    assert ["".join(str(int(weight > 0)) for weight in row) for row in out[0, 0]] == sees
+
+
+def test_learned_queries_serve_the_whole_batch():
+    q, k = torch.randn(1, 2, 3, 8), torch.randn(4, 2, 5, 8)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, k)
+    assert_close(layer_call(q, k, k, is_causal=False), expected)
+
+
+def test_autocast():
+    def run(model):
+        with torch.autocast("cpu"):
+            return model(TOKENS).logits
+
+    assert_close(*on_both("llama", run), atol=0.3, rtol=0.05)
+
+
+def test_training_with_dropout_and_checkpoints_repeats_under_a_seed():
+    def gradients(checkpointed, seed):
+        model = tiny("llama", attention_dropout=0.5).train()
+        if checkpointed:
+            model.activation_checkpointing_enable()
+        torch.manual_seed(seed)
+        model(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters()])
+
+    assert_close(gradients(True, seed=1), gradients(False, seed=1))
+    assert not torch.allclose(gradients(False, seed=2), gradients(False, seed=1))
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_options_and_labels_reach_the_tasks_of_both_passes(compiled):
+    with startile.Runtime(cpu=2) as runtime, startile.Runtime(cpu=1):
+        register("staged", fuse=False, runtime=runtime)
+        model = tiny("llama", "staged")
+        expected = model(TOKENS, attention_mask=LEFT_PADDED).logits
+        runtime.trace.clear()
+        if compiled:
+            model = torch.compile(model, fullgraph=True, backend="aot_eager")
+        logits = model(TOKENS, attention_mask=LEFT_PADDED).logits
+        logits.sum().backward()
+    assert_close(logits, expected)
+    assert set(runtime.trace.summary(by="label")) == {"layer 0", "layer 1"}
+    assert "softmax" in runtime.trace.summary(by="codelet")
+
+
+def test_what_cannot_be_honoured_is_refused():
+    with pytest.raises(startile.UnsupportedError, match="output_attentions=True"):
+        tiny("llama")(TOKENS, output_attentions=True)
+    with pytest.raises(startile.UnsupportedError, match=r"LlamaAttention passes .* 'head_mask'"):
+        tiny("llama")(TOKENS, head_mask=torch.ones(4))
+    with pytest.raises(startile.UnsupportedError, match="Bloom models compute attention themsel"):
+        tiny("bloom", vocab_size=64, hidden_size=16, n_layer=1, n_head=2)(TOKENS)
+
+
+def test_a_keyword_passes_if_it_is_none_or_ignored():
+    register("lenient", ignore=["sample_ids"])
+    logits = tiny("llama", "lenient")(TOKENS, sample_ids=[7, 8, 9], head_mask=None).logits
+    assert torch.equal(logits, tiny("llama")(TOKENS).logits)
+
+
+def test_a_model_written_for_eager_attention_gets_an_additive_mask(monkeypatch):
+    model = tiny("qwen2", **DECODER)
+    for flag in ("_supports_sdpa", "_supports_flex_attn"):
+        monkeypatch.setattr(transformers.Qwen2PreTrainedModel, flag, False)
+    masks = []
+    model.model.layers[0].register_forward_pre_hook(
+        lambda _, args, keywords: masks.append(keywords["attention_mask"]), with_kwargs=True
+    )
+    assert_close(*on_both(model, lambda model: model(TOKENS).logits), atol=1e-4, rtol=1e-4)
+    assert torch.equal(*masks)
+
+
+def test_a_decoder_whose_layers_do_not_say_that_they_are_causal():
+    config = transformers.PegasusXConfig(
+        vocab_size=64, d_model=32, encoder_layers=1, decoder_layers=1, block_size=4, init_std=0.3
+    )
+    model = transformers.PegasusXModel(config).eval()
+    states = on_both(model, lambda model: model(TOKENS, decoder_input_ids=TOKENS).last_hidden_state)
+    assert_close(*states, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"name": 3}, "name must be text"),
+        ({"name": "sdpa"}, "a meaning of its own"),
+        ({"name": "startile_flash"}, "a meaning of its own"),
+        ({"ignore": "labels"}, "ignore must be a list"),
+        ({"causal": True}, "no option 'causal'"),
+        ({"tile": (0, 4)}, "tile"),
+        ({"on": "abacus"}, "abacus"),
+        ({"runtime": 2}, "runtime must be a Runtime"),
+    ],
+)
+def test_bad_registrations(arguments, message):
+    with pytest.raises(startile.StartileError, match=message):
+        register(**{"name": "bad"} | arguments)
+    assert "bad" not in transformers.AttentionInterface()
+
+
+def test_the_example_generates_and_says_where_its_tasks_ran(monkeypatch, capsys, tmp_path):
+    path = tmp_path / "trace.json"
+    monkeypatch.setattr(sys, "argv", ["generate.py", "A tile", "--tokens=3", f"--trace={path}"])
+    runpy.run_path(str(ROOT / "examples" / "generate.py"), run_name="__main__")
+    text, *tables = capsys.readouterr().out.rsplit("\n\n", 3)
+    assert text.startswith("A tile")
+    assert len(text) > len("A tile")
+    assert [table.split()[0] for table in tables] == ["label", "codelet", "worker"]
+    assert all(f"layer {i}" in tables[0] for i in range(6))
+    assert startile.Trace.load(path).summary().tasks >= 6 * 3
