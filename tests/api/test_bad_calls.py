@@ -13,8 +13,20 @@ def ones(*shape, dtype="f4"):
 
 GOOD = {"q": ones(2, 4, 5, 8), "k": ones(2, 2, 6, 8), "v": ones(2, 2, 6, 3)}
 READ_ONLY = np.broadcast_to(ones(1), (2, 4, 5, 3))
-NOT_YET = """window mask bias kv_lens cu_seqlens page_table softcap alibi sinks dilation dropout
-    seed tolerance"""
+PACKED = {"q": ones(5, 4, 8), "k": ones(6, 2, 8), "v": ones(6, 2, 3), "layout": "thd"}
+PAGED = {"page_table": [[0, 1], [1, -1]], "kv_lens": [12, 6]}
+BIAS = ones(2, 4, 5, 6)
+NOT_BROADCASTING = [(5,), (6, 5), (5, 7), (2, 5, 6), (3, 1, 5, 6), (2, 2, 4, 5, 6), (0, 6)]
+EITHER = (TypeError, ValueError)
+
+
+def packed(cu_q=(0, 2, 5), cu_k=(0, 3, 6), **options):
+    return PACKED | {"cu_seqlens": (cu_q, cu_k)} | options
+
+
+def bad(name, kind, *values, given=None):
+    return [((given or {}) | {name: value}, kind, name) for value in values]
+
 
 CASES = [
     ({"q": ones(8)}, ValueError, "number of axes"),
@@ -34,7 +46,6 @@ CASES = [
     ({name: x.astype("c8") for name, x in GOOD.items()}, TypeError, "dtype complex64"),
     ({"q": [[1.0]]}, TypeError, "q must be .* not list"),
     ({"q": np.ma.masked_array(GOOD["q"])}, TypeError, "MaskedArray"),
-    ({"q": torch.ones(2, 4, 5, 8, requires_grad=True)}, ValueError, "gradient"),
     ({"q": torch.ones(2, 4, 5, 8, device="meta")}, TypeError, "on the CPU"),
     ({"casual": True}, TypeError, "did you mean 'causal'"),
     ({"causal": "yes"}, TypeError, "causal must be"),
@@ -48,7 +59,6 @@ CASES = [
     ({"precision": "float64"}, NotImplementedError, "needs float64 inputs"),
     ({"scale": "1"}, TypeError, "scale"),
     ({"layout": "hbld"}, ValueError, "hbld"),
-    ({"layout": "thd"}, NotImplementedError, "thd"),
     ({"tile": 8}, ValueError, r"\(queries, keys\)"),
     ({"tile": (8, 0)}, ValueError, "at least 1"),
     ({"fuse": "always"}, TypeError, "always"),
@@ -60,17 +70,144 @@ CASES = [
     ({"out": ones(2, 4, 5, 3, dtype="f8")}, ValueError, "out is float64"),
     ({"out": READ_ONLY}, ValueError, "out: .* read-only"),
     ({"out": GOOD["q"][..., 2:5]}, ValueError, "out overlaps q"),
-    *(({name: 0.5}, NotImplementedError, name) for name in NOT_YET.split()),
+    ({"bias": BIAS, "out": BIAS[..., :3]}, ValueError, "out overlaps bias"),
+    ({"tolerance": 0.5}, NotImplementedError, "tolerance"),
+    *(
+        (positional, ValueError, "top_left.*bottom_right")
+        for positional in (
+            {"window": (1, 1)},
+            {"alibi": ones(4)},
+            {"dilation": [(4, 1)]},
+            {"causal": True, "kv_lens": [5, 4]},
+            packed(causal=True),
+        )
+    ),
+    *bad("window", ValueError, (-1, 0), (0, -1), given={"q_offset": 0}),
+    *bad("window", TypeError, (1.5, 0), ("1", 0), (True, 0), given={"q_offset": 0}),
+    *bad("window", EITHER, 4, "ab", (1,), (1, 2, 3), given={"q_offset": 0}),
+    *bad("mask", TypeError, ones(5, 6), ones(5, 6, dtype="u1"), "causal"),
+    *bad("mask", ValueError, *(ones(*shape, dtype=bool) for shape in NOT_BROADCASTING)),
+    *bad("bias", TypeError, *(ones(5, 6, dtype=t) for t in (bool, int, "c8", object)), "alibi"),
+    *bad("bias", ValueError, *(ones(*shape) for shape in NOT_BROADCASTING)),
+    *bad("sinks", TypeError, ones(4, dtype=int), "none"),
+    *bad("sinks", ValueError, ones(2), ones(5), ones(2, 4), ones(0)),
+    *bad("alibi", TypeError, ones(4, dtype="c8"), "auto", given={"q_offset": 0}),
+    *bad("alibi", ValueError, ones(2), ones(3, 4), ones(2, 4, 1), given={"q_offset": 0}),
+    *bad("alibi", ValueError, [1, 1, 1, np.nan], [1, 1, 1, np.inf], given={"q_offset": 0}),
+    *bad("softcap", ValueError, 0, -1.0, np.nan, np.inf, 1e39, 10**400),
+    *bad("softcap", TypeError, "1", True, [1.0]),
+    *bad("dropout", ValueError, -0.1, 1, 1.0, 1.5, np.nan, 10**400),
+    *bad("dropout", TypeError, "0.1", [0.1]),
+    *bad("seed", TypeError, 1.5, "1", [1], given={"dropout": 0.5}),
+    *bad("dilation", ValueError, [], [(0, 1)], [(4, 0)], [(2**63, 1)], given={"q_offset": 0}),
+    *bad("dilation", EITHER, 4, (4, 2), [(4,)], [(4, 2, 1)], [(4.0, 2)], given={"q_offset": 0}),
+    *bad("kv_lens", ValueError, [7, 6], [-1, 6], [6], [6, 6, 6], [2**32 + 1, 1]),
+    *bad("kv_lens", EITHER, [10**30, 1], [[6, 6]], [[6], 6], np.uint64([2**64 - 1, 1])),
+    *bad("kv_lens", TypeError, [1.5, 2], ones(2), ones(2, dtype=bool), "66"),
+    ({"layout": "thd"} | PACKED, ValueError, "cu_seqlens"),
+    ({"cu_seqlens": ([0, 5], [0, 6])}, ValueError, "thd"),
+    (packed() | GOOD, ValueError, "number of axes"),
+    *bad("cu_seqlens", EITHER, [0, 2, 5], 5, ([0, 5],), (None, [0, 6]), given=PACKED),
+    *(
+        (packed(*starts), ValueError, "cu_")
+        for starts in (
+            ([0, 3, 2], [0, 3, 6]),
+            ([0, 2, 5], [0, 7, 6]),
+            ([0, 2, 6], [0, 3, 6]),
+            ([0, 2, 5], [0, 3, 7]),
+            ([1, 2, 5], [0, 3, 6]),
+            ([0, 2, 5], [-1, 3, 6]),
+            ([0, 2, 5], [0, 6]),
+            ([0, 2, 5], np.uint32([0, 4, 3])),
+        )
+    ),
+    (packed(cu_k=None), EITHER, "cu_"),
+    (packed([], []), EITHER, "cu_"),
+    (packed([0, 2.0, 5]), TypeError, "cu_"),
+    (packed(kv_lens=[4, 3]), ValueError, "kv_lens"),
+    (packed(mask=ones(5, 6, dtype=bool)), ValueError, "mask"),
+    ({"page_table": PAGED["page_table"]}, ValueError, "kv_lens"),
+    (PAGED | {"kv_lens": [13, 6]}, ValueError, "kv_lens"),
+    (PAGED | {"kv_lens": [12, 7]}, ValueError, "page_table"),
+    (PAGED | {"bias": ones(5, 6)}, ValueError, "bias"),
+    (PAGED | {"k": ones(2, 6, 8), "v": ones(2, 6, 3)}, ValueError, "pages"),
+    (PAGED | {"v": ones(1, 2, 6, 3)}, ValueError, "k and v"),
+    *bad("page_table", ValueError, [[0, 2], [1, 1]], [[0, 2**32], [1, 1]], given=PAGED),
+    *bad("page_table", ValueError, [[-1, 1], [1, 1]], [[0, 1]], [0, 1], given=PAGED),
+    *bad("page_table", EITHER, ones(2, 2), [[0, 1], [1]], [[0, 10**30], [1, 1]], given=PAGED),
 ]
+
+
+def assert_refused(rt, kind, message, function, /, *arguments, **options):
+    with pytest.raises(kind, match=message) as caught:
+        function(*arguments, **options)
+    assert isinstance(caught.value, startile.StartileError)
+    rt.wait()
+    assert rt.trace.tasks == []
 
 
 @pytest.mark.parametrize(("change", "kind", "message"), CASES, ids=[case[2] for case in CASES])
 def test_bad_call(rt, change, kind, message):
-    with pytest.raises(kind, match=message) as caught:
-        startile.attention(**GOOD | change)
-    assert isinstance(caught.value, startile.StartileError)
-    rt.wait()
-    assert rt.trace.tasks == []
+    for function in (startile.attention, startile.attention_vjp):
+        assert_refused(rt, kind, message, function, **GOOD | change)
+
+
+@pytest.mark.parametrize("options", [{}, packed(), PAGED], ids=["dense", "packed", "paged"])
+def test_the_calls_that_the_bad_ones_vary_are_good(rt, options):
+    np.testing.assert_allclose(startile.attention(**GOOD | options), 1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["kv_lens", "page_table", "q_offset", "alibi"])
+def test_a_host_option_cannot_be_a_handle(rt, name):
+    options = PAGED | {"q_offset": [0, 0], "alibi": ones(4)}
+    options[name] = rt.register(np.array(options[name]))
+    assert_refused(rt, TypeError, name, startile.attention, **GOOD | options)
+
+
+@pytest.mark.parametrize(
+    "dout",
+    [ones(2, 4, 5, 8), ones(4, 5, 3), ones(2, 4, 6, 3), ones(2, 4, 5, 3, dtype="f8"), None, 1.0],
+    ids=lambda dout: str(np.shape(dout)),
+)
+def test_bad_dout(rt, dout):
+    _, vjp = startile.attention_vjp(**GOOD)
+    rt.trace.clear()
+    assert_refused(rt, EITHER, "dout", vjp, dout)
+
+
+STATE = ones(2, 3), ones(2)
+
+
+@pytest.mark.parametrize(
+    "states",
+    [
+        [],
+        None,
+        STATE[0],
+        [STATE[:1]],
+        [STATE, (*STATE, ones(2))],
+        [STATE, (ones(2, 3), None)],
+        [STATE, (ones(2, 4), ones(2))],
+        [STATE, (ones(2, 3), ones(3))],
+        [STATE, (ones(2, 3, dtype="f8"), ones(2))],
+        [(ones(2, 3), ones(2, 1))],
+        [(ones(2, 3), ones(2, dtype=int))],
+        [(ones(2, 3, dtype=int), ones(2))],
+        [(ones(), ones())],
+    ],
+)
+def test_bad_states_to_merge(rt, states):
+    assert_refused(rt, EITHER, "out|lse|part", startile.merge_attention, states)
+
+
+@pytest.mark.parametrize("name", ["mask", "bias", "sinks"])
+def test_bad_handles_as_options(rt, name):
+    array = {"mask": ones(6, dtype=bool), "bias": ones(6), "sinks": ones(4)}[name]
+    with startile.Runtime(cpu=1, home=False) as other:
+        options = GOOD | {name: other.register(array), "runtime": rt}
+        assert_refused(rt, ValueError, "another runtime", startile.attention, **options)
+    (handle := rt.register(array)).discard()
+    assert_refused(rt, ValueError, "discarded", startile.attention, **GOOD, **{name: handle})
 
 
 def test_bad_handles(rt):
