@@ -7,51 +7,27 @@ from typing import Any
 
 from startile.kernels.cpu import ir, narrow, stages, wide
 from startile.kernels.cpu.arrays import Array
-from startile.kernels.cpu.blocks import Blocking, Panel, store_block
+from startile.kernels.cpu.blocks import Blocking, store_block
 from startile.kernels.cpu.control import when
-from startile.kernels.cpu.ir import Value
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.rules import Changes, drop, key_blocks, length, within
-from startile.kernels.cpu.workspace import Workspace, workspace
+from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import RESCALE, STATS, Origin, Paging, Visibility
 
 
 def flash(*operands: Any) -> None:
     """Attention for a tile of queries over a run of keys."""
-    _attend(False, *operands)
+    _attend(wide.Products, *operands)
 
 
 def decode(*operands: Any) -> None:
     """`flash` for a few queries to a key head."""
-    _attend(True, *operands)
-
-
-class _Wide:
-    def __init__(
-        self, space: Workspace, blocking: Blocking, keys: Keys, k: Array, v: Array
-    ) -> None:
-        self._scorer = wide.Scorer(space, blocking, keys, k)
-        self._sums = wide.Accumulator(space, blocking, keys, v)
-        self.block = self._sums.block
-
-    def start(self, n: Value, queries: Array, scale: Value) -> None:
-        self._scorer.load(n, queries, scale)
-        self._sums.clear(n)
-
-    def fetch(self, panel: Panel, span: slice) -> None:
-        self._scorer.fetch(panel, span)
-        self._sums.fetch(panel, span)
-
-    def score(self, n: Value, count: Value, keys: slice, scores: Array) -> None:
-        self._scorer.score(n, keys, scores)
-
-    def add(self, n: Value, count: Value, keys: slice, weights: Array, rescale: Array) -> None:
-        self._sums.add(n, keys, weights, rescale.load())
+    _attend(narrow.Products, *operands)
 
 
 def _attend(
-    few: bool,
+    kind: type[wide.Products | narrow.Products],
     q: Array,
     k: Array,
     v: Array,
@@ -67,16 +43,11 @@ def _attend(
     origin: Origin,
     paging: Paging,
 ) -> None:
-    keys = Keys(k, table, origin, paging)
+    keys = Keys(k, table, visible, origin, paging)
     with workspace(q) as space:
-        shape = (narrow.KEY_BLOCK, narrow.LANES) if few else (wide.KEY_BLOCK, space.lanes)
-        most_keys, lanes = shape
+        most_keys, lanes = shape = kind.block_shape(space)
         blocking = Blocking(q, k.shape[1], lanes, (q.shape[3] + v.shape[3]) * space.format.itemsize)
-        products = (
-            narrow.Products(space, blocking, keys, k, v, visible.keys)
-            if few
-            else _Wide(space, blocking, keys, k, v)
-        )
+        products = kind(space, blocking, keys, k, v)
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
         statistics, spare = space.array(blocking.panel_blocks, STATS, lanes), space.array(*shape)
 
@@ -98,7 +69,7 @@ def _attend(
                         products.add(n, rows.count, fetched, scores, statistics[n, RESCALE])
 
             for n, rows in panel:
-                partial = products.block(n)
+                partial = products.partial(n)
                 with when(ir.value(stats.shape[3]) < STATS):
                     stages.finish(partial, statistics[n])
                 store_block(partial, rows.of(out))

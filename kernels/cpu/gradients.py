@@ -63,7 +63,7 @@ def backward(
     paging: Paging,
 ) -> None:
     """Add one tile's part of each gradient."""
-    keys = Keys(k, table, origin, paging)
+    keys = Keys(k, table, visible, origin, paging)
     with workspace(q) as space:
         lanes, scale, size = space.lanes, space.number(scoring.scale), q.shape[3]
         per_query = (3 * size + 2 * v.shape[3]) * space.format.itemsize
@@ -193,12 +193,14 @@ class _KeySums:
 def _load_row_terms(
     rows: Rows, out: Array, dout: Array, stats: Array, outs: Array, douts: Array, statistics: Array
 ) -> None:
-    """delta is summed in the order that dP is, so a row with one key gets a dS of exactly zero."""
+    """delta is summed in the order that dP is, so a row with one key gets a dS of exactly zero. A
+    row with none gets a delta of zero, whatever its dout."""
     for array, block in ((out, outs), (dout, douts), (stats, statistics)):
         load_block(rows.of(array), block)
     delta = zeros_like(statistics)
     for d in loop(0, outs.shape[0]):
-        delta.set(fma(outs[d].load(), douts[d].load(), delta))
+        part = outs[d].load()
+        delta.set(where(part.equals(0.0), delta, fma(part, douts[d].load(), delta)))
     statistics[_DELTA].store(delta)
 
 

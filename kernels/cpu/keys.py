@@ -7,15 +7,17 @@ from startile.kernels.cpu.arrays import Array, add, copy
 from startile.kernels.cpu.blocks import Panel
 from startile.kernels.cpu.control import NO_SUCH_PAGE, leave, loop, when, while_
 from startile.kernels.cpu.ir import Value, Variable, minimum, where
-from startile.kernels.tile import Origin, Paging
+from startile.kernels.tile import Origin, Paging, Visibility
 
 
 class Keys:
     """Reads K or V, or adds to their gradients, for a span of a panel's keys."""
 
-    def __init__(self, pool: Array, table: Array, origin: Origin, paging: Paging) -> None:
+    def __init__(
+        self, pool: Array, table: Array, visible: Visibility, origin: Origin, paging: Paging
+    ) -> None:
         """Leaves the kernel if the table points outside the pool, so make this first."""
-        self._table, self._paging = table, paging
+        self.count, self._table, self._paging = visible.keys, table, paging
         self._step = where(table.given, origin.step, 1)
         for batch in loop(0, table.shape[0]):
             for entry in loop(0, table.shape[1]):

@@ -64,16 +64,21 @@ class Addresses:
 
 
 class Products:
+    """As `wide.Products`."""
+
     def __init__(
-        self, space: Workspace, blocking: Blocking, keys: Keys, k: Array, v: Array, last: Value
+        self, space: Workspace, blocking: Blocking, keys: Keys, k: Array, v: Array
     ) -> None:
-        """`last` is how many keys the tile has."""
         self._k, self._v = Addresses(space, keys, k), Addresses(space, keys, v)
         self._queries = space.array(blocking.panel_blocks, LANES, self._k.size)
         self._sums = space.array(blocking.panel_blocks, LANES, self._v.size)
         self._block = space.array(v.shape[3], LANES)
-        self._last, self._width = last, self._k.width
+        self._last, self._width = keys.count, self._k.width
         self._zero = ir.constant(0.0, ir.vector(space.format.stored, self._width))
+
+    @staticmethod
+    def block_shape(space: Workspace) -> tuple[int, int]:
+        return KEY_BLOCK, LANES
 
     def start(self, n: Value, queries: Array, scale: Value) -> None:
         for matrix in (self._queries[n], self._sums[n]):
@@ -108,7 +113,7 @@ class Products:
             for height in (LANES,) if selecting else _heights(count):
                 self._add(self._sums[n], height, keys, weights, rescale, selecting)
 
-    def block(self, n: Value) -> Array:
+    def partial(self, n: Value) -> Array:
         copy(self._sums[n, :, : self._block.shape[0]].T, self._block)
         return self._block
 

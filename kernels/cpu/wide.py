@@ -78,3 +78,34 @@ class Accumulator:
 
     def block(self, n: Value) -> Array:
         return self._sums[n]
+
+
+class Products:
+    """Both products, as a fused kernel uses them. Block `n` of the panel has `count` queries."""
+
+    def __init__(
+        self, space: Workspace, blocking: Blocking, keys: Keys, k: Array, v: Array
+    ) -> None:
+        self._scorer = Scorer(space, blocking, keys, k)
+        self._sums = Accumulator(space, blocking, keys, v)
+
+    @staticmethod
+    def block_shape(space: Workspace) -> tuple[int, int]:
+        return KEY_BLOCK, space.lanes
+
+    def start(self, n: Value, queries: Array, scale: Value) -> None:
+        self._scorer.load(n, queries, scale)
+        self._sums.clear(n)
+
+    def fetch(self, panel: Panel, span: slice) -> None:
+        self._scorer.fetch(panel, span)
+        self._sums.fetch(panel, span)
+
+    def score(self, n: Value, count: Value, keys: slice, scores: Array) -> None:
+        self._scorer.score(n, keys, scores)
+
+    def add(self, n: Value, count: Value, keys: slice, weights: Array, rescale: Array) -> None:
+        self._sums.add(n, keys, weights, rescale.load())
+
+    def partial(self, n: Value) -> Array:
+        return self._sums.block(n)
