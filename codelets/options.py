@@ -102,7 +102,7 @@ def parse(
         needs_positions=bool(given),
         needs_origin=alibi is not None or scoring.dropout > 0,
         has_sinks=sinks is not None,
-        tile=None if tile is None else _pair("tile", tile, "(queries, keys)"),
+        tile=_tile(tile),
         fuse=fused,
     ), tables  # fmt: skip
 
@@ -119,7 +119,7 @@ def _check_operands(
     if mask is not None and mask.dtype != np.bool_:
         raise ArgumentTypeError(
             f"mask must be boolean, with True to keep, not {mask.dtype}: "
-            "pass numbers that are to be added as bias="
+            "cast ones and zeros to bool, or pass numbers that are to be added as bias="
         )
     for name, operand in (("bias", bias), ("sinks", sinks)):
         if operand is not None:
@@ -174,6 +174,13 @@ def _pair(name: str, value: Any, form: str) -> tuple[int, int]:
     if len(numbers) != 2:
         raise ArgumentError(f"{name} must be {form}, not {value!r}")
     return numbers[0], numbers[1]
+
+
+def _tile(tile: Any) -> tuple[int, int] | None:
+    if tile is None:
+        return None
+    queries, keys = _pair("tile", tile, "(queries, keys)")
+    return min(queries, MAX_LENGTH), min(keys, MAX_LENGTH)
 
 
 def _dilation(dilation: Any) -> tuple[tuple[int, int], ...]:

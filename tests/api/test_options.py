@@ -110,6 +110,7 @@ def test_dilation_is_longnet(rt, fuse):
         ({"dilation": [(2**32 + 4, 2)]}, {"dilation": [(100, 2)]}),
         ({"dilation": [(64, 1)], "q_offset": 2**32}, {"kv_lens": [0]}),
         ({"softcap": 1e30}, {}),
+        ({"tile": (10**400, 10**400)}, {}),
         ({"sinks": np.full(2, -1e30, "f4")}, {}),
         ({"dropout": 0.0, "seed": 5}, {}),
     ],
