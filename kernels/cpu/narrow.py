@@ -1,8 +1,8 @@
 """The two products of attention for a few queries, which would leave a wide block's lanes empty.
 
 Here the head size lies along the lanes. Such a call is bound by memory, so keys and values are read
-once, where they lie, and each product prefetches for the next. Scores still form a block, of LANES
-queries, so all that comes between the products is shared with `wide`.
+once, where they lie, and each product prefetches its next block at an even pace. Scores still form
+a block, of LANES queries, so all that comes between the products is shared with `wide`.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,10 @@ from startile.kernels.cpu.rules import length
 from startile.kernels.cpu.workspace import CACHE_LINE_BYTES, Workspace
 
 LANES = 4
-KEY_BLOCK = 32
+KEY_BLOCK = 16
+"""Short, so that K and V stream side by side. Each block costs a step of the softmax."""
+_FAR_AHEAD = 3 * KEY_BLOCK
+"""One line in every few rows is fetched this early, for the TLB: shuffled pages miss there."""
 
 
 class Addresses:
@@ -31,17 +34,17 @@ class Addresses:
         self.width = CACHE_LINE_BYTES // space.format.itemsize
         self.size = padded(source.shape[3], self.width)
         self._in_place = source.contiguous(3) & ir.value(self.size).equals(source.shape[3])
-        self._addresses = space.array(2 * KEY_BLOCK, format_=FORMATS["int64"])
+        self._addresses = space.array(KEY_BLOCK + _FAR_AHEAD, format_=FORMATS["int64"])
         self._copies = space.array(KEY_BLOCK, self.size, format_=source.format)
         with when(~self._in_place):
             for j in loop(0, KEY_BLOCK):
                 self._clear(self._copies[j])
-        for j in loop(0, 2 * KEY_BLOCK):
+        for j in loop(0, KEY_BLOCK + _FAR_AHEAD):
             self._note(j, self._copies[0])
 
-    def find(self, panel: Panel, span: slice, beyond: Index = 0) -> None:
-        """Locate the span's rows, and `beyond` more that are only to be prefetched."""
-        reach = slice(span.start, span.stop + beyond)
+    def find(self, panel: Panel, span: slice) -> None:
+        """Locate the span's rows, and those after them that are only to be prefetched."""
+        reach = slice(span.start, minimum(span.stop + _FAR_AHEAD, self._keys.count))
         for done, matrix in self._keys.runs(self._source, panel, reach):
             for j in loop(0, matrix.shape[0]):
                 self._note(done + j, matrix[j])
@@ -73,7 +76,7 @@ class Products:
         self._queries = space.array(blocking.panel_blocks, LANES, self._k.size)
         self._sums = space.array(blocking.panel_blocks, LANES, self._v.size)
         self._block = space.array(v.shape[3], LANES)
-        self._last, self._width = keys.count, self._k.width
+        self._width = self._k.width
         self._zero = ir.constant(0.0, ir.vector(space.format.stored, self._width))
 
     @staticmethod
@@ -89,7 +92,7 @@ class Products:
             vector.store(vector.load(self._width) * scale)
 
     def fetch(self, panel: Panel, span: slice) -> None:
-        self._k.find(panel, span, beyond=minimum(KEY_BLOCK, self._last - span.stop))
+        self._k.find(panel, span)
         self._v.find(panel, span)
 
     def score(self, n: Value, count: Value, keys: slice, scores: Array) -> None:
@@ -97,9 +100,12 @@ class Products:
         for height in _heights(count):
             for j in loop(keys.start, keys.stop):
                 sums = [Variable(self._zero) for _ in range(height)]
-                key, value = self._k.at(j, 0), self._v.at(j, 0)
+                key, later = self._k.at(j, 0), self._k.at(j + KEY_BLOCK, 0)
+                with when((j & 3).equals(0)):
+                    for rows in (self._k, self._v):
+                        ir.prefetch(rows.at(j + _FAR_AHEAD, 0).data)
                 for d in loop(0, self._k.size, width):
-                    ir.prefetch(_along(value, d).data)
+                    ir.prefetch(_along(later, d).data)
                     part = _along(key, d).load(width)
                     for r, total in enumerate(sums):
                         total.set(fma(queries[r, d].load(width), part, total))
@@ -120,11 +126,16 @@ class Products:
     def _add(
         self, out: Array, height: int, keys: slice, weights: Array, rescale: Array, selecting: bool
     ) -> None:
-        width = self._width
-        for d in loop(0, self._v.size, width):
+        width, size = self._width, self._v.size
+        # This goes down the columns, but memory is quicker to deliver the next block row by row.
+        row, column = Variable(keys.start + KEY_BLOCK), Variable(ir.constant(0))
+        for d in loop(0, size, width):
             sums = [Variable(self._zero) for _ in range(height)]
             for j in loop(keys.start, keys.stop):
-                ir.prefetch(self._k.at(j + KEY_BLOCK, d).data)
+                ir.prefetch(self._v.at(row, column).data)
+                wraps = column + width >= size
+                row.set(row + where(wraps, 1, 0))
+                column.set(where(wraps, 0, column + width))
                 part = self._v.at(j, d).load(width)
                 for r, total in enumerate(sums):
                     weight = weights[j - keys.start, r].load()
