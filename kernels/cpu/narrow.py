@@ -5,6 +5,7 @@ once, where they lie, and each product prefetches its next block at an even pace
 a block, of LANES queries, so all that comes between the products is shared with `wide`.
 """
 
+import math
 from collections.abc import Iterator
 
 from startile.kernels.cpu import ir
@@ -74,7 +75,9 @@ class Products:
     ) -> None:
         self._k, self._v = Addresses(space, keys, k), Addresses(space, keys, v)
         self._queries = space.array(blocking.panel_blocks, LANES, self._k.size)
-        self._sums = space.array(blocking.panel_blocks, LANES, self._v.size)
+        self._sums, self._carries = (
+            space.array(blocking.panel_blocks, LANES, self._v.size) for _ in range(2)
+        )
         self._block = space.array(v.shape[3], LANES)
         self._width = self._k.width
         self._zero = ir.constant(0.0, ir.vector(space.format.stored, self._width))
@@ -84,7 +87,7 @@ class Products:
         return KEY_BLOCK, LANES
 
     def start(self, n: Value, queries: Array, scale: Value) -> None:
-        for matrix in (self._queries[n], self._sums[n]):
+        for matrix in (self._queries[n], self._sums[n], self._carries[n]):
             for vector in self._vectors(matrix):
                 vector.store(self._zero)
         copy(queries, self._queries[n])
@@ -117,20 +120,21 @@ class Products:
             hidden.set(hidden | is_hidden(weights[j].load()))
         for selecting in either(ir.any_lane(hidden)):
             for height in (LANES,) if selecting else _heights(count):
-                self._add(self._sums[n], height, keys, weights, rescale, selecting)
+                self._add(n, height, keys, weights, rescale, selecting)
 
     def partial(self, n: Value) -> Array:
         copy(self._sums[n, :, : self._block.shape[0]].T, self._block)
         return self._block
 
     def _add(
-        self, out: Array, height: int, keys: slice, weights: Array, rescale: Array, selecting: bool
+        self, n: Value, height: int, keys: slice, weights: Array, rescale: Array, selecting: bool
     ) -> None:
-        width, size = self._width, self._v.size
+        """Blocks are short and many, so what rounding takes from one is carried to the next."""
+        width, size, out, carries = self._width, self._v.size, self._sums[n], self._carries[n]
         # This goes down the columns, but memory is quicker to deliver the next block row by row.
         row, column = Variable(keys.start + KEY_BLOCK), Variable(ir.constant(0))
         for d in loop(0, size, width):
-            sums = [Variable(self._zero) for _ in range(height)]
+            sums = [Variable(carries[r, d].load(width) * rescale[r].load()) for r in range(height)]
             for j in loop(keys.start, keys.stop):
                 ir.prefetch(self._v.at(row, column).data)
                 wraps = column + width >= size
@@ -142,7 +146,10 @@ class Products:
                     more = fma(weight, part, total)
                     total.set(where(is_hidden(weight), total, more) if selecting else more)
             for r, total in enumerate(sums):
-                out[r, d].store(fma(out[r, d].load(width), rescale[r].load(), total))
+                before = out[r, d].load(width) * rescale[r].load()
+                out[r, d].store(after := before + total)
+                lost = total - (after - before)
+                carries[r, d].store(where(abs(lost) < math.inf, lost, 0.0))
 
     def _vectors(self, matrix: Array) -> Iterator[Array]:
         for r in loop(0, LANES):
