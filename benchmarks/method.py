@@ -10,6 +10,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -81,12 +82,13 @@ def _ceilings(rounds: int) -> str:
     def billions_per_second(work: int, side: Side) -> str:
         return f"{work / min(_turn(side) for _ in range(rounds)) / 1e9:.0f}"
 
-    def matmul(dtype: str) -> str:
-        a, b, c = np.ones((3, 2048, 2048), dtype)
-        return billions_per_second(2 * 2048**3, partial(np.matmul, a, b, out=c))
+    def matmul(library: ModuleType, dtype: str) -> str:
+        a, b, c = library.ones((3, 2048, 2048), dtype=getattr(library, dtype))
+        return billions_per_second(2 * 2048**3, partial(library.matmul, a, b, out=c))
 
     large = torch.ones(1 << 28)
     return (
-        f"matmul {matmul('float32')} GFLOP/s in float32 and {matmul('float64')} in float64, "
+        f"NumPy's matmul {matmul(np, 'float32')} GFLOP/s in float32 and "
+        f"{matmul(np, 'float64')} in float64, PyTorch's {matmul(torch, 'float32')} in float32, "
         f"memory {billions_per_second(large.nbytes, large.sum)} GB/s"
     )

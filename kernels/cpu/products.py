@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from startile.kernels.cpu import ir
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.control import loop, subroutine, unrolled
-from startile.kernels.cpu.ir import Index, Operand, Value, Variable, fma, maximum, minimum, where
+from startile.kernels.cpu.ir import Index, Operand, Value, Variable, fma, minimum, where
 from startile.kernels.cpu.workspace import CACHE_LINE_BYTES
 
 
@@ -18,15 +18,14 @@ def multiply(
     Each call sums from zero, so rounding error grows with the number of calls, not of terms.
     `ahead` says that the block lies in a large tile, with the next one beside it.
     """
-    rows, depth = out.shape[0], block.shape[0]
-    depth_per_row = (depth + rows) // maximum(rows, 1)
-    for first, height in _row_panels(rows):
-        if ahead:  # A share for each panel, so that the misses overlap the arithmetic.
-            for k in loop(first * depth_per_row, minimum((first + height) * depth_per_row, depth)):
-                prefetch_next_block(block, k)
+    depth, prefetched = block.shape[0], Variable(ir.constant(0))
+    for first, height in _row_panels(out.shape[0]):
         sums = [zeros_like(block) for _ in range(height)]
         panel = scalars[first:]
-        for k, _ in unrolled(depth):
+        for k, copy in unrolled(depth):
+            if ahead and copy == 0:  # A row at a time: a burst would stall the arithmetic.
+                prefetch_next_block(block, minimum(prefetched, depth - 1))
+                prefetched.set(prefetched + 1)
             row = block[k].load()
             for r, total in enumerate(sums):
                 total.set(fma(panel[r, k].load(), row, total))
