@@ -10,27 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import startile
+from calls import STRIDINGS
 from harness import explode, increment
 from oracle import DTYPES, assert_accurate, dense, random_qkv
 from startile.kernels.cpu import jit
 
 both_forms = pytest.mark.parametrize("fuse", [True, False], ids=["fused", "staged"])
-
-
-def unaligned(x):
-    shifted = np.empty(x.nbytes + 1, np.uint8)[1:].view(x.dtype).reshape(x.shape)
-    shifted[...] = x
-    return shifted
-
-
-STRIDINGS = [
-    np.ascontiguousarray,
-    np.asfortranarray,
-    unaligned,
-    lambda x: np.ascontiguousarray(x.mT).mT,
-    lambda x: x.repeat(2, axis=-1)[..., ::2],
-    lambda x: np.flip(np.flip(x).copy()),
-]
 
 
 @settings(max_examples=400)
