@@ -42,6 +42,8 @@ def differentiable_attention(
         options["seed"] = torch.randint(2**63 - 1, (), device="cpu")
 
     tensors = [x for x in (q, k, v, *options.values()) if isinstance(x, Tensor)]
+    if not q.is_meta and any(x.is_meta for x in tensors):  # The operator would compute nothing.
+        raise ArgumentTypeError(f"q is on {q.device}, and another tensor on the meta device")
     for_backward = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     # An eager call is checked here, since the operator's own checks would not name the option.
     call = None if _is_traced(tensors) else Call(q, k, v, **options)
@@ -211,6 +213,8 @@ def _one_by_one(
     operator: Callable[..., Sequence[Tensor]], info: Any, axes: Sequence[Any], *arguments: Any
 ) -> tuple[tuple[Tensor, ...], int]:
     """The rule for `torch.vmap`: a call for each index of the mapped axis."""
+    if not info.batch_size:
+        raise UnsupportedError("Startile's attention cannot be mapped over an axis of length 0")
     pairs = list(zip(arguments, axes, strict=True))
     results = [
         operator(*(x.select(axis, i) if isinstance(axis, int) else x for x, axis in pairs))

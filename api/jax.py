@@ -65,10 +65,9 @@ def dot_product_attention(
         bias = bias if jnp.issubdtype(bias.dtype, jnp.floating) else bias.astype(jnp.float32)
     if mask is not None:
         mask = _four_axes("mask", mask)
-    if isinstance(scale, jax.core.Tracer):  # It has no value yet, and may want a gradient.
-        q, scale = (q * scale).astype(q.dtype), 1.0
-    elif isinstance(scale, jax.Array | np.ndarray) and scale.ndim == 0:
-        scale = float(scale)
+    dtype = q.dtype
+    if isinstance(scale, jax.Array | np.ndarray):
+        q, k, v, scale = _with_scale(q, k, v, scale)
     q_lens = _lengths("query_seq_lengths", query_seq_lengths, q)
     kv_lens = _lengths("key_value_seq_lengths", key_value_seq_lengths, k)
 
@@ -85,10 +84,10 @@ def dot_product_attention(
     if q_lens is not None:
         valid = jnp.arange(q.shape[1])[:, None] < q_lens[:, None, None]
         out, lse = jnp.where(valid[..., None], out, 0), jnp.where(valid, lse, -jnp.inf)
-    out = out.reshape(*rows, v.shape[-1])
+    out = out.astype(dtype).reshape(*rows, v.shape[-1])
     if not wants_lse:
         return out
-    return out, jax.lax.stop_gradient(lse).astype(q.dtype).reshape(rows)
+    return out, jax.lax.stop_gradient(lse).astype(dtype).reshape(rows)
 
 
 def _array(name: str, x: Any) -> jax.Array:
@@ -103,6 +102,20 @@ def _four_axes(name: str, x: Any) -> jax.Array:
     if array.ndim > 4:
         raise ArgumentError(f"{name} is {array.shape}, and may have 4 axes: vmap over the rest")
     return array.reshape((1,) * (4 - array.ndim) + array.shape)
+
+
+def _with_scale(
+    q: jax.Array, k: jax.Array, v: jax.Array, scale: Any
+) -> tuple[jax.Array, jax.Array, jax.Array, float]:
+    """A traced scale has no value yet, and may want a gradient. So it multiplies `q`, in a dtype
+    wide enough to lose nothing."""
+    if scale.size != 1:
+        raise ArgumentError(f"scale must be one number, and is {scale.shape}")
+    if not isinstance(scale, jax.core.Tracer):
+        return q, k, v, float(scale.reshape(()))
+    if q.dtype == k.dtype == v.dtype and q.dtype in (jnp.float16, jnp.bfloat16):
+        q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
+    return (q * scale.reshape(())).astype(q.dtype), k, v, 1.0
 
 
 def _lengths(name: str, lengths: Any, sequences: jax.Array) -> jax.Array | None:

@@ -4,6 +4,7 @@ import math
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,6 +39,7 @@ def scaled_dot_product_attention(
     """
     for name, x in (("query", query), ("key", key), ("value", value)):
         _check_tensor(name, x, least_axes=3 if flag("enable_gqa", enable_gqa) else 2)
+    dropout_p, scale = _number(dropout_p), _number(scale)
     if isinstance(dropout_p, bool) or not isinstance(dropout_p, int | float):
         raise ArgumentTypeError(f"dropout_p must be a number, not {dropout_p!r}")
     if not 0 <= dropout_p <= 1:
@@ -51,8 +53,10 @@ def scaled_dot_product_attention(
     if 0 < dropout_p < 1:
         options["dropout"] = dropout_p
 
-    if q.shape[2] > 1 and 0 < q.stride(1) < q.stride(2):
-        # Like PyTorch's, the output keeps the query's order in memory, so heads rejoin as a view.
+    # Programs `view` the output, so it lies as PyTorch's does: in the query's order if its fused
+    # kernel would run, and otherwise contiguous.
+    would_fuse = query.ndim == 4 and dropout_p == 0 and v.shape[3] == q.shape[3]
+    if would_fuse and q.shape[2] > 1 and 0 < q.stride(1) < q.stride(2):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         out = differentiable_attention(q, k, v, scale=scale, layout="blhd", **options)
         out = out.transpose(1, 2)
@@ -61,6 +65,12 @@ def scaled_dot_product_attention(
     if dropout_p == 1:
         out = out * 0
     return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+
+
+def _number(x: Any) -> Any:
+    """PyTorch takes NumPy's scalars as numbers, and tensors that have no axes and no gradient."""
+    is_constant = isinstance(x, Tensor) and x.ndim == 0 and not x.requires_grad
+    return x.item() if is_constant or isinstance(x, np.generic) else x
 
 
 def _check_tensor(name: str, x: Any, least_axes: int) -> None:

@@ -95,25 +95,29 @@ class _Attention:
             "dropout": dropout, "layout": "blhd", "label": _label(module), **self._options,
         }  # fmt: skip
 
-        if attention_mask is not None:  # It is the whole truth: causality, window and packing.
+        bounds = _bounds(cu_seq_lens_q, cu_seq_lens_k)
+
+        if attention_mask is not None:  # It holds causality and the window, but may lack packing.
+            mask = None if bounds is None else _same_sequence(q, k, bounds)
             if not attention_mask.is_floating_point():
-                options["mask"] = attention_mask
+                mask = attention_mask if mask is None else attention_mask & mask
             elif position_bias is None:
                 options["bias"] = attention_mask
             else:
                 options["bias"] = position_bias + attention_mask
-            return differentiable_attention(q, k, v, **options), None
+            return differentiable_attention(q, k, v, mask=mask, **options), None
 
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = _is_causal(module) if is_causal is None else is_causal
         options.update(causal=bool(causal), window=_window(sliding_window))
-        if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
-            return _packed(q, k, v, (cu_seq_lens_q, cu_seq_lens_k), options), None
+        if bounds is not None:
+            return _packed(q, k, v, bounds, options), None
         # One query is the newest token. More are the first, even if a static cache is longer.
         options["q_offset"] = "bottom_right" if q.shape[1] == 1 else "top_left"
         return differentiable_attention(q, k, v, **options), None
 
     def _refuse(self, module: Any, output_attentions: Any, others: Mapping[str, Any]) -> None:
-        if output_attentions:
+        config = getattr(module, "config", None)
+        if output_attentions or getattr(config, "output_attentions", False):
             raise UnsupportedError(
                 "output_attentions=True asks for weights that Startile never holds all at once: "
                 "use attn_implementation='eager' to see them"
@@ -132,11 +136,39 @@ def _label(module: Any) -> str:
     return type(module).__name__ if index is None else f"layer {index}"
 
 
+def _is_causal(module: Any) -> bool:
+    """For a layer that got no mask. Only SDPA's convention lets that stand for a causal one."""
+    config = getattr(module, "config", None)
+    follows_sdpa = config is None or _written_for(type(config)) == "sdpa"
+    return follows_sdpa and getattr(module, "is_causal", True)
+
+
 def _window(width: int | tuple[int, int] | None) -> tuple[int | None, ...] | None:
     """A width counts the query's own position. A pair is FlashAttention's, where -1 is open."""
     if isinstance(width, tuple):
         return tuple(None if side < 0 else side for side in width)
     return None if width is None else (width - 1, width - 1)
+
+
+def _bounds(cu_q: Tensor | None, cu_k: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    if cu_q is None and cu_k is None:
+        return None
+    if cu_q is None or cu_k is None:
+        raise ArgumentError("cu_seq_lens_q and cu_seq_lens_k go together: pass both")
+    return cu_q, cu_k
+
+
+def _same_sequence(q: Tensor, k: Tensor, cu_seqlens: tuple[Tensor, Tensor]) -> Tensor:
+    """The mask that keeps packed sequences apart."""
+    if q.shape[0] != 1:
+        raise UnsupportedError(
+            f"cu_seq_lens_q with a mask needs the sequences in one row, not {q.shape[0]}"
+        )
+    of_query, of_key = (
+        torch.bucketize(torch.arange(x.shape[1]), bounds, right=True)
+        for x, bounds in zip((q, k), cu_seqlens, strict=True)
+    )
+    return of_query[:, None] == of_key
 
 
 def _packed(
@@ -153,10 +185,15 @@ def _packed(
 def _mask(*, config: Any = None, **arguments: Any) -> Any:
     """The cheapest mask that the model is written to handle."""
     implementation = _written_for(type(config))
+    if implementation == "its own":
+        raise UnsupportedError(
+            f"{type(config).__name__.removesuffix('Config')} models compute attention themselves, "
+            "and would never call Startile: use attn_implementation='eager'"
+        )
+    if implementation != "sdpa":  # Its layers' `is_causal` may be wrong, so cannot stand in.
+        arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     if implementation == "eager":  # Such a model may do arithmetic on its mask.
         return eager_mask(config=config, **arguments)
-    if implementation == "flex":  # Its layers' `is_causal` may be wrong, so cannot stand in.
-        arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     return sdpa_mask(config=config, **arguments)  # Boolean, or None if `is_causal` says it all.
 
 
@@ -170,10 +207,7 @@ def _survey_models(config_class: type) -> str:
     models = [model for model in _subclasses(PreTrainedModel) if model.config_class is config_class]
     stock = [model for model in models if model.__module__.startswith("transformers.")]
     if stock and not any(model._can_set_attn_implementation() for model in stock):
-        raise UnsupportedError(
-            f"{config_class.__name__.removesuffix('Config')} models compute attention themselves, "
-            "and would never call Startile: use attn_implementation='eager'"
-        )
+        return "its own"
     if not models or any(model._supports_sdpa for model in models):
         return "sdpa"
     return "flex" if any(model._supports_flex_attn for model in models) else "eager"

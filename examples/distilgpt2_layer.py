@@ -46,6 +46,10 @@ def main() -> None:
         "--save", type=Path, help="a .npz file to hold q, k and v, for startile run"
     )
     args = parser.parse_args()
+    if not args.text:
+        parser.error("--text is empty")
+    if args.save and args.save.suffix != ".npz":
+        parser.error("--save must end in .npz")
 
     (q, k, v), expected = capture(args.text, args.layer)
     print(f"Layer {args.layer} of {MODEL}: {q.shape[1]} tokens, {q.shape[2]} heads")

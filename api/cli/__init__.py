@@ -4,7 +4,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import typer
@@ -50,12 +50,14 @@ def main(arguments: list[str] | None = None) -> int:
 
 @contextmanager
 def _terminating_like_ctrl_c() -> Iterator[None]:
-    """So that a run ended by `kill` or a job scheduler removes its unfinished output too."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    """So that a run ended by `kill` or a closed terminal removes its unfinished output too.
+    A signal that is ignored, as under `nohup`, stays so."""
+    with ExitStack() as restoring:
+        for number in (signal.SIGTERM, getattr(signal, "SIGHUP", None)):
+            if number is not None and signal.getsignal(number) != signal.SIG_IGN:
+                previous = signal.signal(number, signal.default_int_handler)
+                restoring.callback(signal.signal, number, previous)
         yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def _say(level: str, message: Any) -> None:

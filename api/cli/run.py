@@ -29,9 +29,18 @@ def _text(metavar: str, meaning: str, *flags: str) -> Any:
     return typer.Option(*flags, metavar=metavar, help=meaning)
 
 
+def _path(text: str) -> Path:
+    if not text:  # As from an unset shell variable. `Path` would make it the current folder.
+        raise typer.BadParameter("it is empty")
+    return Path(text)
+
+
 def run(
     source: Annotated[Path, typer.Argument(metavar="INPUT", help="Holds the arrays q, k and v.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="Gets the array out.")],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", parser=_path, metavar="PATH", help="Gets the array out."),
+    ],
     lse: Annotated[bool, typer.Option("--lse", help="Also write the array lse.")] = False,
     layout: Annotated[str, typer.Option(help="bhld, blhd, or thd for packed sequences.")] = "bhld",
     scale: Annotated[float | None, typer.Option(help="Default: 1/sqrt(head size).")] = None,

@@ -89,6 +89,16 @@ def test_a_traced_scale_has_a_gradient():
     assert_like_jax(lambda attend: lambda *x: attend(*x[:3], scale=x[3]), *arrays(*QKV, ()))
 
 
+def test_a_traced_scale_is_not_rounded_into_16_bit_queries():
+    q, k = (jnp.full((3, 1, 8), x, jnp.float16) for x in (1000, 0.001))
+    assert_close(jax.jit(lambda scale: ours(q, k, k, scale=scale))(100.0), k)
+
+
+def test_a_traced_scale_is_one_number():
+    with pytest.raises(startile.ArgumentError, match="scale must be one number"):
+        jax.jit(lambda *x: ours(*x[:3], scale=x[3]))(*arrays(*QKV, (4, 1)))
+
+
 def test_the_residual_is_the_lse_and_has_no_gradient():
     def program(attend):
         return lambda *x: attend(*x, return_residual=True)[1]

@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
@@ -332,3 +333,24 @@ def test_each_framework_is_loaded_only_on_demand():
         print(loaded())
     """)
     assert result.stdout == "[]\n['torch']\n", result.stderr
+
+
+@pytest.mark.parametrize(
+    ("batch", "value_size", "dropout_p"), [((2,), 8, 0), ((2,), 8, 0.1), ((2,), 4, 0), ((), 8, 0)]
+)
+def test_the_output_has_pytorchs_strides(batch, value_size, dropout_p):
+    q, v = (torch.randn(*batch, 5, 4, size).transpose(-2, -3) for size in (8, value_size))
+    assert ours(q, q, v, None, dropout_p).stride() == theirs(q, q, v, None, dropout_p).stride()
+
+
+@pytest.mark.parametrize("number", [np.float32, torch.tensor])
+def test_numbers_of_other_kinds(number):
+    assert_like_pytorch(*tensors(*[(2, 5, 8)] * 3), dropout_p=number(0.0), scale=number(0.5))
+
+
+def test_what_would_compute_nothing_is_refused():
+    q = torch.randn(2, 5, 8)
+    with pytest.raises(startile.ArgumentTypeError, match="meta device"):
+        ours(q, q.to("meta"), q)
+    with pytest.raises(startile.UnsupportedError, match="axis of length 0"):
+        torch.vmap(ours)(q[:0], q[:0], q[:0])

@@ -33,6 +33,7 @@ TINY = {
 }  # fmt: skip
 TOKENS = torch.randint(2, 64, (3, 10), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(10) >= torch.tensor([[0], [3], [7]])).long()
+TWO_SEQUENCES = {"cu_seq_lens_q": torch.tensor([0, 1, 2]), "cu_seq_lens_k": torch.tensor([0, 2, 5])}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -135,9 +136,10 @@ def test_a_custom_additive_mask(kind):
     assert_close(*logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("use_cache", [False, True])
-def test_packed_sequences_do_not_see_each_other(use_cache):
-    model, sequences = tiny("llama"), [TOKENS[0, :4], TOKENS[1]]
+def test_packed_sequences_do_not_see_each_other(kind, use_cache):
+    model, sequences = tiny(kind), [TOKENS[0, :4], TOKENS[1]]
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
     batch = collate([{"input_ids": sequence.tolist()} for sequence in sequences])
     apart = torch.cat([model(sequence[None]).logits for sequence in sequences], dim=1)
@@ -155,6 +157,8 @@ def test_packed_sequences_do_not_see_each_other(use_cache):
         (3, {"sliding_window": 2, "is_causal": False}, ["11000", "11100", "01110"]),
         (2, {"sliding_window": (0, -1), "is_causal": False}, ["11111", "01111"]),
         (2, {"sliding_window": 1, "mask": torch.arange(5) > 2}, ["00011", "00011"]),
+        (2, {"mask": torch.arange(5) > 0, **TWO_SEQUENCES}, ["01000", "00111"]),
+        (2, {"mask": torch.zeros(5), **TWO_SEQUENCES}, ["11000", "00111"]),
     ],
 )
 def test_which_keys_are_seen(queries, keywords, sees):
@@ -209,6 +213,10 @@ def test_options_and_labels_reach_the_tasks_of_both_passes(compiled):
 def test_what_cannot_be_honoured_is_refused():
     with pytest.raises(startile.UnsupportedError, match="output_attentions=True"):
         tiny("llama")(TOKENS, output_attentions=True)
+    with pytest.raises(startile.UnsupportedError, match="output_attentions=True"):
+        tiny("llama", output_attentions=True)(TOKENS)
+    with pytest.raises(startile.UnsupportedError, match="in one row, not 3"):
+        tiny("llama")(TOKENS, attention_mask=LEFT_PADDED, **TWO_SEQUENCES)
     with pytest.raises(startile.UnsupportedError, match=r"LlamaAttention passes .* 'head_mask'"):
         tiny("llama")(TOKENS, head_mask=torch.ones(4))
     with pytest.raises(startile.UnsupportedError, match="Bloom models compute attention themsel"):
@@ -231,6 +239,15 @@ def test_a_model_written_for_eager_attention_gets_an_additive_mask(monkeypatch):
     )
     assert_close(*on_both(model, lambda model: model(TOKENS).logits), atol=1e-4, rtol=1e-4)
     assert torch.equal(*masks)
+
+
+def test_an_encoder_whose_layers_do_not_say_that_they_are_not_causal():
+    model = AutoModel.from_config(AutoConfig.for_model("splinter", **DECODER)).eval()
+    assert_close(*on_both(model, lambda model: model(TOKENS)[0]), atol=1e-4, rtol=1e-4)
+    x = torch.randn(1, 2, 3, 8)
+    layer = model.encoder.layer[0].attention.self
+    out, _ = transformers.AttentionInterface()["startile"](layer, x, x, x, None)
+    assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(x, x, x))
 
 
 def test_a_decoder_whose_layers_do_not_say_that_they_are_causal():

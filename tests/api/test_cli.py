@@ -464,8 +464,18 @@ def test_a_lone_npy_output_and_a_trace_inside_a_new_folder():
     assert sorted(os.listdir("new")) == ["out.npy", "t.json"]
 
 
-def test_a_terminated_run_leaves_nothing(monkeypatch):
+@pytest.mark.parametrize("ignored", [False, True], ids=["default", "nohup"])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda n: n.name)
+def test_a_terminated_run_leaves_nothing(monkeypatch, request, number, ignored):
     save_qkv()
-    monkeypatch.setattr(Call, "forward", lambda self, out: signal.raise_signal(signal.SIGTERM))
-    assert main(["run", "in.npz", "-o", "new"]) == 130
-    assert os.listdir() == ["in.npz"]
+    previous = signal.signal(number, signal.SIG_IGN if ignored else signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(number, previous))
+    monkeypatch.setattr(Call, "forward", lambda self, out: (signal.raise_signal(number), None))
+    assert main(["run", "in.npz", "-o", "new"]) == (0 if ignored else 130)
+    assert sorted(os.listdir()) == ["in.npz", *["new"] * ignored]
+
+
+def test_an_empty_output_name_is_not_the_current_folder(capsys):
+    save_qkv()
+    assert main(["run", "in.npz", "-o", ""]) == 2
+    assert "it is empty" in capsys.readouterr().err
