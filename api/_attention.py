@@ -106,22 +106,26 @@ def attention(
         "dropout": dropout, "seed": seed, "layout": layout, "tile": tile, "fuse": fuse, "on": on,
         "precision": precision, "tolerance": tolerance, "runtime": runtime,
     }  # fmt: skip
-    if is_being_compiled(q) or needs_autograd(q, k, v, bias, sinks):
+    if is_being_compiled(q) or needs_autograd(q, k, v, bias, sinks, alibi):
         from startile._torch_operator import differentiable_attention
 
         return differentiable_attention(q, k, v, return_lse=return_lse, out=out, **options)
     return _run(q, k, v, False, return_lse, out, options)[0]
 
 
+_KEYWORDS = inspect.signature(attention).parameters.keys()
+
+
 def attention_vjp(
     q: Any, k: Any, v: Any, *, return_lse: bool = False, out: Any = None, **options: Any
 ) -> tuple[Any, Callable[[Any], Gradients]]:
-    """What `attention` returns for the same arguments, and a function for its gradients.
+    """What `attention` returns for the same arguments, to rounding, and its gradient function.
 
     `vjp(dout)` has `dq`, `dk`, `dv`, `dbias` and `dsinks`, and may be called any number of times.
     It reads the inputs again, so leave them as they are: it raises if a handle or a tensor has been
     written since, but cannot tell that of a NumPy array.
     """
+    refuse_unknown(options, _KEYWORDS)
     returned, call, result, stats = _run(q, k, v, True, return_lse, out, options)
     if not isinstance(result, Handle):  # The caller may change theirs unseen.
         result = result.copy()

@@ -10,13 +10,13 @@ import numpy as np
 from startile._arrays import as_host, as_input, as_operand
 from startile._loan import Data, Loan, check, runtime_of
 from startile.codelets.backward import Saved, submit_backward
-from startile.codelets.forward import Forward
+from startile.codelets.forward import Forward, saved_columns
 from startile.codelets.operands import Operands
 from startile.codelets.options import parse
 from startile.codelets.pieces import Form
 from startile.codelets.plan import Plan, plan
 from startile.codelets.sequences import host_array
-from startile.kernels.tile import FINAL_STATS, state_dtype
+from startile.kernels.tile import state_dtype
 from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime, UnsupportedError
 
 _PRECISIONS = ("auto", "float64", "float32", "tf32", "float16", "bfloat16")
@@ -70,7 +70,7 @@ class Call:
         """The output, and the stats of its rows: the lse and, `for_backward`, what that needs."""
         empty = self.runtime.empty if isinstance(self.inputs["q"], Handle) else np.empty
         result = empty(self.shape, self.dtype) if out is None else self._like_result("out", out)
-        columns = FINAL_STATS if for_backward else 1
+        columns = saved_columns(self.dtype.itemsize, self.shape[-1]) if for_backward else 1
         stats = empty((*self.shape[:-1], columns), state_dtype(self.dtype))
         planned = self._plan(backward=False)
         with Loan(self.runtime) as loan:
@@ -85,7 +85,7 @@ class Call:
                 check("out", out_handle, "w")
             submit = loan.submitter(planned.is_small)
             Forward(self._operands(inputs), submit, out_handle, stats_handle).submit_all(planned)
-            loan.wait_for([stats_handle])
+            loan.wait_for([stats_handle, out_handle] if for_backward else [stats_handle])
         return result, stats
 
     def backward(self, out: Any, stats: Any, dout: Any, bias_gradient: bool = True) -> Gradients:

@@ -15,6 +15,7 @@ import numpy as np
 
 from startile._call import Call
 from startile._sites import Site
+from startile.codelets.forward import saved_columns
 from startile.runtime import StartileError, UnsupportedError, block_of, get_runtime
 
 
@@ -88,9 +89,10 @@ class _Forward:
     for_backward: bool
 
     def like(self, operands: Operands) -> tuple[Any, ...]:
-        q, columns = operands.q, 3 if self.for_backward else 1
+        q, size = operands.q, operands.v.shape[-1]
+        columns = saved_columns(q.dtype.itemsize, size) if self.for_backward else 1
         return (
-            jax.ShapeDtypeStruct((*q.shape[:-1], operands.v.shape[-1]), q.dtype),
+            jax.ShapeDtypeStruct((*q.shape[:-1], size), q.dtype),
             jax.ShapeDtypeStruct((*q.shape[:-1], columns), np.promote_types(q.dtype, np.float32)),
             jax.ShapeDtypeStruct(q.shape[:1], np.int32),
         )

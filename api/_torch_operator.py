@@ -17,6 +17,7 @@ from startile._arrays import as_kind_of
 from startile._call import Call
 from startile._sites import Site
 from startile._torch_arguments import DIFFERENTIABLE, SCHEMA, TENSORS, Arguments
+from startile.codelets.forward import saved_columns
 from startile.codelets.options import flag
 from startile.runtime import ArgumentTypeError, StateError, UnsupportedError, get_runtime, label_of
 
@@ -128,9 +129,11 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
         arguments = Arguments(*flat)
         q, rows = arguments.q, arguments.q.shape[:-1]
         state_dtype = torch.promote_types(q.dtype, torch.float32)
+        size = arguments.v.shape[-1]
+        columns = saved_columns(q.dtype.itemsize, size) if arguments.for_backward else 1
         return (
-            q.new_empty((*rows, arguments.v.shape[-1])),
-            q.new_empty((*rows, 3 if arguments.for_backward else 1), dtype=state_dtype),
+            q.new_empty((*rows, size)),
+            q.new_empty((*rows, columns), dtype=state_dtype),
             q.new_empty((), dtype=torch.int64),
         )
 

@@ -8,8 +8,10 @@ bits. Nothing is stored but the gradients themselves, in float32 or wider.
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from startile.codelets.declarations import backward, sink_gradient, total
-from startile.codelets.forward import Submit
+from startile.codelets.forward import Submit, unrounded
 from startile.codelets.operands import Operands, as_bhld, four_axes
 from startile.codelets.plan import Plan
 from startile.codelets.slabs import slabs
@@ -35,7 +37,8 @@ def submit_backward(
 ) -> None:
     """`gradients` are dq, dk, dv, dbias and dsinks, zeroed and in the caller's layout, or None."""
     layout, wide = given.options.layout, state_dtype(given.options.dtype)
-    saved = Saved(*(as_bhld(x, layout) for x in saved))
+    out, stats = unrounded(saved.out, saved.stats)
+    saved = Saved(*(as_bhld(x, layout) for x in (out, saved.dout, stats)))
     dq, dk, dv, dbias, dsinks = gradients
     results = [as_bhld(dq, layout), given.like_keys(dk), given.like_keys(dv)]
     copies = [1, 1, 1]
@@ -50,6 +53,8 @@ def submit_backward(
         for x, n, is_direct in zip(results, copies, direct, strict=True)
     ]
     dq, dk, dv = (x[0] for x in sums[:3])
+    # Most of a cache may be unused. Its gradients stay zero, and their memory untouched.
+    used_matrices, used_rows = (np.zeros(dk.shape[axis], bool) for axis in (0, 2))
 
     for number, tile in enumerate(plan):
         dbias = sums[3][number % copies[3]] if dbias else None
@@ -58,6 +63,8 @@ def submit_backward(
             q, own_dq, *own_saved = (x[rows] for x in (given.q, dq, *saved))
             for span in run.tiles:
                 keys, table, args = given.keys(tile, span)
+                used_matrices[given.pages_of(tile, span) if table else keys[0]] = True
+                used_rows[... if table else keys[2]] = True
                 submit(
                     backward,
                     *(q, given.k[keys], given.v[keys], *own_saved, own_dq, dk[keys], dv[keys]),
@@ -68,8 +75,10 @@ def submit_backward(
                 )
 
     for result, parts, is_direct in zip(results, sums, direct, strict=True):
+        of_keys = result is results[1] or result is results[2]
         for slab in () if is_direct else slabs(result.shape[:3], result.shape[3]):
-            submit(total, parts[:, *slab], result[slab])
+            if not of_keys or (used_matrices[slab[0]].any() and used_rows[slab[2]].any()):
+                submit(total, parts[:, *slab], result[slab])
     if dsinks and given.sinks:
         batch, heads, queries, size = saved.out.shape
         for (some,) in slabs((heads,), batch * queries * size):

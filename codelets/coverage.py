@@ -18,15 +18,19 @@ class Coverage:
         self._known: dict[Any, np.ndarray] = {}
 
     def stripes(self, batch: range, heads: range, strand: Strand) -> np.ndarray:
-        """For each stripe of the strand's queries, which of its keys any of them sees."""
+        """For each stripe of the strand's queries, which of its keys any of them sees.
+
+        A mask of one row or one column gives one stripe, so that memory stays linear in length.
+        """
         axes = zip((batch, heads, strand.queries, strand.keys), self._mask.shape, strict=True)
         used = tuple(span if n > 1 else range(1) for span, n in axes)
         key = used, strand.visible
         if key not in self._known:
             part = self._mask[tuple(slice(span.start, span.stop, span.step) for span in used)]
-            part = np.broadcast_to(part, (*part.shape[:3], len(strand.keys)))
             if part.shape[2] == 1:
-                return np.asarray(part.any((0, 1)))
+                return np.broadcast_to(part.any((0, 1)), (1, len(strand.keys)))
+            if part.shape[3] == 1:
+                return _seen_by(np.flatnonzero(part.any((0, 1))), strand.visible)[None]
             self._known[key] = _stripes(part, strand.visible)
         return self._known[key]
 
@@ -41,6 +45,14 @@ def trim(stripes: np.ndarray, keys: range) -> tuple[range, float]:
     starts, stops = seeing.argmax(1), len(keys) - seeing[:, ::-1].argmax(1)
     trimmed = keys[int(starts.min()) : int(stops.max())]
     return trimmed, float((stops - starts).sum()) / (len(stripes) * len(trimmed))
+
+
+def _seen_by(queries: np.ndarray, visible: Visibility) -> np.ndarray:
+    starts, stops = visible.span(queries, np)
+    opened, closed = (
+        np.bincount(ends[starts < stops], minlength=visible.keys + 1) for ends in (starts, stops)
+    )
+    return np.cumsum(opened - closed)[: visible.keys] > 0
 
 
 def _stripes(mask: np.ndarray, visible: Visibility) -> np.ndarray:

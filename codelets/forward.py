@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from startile.codelets.declarations import decode, flash, merge, pv, qk, reopen, softmax
+from startile.codelets.declarations import decode, flash, merge, pv, qk, reopen, softmax, total
 from startile.codelets.operands import Operands, as_bhld, four_axes
 from startile.codelets.pieces import FEW_ROWS, Form
 from startile.codelets.plan import Plan, QueryTile, Run
 from startile.codelets.slabs import slabs
-from startile.kernels.tile import STATS
+from startile.kernels.tile import FINAL_STATS, STATS
 from startile.runtime import Handle, Runtime, Task
 
 Submit = Callable[..., Task]
@@ -28,7 +28,7 @@ _groups = itertools.count()
 
 @dataclass(slots=True)
 class Forward:
-    """`stats` takes the lse, or with more columns what the backward pass needs too."""
+    """`stats` takes the lse, or with `saved_columns` all that the backward pass needs."""
 
     given: Operands
     submit: Submit
@@ -40,12 +40,16 @@ class Forward:
         self.out, self.stats = as_bhld(self.out, layout), as_bhld(self.stats, layout)
 
     def submit_all(self, plan: Plan) -> None:
+        out, stats = unrounded(self.out, self.stats)
         for tile in plan:
             rows = self.given.rows(tile, tile.queries)
             if tile.merged:
-                self._merged(tile, plan.form, self.out[rows], self.stats[rows])
+                self._merged(tile, plan.form, out[rows], stats[rows])
             else:
-                self._fused(tile, tile.runs[0], self.out[rows], self.stats[rows])
+                self._fused(tile, tile.runs[0], out[rows], stats[rows])
+        if out is not self.out:
+            for slab in slabs(out.shape[:3], out.shape[3]):
+                self.submit(total, out[None, *slab], self.out[slab])
 
     def _merged(self, tile: QueryTile, form: Form, out: Handle, final_stats: Handle) -> None:
         given, leading = self.given, (tile.slots, *out.shape[:3])
@@ -91,6 +95,19 @@ class Forward:
             submit(qk, q, given.k[keys], scores, table, *given.changes(tile, run, span), **how)
             submit(softmax, scores, stats, given.seeds, **how)
             submit(pv, scores, given.v[keys], stats, partial, table, **how)
+
+
+def saved_columns(itemsize: int, value_size: int) -> int:
+    """What a row keeps for the backward pass: its statistics, then a 16-bit output in float32.
+    From a rounded output the rows of dS would not sum to zero, and dq would gain the keys' mean."""
+    return FINAL_STATS + (value_size if itemsize < 4 else 0)
+
+
+def unrounded(out: Handle, saved: Handle) -> tuple[Handle, Handle]:
+    """The output at its most exact, and the statistics alone."""
+    if saved.shape[-1] <= FINAL_STATS:
+        return out, saved
+    return saved[..., FINAL_STATS:], saved[..., :FINAL_STATS]
 
 
 def submit_merge(

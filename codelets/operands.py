@@ -67,7 +67,7 @@ class Operands:
         the pool from the lowest page that it uses to the highest, and reads only those in its
         table.
         """
-        if self.table is None or self.pages is None:
+        if self.table is None:
             if self.options.layout != "thd":
                 return (tile.batch, tile.kv_heads, span.keys), [], span.args
             return (
@@ -75,13 +75,18 @@ class Operands:
                 [],
                 span.args,
             )
-        page_size = self.options.shapes.keys
-        first_entry, first_slot = divmod(span.keys.start, page_size)
-        entries = tile.batch, slice(first_entry, (span.keys.stop - 1) // page_size + 1)
-        used = self.pages[entries]
+        used, first_slot = self.pages_of(tile, span), span.keys.start % self.options.shapes.keys
         pages = slice(int(used.min()), int(used.max()) + 1)
         args = span.args | {"first_page": pages.start, "first_slot": first_slot}
-        return (pages, tile.kv_heads), [self.table[entries]], args
+        return (pages, tile.kv_heads), [self.table[self._entries(tile, span)]], args
+
+    def pages_of(self, tile: QueryTile, span: KeyTile) -> np.ndarray:
+        assert self.pages is not None
+        return self.pages[self._entries(tile, span)]
+
+    def _entries(self, tile: QueryTile, span: KeyTile) -> tuple[slice, slice]:
+        size = self.options.shapes.keys
+        return tile.batch, slice(span.keys.start // size, (span.keys.stop - 1) // size + 1)
 
     def changes(self, tile: QueryTile, run: Run, span: KeyTile) -> Sequence[list[Handle]]:
         """The mask, the bias and the slopes."""

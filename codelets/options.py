@@ -139,7 +139,7 @@ def _check_operands(
 
 def _number(name: str, value: Any, dtype: np.dtype[Any]) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
-        raise ArgumentTypeError(f"{name} must be a number, not {value!r}")
+        raise ArgumentTypeError(f"{name} must be a number, not {type(value).__name__} {value!r}")
     if not abs(value.item() if isinstance(value, np.generic) else value) <= _LARGEST[dtype]:
         raise ArgumentError(f"{name} must be finite in {dtype}, not {value!r}")
     return float(value)
@@ -152,6 +152,12 @@ def _scoring(scale: Any, softcap: Any, dropout: Any, size: int, dtype: np.dtype[
     scale = 1 / math.sqrt(size or 1) if scale is None else _number("scale", scale, dtype)
     if softcap is not None and not _number("softcap", softcap, dtype) * _LARGEST[dtype] > 4:
         raise ArgumentError(f"softcap must be positive in {dtype}, or None, not {softcap!r}")
+    if softcap is not None and float(softcap) > (
+        most := _LARGEST[dtype] * float(np.finfo(dtype).eps) / 4
+    ):
+        raise ArgumentError(  # score / softcap would underflow.
+            f"softcap goes up to {most:.1e} in {dtype}, not {softcap!r}: None is no cap"
+        )
     if not 0 <= _number("dropout", dropout, dtype) < 1:
         raise ArgumentError(f"dropout must be in [0, 1), not {dropout!r}")
     return Scoring(scale, float(softcap or 0), float(dropout))

@@ -173,7 +173,7 @@ def _sequence(dout, q, k, v, dtype, *, offset, mask, bias, alibi, sinks, keep, d
               causal=False, scale=None, window=None, softcap=None, dilation=None):  # fmt: skip
     """Yields (name, (value, slack)) for one sequence of (heads, length, size) arrays."""
     wide, (heads, queries, size), (kv_heads, keys, _) = _wide(dtype), q.shape, k.shape
-    input_eps, eps = _eps(q.dtype), _eps(_wide(q.dtype))
+    eps = _eps(_wide(q.dtype))
 
     def rounded(x):
         return x.astype(dtype, copy=False).astype(wide, copy=False)
@@ -245,12 +245,10 @@ def _sequence(dout, q, k, v, dtype, *, offset, mask, bias, alibi, sinks, keep, d
     dscores = np.where(visible, rounded(weights * (dweights - mean)), 0)
     dproducts = rounded(rounded(dscores * slope) * scale)
 
-    # The difference in dscores cancels, so its slack goes by its terms. A tiled backward pass
-    # takes `mean` as dout . out, from an output that was rounded to the input's dtype.
+    # The difference in dscores cancels, so its slack goes by its terms.
     relative = eps * (4 + blur + (1 - weights) * magnitude)
     terms = np.where(visible, np.abs(dout) @ np.abs(v).mT * boost, 0)
     mean_slack = (weights * relative * terms).sum(-1, keepdims=True)
-    mean_slack += input_eps / 2 * np.abs(dout * out).sum(-1, keepdims=True)
     score_slack = np.where(visible, weights * (relative * terms + mean_slack), 0)
     product_slack = score_slack * abs(scale)
 

@@ -84,9 +84,10 @@ def test_every_option_reaches_both_passes(name, compiled):
         np.testing.assert_array_equal(gradient, array)
 
 
-@pytest.mark.parametrize("name", ["scores", "packed"])
-def test_opcheck(name):
+@pytest.mark.parametrize(("name", "dtype"), [("scores", torch.float32), ("packed", torch.bfloat16)])
+def test_opcheck(name, dtype):
     inputs, options = case(name)
+    inputs = [x.detach().to(dtype).requires_grad_() for x in inputs]
     arguments = tuple(Arguments.pack(*inputs, **options))
     torch.library.opcheck(torch.ops.startile.attention.default, arguments)
 

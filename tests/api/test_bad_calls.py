@@ -94,7 +94,7 @@ CASES = [
     *bad("alibi", TypeError, ones(4, dtype="c8"), "auto", given={"q_offset": 0}),
     *bad("alibi", ValueError, ones(2), ones(3, 4), ones(2, 4, 1), given={"q_offset": 0}),
     *bad("alibi", ValueError, [1, 1, 1, np.nan], [1, 1, 1, np.inf], given={"q_offset": 0}),
-    *bad("softcap", ValueError, 0, -1.0, np.nan, np.inf, 1e39, 10**400),
+    *bad("softcap", ValueError, 0, -1.0, np.nan, np.inf, 1e37, 1e39, 10**400),
     *bad("softcap", TypeError, "1", True, [1.0]),
     *bad("dropout", ValueError, -0.1, 1, 1.0, 1.5, np.nan, 10**400),
     *bad("dropout", TypeError, "0.1", [0.1]),

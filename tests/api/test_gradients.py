@@ -143,6 +143,39 @@ def test_memory_is_linear_in_length(extras):
     assert long < 12_000**2 * 4 / 25  # Of the score matrix.
 
 
+@pytest.mark.parametrize("dtype", DTYPES[2:], ids=str)
+def test_16_bit_dq_does_not_gain_the_mean_of_the_keys(rt, dtype):
+    q, k, v = random_qkv(heads=1, queries=64, keys=1024, size=64)
+    dout, q, k, v = (x.astype(dtype) for x in (q[:, :, ::-1], 0.3 * q, k + 2, v + 2))
+    assert_gradients_accurate(startile.attention_vjp(q, k, v)[1](dout), dout, q, k, v)
+
+
+@pytest.mark.parametrize("paged", [False, True], ids=["contiguous", "paged"])
+def test_the_unused_part_of_a_16_bit_cache_gets_no_task(rt, paged):
+    q, k, v = random_qkv(heads=1, queries=4, keys=32, size=64, dtype=np.float16)
+    _, dk, dv, *_ = startile.attention_vjp(q, k, v)[1](q)
+    cache = np.zeros((2, 4096, 1, 32, 64) if paged else (2, 1, 1, 4096 * 32, 64), np.float16)
+    used = np.s_[:, 3000:3001] if paged else np.s_[..., :32, :]
+    cache[used] = k, v
+    rt.trace.clear()
+    table = [[3000]] if paged else None
+    gradients = startile.attention_vjp(q, *cache, kv_lens=[32], page_table=table)[1](q)
+    cache[used] = dk, dv
+    assert np.array_equal(gradients[1:3], cache)
+    assert rt.trace.summary(by="codelet")["total"].tasks == 4  # For out, dq, dk and dv.
+
+
+def test_slopes_that_want_a_gradient_are_refused():
+    q, slopes = torch.ones(2, 3, 4), torch.ones(2, requires_grad=True)
+    with pytest.raises(startile.UnsupportedError, match="alibi has no gradient"):
+        startile.attention(q, q, q, alibi=slopes)
+
+
+def test_a_misspelt_option_gets_a_hint():
+    with pytest.raises(startile.ArgumentTypeError, match="did you mean 'return_lse'"):
+        startile.attention_vjp(*random_qkv(), return_ls=True)
+
+
 def test_vjp_is_repeatable_with_any_dout(rt):
     q, k, v = random_qkv()
     _, vjp = startile.attention_vjp(q, k, v, dropout=0.5)

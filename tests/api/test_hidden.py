@@ -1,6 +1,7 @@
 """What a query cannot see does not reach its results, and tiles that nobody sees cost nothing."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -151,6 +152,18 @@ def test_sparse_work_is_linear_in_length(rt, sparse, tile, form):
     (few, small), (many, large) = work(8192), work(4 * 8192)
     assert many <= 5 * few
     assert 3.9 * small <= large <= 4.1 * small
+
+
+def test_a_mask_of_one_column_takes_memory_linear_in_length(rt):
+    x, mask = np.ones((1 << 18, 1), np.float32), np.arange(1 << 18)[:, None] % 3 > 0
+    startile.attention(x[:99], x[:99], x[:99])  # Compiles.
+    tracemalloc.start()
+    try:
+        out = startile.attention(x, x, x, window=(7, 0), mask=mask)
+        assert tracemalloc.get_traced_memory()[1] < 32 << 20
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_allclose(out, mask, atol=1e-6)
 
 
 @both_forms
