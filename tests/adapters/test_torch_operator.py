@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import startile
+import startile.torch  # Registers the operator.
 from startile._torch_arguments import Arguments
 
 RNG = np.random.default_rng(0)
