@@ -45,11 +45,14 @@ def check_last_rows(case: str, qkv: np.ndarray, out: np.ndarray) -> None:
         np.testing.assert_allclose(out[head, i], weights @ v[j] / weights.sum(), atol=1e-5)
 
 
-def measure(case: str, qkv: np.ndarray, lengths: list[int], rounds: int) -> None:
+def measure(case: str, qkv: np.ndarray, lengths: list[int], rounds: int, reuse: bool) -> None:
     sides: dict[tuple[int, bool], method.Side] = {}
+    room = np.empty_like(qkv[0])
     for length, fuse in itertools.product(lengths, FORMS):
-        prefix = qkv[:, :, :length]
-        sides[length, fuse] = partial(startile.attention, *prefix, fuse=fuse, **CASES[case])
+        prefix, out = qkv[:, :, :length], room[:, :length] if reuse else None
+        sides[length, fuse] = partial(
+            startile.attention, *prefix, out=out, fuse=fuse, **CASES[case]
+        )
         check_last_rows(case, prefix, sides[length, fuse]())
 
     seconds = method.take_turns(sides, rounds)
@@ -64,6 +67,7 @@ def main() -> None:
     parser = method.command_line(__doc__, rounds=5)
     parser.add_argument("--heads", type=int, default=8)
     parser.add_argument("--lengths", type=int, nargs="+", default=[2**n for n in range(14, 19)])
+    parser.add_argument("--out", action="store_true", help="reuse one array for the output")
     args = parser.parse_args()
 
     method.begin(args.rounds)
@@ -74,7 +78,7 @@ def main() -> None:
     shape = (3, args.heads, max(args.lengths), SIZE)
     qkv = np.random.default_rng(0).standard_normal(shape, np.float32)
     for case in CASES:
-        measure(case, qkv, sorted(args.lengths), args.rounds)
+        measure(case, qkv, sorted(args.lengths), args.rounds, args.out)
 
 
 if __name__ == "__main__":
