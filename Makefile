@@ -11,7 +11,7 @@ demo: .venv/core-$(STAMP)
 	$(BIN)/startile demo
 
 test: .venv/dev-$(STAMP)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/dev-$(STAMP)
 	$(BIN)/ruff check .
