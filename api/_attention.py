@@ -18,11 +18,9 @@ R = TypeVar("R")
 
 
 def _naming_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
-    known = inspect.signature(function).parameters.keys()
-
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        refuse_unknown(kwargs, known)
+        refuse_unknown(kwargs, _KEYWORDS)
         return function(*args, **kwargs)
 
     return checked
@@ -116,6 +114,7 @@ def attention(
 _KEYWORDS = inspect.signature(attention).parameters.keys()
 
 
+@_naming_unknown_options
 def attention_vjp(
     q: Any, k: Any, v: Any, *, return_lse: bool = False, out: Any = None, **options: Any
 ) -> tuple[Any, Callable[[Any], Gradients]]:
@@ -125,7 +124,6 @@ def attention_vjp(
     It reads the inputs again, so leave them as they are: it raises if a handle or a tensor has been
     written since, but cannot tell that of a NumPy array.
     """
-    refuse_unknown(options, _KEYWORDS)
     returned, call, result, stats = _run(q, k, v, True, return_lse, out, options)
     if not isinstance(result, Handle):  # The caller may change theirs unseen.
         result = result.copy()

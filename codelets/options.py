@@ -150,17 +150,21 @@ _LARGEST = {np.dtype(type_): float(np.finfo(type_).max) for type_ in (np.float32
 
 def _scoring(scale: Any, softcap: Any, dropout: Any, size: int, dtype: np.dtype[Any]) -> Scoring:
     scale = 1 / math.sqrt(size or 1) if scale is None else _number("scale", scale, dtype)
-    if softcap is not None and not _number("softcap", softcap, dtype) * _LARGEST[dtype] > 4:
-        raise ArgumentError(f"softcap must be positive in {dtype}, or None, not {softcap!r}")
-    if softcap is not None and float(softcap) > (
-        most := _LARGEST[dtype] * float(np.finfo(dtype).eps) / 4
-    ):
-        raise ArgumentError(  # score / softcap would underflow.
-            f"softcap goes up to {most:.1e} in {dtype}, not {softcap!r}: None is no cap"
-        )
+    cap = 0.0 if softcap is None else _softcap(softcap, dtype)
     if not 0 <= _number("dropout", dropout, dtype) < 1:
         raise ArgumentError(f"dropout must be in [0, 1), not {dropout!r}")
-    return Scoring(scale, float(softcap or 0), float(dropout))
+    return Scoring(scale, cap, float(dropout))
+
+
+def _softcap(softcap: Any, dtype: np.dtype[Any]) -> float:
+    cap, most = _number("softcap", softcap, dtype), _LARGEST[dtype] * float(np.finfo(dtype).eps) / 4
+    if not cap * _LARGEST[dtype] > 4:
+        raise ArgumentError(f"softcap must be positive in {dtype}, or None, not {softcap!r}")
+    if cap > most:  # score / softcap would underflow.
+        raise ArgumentError(
+            f"softcap goes up to {most:.1e} in {dtype}, not {softcap!r}: None is no cap"
+        )
+    return cap
 
 
 def _window(window: Any) -> tuple[int | None, int | None]:
