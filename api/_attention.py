@@ -46,7 +46,7 @@ def attention(
     sinks: Any = None,
     dilation: Sequence[tuple[int, int]] | None = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: int | Handle | None = None,
     layout: str = "bhld",
     return_lse: bool = False,
     out: Any = None,
@@ -85,14 +85,14 @@ def attention(
         sinks: (heads,) logits that join the softmax's denominator and have no value.
         dilation: LongNet's patterns, as (segment, rate).
         dropout, seed: which weights drop depends only on (seed, batch, head, i, j). By default
-            each call draws a new seed.
+            each call draws a new seed. A captured graph reads one from a handle in each run.
         layout: "bhld" is (batch, heads, length, size), "blhd" (batch, length, heads, size), and
             "thd" (tokens, heads, size).
         return_lse: also return each query's log-sum-exp, shaped like the output less its last axis.
         out: an array or handle to write and return.
         tile: (queries, keys) in a tile.
         fuse: False runs `qk`, `softmax` and `pv` as separate tasks.
-        on: "cpu", or None for any device.
+        on: a kind of device, or None for any.
         precision: the narrowest type that products may use.
         tolerance: takes only its default in this version.
         runtime: by default that of the handles, else `get_runtime()`.

@@ -15,9 +15,17 @@ from startile.codelets.operands import Operands
 from startile.codelets.options import parse
 from startile.codelets.pieces import Form
 from startile.codelets.plan import Plan, plan
+from startile.codelets.resources import Resources
 from startile.codelets.sequences import host_array
 from startile.kernels.tile import state_dtype
-from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime, UnsupportedError
+from startile.runtime import (
+    ArgumentError,
+    ArgumentTypeError,
+    Handle,
+    Runtime,
+    UnsupportedError,
+    is_capturing,
+)
 
 _PRECISIONS = ("auto", "float64", "float32", "tf32", "float16", "bfloat16")
 _OPERANDS = ("q", "k", "v", "mask", "bias", "sinks")
@@ -57,11 +65,17 @@ class Call:
                 self.inputs[name] = as_input(name, _listed_as_array(name, value))
         if "alibi" in options:
             options["alibi"] = as_host("alibi", options["alibi"])
+        seed = options.pop("seed") if isinstance(options.get("seed"), Handle) else None
         self._options, self._tables = parse(**self.inputs, **options)
+        if seed is not None:
+            if seed.dtype != np.int64 or seed.shape not in ((), (1,)):
+                raise ArgumentError(f"a handle given as seed must hold one int64, not {seed!r}")
+            self.inputs |= {"seed": seed} if self._options.scoring.dropout else {}
         self.shape = (*self.inputs["q"].shape[:-1], self._options.shapes.value_size)
         self.dtype, self.needs_positions = self._options.dtype, self._options.needs_positions
         self.runtime = runtime_of(self.inputs.values(), runtime)
         self._check_placement(on, precision, tolerance)
+        self._on, self._resources = on, Resources.of(self.runtime, on)
 
     def count_tasks(self) -> int:
         return self._plan(backward=False).count_tasks()
@@ -83,7 +97,7 @@ class Call:
                             f"out overlaps {name}: give the result memory of its own"
                         )
                 check("out", out_handle, "w")
-            submit = loan.submitter(planned.is_small)
+            submit = loan.submitter(planned.is_small, self._on)
             Forward(self._operands(inputs), submit, out_handle, stats_handle).submit_all(planned)
             loan.wait_for([stats_handle, out_handle] if for_backward else [stats_handle])
         return result, stats
@@ -105,19 +119,22 @@ class Call:
             inputs = {name: loan.handle(name, x) for name, x in self.inputs.items()}
             held = Saved(*(loan.handle(name, x) for name, x in saved.items()))
             results = [None if x is None else loan.handle("a gradient", x) for x in gradients]
-            submit = loan.submitter(planned.is_small)
+            submit = loan.submitter(planned.is_small, self._on)
             submit_backward(self._operands(inputs), submit, planned, held, results)
             loan.wait_for(filter(None, results))
         return Gradients(*gradients)
 
     def _plan(self, backward: bool) -> Plan:
         form = Form.BACKWARD if backward else Form.FUSED if self._options.fuse else Form.STAGED
-        device, mask = self.runtime.devices[0], self.inputs.get("mask")
-        host_mask = mask if isinstance(mask, np.ndarray) else None
-        return plan(self._options, form, device.workers, device.flops_per_second, host_mask)
+        mask = self.inputs.get("mask")
+        # A captured graph reads the mask anew in each run, so it cannot leave out what that hides.
+        prunes = isinstance(mask, np.ndarray) and not is_capturing(self.runtime)
+        return plan(self._options, form, self._resources, mask if prunes else None)  # type: ignore[arg-type]
 
     def _operands(self, inputs: dict[str, Handle]) -> Operands:
         tables = [None if x is None else self.runtime.register(x) for x in self._tables]
+        if "seed" in inputs:
+            tables[-1] = inputs["seed"].reshape(1)
         handles: list[Any] = [*map(inputs.get, _OPERANDS), *tables, self._tables.page_table]
         return Operands(self._options, *handles)
 
@@ -130,9 +147,8 @@ class Call:
         return data
 
     def _check_placement(self, on: Any, precision: Any, tolerance: Any) -> None:
-        kind = self.runtime.devices[0].kind
-        if on is not None and (not isinstance(on, str) or on != kind):
-            raise ArgumentError(f"on={on!r}, but this runtime's workers are all {kind!r}")
+        if on is not None and not isinstance(on, str):
+            raise ArgumentError(f"on={on!r} is not a kind of device, such as 'cpu'")
         if not isinstance(precision, str) or precision not in _PRECISIONS:
             raise ArgumentError(f"precision={precision!r} is not one of {', '.join(_PRECISIONS)}")
         if precision == "float64" and self.dtype != np.float64:

@@ -1,11 +1,22 @@
 """Lending a call's arrays to its runtime, for as long as the call lasts."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime, Task, get_runtime
+from startile.runtime import (
+    ArgumentError,
+    ArgumentTypeError,
+    Handle,
+    Runtime,
+    StateError,
+    Task,
+    get_runtime,
+    is_capturing,
+    moves_data,
+)
 
 Data: TypeAlias = np.ndarray | Handle
 
@@ -21,19 +32,28 @@ class Loan:
     def handle(self, name: str, data: Data) -> Handle:
         if isinstance(data, Handle):
             check(name, data, "r")
-        else:
-            self._lent.append(data := self._runtime.register(data))
-        return data
+            return data
+        capturing = is_capturing(self._runtime)
+        if (capturing or not self._runtime.compute) and name not in ("mask", "bias", "sinks"):
+            where = "inside capture()" if capturing else "with compute=False"
+            raise StateError(f"{where} a call has no values to return: pass {name} as a handle")
+        handle = self._runtime.register(data)
+        if not capturing:  # A graph keeps it.
+            self._lent.append(handle)
+        return handle
 
-    def submitter(self, is_small: bool) -> Callable[..., Task]:
-        self._inline = is_small and bool(self._lent)
-        return self._runtime.run if self._inline else self._runtime.submit
+    def submitter(self, is_small: bool, on: str | None = None) -> Callable[..., Task]:
+        self._inline = is_small and bool(self._lent) and not moves_data(self._runtime)
+        submit = self._runtime.run if self._inline else self._runtime.submit
+        return submit if on is None else partial(submit, on=on)
 
     def wait_for(self, results: Iterable[Handle]) -> None:
         """Every task of the call must lead to one of `results`."""
         if self._lent and not self._inline:
             for result in results:
                 result.wait()
+            for handle in self._lent if moves_data(self._runtime) else ():
+                handle.wait()  # That brings it back to the host.
 
     def __enter__(self) -> Self:
         return self

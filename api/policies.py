@@ -1,5 +1,4 @@
-"""Scheduling policies, for `Runtime(policy=...)`."""
+"""Scheduling policies for `Runtime(policy=...)`, and the types for writing one."""
 
-from startile.runtime.policies import Dmda, Dmdas, Eager
-
-__all__ = ["Dmda", "Dmdas", "Eager"]
+from startile.runtime.policies import *  # noqa: F403
+from startile.runtime.policies import __all__ as __all__

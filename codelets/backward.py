@@ -76,11 +76,15 @@ def submit_backward(
 
     for result, parts, is_direct in zip(results, sums, direct, strict=True):
         of_keys = result is results[1] or result is results[2]
-        for slab in () if is_direct else slabs(result.shape[:3], result.shape[3]):
+        for slab in (
+            ()
+            if is_direct
+            else slabs(result.shape[:3], parts.shape[0] * result.shape[3], dq.runtime)
+        ):
             if not of_keys or (used_matrices[slab[0]].any() and used_rows[slab[2]].any()):
                 submit(total, parts[:, *slab], result[slab])
     if dsinks and given.sinks:
         batch, heads, queries, size = saved.out.shape
-        for (some,) in slabs((heads,), batch * queries * size):
+        for (some,) in slabs((heads,), batch * queries * size, dq.runtime):
             operands = *saved, given.sinks, dsinks[None, :, None, None]
             submit(sink_gradient, *(x[:, some] for x in operands))

@@ -48,7 +48,7 @@ class Forward:
             else:
                 self._fused(tile, tile.runs[0], out[rows], stats[rows])
         if out is not self.out:
-            for slab in slabs(out.shape[:3], out.shape[3]):
+            for slab in slabs(out.shape[:3], out.shape[3], out.runtime):
                 self.submit(total, out[None, *slab], self.out[slab])
 
     def _merged(self, tile: QueryTile, form: Form, out: Handle, final_stats: Handle) -> None:
@@ -116,7 +116,7 @@ def submit_merge(
     """Join finished results over different keys. Each lse has a last axis of one."""
     parts = [(four_axes(one), four_axes(its_lse)) for one, its_lse in parts]
     out, lse = four_axes(out), four_axes(lse)
-    for slab in slabs(lse.shape[:3], len(parts) * (out.shape[3] + STATS)):
+    for slab in slabs(lse.shape[:3], len(parts) * (out.shape[3] + STATS), out.runtime):
         leading = (len(parts), *lse[slab].shape[:3])
         partials, stats = (
             _state(out.runtime, leading, n, lse.dtype) for n in (out.shape[3], STATS)

@@ -33,6 +33,8 @@ class Options:
     needs_positions: bool
     needs_origin: bool
     has_sinks: bool
+    pair_bytes: int
+    """What the mask and the bias hold for each query and key."""
     tile: tuple[int, int] | None
     fuse: bool
 
@@ -102,6 +104,7 @@ def parse(
         needs_positions=bool(given),
         needs_origin=alibi is not None or scoring.dropout > 0,
         has_sinks=sinks is not None,
+        pair_bytes=sum([_pair_bytes(x) for x in (mask, bias) if x is not None]),
         tile=_tile(tile),
         fuse=fused,
     ), tables  # fmt: skip
@@ -135,6 +138,10 @@ def _check_operands(
             )
     if sinks is not None and sinks.shape != grid[1:2]:
         raise ArgumentError(f"sinks is {sinks.shape}, and must be (heads,) = {grid[1:2]}")
+
+
+def _pair_bytes(operand: Shaped) -> int:
+    return operand.dtype.itemsize if min((1, 1, *operand.shape)[-2:]) > 1 else 0
 
 
 def _number(name: str, value: Any, dtype: np.dtype[Any]) -> float:

@@ -15,6 +15,8 @@ from enum import Enum
 
 from startile.codelets import strands
 from startile.codelets.options import Options
+from startile.codelets.resources import Resources
+from startile.codelets.room import Room
 from startile.codelets.sequences import Sequence
 from startile.kernels.tile import Visibility, state_dtype
 
@@ -62,12 +64,13 @@ class Piece:
 
 
 class Cutter:
-    def __init__(self, options: Options, form: Form, workers: int, flops_per_second: float) -> None:
+    def __init__(self, options: Options, form: Form, resources: Resources) -> None:
         self._options, self._form, shapes = options, form, options.shapes
-        self.workers = _WORKERS_WITH_TILE if options.tile else workers
+        self.workers = _WORKERS_WITH_TILE if options.tile else resources.workers
+        self.room = Room(options, resources.room_bytes, form is Form.STAGED, form is Form.BACKWARD)
         itemsize = state_dtype(options.dtype).itemsize
         flops = (5 if form is Form.BACKWARD else 2) * max(shapes.size + shapes.value_size, 16)
-        self._pair_seconds = flops / flops_per_second * itemsize / 4
+        self._pair_seconds = flops / resources.flops_per_second * itemsize / 4
         self._score_elements = _SCORE_BYTES // itemsize
         self._shortest = SHORTEST_SECONDS * (3 if form is Form.STAGED else 1)
 
@@ -77,8 +80,9 @@ class Cutter:
         self._units = shapes.heads // self._unit
         rows = _STAGED_ROWS if form is Form.STAGED else _DILATED_ROWS if options.dilation else None
         automatic = self._queries_in(rows) if rows else shapes.queries
-        self._most_queries = options.tile[0] if options.tile else max(1, automatic)
-        self._query_step = self._queries_in(min(_ROW_STEP * rate, _STAGED_ROWS))
+        fitting = self.room.most_queries(self._unit)
+        self._most_queries = options.tile[0] if options.tile else max(1, min(automatic, fitting))
+        self._query_step = min(fitting, self._queries_in(min(_ROW_STEP * rate, _STAGED_ROWS)))
 
         self._sequences = [one for one in options.sequences if one.visible.queries]
         self._query_tiles = self._units * sum(
@@ -105,7 +109,9 @@ class Cutter:
                     queries = range(self._query_cut(stop, allowed, sequence), stop)
                     seconds = spanned * self._seconds(sequence, queries)
                     runs = self._runs(seconds, share)
-                    yield Piece(sequence, batch, heads, queries, seconds, runs)
+                    keys = len(sequence.visible.rows(queries).seen_keys)
+                    least = self.room.least_runs(len(batch), heads, queries, keys)
+                    yield Piece(sequence, batch, heads, queries, seconds, max(runs, least))
                     left, stop, served = left - seconds, queries.start, served + runs
                     if served >= self.workers:
                         served %= self.workers
@@ -153,15 +159,16 @@ class Cutter:
             return 1
         last_queries = range(sequence.visible.queries)[-self._most_queries :]
         unit_seconds = self._seconds(sequence, last_queries)
-        if self._form is not Form.STAGED:
-            return int(seconds / unit_seconds)
         largest = sequence.visible.rows(last_queries)
         keys = max(1, len(largest.seen_keys))
+        fitting = self.room.most_units(self._unit, len(last_queries), sequence.visible.keys)
+        if self._form is not Form.STAGED:
+            return min(int(seconds / unit_seconds), fitting)
         if options.tile:  # A task is one key tile, but a worker takes a whole chain of them.
             unit_seconds, keys = unit_seconds * min(1, options.tile[1] / keys), options.tile[1]
             seconds = min(seconds, unit_seconds * self._query_tiles / (2 * self.workers))
         elements = self._unit * max(_LANES, largest.queries) * max(keys, options.shapes.value_size)
-        return min(int(seconds / unit_seconds), self._score_room(largest) // elements)
+        return min(int(seconds / unit_seconds), self._score_room(largest) // elements, fitting)
 
     def _score_room(self, visible: Visibility) -> int:
         """The elements that a tile of scores may have. Its hidden part is never touched."""

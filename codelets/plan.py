@@ -1,7 +1,8 @@
 """Cutting an attention call into tiles.
 
 A plan follows from the options, the mask and the device's nominal rates, never from timings, so a
-repeated call gives the same bits. With `tile` given it does not depend on the workers either.
+repeated call gives the same bits. With `tile` given it does not depend on the workers either,
+unless a task would not fit in their memory.
 
 `pieces` cuts the batch, heads and queries. This module cuts each piece's keys.
 """
@@ -20,6 +21,7 @@ from startile.codelets.contract import TILE_ARGS
 from startile.codelets.coverage import Coverage, trim
 from startile.codelets.options import Options
 from startile.codelets.pieces import LONGEST_SECONDS, SHORTEST_SECONDS, Cutter, Form, Piece
+from startile.codelets.resources import Resources
 from startile.codelets.sequences import Sequence
 from startile.codelets.strands import Strand, strands
 from startile.kernels.tile import Origin
@@ -77,17 +79,18 @@ class Plan:
         self,
         options: Options,
         form: Form,
-        workers: int,
-        flops_per_second: float,
+        resources: Resources,
         mask: np.ndarray | None = None,
     ) -> None:
         self._options, self.form = options, form
-        self._cutter = Cutter(options, form, workers, flops_per_second)
+        self._cutter = Cutter(options, form, resources)
         self._coverage = None if mask is None else Coverage(mask)
         self._tiles: list[QueryTile] | None = None
         self.workers = self._cutter.workers
         plain = options.tile is None and form is not Form.STAGED
-        self.is_small = plain and (workers == 1 or self._cutter.seconds < SHORTEST_SECONDS * 0.75)
+        self.is_small = plain and (
+            resources.workers == 1 or self._cutter.seconds < SHORTEST_SECONDS * 0.75
+        )
         """Whether it is quicker to run on the calling thread than to hand over."""
 
     def __iter__(self) -> Iterator[QueryTile]:
@@ -163,17 +166,19 @@ class Plan:
         keys = len(strand.keys)
         if tile := self._options.tile:
             return min(tile[1], strand.keys.stop), True
+        fitting = self._cutter.room.most_keys(len(piece.batch), piece.heads, piece.queries)
         if self.form is Form.BACKWARD:
-            most = math.ceil(keys * LONGEST_SECONDS / piece.seconds)
+            most = min(fitting, math.ceil(keys * LONGEST_SECONDS / piece.seconds))
             if len(piece.queries) == piece.sequence.visible.queries or self.workers == 1:
                 return _ceil(keys, _ceil(keys, most)), False
             even = _ceil(piece.sequence.visible.keys, _PIPELINE_DEPTH * self.workers)
-            return max(min(even, most), math.ceil(keys * SHORTEST_SECONDS / piece.seconds)), True
+            least = math.ceil(keys * SHORTEST_SECONDS / piece.seconds)
+            return min(fitting, max(min(even, most), least)), True
         if self.form is Form.STAGED:
             most = self._cutter.most_staged_keys(piece, strand.visible)
         else:
             most = keys if self._coverage is None else _MASKED_KEYS
-        return _ceil(keys, piece.runs * _ceil(keys, piece.runs * most)), False
+        return _ceil(keys, piece.runs * _ceil(keys, piece.runs * min(most, fitting))), False
 
     def _key_tile(
         self, piece: Piece, strand: Strand, keys: range, share: float, where: dict[str, Any]
@@ -196,12 +201,10 @@ class Plan:
         )
 
 
-def plan(
-    options: Options, form: Form, workers: int, flops_per_second: float, mask: np.ndarray | None
-) -> Plan:
+def plan(options: Options, form: Form, resources: Resources, mask: np.ndarray | None) -> Plan:
     if mask is None and len(options.sequences) <= _CACHED_SEQUENCES:
-        return _cached(options, form, workers, flops_per_second)
-    return Plan(options, form, workers, flops_per_second, mask)
+        return _cached(options, form, resources)
+    return Plan(options, form, resources, mask)
 
 
 _cached = functools.lru_cache(maxsize=128)(Plan)

@@ -3,12 +3,20 @@
 import itertools
 from collections.abc import Iterator
 
+from startile.codelets.resources import Resources
+from startile.runtime import Runtime
+
 _ELEMENTS = 1 << 20
+_BYTES_PER_ELEMENT = 24
+"""At most: three operands in float64."""
 
 
-def slabs(shape: tuple[int, ...], elements_per_row: int) -> Iterator[tuple[slice, ...]]:
+def slabs(
+    shape: tuple[int, ...], elements_per_row: int, runtime: Runtime
+) -> Iterator[tuple[slice, ...]]:
     """Boxes that cover `shape`, each about a millisecond of work and whole in its last axes."""
-    room, steps = max(1, _ELEMENTS // max(1, elements_per_row)), []
+    elements = int(min(_ELEMENTS, Resources.of(runtime).room_bytes / _BYTES_PER_ELEMENT))
+    room, steps = max(1, elements // max(1, elements_per_row)), []
     for length in reversed(shape):
         steps.append(max(1, min(length, room)))
         room //= max(1, length)

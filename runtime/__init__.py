@@ -4,10 +4,12 @@
                 |       ^   ^       |
              handles models memory  +-> trace, models
 
-`runtime.py` is the front door, `core.py` the scheduler, and `threads.py` the engine that drives it.
+`runtime.py` is the front door, `core.py` the scheduler, and `engines/` what drives it.
 """
 
 from startile.runtime.codelet import Codelet, Work, codelet
+from startile.runtime.current import block_of, get_runtime
+from startile.runtime.devices import Device, Link
 from startile.runtime.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -20,7 +22,9 @@ from startile.runtime.errors import (
 )
 from startile.runtime.footprint import Bucket
 from startile.runtime.handle import Handle
-from startile.runtime.runtime import Runtime, block_of, get_runtime, label_of
+from startile.runtime.modes import Reduce
+from startile.runtime.replay.captured import CapturedGraph
+from startile.runtime.runtime import Runtime, is_capturing, label_of, moves_data
 from startile.runtime.task import Task
 from startile.runtime.trace import Trace
 
@@ -28,9 +32,13 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "Bucket",
+    "CapturedGraph",
     "Codelet",
+    "Device",
     "FileError",
     "Handle",
+    "Link",
+    "Reduce",
     "Runtime",
     "StartileError",
     "StartileWarning",
@@ -43,5 +51,7 @@ __all__ = [
     "block_of",
     "codelet",
     "get_runtime",
+    "is_capturing",
     "label_of",
+    "moves_data",
 ]

@@ -1,12 +1,15 @@
 """What users pass to `register` and `submit`, turned into what the runtime keeps, or refused."""
 
 import copy
+import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from startile.runtime.errors import ArgumentTypeError
+from startile.runtime import checks
+from startile.runtime.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.footprint import PLAIN
 from startile.runtime.handle import Handle
 
@@ -23,6 +26,19 @@ def as_ndarray(array: Any) -> np.ndarray:
                 f"cannot view this {type(array).__name__} in NumPy: {error}"
             ) from None
     raise ArgumentTypeError(f"register takes a NumPy array, not a {type(array).__name__}")
+
+
+def parse_shape_and_dtype(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    lengths = checks.integers("shape", shape, at_least=0)
+    try:
+        dtype = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError) as error:
+        raise ArgumentTypeError(f"dtype={dtype!r}: {error}") from None
+    if dtype.hasobject or dtype.shape or not dtype.itemsize:
+        raise ArgumentTypeError(f"the runtime cannot allocate dtype {dtype}: register an array")
+    if len(lengths) > 64 or math.prod(filter(None, lengths)) * dtype.itemsize > sys.maxsize // 2:
+        raise ArgumentError(f"shape {lengths} is too large for an array")
+    return lengths, dtype
 
 
 def handle_list(argument: Any) -> list[Handle]:
@@ -49,8 +65,14 @@ def copy_args(args: Any) -> dict[str, Any]:
         ) from None
 
 
-def check_group(group: Any) -> None:
+def check_hints(priority: Any, on: Any, group: Any, tag: Any) -> int:
+    """Returns the priority."""
+    if on is not None and not isinstance(on, str):
+        raise ArgumentTypeError(f"on must be a kind of device, such as 'cpu', not {on!r}")
+    if tag is not None:
+        checks.text("tag", tag)
     try:
         hash(group)
     except TypeError:
         raise ArgumentTypeError(f"group must be hashable, such as a name, not {group!r}") from None
+    return priority if type(priority) is int else checks.integer("priority", priority)

@@ -3,6 +3,7 @@
 import operator
 import os
 import re
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,23 @@ def integers(name: str, value: Any, at_least: int | None = None) -> tuple[int, .
     if {*map(type, items)} == {int} and (at_least is None or min(items) >= at_least):
         return tuple(items)
     return tuple([integer(f"each entry of {name}", item, at_least) for item in items])
+
+
+def amount(name: str, value: Any, positive: bool = False) -> float:
+    """A finite number that is not negative."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ArgumentTypeError(f"{name} must be a number, not {value!r}")
+    number: Any = value
+    if not 0 <= number < 1e100 or (positive and number < 1e-100):
+        bound = "above 0" if positive else "at least 0"
+        raise ArgumentError(f"{name} must be finite and {bound}, not {value!r}")
+    return float(number)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise ArgumentTypeError(f"{name} must be text, not {value!r}")
+    return value
 
 
 def path(name: str, value: Any) -> Path:

@@ -3,28 +3,19 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from startile.runtime.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from startile.runtime import checks
+from startile.runtime.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.footprint import code_version
+from startile.runtime.modes import Reduce, parse_mode
+
+if TYPE_CHECKING:
+    from startile.runtime.devices import Device
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Description = Callable[[tuple[Any, ...], tuple[Any, ...], Mapping[str, Any]], Any]
 """A function of a task's (shapes, dtypes, args). A list of views gives a tuple of each."""
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Mode:
-    name: str
-    reads: bool
-    writes: bool
-
-
-READ = Mode("r", reads=True, writes=False)
-WRITE = Mode("w", reads=False, writes=True)
-READ_WRITE = Mode("rw", reads=True, writes=True)
-SCRATCH = Mode("scratch", reads=False, writes=False)
-MODES = {mode.name: mode for mode in (READ, WRITE, READ_WRITE, SCRATCH)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +34,8 @@ class Implementation:
     function: Callable[..., Any]
     can_run: Description | None
     compiles: bool
+    cost: Description | None = None
+    energy: Description | None = None
 
 
 class Codelet:
@@ -52,13 +45,13 @@ class Codelet:
 
     - `footprint` returns whatever besides shapes and dtypes changes the duration, or a `Bucket`;
     - `cost` returns `Work`, or seconds: the prediction until tasks have been measured;
-    - `energy` returns joules.
+    - `energy` returns joules, likewise.
     """
 
     def __init__(
         self,
         name: str,
-        modes: Sequence[str],
+        modes: Sequence[str | Reduce],
         *,
         footprint: Description | None = None,
         cost: Description | None = None,
@@ -66,13 +59,14 @@ class Codelet:
     ) -> None:
         if not isinstance(modes, tuple | list):
             raise ArgumentTypeError(f"modes must be a tuple such as ('r', 'w'), not {modes!r}")
-        self.name = _text("name", name)
-        self.modes = tuple(map(_mode, modes))
+        self.name = checks.text("name", name)
+        self.modes = tuple(map(parse_mode, modes))
         self.footprint = _description("footprint", footprint)
         self.cost = _description("cost", cost)
         self.energy = _description("energy", energy)
         self.implementations: tuple[Implementation, ...] = ()
         self.looks_at_args = any((footprint, cost, energy))
+        self.reduces = any(mode.reduction for mode in self.modes)
 
     def implementation(
         self,
@@ -80,43 +74,52 @@ class Codelet:
         *,
         name: str | None = None,
         can_run: Description | None = None,
+        cost: Description | None = None,
+        energy: Description | None = None,
         version: str | None = None,
         compiles: bool = False,
     ) -> Callable[[Function], Function]:
         """Decorate a function that does this codelet's work on devices of `kind`.
 
-        `can_run(shapes, dtypes, args)` returns True, or the reason why not. `version` keys the
-        stored timings, and is by default a hash of the function's code. With `compiles`, the
-        function is called once, untimed, with (dtypes, cache folder) and returns the real one.
+        `can_run(shapes, dtypes, args)` returns True, or the reason why not. `cost` and `energy`
+        replace the codelet's. `version` keys the stored timings, and is by default a hash of the
+        function's code. With `compiles`, the function is called once, untimed, with
+        (dtypes, cache folder) and returns the real one.
         """
-        _text("kind", kind)
-        _description("can_run", can_run)
+        checks.text("kind", kind)
+        for what, description in (("can_run", can_run), ("cost", cost), ("energy", energy)):
+            _description(what, description)
 
         def add(function: Function) -> Function:
             if not callable(function):
                 raise ArgumentTypeError(f"an implementation must be a function, not {function!r}")
             own_name = _name_of(function)
-            chosen = _text("name", name or (kind if own_name == "_" else own_name))
+            chosen = checks.text("name", name or (kind if own_name == "_" else own_name))
             if any((known.kind, known.name) == (kind, chosen) for known in self.implementations):
                 raise ArgumentError(
                     f"{self.name} already has a {kind} implementation called {chosen!r}: "
                     "give this one another name="
                 )
-            stamp = code_version(function) if version is None else _text("version", version)
+            stamp = code_version(function) if version is None else checks.text("version", version)
             self.implementations += (
-                Implementation(chosen, kind, stamp, function, can_run, compiles),
+                Implementation(chosen, kind, stamp, function, can_run, compiles, cost, energy),
             )
-            self.looks_at_args |= can_run is not None
+            self.looks_at_args |= any((can_run, cost, energy))
             return function
 
         return add
+
+    def kind_for(self, device: "Device") -> str | None:
+        """The kind of the implementations that `device` runs, if there are any."""
+        kinds = [implementation.kind for implementation in self.implementations]
+        return next((kind for kind in (device.kind, device.stand_in) if kind in kinds), None)
 
     def __repr__(self) -> str:
         return f"<Codelet {self.name}({', '.join(mode.name for mode in self.modes)})>"
 
 
 def codelet(
-    modes: Sequence[str],
+    modes: Sequence[str | Reduce],
     *,
     name: str | None = None,
     footprint: Description | None = None,
@@ -140,20 +143,6 @@ def codelet(
 
 def _name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
-
-
-def _mode(name: Any) -> Mode:
-    if name in ("commute", "reduce"):
-        raise UnsupportedError(f"the {name!r} mode is not supported in this version: use 'rw'")
-    if not isinstance(name, str) or name not in MODES:
-        raise ArgumentError(f"{name!r} is not an access mode: choose from {', '.join(MODES)}")
-    return MODES[name]
-
-
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise ArgumentTypeError(f"{name} must be text, not {value!r}")
-    return value
 
 
 def _description(name: str, value: Description | None) -> Description | None:

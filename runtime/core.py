@@ -1,23 +1,30 @@
 """The scheduler, as a synchronous state machine: events in, actions out.
 
-An engine reports what happened (`submit`, `wait`, `finish`, `release`, `cancel`) and then calls
-`dispatch`, which returns the jobs to start and the threads to wake. The core holds no thread, lock
-or clock: the engine says what time it is, and never calls from two threads at once.
+An engine reports what happened (`submit`, `wait`, `finish`, `arrive`, `release`, `cancel`) and then
+calls `dispatch`, which returns the tasks and transfers to start and the threads to wake. The core
+holds no thread, lock or clock: the engine says what time it is, and never calls from two threads
+at once.
 """
 
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from weakref import WeakSet
+from typing import Any
 
 from startile.runtime.data.budget import Budget
 from startile.runtime.data.root import Root
-from startile.runtime.devices import Device
-from startile.runtime.errors import StateError
-from startile.runtime.failure import Failure
+from startile.runtime.devices import Device, Worker
+from startile.runtime.errors import ArgumentError, StateError
+from startile.runtime.failure import Failure, Failures, describe
 from startile.runtime.graph import Graph
-from startile.runtime.job import DONE, QUEUED, RUNNING, WAITING, Group, HostJob, Job, TaskJob
+from startile.runtime.job import DONE, QUEUED, RUNNING, STAGING, Group, HostJob, Job, TaskJob
+from startile.runtime.machine_state import MachineState
+from startile.runtime.memory.nodes import Topology
+from startile.runtime.memory.staging import Staging
+from startile.runtime.memory.transfer import Transfer
 from startile.runtime.models import Models
-from startile.runtime.policies.policy import MachineView, Policy
+from startile.runtime.option import Option
+from startile.runtime.policies.policy import Policy
+
+Action = Job | Transfer
 
 
 class Core:
@@ -28,37 +35,44 @@ class Core:
         models: Models,
         budget: Budget,
         window: int,
-        observe: Callable[[Job], None],
+        observe: Callable[[Action], None],
+        topology: Topology | None = None,
+        overhead_seconds: float = 0.0,
     ) -> None:
-        """`observe` is called with each job as it ends."""
-        self.graph = Graph()
-        self.view = MachineView(devices)
+        """`observe` is called with each job and transfer as it ends. Without a `topology` there is
+        one memory, and no data ever moves."""
+        self.graph, self.failures = Graph(), Failures()
+        self.topology = topology
+        self.staging = None if topology is None else Staging(topology)
+        self.view = MachineState(devices, self.staging, overhead_seconds)
         self.budget, self.window = budget, window
-        self.failures: deque[Failure] = deque()
-        """Those that `Runtime.wait` has yet to raise."""
         self.sleepers: dict[HostJob, None] = {}
         """Threads that wait. An ordered set."""
-        self._last_failure: Failure | None = None
-        self._unreported: WeakSet[Failure] = WeakSet()
+        self.borrowers: dict[HostJob, None] = {}
+        self.running = self.progress = 0
+        """Tasks on workers, and how many tasks and transfers have ended."""
         self._throttled: list[HostJob] = []
-        self._borrowers: set[HostJob] = set()
-        self._policy, self._unsaved_models, self._observe = policy, models.unsaved, observe
+        self._fence: HostJob | None = None
+        self._policy, self._models, self._observe = policy, models, observe
         self._groups: dict[Hashable, Group] = {}
-        self._queued = self._running = 0
-        self._ready: deque[Job] = deque()
-        self._actions: list[Job] = []
+        self._queued = self._staged = 0
+        self._actions: list[Action] = []
 
     # Events
 
     def submit(self, job: Job, after: Sequence[int] = ()) -> None:
-        job.state = WAITING
+        if self._fence is not None:
+            after = (*after, self._fence.id)
         self.graph.add(job, after)
+        if job.needs is not None and self.staging is not None:
+            self.staging.enlist(job.needs)
         if job.owned and self.budget.enlist(job):
             job.blockers += 1
         if not job.blockers:
-            self._ready.append(job)
-        if isinstance(job, TaskJob) and job.group_key is not None:
-            self._join_group(job)
+            self.graph.ready.append(job)
+        if type(job) is TaskJob and job.group_key is not None:
+            job.group = self._groups.setdefault(job.group_key, Group())
+            job.group.add(job.signature)
 
     def wait(self, job: HostJob, after: Sequence[int] = ()) -> None:
         """A thread waits for the jobs `after`, and for its turn at the data in `job.views`."""
@@ -66,10 +80,21 @@ class Core:
         self.submit(job, after)
 
     def wait_for_all(self, job: HostJob) -> None:
-        """A thread waits for the tasks submitted so far."""
-        self.wait(
-            job, [id for id, other in self.graph.unfinished.items() if isinstance(other, TaskJob)]
-        )
+        """A thread waits for the tasks submitted so far, and for their results to come home."""
+        tasks = [id for id, other in self.graph.unfinished.items() if type(other) is TaskJob]
+        job.takes_all_back = True
+        self.wait(job, tasks)
+
+    def take_over(self, job: HostJob) -> None:
+        """A thread borrows the data in `job.views` to run tasks of its own. If nothing else is
+        going on, it borrows everything instead, which takes no time however many views it has."""
+        job.replays = True
+        if self.graph.unfinished:
+            self.wait(job)
+        else:
+            job.views = job.modes = ()
+            self.wait(job)
+            self._fence = job
 
     def throttle(self, job: HostJob) -> None:
         """A thread waits for the window to half empty."""
@@ -77,59 +102,82 @@ class Core:
         self._throttled.append(job)
 
     def finish(self, job: TaskJob, error: BaseException | None) -> None:
-        worker, option, view = job.worker, job.option, self.view
-        assert worker is not None
-        assert option is not None
-        self._running -= 1
-        view.idle.append(worker)
-        view.busy_until[worker.device][worker.index] = 0.0
-        model = option.model
-        model.in_flight -= 1
+        self.running -= 1
+        self.progress += 1
+        self.view.last_finisher = job.worker
+        option = self._free_worker(job)
         if error is not None:
-            self._fail(job, f"raised {_describe(error)}", error)
-        elif not job.compiled:
-            model.learn(option.size, job.end - job.start)
-            self._unsaved_models.add(model)
+            self.failures.add(job, f"raised {describe(error)}", error)
+        elif not job.compiled and not self._models.frozen:
+            seconds, unsaved = job.end - job.start, self._models.unsaved
+            option._model.learn(option._size, seconds)
+            unsaved.add(option._model)
+            if job.metered_joules is not None and option._energy_model is not None:
+                option._energy_model.learn(option._size, job.metered_joules)
+                unsaved.add(option._energy_model)
+            if len(job.scores) > 1:
+                for model in {other._model for other in job.options} - {option._model}:
+                    model.neglected_seconds += seconds
         self._complete(job)
+
+    def arrive(self, transfer: Transfer, error: BaseException | None) -> None:
+        assert self.staging is not None
+        self.progress += 1
+        if error is None:
+            self._observe(transfer)
+        self.staging.arrived(transfer, error)
 
     def give_back(self, job: HostJob, completed: bool) -> None:
         """A thread is through with what it borrowed, or has stopped waiting for it."""
         if not completed and job.failure is None:
             job.failure = Failure("the thread gave up")
         self.sleepers.pop(job, None)
-        if job in self._borrowers:
-            self._borrowers.remove(job)
+        if job is self._fence:
+            self._fence = None
+        if job in self.borrowers:
+            del self.borrowers[job]
+            self.progress += 1
             self._complete(job)
+        elif job.state is STAGING and self.staging is not None:
+            self.staging.reconsider()
 
     def release(self, root: Root) -> None:
-        self.budget.release(root)
+        if root.owned:
+            self.budget.release(root)
+        if self.staging is not None:
+            self.staging.release(root)
 
     def cancel(self) -> None:
         """Nothing that has yet to start will run, and every waiting thread is told so."""
-        failure = Failure("the run was cancelled")
-        self._unreported.add(failure)
+        failure = self.failures.cancellation()
         for job in self.graph.unfinished.values():
             if job.state is not RUNNING and job.failure is None:
                 job.failure = failure
         for sleeper in list(self.sleepers):
             self._wake(sleeper, failure)
+        if self.staging is not None:
+            self.staging.reconsider()
 
     # Actions
 
-    def dispatch(self, now: float) -> list[Job]:
-        """Each `TaskJob` returned is to start on its `worker`, and each `HostJob` to be woken."""
-        view, ready, budget = self.view, self._ready, self.budget
+    def dispatch(self, now: float) -> list[Action]:
+        """Start each `TaskJob` on its `worker`, perform each `Transfer`, wake each `HostJob`."""
+        view, ready, budget, staging = self.view, self.graph.ready, self.budget, self.staging
         view.now = now
         while True:
             if budget.waiting:
                 for job in budget.admitted():
-                    self._unblock(job)
+                    self.graph.unblock(job)
             while ready:
-                self._route(ready.popleft(), now)
-            while self._queued and view.idle and self._assign(now):
-                pass
-            if not ready and (self._running or not self._break_stall()):
+                job = ready.popleft()
+                if not job.turns or self.graph.take_turns(job):
+                    self._route(job, now)
+            again = self._assign(now) if self._queued and view.idle else False
+            if staging is not None:
+                again |= self._stage(staging, now)
+            if not ready and not again and (self.running or not self._break_stall()):
                 break
+        view.last_finisher = None
         if self._throttled and len(self.graph.unfinished) <= self.window // 2:
             self._unthrottle()
         actions, self._actions = self._actions, []
@@ -139,66 +187,120 @@ class Core:
         """Send on a job whose dependencies are met: to the policy, its thread, or its end."""
         job.ready = now
         if self.graph.ever_spoiled and job.failure is None:
-            self._check_inputs(job)
-        if isinstance(job, TaskJob) and job.failure is None:
-            job.state = QUEUED
-            self._queued += 1
-            self._policy.push(job, self.view)
-            return
+            job.failure = self.graph.spoiled_input(job)
+            self.failures.note_skipped(job)
+        if job.failure is None:
+            if type(job) is TaskJob:
+                job.state = QUEUED
+                self._queued += 1
+                self._policy.push(job, self.view)
+                return
+            if self.staging is not None and type(job) is HostJob and self.staging.serve(job):
+                job.state = STAGING
+                return
+        self._conclude(job, now)
+
+    def _conclude(self, job: Job, now: float) -> None:
+        """For a job that no worker is to run."""
         job.start = job.end = now
-        if isinstance(job, HostJob):
+        if type(job) is Job:
+            job.submitted = now
+        elif type(job) is HostJob:
             self._wake(job)
             if job.borrows and job.failure is None:
                 job.state = RUNNING
-                self._borrowers.add(job)
+                self.borrowers[job] = None
                 return
         self._complete(job)
 
     def _assign(self, now: float) -> bool:
-        """Give a task to an idle worker, trying first the one that finished last."""
-        view, i = self.view, len(self.view.idle)
-        while True:
-            i -= 1
-            worker = view.idle[i]
-            if (choice := self._policy.pop(worker, view)) is not None:
-                break
-            if not i:
+        """Offer each idle worker a task, starting with the one that finished last. True if that
+        is worth doing again."""
+        view, taken = self.view, False
+        for worker in [*reversed(view.idle)]:
+            choice: Any = self._policy.pop(worker, view)
+            if choice is None:
+                continue
+            job, option = choice if type(choice) is tuple else (choice, None)
+            if type(job) is not TaskJob or job.state is not QUEUED:
+                raise ArgumentError(f"the policy popped {job}, which it did not hold")
+            if not job.scores:
+                job.scores = view.plain_scores(job)
+            self._queued, taken = self._queued - 1, True
+            if job.failure is None:
+                self._occupy(worker, job, option or _fastest(job, worker), now)
+            else:  # Cancelled while it was queued.
+                self._conclude(job, now)
+            if not self._queued:
                 return False
-        job, option = choice
-        self._queued -= 1
-        if job.failure is not None:  # Cancelled while it was queued.
-            job.start = job.end = now
-            self._complete(job)
-            return True
-        job.state, job.worker, job.option = RUNNING, worker, option
-        option.model.in_flight += 1
-        self._running += 1
-        del view.idle[i]
-        view.busy_until[worker.device][worker.index] = now + (job.scores[option.index][0] or 0.0)
-        self._actions.append(job)
-        return True
+        return taken and bool(view.idle)
+
+    def _occupy(self, worker: Worker, job: TaskJob, option: Option, now: float) -> None:
+        view, device = self.view, worker.device
+        if option.device is not device or job.signature.options[option.index] is not option:
+            raise ArgumentError(f"the policy gave {worker.name} an option of {job} that it lacks")
+        job.worker, job.option = worker, option
+        option._model.in_flight += 1
+        del view.idle[worker]
+        seconds = (job.scores[option.index][0] or 0.0) + view.overhead_seconds
+        if job.needs is None or self.staging is None:
+            job.state = RUNNING
+            self.running += 1
+            self._actions.append(job)
+        else:
+            seconds += view.missing(job, device)[1]
+            job.state = STAGING
+            self._staged += 1
+            self.staging.demand(job, self.staging.topology.nodes[device.node])
+        view.busy_until[device][worker.index] = now + seconds
+
+    def _stage(self, staging: Staging, now: float) -> bool:
+        """Start the jobs whose data has come, and the transfers. True if any job ended instead."""
+        ended = False
+        for stay in staging.advance():
+            job, error = stay.job, stay.error
+            if type(job) is TaskJob:
+                self._staged -= 1
+                if stay.begun:
+                    job.state = RUNNING
+                    self.running += 1
+                    self._actions.append(job)
+                    continue
+                self._free_worker(job)
+                job.worker = job.option = None
+                if job.failure is None and error is not None:
+                    self.failures.add(job, f"could not get its data: {describe(error)}", error)
+            elif job.failure is None and error is not None:
+                message = f"the data could not be brought to the host: {describe(error)}"
+                job.failure = Failure(message, error, error_type=StateError)
+            self._conclude(job, now)
+            ended = True
+        self._actions += staging.coherence.started
+        staging.coherence.started.clear()
+        return ended
 
     def _break_stall(self) -> bool:
         """No task runs. If some job or thread would wait for ever, act, and return True."""
-        if self._queued:
-            raise RuntimeError(f"the policy holds {self._queued} tasks while every worker is idle")
+        if self.staging is not None and self.staging.coherence.in_flight:
+            return False
+        if self._queued and not self._staged:
+            raise ArgumentError(f"the policy holds {self._queued} tasks, and every worker is idle")
         if not self.sleepers and not self.budget.waiting:
             return False
         asleep = {job.thread for job in self.sleepers}
-        deadlocked = self._borrowers and all(job.thread in asleep for job in self._borrowers)
+        deadlocked = self.borrowers and all(job.thread in asleep for job in self.borrowers)
         if deadlocked and self._throttled:
             self._unthrottle()
             return True
         if self.budget.waiting and self._memory_would_help():
-            if job := self.budget.force():
-                self._unblock(job)
-                return True
-            if deadlocked or not self._borrowers:
-                self._refuse_memory(self.budget.waiting[0])
-                return True
+            self.graph.unblock(self.budget.force())
+            return True
         if deadlocked:
-            borrowing = {job.thread for job in self._borrowers}
-            message = "this would wait for data that the thread has acquired: end that block first"
+            borrowing = {job.thread for job in self.borrowers}
+            held = "data" if self.staging is None else "data, or room under memory_limit,"
+            message = (
+                f"this would wait for {held} that the thread has acquired: end that block first"
+            )
             victim = next(job for job in self.sleepers if job.thread in borrowing)
             self._wake(victim, Failure(message, error_type=StateError))
             return True
@@ -207,81 +309,50 @@ class Core:
     def _memory_would_help(self) -> bool:
         """While data is borrowed, tasks behind it cannot free theirs. Going past the budget is
         then worth it only for a thread that is not itself behind the borrower."""
-        if not self._borrowers:
+        if not self.borrowers:
             return True
         waiting = self.sleepers.keys() - self._throttled
-        return bool(waiting and waiting - self.graph.downstream(self._borrowers))
+        return bool(waiting and waiting - self.graph.downstream(self.borrowers))
 
     # Transitions
 
-    def _refuse_memory(self, job: Job) -> None:
-        budget = self.budget
-        message = (
-            f"needs {budget.missing_bytes(job):,} bytes beside the {budget.reserved_bytes:,} that "
-            f"handles hold, and memory_limit is {budget.limit_bytes:,}: raise the limit, "
-            "use smaller tiles, or discard handles"
-        )
-        job.failure = self.graph.spoiled_input(job)
-        if job.failure is None and isinstance(job, TaskJob):
-            self._fail(job, message, MemoryError(message))
-        elif job.failure is None:
-            job.failure = Failure(f"this handle {message}", error_type=StateError)
-
-    def _unblock(self, job: Job) -> None:
-        job.blockers -= 1
-        if not job.blockers:
-            self._ready.append(job)
-
-    def _fail(self, job: TaskJob, what: str, cause: BaseException) -> None:
-        job.failure = Failure(f"{job} {what}", cause, job.id)
-        self.failures.append(job.failure)
-        if self._last_failure is not None:  # Only the latest keeps its data, for a debugger.
-            self._last_failure.forget_locals()
-        self._last_failure = job.failure
-
-    def _check_inputs(self, job: Job) -> None:
-        job.failure = self.graph.spoiled_input(job)
-        # Whoever cancelled knows of the tasks dropped then, but not of later ones that this stops.
-        if isinstance(job, TaskJob) and job.failure and job.failure in self._unreported:
-            self._unreported.discard(job.failure)
-            what = "did not run: a cancelled task left its input unwritten, so overwrite that first"
-            self.failures.append(Failure(f"{job} {what}"))
+    def _free_worker(self, job: TaskJob) -> Option:
+        worker, option, view = job.worker, job.option, self.view
+        assert worker is not None
+        assert option is not None
+        view.idle[worker] = None
+        view.busy_until[worker.device][worker.index] = 0.0
+        option._model.in_flight -= 1
+        return option
 
     def _complete(self, job: Job) -> None:
         graph = self.graph
-        if isinstance(job, TaskJob):
+        if type(job) is TaskJob:
             job.args = None
             if job.failure is not None:
                 graph.spoil_outputs(job, job.failure)
             if job.group is not None:
-                self._leave_group(job, job.group)
+                if not job.group.remove(job.signature):
+                    del self._groups[job.group_key]
+                job.group = None
         if graph.ever_spoiled and job.failure is None:
             graph.mend_outputs(job)
+        if job.needs is not None and self.staging is not None:
+            self.staging.retire(job)
         if job.owned:
             self.budget.retire(job)
         self._observe(job)
         job.views = job.owned = ()  # The user may keep the task, which must not keep the data.
         job.state = DONE
         del graph.unfinished[job.id]
+        if job.turns:
+            graph.pass_turns(job)
         if job.successors is not None:
             for successor in job.successors:
-                self._unblock(successor)
+                successor.blockers -= 1
+                if not successor.blockers:
+                    graph.ready.append(successor)
             job.successors = None
-
-    def _join_group(self, job: TaskJob) -> None:
-        job.group = group = self._groups.get(job.group_key) or Group()
-        self._groups[job.group_key] = group
-        group.unfinished[job.signature] = group.unfinished.get(job.signature, 0) + 1
-        group.size += 1
-
-    def _leave_group(self, job: TaskJob, group: Group) -> None:
-        job.group = None
-        group.size -= 1
-        group.unfinished[job.signature] -= 1
-        if not group.unfinished[job.signature]:
-            del group.unfinished[job.signature]
-            if not group.unfinished:
-                del self._groups[job.group_key]
 
     def _wake(self, job: HostJob, failure: Failure | None = None) -> None:
         if job in self.sleepers:
@@ -294,8 +365,10 @@ class Core:
             self._wake(self._throttled.pop())
 
 
-def _describe(error: BaseException) -> str:
-    try:
-        return f"{type(error).__name__}: {error}"
-    except Exception:  # The user's exception has a broken __str__.
-        return type(error).__name__
+def _fastest(job: TaskJob, worker: Worker) -> Option:
+    options = [option for option in job.options if option.device is worker.device]
+    if not options:
+        raise ArgumentError(f"the policy gave {job} to {worker.name}, which cannot run it")
+    if len(options) == 1:
+        return options[0]
+    return min(options, key=lambda option: (option.samples_wanted <= 0, option.predict()[0] or 0.0))

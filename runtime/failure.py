@@ -1,9 +1,15 @@
-"""A failure: the one thing that went wrong, however many tasks it goes on to spoil."""
+"""Failures. Each is the one thing that went wrong, however many tasks it goes on to spoil."""
 
 import traceback
+from collections import deque
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from startile.runtime.errors import StartileError, TaskError
+
+if TYPE_CHECKING:
+    from startile.runtime.job import Job
 
 
 @dataclass(eq=False)
@@ -26,3 +32,40 @@ class Failure:
         error = self.error_type(context + self.message)
         error.__cause__ = self.cause
         return error
+
+
+class Failures:
+    """Those of one runtime."""
+
+    def __init__(self) -> None:
+        self.unraised: deque[Failure] = deque()
+        """By `Runtime.wait`."""
+        self.cancellations = 0
+        self._latest: Failure | None = None
+        self._cancelled: WeakSet[Failure] = WeakSet()
+
+    def add(self, job: "Job", what: str, cause: BaseException) -> None:
+        job.failure = Failure(f"{job} {what}", cause, job.id)
+        self.unraised.append(job.failure)
+        if self._latest is not None:  # Only the latest keeps its data, for a debugger.
+            self._latest.forget_locals()
+        self._latest = job.failure
+
+    def cancellation(self) -> Failure:
+        self.cancellations += 1
+        self._cancelled.add(failure := Failure("the run was cancelled"))
+        return failure
+
+    def note_skipped(self, job: "Job") -> None:
+        """Whoever cancelled knows of the tasks dropped then, not of later ones that it stops."""
+        if job.id >= 0 and job.failure and job.failure in self._cancelled:
+            self._cancelled.discard(job.failure)
+            what = "did not run: a cancelled task left its input unwritten, so overwrite that first"
+            self.unraised.append(Failure(f"{job} {what}"))
+
+
+def describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:  # The user's exception has a broken __str__.
+        return type(error).__name__

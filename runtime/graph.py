@@ -1,22 +1,29 @@
 """The task graph: dependencies from access modes, and the spread of failures along them.
 
 A job waits for the last writer of each region that it uses, and a writer also for the readers
-since. So any order that the graph allows gives the result of the sequential program.
+since. So any order that the graph allows gives the result of the sequential program, with each
+round of `commute` tasks in some serial order.
 """
 
+import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
-from startile.runtime.codelet import SCRATCH, WRITE, Mode
 from startile.runtime.data.overlap import aliases
 from startile.runtime.data.root import View
 from startile.runtime.data.spoilage import Spoilage
 from startile.runtime.failure import Failure
-from startile.runtime.job import Job
+from startile.runtime.job import WAITING, Job
+from startile.runtime.modes import COMMUTE, SCRATCH, WRITE, Mode
 
 
 class Graph:
     def __init__(self) -> None:
         self.unfinished: dict[int, Job] = {}
+        self.ready: deque[Job] = deque()
+        """Jobs that have nothing left to wait for. The core takes them from here."""
+        self.negative_ids = itertools.count(-1, -1)
+        """For the jobs that are not tasks."""
         self.ever_spoiled = False
         """Until this is set, there is no need to ask about failures."""
 
@@ -24,18 +31,22 @@ class Graph:
         """Link the job to those it waits for, and note the owned roots that it uses."""
         unfinished, id, modes = self.unfinished, job.id, job.modes
         unfinished[id] = job
+        job.state = WAITING
         dependencies = [*after] if after else []
         for i, view in enumerate(job.views):
             mode = modes[i]
             if mode is SCRATCH:
                 continue
             root = view.root
-            root.usage.add(view, id, mode.writes, dependencies, unfinished)
+            if mode is not COMMUTE:
+                root.usage.add(view, id, mode.writes, dependencies, self)
             if root.shared:
                 for alias in aliases(root, mode.writes):
                     dependencies += alias.usage.everyone(readers_too=mode.writes)
             if root.owned and root not in job.owned:
                 job.owned += (root,)
+        if COMMUTE in modes:
+            self._add_commuting(job, dependencies)
         if not dependencies:
             return
         if len(dependencies) > 1 or dependencies[0] == id:  # A job may use a region twice.
@@ -49,6 +60,39 @@ class Graph:
                 else:
                     predecessor.successors.append(job)
                 job.blockers += 1
+
+    def join(self, ids: list[int]) -> int:
+        """The id of a job that ends once all of these have."""
+        if ids[0] == ids[-1]:
+            return ids[0]
+        job = Job(next(self.negative_ids), (), (), None, 0.0)
+        self.add(job, ids)
+        if not job.blockers:
+            self.ready.append(job)
+        return job.id
+
+    def unblock(self, job: Job) -> None:
+        job.blockers -= 1
+        if not job.blockers:
+            self.ready.append(job)
+
+    def take_turns(self, job: Job) -> bool:
+        """Take all the turns that the job needs, or none and queue for one that is taken."""
+        if busy := next((turn for turn in job.turns if turn.holder not in (None, job)), None):
+            busy.waiting.append(job)
+            return False
+        for turn in job.turns:
+            turn.holder = job
+        return True
+
+    def pass_turns(self, job: Job) -> None:
+        turns, job.turns = job.turns, ()
+        for turn in turns:
+            turn.holder = None
+        for turn in turns:
+            while turn.waiting and turn.holder is None:
+                if self.take_turns(waiter := turn.waiting.popleft()):
+                    self.ready.append(waiter)
 
     def downstream(self, jobs: Iterable[Job]) -> set[Job]:
         """Every job that cannot start before one of `jobs` has ended."""
@@ -81,6 +125,12 @@ class Graph:
             root = view.root
             if root.spoilage is not None and mode is WRITE and root.spoilage.overwrite(view.layout):
                 root.spoilage = None
+
+    def _add_commuting(self, job: Job, dependencies: list[int]) -> None:
+        for view, mode in _accesses(job):
+            if mode is COMMUTE:
+                turns = view.root.usage.add_commuting(view, job.id, dependencies, self)
+                job.turns = (*dict.fromkeys((*job.turns, *turns)),)
 
 
 def _accesses(job: Job) -> Iterator[tuple[View, Mode]]:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from startile.runtime import checks
-from startile.runtime.codelet import MODES, READ, Mode
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import aliases, overlaps_itself
 from startile.runtime.data.root import Root, View
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
+from startile.runtime.modes import MODES, READ, Mode
 
 if TYPE_CHECKING:
     from startile.runtime.runtime import Runtime
@@ -22,7 +22,7 @@ MAX_TILES = 1 << 22
 class Lease:
     """Shared by all the handles of a root, and by nothing else: it ends when they are gone."""
 
-    __slots__ = ("read_only", "root", "runtime")
+    __slots__ = ("__weakref__", "read_only", "root", "runtime")
 
     def __init__(self, runtime: "Runtime", root: Root) -> None:
         self.runtime, self.root = runtime, root
@@ -33,10 +33,24 @@ class Lease:
         root = self.root
         if root.referenced:
             root.referenced = False
-            if root.owned:
+            if root.owned or root.directory is not None:
                 self.runtime._release(root)
 
     __del__ = end
+
+    def objection(self, mode: Mode) -> str | None:
+        """Why the root cannot be used in this mode, if it cannot."""
+        root = self.root
+        if not root.referenced:
+            return "was discarded"
+        if mode.writes and self.read_only:
+            return "is of a read-only or broadcast array, and cannot be written"
+        if mode.writes and root.shared and any(a.referenced for a in aliases(root, writes=True)):
+            return (
+                "shares memory with another registered array, so both may only be read: "
+                "register the array once and slice its handle, or discard the other"
+            )
+        return None
 
 
 class Handle:
@@ -127,8 +141,8 @@ class Handle:
     def acquire(self, mode: str = "r") -> Iterator[np.ndarray]:
         """Borrow the data, ordered like a task with this mode. Use the array only in the block."""
         self.check(mode)
-        with self.runtime._borrow(self._view, MODES[mode]):
-            yield self._view.ndarray(MODES[mode])
+        with self.runtime._borrow(self._view, MODES[mode]) as array:
+            yield array
 
     def wait(self) -> None:
         """Wait for the tasks that write this data. Raises if one of them failed."""
@@ -136,8 +150,11 @@ class Handle:
 
     def read(self) -> np.ndarray:
         """Wait for the tasks that write this data, and return a copy of it."""
-        with self.acquire("r") as array:
-            return array.copy()
+        values = np.empty(self.shape, self.dtype)
+        for key in self._slabs():
+            with self[key].acquire("r") as array:
+                values[key] = array
+        return values
 
     def write(self, array: Any) -> None:
         """Wait for the tasks that use this data, and overwrite it. Broadcasts as NumPy does."""
@@ -151,8 +168,9 @@ class Handle:
             raise ArgumentTypeError(
                 f"cannot write {values.dtype} values to {self!r}: cast them first"
             )
-        with self.acquire("w") as destination:
-            destination[...] = values
+        for key in self._slabs():
+            with self[key].acquire("w") as destination:
+                destination[...] = values[key]
 
     def discard(self) -> None:
         """Give up the whole root: its memory is freed once the submitted tasks are through."""
@@ -168,21 +186,20 @@ class Handle:
             raise ArgumentError(
                 f"{self!r} belongs to another runtime: register the data with this one"
             )
-        if not root.referenced:
-            raise ArgumentError(f"{self!r} was discarded")
-        if mode.writes:
-            if lease.read_only:
-                raise ArgumentError(
-                    f"{self!r} is of a read-only or broadcast array, and cannot be written"
-                )
-            if root.shared and any(alias.referenced for alias in aliases(root, writes=True)):
-                raise ArgumentError(
-                    f"{self!r} shares memory with another registered array, so both may only be "
-                    "read: register the array once and slice its handle, or discard the other"
-                )
-            if not root.written:
-                runtime._registrations.note_write(root)
+        in_doubt = not root.referenced or lease.read_only or root.shared
+        if in_doubt and (objection := lease.objection(mode)):
+            raise ArgumentError(f"{self!r} {objection}")
+        if mode.writes and not root.written:
+            runtime._registrations.note_write(root)
         return self._view
+
+    def _slabs(self) -> Iterator[tuple[Any, ...]]:
+        """Indices that cover the handle, in parts that fit easily under `memory_limit`."""
+        limit, root = self.runtime.memory_limit, self._view.root
+        if limit is None or not root.owned or root.nbytes <= limit // 4:
+            return iter([(...,)])
+        # A part's box is within its span of the root, whatever the order of its axes.
+        return self._view.layout.slabs(max(1, limit // 4 // root.dtype.itemsize))
 
     def _derive(self, layout: Layout, same_view: Callable[[np.ndarray], np.ndarray]) -> "Handle":
         array = self._view.array

@@ -1,10 +1,11 @@
 """Jobs: the nodes of the graph. As in StarPU, a job is the runtime's side of a user's task.
 
-    NEW -> WAITING -> QUEUED -> RUNNING -> DONE
-              |          |                   ^
-              +----------+-- has a failure --+
+    NEW -> WAITING -> QUEUED -> STAGING -> RUNNING -> DONE
+              |          |         |                    ^
+              +----------+---------+-- has a failure ---+
 
-A `HostJob` stands for a user's thread that waits, and is never QUEUED.
+A job is STAGING while its data is on the way to it. A `HostJob` stands for a user's thread that
+waits, and is never QUEUED. A bare `Job` joins others' dependencies, and ends once it is ready.
 
 A job is made for every task, so it holds as few containers as it can: each costs an allocation,
 and then the garbage collector's time.
@@ -13,23 +14,31 @@ and then the garbage collector's time.
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
-from startile.runtime.codelet import Mode
+from startile.runtime.codelet import Codelet
 from startile.runtime.data.root import Root, View
+from startile.runtime.data.usage import Turn
 from startile.runtime.devices import Worker
 from startile.runtime.failure import Failure
-from startile.runtime.signature import Option, Signature
+from startile.runtime.modes import Mode
+from startile.runtime.option import Option
+from startile.runtime.signature import Signature
+
+if TYPE_CHECKING:
+    from startile.runtime.memory.needs import Needs
+    from startile.runtime.memory.stay import Stay
 
 NEW: Final = "new"
 WAITING: Final = "waiting"
 QUEUED: Final = "queued"
+STAGING: Final = "staging"
 RUNNING: Final = "running"
 DONE: Final = "done"
 
-Score = tuple[float | None, str | None, float, float, float, float | None]
-"""A policy's terms for one option, in seconds: (duration, its source, wait, transfer, the rest of
-the group, fitness)."""
+Score = tuple[float | None, str | None, float, float, float, float | None, float | None]
+"""A policy's terms for one option, in seconds and joules: (duration, its source, wait, transfer,
+the rest of the group, energy, fitness)."""
 
 
 @dataclass(slots=True, eq=False)
@@ -40,6 +49,18 @@ class Group:
     size: int = 0
     home: Worker | None = None
     """The worker that they prefer. The policy sets it."""
+
+    def add(self, signature: Signature) -> None:
+        self.unfinished[signature] = self.unfinished.get(signature, 0) + 1
+        self.size += 1
+
+    def remove(self, signature: Signature) -> int:
+        """Returns how many tasks are left."""
+        self.unfinished[signature] -= 1
+        if not self.unfinished[signature]:
+            del self.unfinished[signature]
+        self.size -= 1
+        return self.size
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +84,10 @@ class Job:
     """The runtime-owned roots that it needs in memory."""
     signal: Any = field(default=None, init=False)
     """For the engine: how to reach the user's thread that waits to take this job up, if any."""
+    turns: tuple[Turn, ...] = field(default=(), init=False)
+    needs: "Needs | None" = field(default=None, init=False)
+    stay: "Stay | None" = field(default=None, init=False)
+    """Those two are for a runtime that has more than one memory node."""
 
 
 @dataclass(slots=True, eq=False)
@@ -80,6 +105,20 @@ class TaskJob(Job):
     option: Option | None = field(default=None, init=False)
     compiled: bool = field(default=False, init=False)
     """Whether running it included compiling, which makes its duration no sample."""
+    metered_joules: float | None = field(default=None, init=False)
+    critical_seconds: float = field(default=0.0, init=False)
+
+    @property
+    def codelet(self) -> Codelet:
+        return self.signature.codelet
+
+    @property
+    def options(self) -> tuple[Option, ...]:
+        return self.signature.options
+
+    def raise_failure(self) -> None:
+        if (failure := self.failure) is not None:
+            raise failure.exception("" if failure.task == self.id else f"{self} did not run: ")
 
     def __str__(self) -> str:
         label = "" if self.label is None else f" in {self.label!r}"
@@ -91,4 +130,8 @@ class HostJob(Job):
     """A thread that waits for its turn at `views`, and then perhaps holds them."""
 
     borrows: bool = False
+    replays: bool = False
+    """Whether it borrows to run a captured graph. Its `start` then moves on as tasks end."""
+    takes_all_back: bool = False
+    """Whether it also waits for every registered array to be brought up to date."""
     thread: int = field(default_factory=threading.get_ident)

@@ -1,4 +1,4 @@
-"""The life of a runtime's threads: saving models as it goes, and ending in order.
+"""The life of a runtime's threads: saving models, watching for stalls, and ending in order.
 
 A runtime ends when it is closed, when it is garbage collected, or when the process exits. In each
 case its submitted tasks finish first, unless Ctrl-C is the reason. It does not survive a fork.
@@ -9,22 +9,23 @@ import os
 import sys
 import threading
 import warnings
-from collections import deque
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+from startile.runtime.engines.engine import Engine
+from startile.runtime.engines.watchdog import Watchdog
 from startile.runtime.errors import StartileWarning, StateError, TaskError
 from startile.runtime.failure import Failure
 from startile.runtime.models import Models
-from startile.runtime.threads import ThreadEngine
 
 _SAVE_SECONDS = 1.0
 _open: set["Lifetime"] = set()
 
 
 class Lifetime:
-    def __init__(self, engine: ThreadEngine, models: Models, failures: deque[Failure]) -> None:
-        self._engine, self._models, self._failures = engine, models, failures
+    def __init__(self, engine: Engine, models: Models, watchdog_seconds: float | None) -> None:
+        self._engine, self._models, self._failures = engine, models, engine.core.failures.unraised
+        self._watchdog = None if watchdog_seconds is None else Watchdog(engine, watchdog_seconds)
         self._requests: SimpleQueue[str] = SimpleQueue()
         self._keeper = threading.Thread(target=self._keep, name="startile keeper", daemon=True)
         self._keeper.start()
@@ -36,9 +37,18 @@ class Lifetime:
         engine.check_outside_codelet()
         if self not in _open:
             return []
-        with suppress(TaskError):  # Another thread cancelled the run, or closed it first.
+        try:
             if engine.refusal is None:
                 engine.wait_for_all()
+        except TaskError:  # Another thread cancelled the run, or closed it first.
+            pass
+        except StateError as error:
+            if error.__cause__ is None:  # The thread holds data that tasks wait for.
+                raise
+            if engine.refusal is None:  # A device cannot give its data back. Close all the same.
+                self._failures.append(Failure(str(error), error.__cause__, error_type=StateError))
+            else:
+                engine.refusal.seen = False
         engine.stop()
         engine.join()
         if threading.current_thread() is self._keeper:
@@ -61,12 +71,15 @@ class Lifetime:
             )
 
     def _keep(self) -> None:
-        request = None
+        request, watchdog = None, self._watchdog
+        period = _SAVE_SECONDS if watchdog is None else min(_SAVE_SECONDS, watchdog.seconds / 4)
         while request is None:
             with suppress(Empty):
-                request = self._requests.get(timeout=_SAVE_SECONDS)
+                request = self._requests.get(timeout=max(period, 0.01))
             with suppress(Warning):  # Under `-W error` a warning must not end this thread.
                 self._models.save()
+                if watchdog is not None:
+                    watchdog.look()
         if request == "close":
             self.close_unattended()
 

@@ -1,46 +1,48 @@
-"""`Runtime`: where a program registers data and submits tasks. It checks arguments, and wires the
-core to its engine, models and trace."""
+"""`Runtime`: where a program registers data and submits tasks. It checks their arguments, and
+hands jobs to its engine."""
 
 import itertools
-import math
 import os
-import sys
-import threading
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from time import perf_counter
+from threading import get_ident
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from startile.runtime import checks
-from startile.runtime.arguments import as_ndarray, check_group, copy_args, handle_list
-from startile.runtime.codelet import Codelet, Mode
-from startile.runtime.core import Core
-from startile.runtime.data.budget import Budget
+from startile.runtime import builtin, current
+from startile.runtime.arguments import (
+    as_ndarray,
+    check_hints,
+    copy_args,
+    handle_list,
+    parse_shape_and_dtype,
+)
+from startile.runtime.assembly import observed_core, start_engine
+from startile.runtime.codelet import Codelet
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import Registrations
 from startile.runtime.data.root import Root, View
 from startile.runtime.devices import Device
-from startile.runtime.devices.cpu import cpu_device
-from startile.runtime.errors import ArgumentError, ArgumentTypeError
+from startile.runtime.engines import watchdog as stalls
+from startile.runtime.errors import ArgumentError, ArgumentTypeError, StateError
 from startile.runtime.handle import Handle, Lease
 from startile.runtime.job import TaskJob
 from startile.runtime.lifetime import Lifetime
+from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models, Store
-from startile.runtime.policies.policy import Policy
-from startile.runtime.settings import Settings, refuse_unsupported
+from startile.runtime.modes import READ, Mode
+from startile.runtime.policies import Policy
+from startile.runtime.replay.captured import CapturedGraph
+from startile.runtime.replay.recording import Recording
+from startile.runtime.settings import Settings
 from startile.runtime.signature import Signatures, SpecList
 from startile.runtime.task import Task
-from startile.runtime.threads import ThreadEngine
-from startile.runtime.trace import Trace
 
-_blocks: ContextVar[tuple["Runtime", ...]] = ContextVar("blocks", default=())
-_entered: dict["Runtime", int] = {}
-"""The open `with` blocks of all threads, oldest first, and which thread entered each."""
 _labels: ContextVar[Mapping["Runtime", str]] = ContextVar("labels", default={})  # noqa: B039
 
 
@@ -49,45 +51,54 @@ class Runtime:
 
     Args:
         cpu: CPU workers. By default, the cores that this process may use.
-        policy: "dmdas", "dmda" or "eager", or an object from `startile.policies`.
-        memory_limit: a cap on runtime-owned data, in bytes or as text such as "2GiB".
+        devices: more devices, each a `Device` or the name of an installed one.
+        cluster: takes only its default in this version.
+        policy: "dmdas", "dmda", "dm", "eager", "lws", "heteroprio" or "random", or an object.
+        clock: "wall" measures time. "virtual" advances it by the cost models.
+        machine: on the virtual clock, a TOML file that describes the devices.
+        compute: on the virtual clock, False skips the implementations.
+        memory_limit: a cap on the host's runtime-owned data, in bytes or as text such as "2GiB".
+        spill_dir: where the rest goes. By default `home`.
         home: the folder for cost models and compiled kernels. By default $STARTILE_HOME, else
             the user's cache folder. False keeps everything in memory.
         trace_limit: how many of the latest tasks the trace keeps.
-
-    `devices`, `cluster`, `clock`, `machine`, `compute` and `spill_dir` take only their defaults.
+        watchdog: warn when no task has ended for this many seconds. None never does.
     """
 
     def __init__(
         self,
         cpu: int | None = None,
-        devices: Sequence[Any] | None = None,
+        devices: Sequence[Device | str] | None = None,
         cluster: Any = None,
         policy: str | Policy = "dmdas",
         clock: str = "wall",
-        machine: Any = None,
+        machine: str | os.PathLike[str] | None = None,
         compute: bool = True,
         memory_limit: int | str | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
         home: str | os.PathLike[str] | Literal[False] | None = None,
         *,
         trace_limit: int = 100_000,
+        watchdog: float | None = 60.0,
     ) -> None:
-        refuse_unsupported(devices, cluster, clock, machine, compute, spill_dir)
-        settings = Settings.parse(cpu, policy, memory_limit, home, trace_limit)
+        self._settings = settings = Settings.parse(
+            cpu, devices, cluster, policy, clock, machine, compute, memory_limit, spill_dir, home,
+            trace_limit, watchdog,
+        )  # fmt: skip
         self.home: Path | None = settings.home
-        self.devices: tuple[Device, ...] = (cpu_device(settings.workers),)
-        self.trace = Trace.observing(
-            self.devices, settings.policy, settings.trace_limit, perf_counter()
-        )
+        self.devices: tuple[Device, ...] = settings.devices
+        self.memory_limit: int | None = settings.limit_bytes
+        self.compute: bool = settings.compute
 
-        models = Models(Store(self.home) if self.home else None)
-        budget = Budget(settings.budget_bytes, settings.limit_bytes, settings.workers)
-        core = Core(self.devices, settings.policy, models, budget, settings.window, self.trace._add)
-        self._failures = core.failures
-        self._engine = ThreadEngine(core, cache=self.home and self.home / "kernels")
-        self._lifetime = Lifetime(self._engine, models, core.failures)
-        self._signatures = Signatures(self.devices, models)
+        models = Models(Store(self.home) if self.home else None, frozen=settings.virtual)
+        core, self.trace = observed_core(settings, models)
+        self._failures = core.failures.unraised
+        self._topology = core.topology
+        self._engine = start_engine(settings, core)
+        self._lifetime = Lifetime(self._engine, models, settings.watchdog_seconds)
+        self._signatures = Signatures(self.devices, models, settings.described)
+        self._recordings: dict[int, Recording] = {}
+        """Of the threads that are inside `capture`."""
         self._registrations = Registrations()
         self._root_ids = itertools.count()
         self._watched = False
@@ -107,11 +118,14 @@ class Runtime:
     def empty(self, shape: int | Sequence[int], dtype: Any = np.float64) -> Handle:
         """A handle on undefined values. Memory comes with the first task, and goes once the
         handle and its views are gone and their tasks are through."""
-        return self._own(shape, dtype, zeroed=False)
+        self._engine.check_usable()
+        return self._own(*parse_shape_and_dtype(shape, dtype), None)
 
     def zeros(self, shape: int | Sequence[int], dtype: Any = np.float64) -> Handle:
         """Like `empty`, but full of zeros."""
-        return self._own(shape, dtype, zeroed=True)
+        self._engine.check_usable()
+        lengths, dtype = parse_shape_and_dtype(shape, dtype)
+        return self._own(lengths, dtype, np.zeros((), dtype))
 
     # Tasks
 
@@ -135,9 +149,13 @@ class Runtime:
             group: tasks of one group prefer one worker, and are priced together.
             tag: text that the trace keeps with the task.
         """
-        job = self._job(codelet, handles, args, priority, on, group, tag)
-        self._engine.submit(job)
-        return Task(job, self._engine)
+        self._check_task(codelet, handles)
+        if codelet.reduces or self._recordings:
+            return self._submit_with_care(codelet, handles, args, priority, on, group, tag)
+        engine = self._engine
+        job = self._job(codelet, handles, args, priority, on, group, tag, engine.ids)
+        engine.submit(job)
+        return Task(job, engine)
 
     def run(
         self,
@@ -150,11 +168,30 @@ class Runtime:
         tag: str | None = None,
     ) -> Task:
         """`submit` and wait, on the calling thread if the task is ready and a worker is idle."""
-        job = self._job(codelet, handles, args, priority, on, group, tag)
-        self._engine.run(job)
-        task = Task(job, self._engine)
+        self._check_may_wait()
+        self._check_task(codelet, handles)
+        if codelet.reduces:
+            task = self._submit_with_care(codelet, handles, args, priority, on, group, tag)
+        else:
+            job = self._job(codelet, handles, args, priority, on, group, tag, self._engine.ids)
+            self._engine.run(job)
+            task = Task(job, self._engine)
         task.wait()
         return task
+
+    @contextmanager
+    def capture(self) -> Iterator[CapturedGraph]:
+        """Record, and do not run, the tasks that this thread submits inside the block."""
+        self._engine.check_usable()
+        if self._recording() is not None:
+            raise StateError("this thread is already inside capture()")
+        thread, recording = get_ident(), Recording()
+        self._recordings[thread] = recording
+        try:
+            yield CapturedGraph(self, recording)
+            recording.finish()
+        finally:
+            del self._recordings[thread]
 
     @contextmanager
     def label(self, text: str) -> Iterator[None]:
@@ -168,8 +205,9 @@ class Runtime:
             _labels.reset(token)
 
     def wait(self) -> None:
-        """Wait for every task submitted so far. Raises each failure once, one to a call."""
-        self._engine.check_usable()
+        """Wait for every task submitted so far, and bring the registered arrays up to date.
+        Raises each failure once, one to a call."""
+        self._check_may_wait()
         self._engine.wait_for_all()
         try:
             error = self._failures.popleft().exception()
@@ -178,6 +216,10 @@ class Runtime:
         if self._failures:
             error.add_note(f"{len(self._failures)} more failed: call wait() again for each")
         raise error
+
+    def status(self) -> str:
+        """In words: what is running, and what each unfinished task or thread waits for."""
+        return "the runtime is closed" if self.closed else stalls.report(self._engine)
 
     def cancel(self) -> None:
         """Drop every task that has not started, and wait for those that have."""
@@ -201,13 +243,11 @@ class Runtime:
 
     def __enter__(self) -> Self:
         self._engine.check_usable()
-        _blocks.set((*_blocks.get(), self))
-        _entered[self] = threading.get_ident()
+        current.enter(self)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        _entered.pop(self, None)
-        _blocks.set(tuple(runtime for runtime in _blocks.get() if runtime is not self))
+        current.leave(self)
         if error is None:
             self.close()
             return
@@ -217,7 +257,8 @@ class Runtime:
             error.add_note(f"also, {failure.message}")
 
     def __repr__(self) -> str:
-        workers = ", ".join(f"{device.workers} {device.kind}" for device in self.devices)
+        kinds = Counter(device.kind for device in self.devices for _ in range(device.workers))
+        workers = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
         return f"<Runtime {workers}, {self.trace.policy}{', closed' * self.closed}>"
 
     def _job(
@@ -229,9 +270,40 @@ class Runtime:
         on: str | None,
         group: Hashable,
         tag: str | None,
+        ids: Iterator[int],
     ) -> TaskJob:
-        engine = self._engine
-        engine.check_usable()
+        modes, views, specs = codelet.modes, [], []
+        for i, handle in enumerate(handles):
+            if type(handle) is Handle:
+                view = handle._use(self, modes[i])
+                views.append(view)
+                specs.append(view.spec)
+            else:
+                listed = [item._use(self, modes[i]) for item in handle_list(handle)]
+                views += listed
+                specs.append(SpecList([view.spec for view in listed]))  # type: ignore[arg-type]
+
+        copied = None if args is None else copy_args(args)
+        if type(priority) is not int or on is not None or group is not None or tag is not None:
+            priority = check_hints(priority, on, group, tag)
+        signature, needs = self._signatures.get(codelet, specs, copied, on), None
+        if self._topology is not None:
+            needs = Needs.of(views, signature.modes, self._topology)
+            if needs and (misfits := needs.misfits(self._topology)):
+                signature = self._signatures.get(codelet, specs, copied, on, misfits)
+        if self._watched:
+            for view, mode in zip(views, signature.modes, strict=True):
+                if mode.writes:
+                    view.note_write()
+        job = TaskJob(
+            next(ids), views, signature.modes, _labels.get().get(self), self._engine.now(),
+            signature, copied, priority, group, tag,
+        )  # fmt: skip
+        job.needs = needs
+        return job
+
+    def _check_task(self, codelet: Any, handles: tuple[Any, ...]) -> None:
+        self._engine.check_usable()
         if not isinstance(codelet, Codelet):
             raise ArgumentTypeError(
                 f"{codelet!r} is not a codelet: decorate it with @codelet(modes=...)"
@@ -241,102 +313,95 @@ class Runtime:
                 f"{codelet!r} takes {len(codelet.modes)} handle(s), not {len(handles)}"
             )
 
-        views, specs = [], []
-        for i, handle in enumerate(handles):
-            if type(handle) is Handle:
-                view = handle._use(self, codelet.modes[i])
-                views.append(view)
-                specs.append(view.spec)
+    def _submit_with_care(self, codelet: Codelet, handles: tuple[Any, ...], *how: Any) -> Task:
+        """A task that reduces, or that may be captured."""
+        folds: list[tuple[Codelet, tuple[Handle, Handle]]] = []
+        parts = (self._part(*pair, folds) for pair in zip(handles, codelet.modes, strict=True))
+        handles, priority = tuple(parts), how[1]
+        recording = self._recording()
+        ids = self._engine.ids if recording is None else itertools.repeat(0)
+        job = self._job(codelet, handles, *how, ids)  # type: ignore[call-arg]
+        after = [self._job(*fold, None, priority, None, None, None, ids) for fold in folds]
+        for one, used in zip([job, *after], [handles, *(pair for _, pair in folds)], strict=True):
+            if recording is None:
+                self._engine.submit(one)
             else:
-                listed = [item._use(self, codelet.modes[i]) for item in handle_list(handle)]
-                views += listed
-                specs.append(SpecList([view.spec for view in listed]))  # type: ignore[arg-type]
+                recording.add(one, used)
+        return Task(job, self._engine if recording is None else None, tuple(after))
 
-        copied = None if args is None else copy_args(args)
-        if type(priority) is not int:
-            priority = checks.integer("priority", priority)
-        if on is not None and not isinstance(on, str):
-            raise ArgumentTypeError(f"on must be a kind of device, such as 'cpu', not {on!r}")
-        if group is not None:
-            check_group(group)
-        if tag is not None and not isinstance(tag, str):
-            raise ArgumentTypeError(f"tag must be text, not {tag!r}")
-        signature = self._signatures.get(codelet, specs, copied, on)
-        label = _labels.get().get(self)
-        if self._watched:
-            for view, mode in zip(views, signature.modes, strict=True):
-                if mode.writes:
-                    view.note_write()
-        return TaskJob(
-            next(engine.ids), views, signature.modes, label, perf_counter(),
-            signature, copied, priority, group, tag,
-        )  # fmt: skip
+    def _part(self, total: Any, mode: Mode, folds: list[Any]) -> Any:
+        """What a task gets in place of the handles that it reduces into."""
+        if mode.reduction is None:
+            return total
+        if type(total) is not Handle:
+            return [self._part(item, mode, folds) for item in handle_list(total)]
+        total._use(self, mode)
+        part = self._own(
+            total.shape, total.dtype, builtin.identity_for(mode.reduction, total.dtype)
+        )
+        folds.append((builtin.folding(mode), (part, total)))
+        return part
 
-    def _own(self, shape: Any, dtype: Any, zeroed: bool) -> Handle:
+    def _label(self) -> str | None:
+        return _labels.get().get(self)
+
+    def _recording(self) -> Recording | None:
+        return self._recordings.get(get_ident())
+
+    def _check_may_wait(self) -> None:
         self._engine.check_usable()
-        lengths = checks.integers("shape", shape, at_least=0)
-        try:
-            dtype = np.dtype(dtype)
-        except (TypeError, ValueError, SyntaxError) as error:
-            raise ArgumentTypeError(f"dtype={dtype!r}: {error}") from None
-        if dtype.hasobject or dtype.shape or not dtype.itemsize:
-            raise ArgumentTypeError(f"the runtime cannot allocate dtype {dtype}: register an array")
-        if (
-            len(lengths) > 64
-            or math.prod(filter(None, lengths)) * dtype.itemsize > sys.maxsize // 2
-        ):
-            raise ArgumentError(f"shape {lengths} is too large for an array")
-        return self._handle(Root(next(self._root_ids), lengths, dtype, zeroed=zeroed))
+        if self._recordings and self._recording() is not None:
+            raise StateError("nothing runs inside capture(), so there is nothing to wait for")
+
+    def _own(self, shape: tuple[int, ...], dtype: Any, initial: np.ndarray | None) -> Handle:
+        recording = self._recording() if self._recordings else None
+        root = Root(next(self._root_ids), shape, dtype, initial=None if recording else initial)
+        handle = self._handle(root)
+        if recording is not None:
+            recording.created(handle)
+        if recording is not None and initial is not None:  # Each run starts from that value.
+            for key in handle._slabs():
+                self.submit(builtin.fill, handle[key], args={"value": initial.tobytes()})
+        return handle
 
     def _handle(self, root: Root) -> Handle:
         return Handle(Lease(self, root), View(root, Layout.whole(root.shape), root.array))
 
-    def _borrow(self, view: View, mode: Mode) -> AbstractContextManager[None]:
-        self._engine.check_usable()
+    @contextmanager
+    def _borrow(self, view: View, mode: Mode) -> Iterator[np.ndarray]:
+        self._check_may_wait()
+        if mode.reads and not self.compute:
+            raise StateError("this runtime has compute=False, so there are no values to read")
+        needs = Needs.of([view], [mode], self._topology)
+        if needs and self._topology and (reason := needs.lack_of_room(self._topology.host)):
+            raise ArgumentError(f"this acquire {reason}: acquire it in parts, or read() it")
         if mode.writes:
             view.note_write()
-        return self._engine.borrow(view, mode, _labels.get().get(self))
+        with self._engine.borrow([view], [mode], self._label(), needs) as job:
+            yield job.stay.arrays()[0] if job.stay else view.ndarray(mode)
+            if job.stay:
+                job.stay.drop_mapped_pages()
 
     def _wait_for(self, view: View) -> None:
-        self._engine.check_usable()
-        self._engine.wait_for_data(view, _labels.get().get(self))
+        self._check_may_wait()
+        needs = Needs.of([view], [READ], self._topology)
+        self._engine.wait_for_data(view, self._label(), None if view.root.owned else needs)
 
     def _release(self, root: Root) -> None:
         if not self.closed:
             self._engine.release(root)
 
 
-_default: Runtime | None = None
-_default_lock = threading.Lock()
-
-
-def get_runtime() -> Runtime:
-    """This thread's innermost `with Runtime()` block, else the default, started on first use."""
-    global _default
-    if blocks := _blocks.get():
-        return blocks[-1]
-    with _default_lock:
-        if _default is None or _default.closed:
-            _default = Runtime()
-        return _default
-
-
-def block_of(thread: int) -> Runtime | None:
-    """The innermost `with Runtime()` block of a thread, for code that runs on its behalf."""
-    return next((rt for rt, owner in reversed(_entered.copy().items()) if owner == thread), None)
-
-
 def label_of(runtime: Runtime) -> str | None:
     """The text of this thread's innermost `runtime.label` block."""
-    return _labels.get().get(runtime)
+    return runtime._label()
 
 
-def _forget_parents_runtimes() -> None:
-    global _default_lock
-    _default_lock = threading.Lock()
-    _blocks.set(())
-    _entered.clear()
+def is_capturing(runtime: Runtime) -> bool:
+    """Whether this thread is inside `runtime.capture()`."""
+    return runtime._recording() is not None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parents_runtimes)
+def moves_data(runtime: Runtime) -> bool:
+    """Whether it has more than one memory node."""
+    return runtime._topology is not None

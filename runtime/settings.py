@@ -1,6 +1,7 @@
 """The arguments of `Runtime`, checked once."""
 
 import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,34 +9,78 @@ from typing import Any
 import platformdirs
 
 from startile.runtime import checks
-from startile.runtime.devices.cpu import usable_cores
-from startile.runtime.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from startile.runtime.policies import Dmda, Dmdas, Eager
-from startile.runtime.policies.policy import Policy
-
-MAX_WORKERS = 4096
-POLICIES = {"eager": Eager, "dmda": Dmda, "dmdas": Dmdas}
+from startile.runtime.devices import HOST, Device, plugins
+from startile.runtime.devices.cpu import cpu_device, usable_cores
+from startile.runtime.devices.device import MAX_WORKERS
+from startile.runtime.devices.machine import TASK_OVERHEAD_SECONDS, Machine
+from startile.runtime.errors import ArgumentError, ArgumentTypeError, FileError, UnsupportedError
+from startile.runtime.policies import BY_NAME, Policy
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    workers: int
+    devices: tuple[Device, ...]
     policy: Policy
-    limit_bytes: int | None
-    home: Path | None
-    trace_limit: int
+    virtual: bool = False
+    described: bool = False
+    """Whether the devices come from a machine file."""
+    overhead_seconds: float = 0.0
+    compute: bool = True
+    limit_bytes: int | None = None
+    spill_dir: Path | None = None
+    home: Path | None = None
+    trace_limit: int = 0
+    watchdog_seconds: float | None = None
 
     @classmethod
     def parse(
-        cls, cpu: Any, policy: Any, memory_limit: Any, home: Any, trace_limit: Any
+        cls,
+        cpu: Any,
+        devices: Any,
+        cluster: Any,
+        policy: Any,
+        clock: Any,
+        machine: Any,
+        compute: Any,
+        memory_limit: Any,
+        spill_dir: Any,
+        home: Any,
+        trace_limit: Any,
+        watchdog: Any,
     ) -> "Settings":
+        if cluster is not None:
+            raise UnsupportedError(f"cluster={cluster!r} is not supported in this version")
+        virtual = _is_virtual(clock, machine, compute)
+        if machine is not None and (cpu is not None or devices is not None):
+            raise ArgumentError("machine describes all the devices: leave out cpu and devices")
+        described = None if machine is None else Machine.load(checks.path("machine", machine))
+        overhead_seconds = described.overhead_seconds if described else TASK_OVERHEAD_SECONDS
+        limit = None if memory_limit is None else checks.byte_count("memory_limit", memory_limit)
+        folder = _home(home)
+        seconds = None if watchdog is None else checks.amount("watchdog", watchdog, positive=True)
         return cls(
-            usable_cores() if cpu is None else checks.integer("cpu", cpu, 1, MAX_WORKERS),
-            _policy(policy),
-            None if memory_limit is None else checks.byte_count("memory_limit", memory_limit),
-            _home(home),
+            described.devices if described else _devices(cpu, devices),
+            parse_policy(policy),
+            virtual,
+            described is not None,
+            overhead_seconds if virtual else 0.0,
+            compute,
+            limit,
+            _spill_dir(spill_dir, limit, folder),
+            folder,
             checks.integer("trace_limit", trace_limit, 0, 1 << 62),
+            None if virtual else seconds,
         )
+
+    @property
+    def cpu(self) -> Device | None:
+        """This machine's own processor, unless it has no workers."""
+        first = self.devices[0]
+        return first if type(first) is Device and first.name == "cpu" and not first.link else None
+
+    @property
+    def workers(self) -> int:
+        return sum(device.workers for device in self.devices)
 
     @property
     def window(self) -> int:
@@ -45,12 +90,64 @@ class Settings:
     @property
     def budget_bytes(self) -> int:
         """The temporaries that may be allocated ahead of the sequential program."""
-        return max(64, 16 * self.workers) << 20
+        usual = max(64, 16 * self.workers) << 20
+        return usual if self.limit_bytes is None else min(usual, self.limit_bytes // 2)
+
+    @property
+    def moves_data(self) -> bool:
+        return self.limit_bytes is not None or any(device.link for device in self.devices)
 
 
 def default_home() -> Path:
     folder = os.environ.get("STARTILE_HOME") or platformdirs.user_cache_dir("startile")
     return Path(os.path.expanduser(folder)).absolute()
+
+
+def parse_policy(policy: Any) -> Policy:
+    if isinstance(policy, str):
+        if policy not in BY_NAME:
+            raise ArgumentError(f"policy={policy!r} is not one of {', '.join(BY_NAME)}")
+        policy = BY_NAME[policy]()
+    if isinstance(policy, type) or not isinstance(policy, Policy):
+        raise ArgumentTypeError(
+            f"policy must be a name, or an object with push and pop like Dmdas(), not {policy!r}"
+        )
+    return policy
+
+
+def _is_virtual(clock: Any, machine: Any, compute: Any) -> bool:
+    if not isinstance(clock, str) or clock not in ("wall", "virtual"):
+        raise ArgumentError(f"clock must be 'wall' or 'virtual', not {clock!r}")
+    if not isinstance(compute, bool):
+        raise ArgumentTypeError(f"compute must be True or False, not {compute!r}")
+    if clock == "wall" and (machine is not None or not compute):
+        given = "compute=False" if machine is None else f"machine={machine!r}"
+        raise ArgumentError(f"{given} needs clock='virtual'")
+    return clock == "virtual"
+
+
+def _devices(cpu: Any, given: Any) -> tuple[Device, ...]:
+    if not isinstance(given, list | tuple | None):
+        raise ArgumentTypeError(f"devices must be a list of devices or their names, not {given!r}")
+    devices: list[Device] = []
+    for item in given or ():
+        if not isinstance(item, str | Device):
+            raise ArgumentTypeError(f"devices has {item!r}, which is neither a Device nor a name")
+        devices += plugins.load(item) if isinstance(item, str) else [item]
+    least = 0 if devices else 1
+    if workers := usable_cores() if cpu is None else checks.integer("cpu", cpu, least, MAX_WORKERS):
+        devices.insert(0, cpu_device(workers))
+    names, nodes = set(), {HOST}
+    for device in devices:
+        if device.name in names:
+            raise ArgumentError(f"two of the devices are called {device.name!r}")
+        if device.upstream not in nodes:
+            raise ArgumentError(
+                f"no earlier device has {device.name}'s upstream, {device.upstream!r}"
+            )
+        names.add(device.name)
+        nodes.add(device.node)
+    return tuple(devices)
 
 
 def _home(home: Any) -> Path | None:
@@ -61,31 +158,15 @@ def _home(home: Any) -> Path | None:
     return Path(os.path.expanduser(home)).absolute()
 
 
-def refuse_unsupported(
-    devices: Any, cluster: Any, clock: Any, machine: Any, compute: Any, spill_dir: Any
-) -> None:
-    if clock not in ("wall", "virtual"):
-        raise ArgumentError(f"clock must be 'wall' or 'virtual', not {clock!r}")
-    for name, value, is_default in (
-        ("devices", devices, devices in (None, [], ())),
-        ("cluster", cluster, cluster is None),
-        ("clock", clock, clock == "wall"),
-        ("machine", machine, machine is None),
-        ("compute", compute, compute is True),
-        ("spill_dir", spill_dir, spill_dir is None),
-    ):
-        if not is_default:
-            raise UnsupportedError(
-                f"{name}={value!r} is not supported: this version runs on this machine's CPU, "
-                "in memory, on the wall clock"
-            )
-
-
-def _policy(policy: Any) -> Policy:
-    if isinstance(policy, str):
-        if policy not in POLICIES:
-            raise ArgumentError(f"policy={policy!r} is not one of {', '.join(POLICIES)}")
-        return POLICIES[policy]()  # type: ignore[no-any-return]
-    if isinstance(policy, type) or not isinstance(policy, Policy):
-        raise ArgumentTypeError(f"policy must be a name, or an object like Dmdas(), not {policy!r}")
-    return policy
+def _spill_dir(given: Any, limit_bytes: int | None, home: Path | None) -> Path | None:
+    if given is None:  # The system's temporary folder is often in memory, so it comes second.
+        return None if limit_bytes is None else home or Path(tempfile.gettempdir())
+    if limit_bytes is None:
+        raise ArgumentError(f"spill_dir={given!r} needs a memory_limit, or nothing would spill")
+    folder = checks.path("spill_dir", given).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, ValueError) as error:
+        raise FileError(f"cannot write in spill_dir {given}: {error}") from error
+    return folder

@@ -4,62 +4,32 @@ That is its footprint, its cost features, and the options for running it. A task
 run is refused here, at submission.
 """
 
+import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from startile.runtime import footprint
-from startile.runtime.codelet import Codelet, Description, Implementation, Mode, Work
+from startile.runtime.codelet import Codelet, Description, Implementation, Work
 from startile.runtime.devices import Device
 from startile.runtime.errors import ArgumentError, ArgumentTypeError, StartileError
-from startile.runtime.models import CALIBRATED, Model, ModelKey, Models
+from startile.runtime.models import ModelKey, Models
+from startile.runtime.modes import Mode
+from startile.runtime.option import Option
 
 Spec = tuple[tuple[int, ...], np.dtype[Any]]
 """The shape and dtype of a view."""
 
 Place = tuple[str, str, str | None, str | None]
-"""An implementation's name and kind, and the model and memory node of a device, if there is one."""
+"""An implementation's name, and the kind, model and memory node of a device, if there is one."""
 
-_CACHED = 8192
-
-
-@dataclass(slots=True, eq=False)
-class Option:
-    """One way to run a task: an implementation on a device."""
-
-    index: int
-    """Among the signature's options."""
-    implementation: Implementation
-    device: Device
-    model: Model
-    prior_seconds: float | None
-    size: float
-    """What durations are taken to scale with: the prior, or without one the bytes touched."""
-    function: Callable[..., Any] | None
-    """None until an implementation that compiles has done so."""
-    overloads: Sized
-    """What a Numba function has compiled so far."""
-
-    def predict(self) -> tuple[float | None, str | None]:
-        """Seconds, and their source: "history", "regression" or "prior". Or (None, None)."""
-        model = self.model
-        if model.count < CALIBRATED and (seconds := model.regression.predict(self.size)):
-            return seconds, "regression"
-        if model.count:
-            return model.rate * self.size, "history"
-        return self.prior_seconds, None if self.prior_seconds is None else "prior"
-
-    def prepare(self, dtypes: tuple[Any, ...], cache: Path | None) -> Callable[..., Any]:
-        function: Callable[..., Any] = self.implementation.function(dtypes, cache)
-        self.function = function
-        return function
+_CACHED_OPTIONS = 1 << 15
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -70,7 +40,6 @@ class Signature:
     """Of each view, with lists of views laid flat."""
     list_lengths: tuple[int | None, ...]
     """For each argument, its length if it is a list. Empty if none is."""
-    joules: float | None
     options: tuple[Option, ...]
     outline: tuple[Any, ...]
     """What the trace keeps of all this. See `trace/entries.py`."""
@@ -80,87 +49,115 @@ class SpecList(tuple[Spec, ...]):
     """The specs of a list of views."""
 
 
+Misfits = tuple[tuple[str, str], ...]
+"""The memory nodes that are too small for a task, each with the reason in words."""
+
+
 class Signatures:
     """The cache of signatures for one runtime's devices and models."""
 
-    def __init__(self, devices: Sequence[Device], models: Models) -> None:
-        self._devices, self._models = devices, models
+    def __init__(self, devices: Sequence[Device], models: Models, described: bool = False) -> None:
+        """On a `described` machine, only CPU implementations can really be called."""
+        self._devices, self._models, self._described = devices, models, described
         self._cache: dict[Any, Signature] = {}
+        self._cache_limit = max(256, _CACHED_OPTIONS // max(4, len(devices)))
 
     def get(
-        self, codelet: Codelet, specs: list[Any], args: dict[str, Any] | None, on: str | None
+        self,
+        codelet: Codelet,
+        specs: list[Any],
+        args: dict[str, Any] | None,
+        on: str | None,
+        misfits: Misfits = (),
     ) -> Signature:
         """`specs` has a `Spec` or a `SpecList` for each argument."""
-        key: tuple[Any, ...] = (codelet.implementations, on, *specs)
+        key: tuple[Any, ...] = (codelet.implementations, on, misfits, *specs)
         if args and not codelet.looks_at_args:
             key += (*args,)
         elif args:
             types = (*map(type, args.values()),)
             if not footprint.PLAIN.issuperset(types):
-                return self._build(_Question(codelet, specs, args), on)
+                return self._build(_Question(codelet, specs, args), on, misfits)
             key += (*args, *args.values(), types)
         signature = self._cache.get(key)
         if signature is None:
-            if len(self._cache) >= _CACHED:
+            if len(self._cache) >= self._cache_limit:
                 self._cache.clear()
-            signature = self._cache[key] = self._build(_Question(codelet, specs, args or {}), on)
+            question = _Question(codelet, specs, args or {})
+            signature = self._cache[key] = self._build(question, on, misfits)
         return signature
 
-    def _build(self, question: "_Question", on: str | None) -> Signature:
+    def _build(self, question: "_Question", on: str | None, misfits: Misfits) -> Signature:
         codelet, specs = question.codelet, question.specs
-        eligible, refusals = self._sift(question, on)
-        dtypes = footprint.dtype_names(question.dtypes)
-        text = footprint.describe(
-            question.shapes, dtypes, question.ask("footprint", codelet.footprint)
-        )
-        hashed, cost, joules = footprint.hash64(text), question.cost(), question.joules()
-
-        options = []
-        for index, (implementation, device) in enumerate(eligible):
-            key = ModelKey(
-                codelet.name, implementation.name, implementation.version, device.model, dtypes
-            )
-            model = self._models.get(key, hashed, text)
-            prior = device.prior_seconds(Work(**cost)) if "flops" in cost else cost.get("seconds")
-            size = max(1.0, _bytes(specs)) if prior is None else max(1e-9, prior)
-            function = None if implementation.compiles else implementation.function
-            overloads = getattr(function, "overloads", ())
-            options.append(
-                Option(index, implementation, device, model, prior, size, function, overloads)
-            )
-
+        eligible, refusals = self._sift(question, on, dict(misfits))
+        options = tuple(self._option(question, i, *pair) for i, pair in enumerate(eligible))
         lengths = tuple(len(spec) if isinstance(spec, SpecList) else None for spec in specs)
-        modes = tuple(
+        declared = [
             mode
             for mode, length in zip(codelet.modes, lengths, strict=True)
             for _ in range(1 if length is None else length)
-        )
-        places = tuple(_place(*pair) for pair in eligible)
-        mode_names = tuple(mode.name for mode in modes)
-        outline = codelet.name, hashed, text, mode_names, (*cost.items(),), joules, places, refusals
+        ]
+        outline = (
+            codelet.name, question.footprint, question.text, tuple(mode.name for mode in declared),
+            (*question.cost(codelet.cost).items(),), tuple(place_of(*pair) for pair in eligible),
+            refusals, on,
+        )  # fmt: skip
         nested = lengths if lengths.count(None) < len(lengths) else ()
-        return Signature(codelet, question.dtypes, modes, nested, joules, (*options,), outline)
+        return Signature(codelet, question.dtypes, (*declared,), nested, options, outline)
+
+    def _option(
+        self, question: "_Question", index: int, implementation: Implementation, device: Device
+    ) -> Option:
+        codelet, models = question.codelet, self._models
+        key = ModelKey(
+            codelet.name, implementation.name, implementation.version, device.model,
+            question.dtype_names,
+        )  # fmt: skip
+        cost = question.cost(implementation.cost or codelet.cost)
+        seconds = device.prior_seconds(Work(**cost)) if "flops" in cost else cost.get("seconds")
+        size = max(1.0, question.nbytes) if seconds is None else max(1e-9, seconds)
+        prior: tuple[float | None, str | None] = (None, None)
+        if seconds is not None:
+            prior = seconds, "prior"
+        elif models.frozen:  # Nothing will ever be measured, and the clock must advance.
+            prior = device.prior_seconds(Work(bytes=size)), "guess"
+        option = Option(
+            index, implementation, device, models.get(key, question.footprint, question.text),
+            prior, size, question.joules(implementation.energy or codelet.energy),
+        )  # fmt: skip
+        if type(device).read_meter is not Device.read_meter:
+            key = key._replace(unit="joules")
+            option._energy_model = models.get(key, question.footprint, question.text)
+        if self._described and implementation.kind != "cpu":
+            option._function = _on_the_cpu(codelet, question.dtypes)
+        return option
 
     def _sift(
-        self, question: "_Question", on: str | None
+        self, question: "_Question", on: str | None, misfits: dict[str, str]
     ) -> tuple[list[tuple[Implementation, Device]], tuple[tuple[Place, str], ...]]:
         """The (implementation, device) pairs that can run the task, and why the others cannot."""
+        codelet = question.codelet
         eligible: list[tuple[Implementation, Device]] = []
         refusals: list[tuple[Place, str]] = []
-        for implementation in question.codelet.implementations:
-            devices = [device for device in self._devices if device.kind == implementation.kind]
+        for implementation in codelet.implementations:
+            devices = [d for d in self._devices if codelet.kind_for(d) == implementation.kind]
             if not devices:
-                refusals.append((_place(implementation, None), f"no {implementation.kind} worker"))
-            elif on not in (None, implementation.kind):
-                refusals += [(_place(implementation, device), f"on={on!r}") for device in devices]
-            elif reason := question.objection(implementation):
-                refusals += [(_place(implementation, device), reason) for device in devices]
-            else:
-                eligible += [(implementation, device) for device in devices]
+                refusals.append(
+                    (place_of(implementation, None), f"no {implementation.kind} worker")
+                )
+            allowed = [device for device in devices if on in (None, device.kind)]
+            objection = question.objection(implementation) if allowed else None
+            for device in devices:
+                barred = None if on in (None, device.kind) else f"on={on!r}"
+                if reason := barred or objection or misfits.get(device.node):
+                    refusals.append((place_of(implementation, device), reason))
+                else:
+                    eligible.append((implementation, device))
         if not eligible:
-            reasons = "; ".join(f"{place[0]}: {reason}" for place, reason in refusals)
+            reasons = [*dict.fromkeys(f"{place[0]}: {reason}" for place, reason in refusals)]
             raise ArgumentError(
-                f"nothing can run {question.codelet.name} ({reasons or 'it has no implementation'})"
+                f"nothing can run {codelet.name} "
+                f"({'; '.join(reasons[:8]) or 'it has no implementation'})"
             )
         return eligible, tuple(refusals)
 
@@ -171,10 +168,24 @@ class _Question:
     def __init__(self, codelet: Codelet, specs: Sequence[Any], args: Mapping[str, Any]) -> None:
         self.codelet, self.specs, self.args = codelet, specs, MappingProxyType(args)
         self.shapes, self.dtypes = _column(specs, 0), _column(specs, 1)
+        self.dtype_names, self.nbytes = footprint.dtype_names(self.dtypes), _bytes(specs)
+        self._answers: dict[tuple[str, int], Any] = {}
+
+    @functools.cached_property
+    def text(self) -> str:
+        declared = self.ask("footprint", self.codelet.footprint)
+        return footprint.describe(self.shapes, self.dtype_names, declared)
+
+    @functools.cached_property
+    def footprint(self) -> str:
+        return footprint.hash64(self.text)
 
     def ask(self, what: str, function: Description | None) -> Any:
+        key = what, id(function)
         try:
-            return function(self.shapes, self.dtypes, self.args) if function else None
+            if function is not None and key not in self._answers:
+                self._answers[key] = function(self.shapes, self.dtypes, self.args)
+            return self._answers.get(key)
         except StartileError:
             raise
         except Exception as error:
@@ -191,14 +202,14 @@ class _Question:
             return verdict or f"can_run returned {verdict!r}"
         return None
 
-    def cost(self) -> dict[str, float]:
-        cost = self.ask("cost", self.codelet.cost)
+    def cost(self, function: Description | None) -> dict[str, float]:
+        cost = self.ask("cost", function)
         if isinstance(cost, Work):
             return {name: self._amount(name, getattr(cost, name)) for name in ("flops", "bytes")}
         return {} if cost is None else {"seconds": self._amount("a cost", cost)}
 
-    def joules(self) -> float | None:
-        joules = self.ask("energy", self.codelet.energy)
+    def joules(self, function: Description | None) -> float | None:
+        joules = self.ask("energy", function)
         return None if joules is None else self._amount("an energy", joules)
 
     def _amount(self, what: str, value: Any) -> float:
@@ -222,9 +233,19 @@ class _Question:
             ) from None
 
 
-def _place(implementation: Implementation, device: Device | None) -> Place:
-    model, node = (device.model, device.node) if device else (None, None)
-    return implementation.name, implementation.kind, model, node
+def place_of(implementation: Implementation, device: Device | None) -> Place:
+    if device is None:
+        return implementation.name, implementation.kind, None, None
+    return implementation.name, device.kind, device.model, device.node
+
+
+def _on_the_cpu(codelet: Codelet, dtypes: tuple[Any, ...]) -> Callable[..., Any] | None:
+    for one in codelet.implementations:
+        if one.kind == "cpu" and one.compiles:
+            return lambda *arrays, **args: one.function(dtypes, None)(*arrays, **args)
+        if one.kind == "cpu":
+            return one.function
+    return None
 
 
 def _column(specs: Sequence[Any], index: int) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """Codelets that many tests use, a way to run a program in a new process, and `Rig`."""
 
-import heapq
 import itertools
 import os
 import subprocess
@@ -12,15 +11,17 @@ from pathlib import Path
 import numpy as np
 
 import startile
-from startile.runtime.core import Core
+from startile.runtime.assembly import observed_core
 from startile.runtime.data.budget import Budget
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View
 from startile.runtime.devices import Device
+from startile.runtime.engines.timeline import Timeline
 from startile.runtime.job import TaskJob
+from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models
+from startile.runtime.settings import Settings
 from startile.runtime.signature import Signatures
-from startile.runtime.trace import Trace
 
 ROOT = Path(__file__).parent.parent
 
@@ -80,19 +81,22 @@ def device(kind="cpu", workers=2, **fields):
     return Device(kind, kind, f"fake {kind}", workers, 1e9, 1e9, **fields)
 
 
-class Rig:
-    """The core with no threads and no kernels. Time is made up: a task takes what `seconds` says
-    for its implementation."""
+class Rig(Timeline):
+    """The core with no threads and no kernels, and models that learn. Time is made up: a task
+    takes what `takes` says for its implementation."""
 
-    def __init__(self, policy, devices=None, seconds=None, budget_bytes=1 << 30, limit_bytes=None):
-        devices = devices or [device()]
-        self.now, self.seconds, self.peak_bytes = 0.0, seconds or {}, 0
-        self.trace = Trace.observing(devices, policy, 10_000, epoch=0.0)
-        models = Models(None)
-        self.budget = Budget(budget_bytes, limit_bytes, sum(d.workers for d in devices))
-        self.core = Core(devices, policy, models, self.budget, 4096, self.trace._add)
-        self._signatures = Signatures(devices, models)
-        self._ids, self._running = itertools.count(), []
+    def __init__(self, policy, devices=None, seconds=None, budget_bytes=1 << 30):
+        super().__init__(overhead_seconds=0.0)
+        devices, models = tuple(devices or [device()]), Models(None)
+        self.takes, self.peak_bytes = seconds or {}, 0
+        self.core, self.trace = observed_core(Settings(devices, policy, trace_limit=10_000), models)
+        self.core.budget = self.budget = Budget(budget_bytes, sum(d.workers for d in devices))
+        self.trace._epoch = 0.0
+        self._signatures, self._ids = Signatures(devices, models), itertools.count()
+
+    def seconds(self, job):
+        self.peak_bytes = max(self.peak_bytes, self.budget.reserved_bytes)
+        return self.takes.get(job.option.implementation.name, 1.0)
 
     def data(self, nbytes=1, owned=False):
         array = None if owned else np.empty(nbytes, np.uint8)
@@ -105,22 +109,15 @@ class Rig:
             next(self._ids), views, signature.modes, None, self.now,
             signature, None, priority, group, None,
         )  # fmt: skip
+        if self.core.staging:
+            job.needs = Needs.of(views, job.modes, self.core.staging.topology)
         self.core.submit(job)
         return job
 
     def run(self):
         """Run what has been submitted, and return its records in order of starting."""
         self.trace.clear()
-        while True:
-            for job in self.core.dispatch(self.now):
-                job.start = self.now
-                job.end = self.now + self.seconds.get(job.option.implementation.name, 1.0)
-                heapq.heappush(self._running, (job.end, job.id, job))
-            self.peak_bytes = max(self.peak_bytes, self.budget.reserved_bytes)
-            if not self._running:
-                break
-            self.now, _, job = heapq.heappop(self._running)
-            self.core.finish(job, None)
+        self.drive(self.core)
         assert not self.core.graph.unfinished
         assert not self.core._groups
         assert len(self.core.view.idle) == sum(map(len, self.core.view.workers.values()))

@@ -58,7 +58,7 @@ def test_public_names():
     assert set(startile.__all__) == {
         "attention", "attention_vjp", "merge_attention",
         "Runtime", "get_runtime", "Handle", "Task", "Trace", "policies",
-        "codelet", "Codelet", "Work", "Bucket",
+        "codelet", "Codelet", "Work", "Bucket", "Reduce", "CapturedGraph", "Device", "Link",
         "StartileError", "ArgumentError", "ArgumentTypeError", "UnsupportedError", "FileError",
         "StateError", "TaskError", "StartileWarning",
     }  # fmt: skip

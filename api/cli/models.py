@@ -8,13 +8,13 @@ from startile.runtime.settings import default_home
 def models(as_json: JsonFlag = False) -> None:
     """List the stored cost models: what each footprint was measured to take."""
     store = Store(default_home())
-    stored = sorted(store.read(), key=lambda model: (model.key, model.seconds))
+    stored = sorted(store.read(), key=lambda model: (model.key, model.value))
     if as_json:
         print_json(
             [
                 model.key._asdict()
                 | {"footprint": model.footprint, "description": model.description}
-                | {"runs": model.runs, "measured_seconds": model.seconds}
+                | {"runs": model.runs, "measured": model.value}
                 for model in stored
             ]
         )
@@ -29,7 +29,7 @@ def models(as_json: JsonFlag = False) -> None:
                     m.key.version[:6],
                     m.key.device,
                     m.runs,
-                    duration(m.seconds),
+                    duration(m.value),
                     m.description,
                 )
                 for m in stored

@@ -73,12 +73,24 @@ class Kernel:
             *[ctypes.py_object] * len(variant.arrays),
             *[_SCALARS[type(default)][1] for default in self._defaults.values()],
         )
-        self._function = prototype(self._engine.get_function_address(variant.name))
+        self._address = int(self._engine.get_function_address(variant.name))
+        self._function = prototype(self._address)
 
     def __call__(self, *operands: np.ndarray | list[np.ndarray], **scalars: float) -> None:
-        ndarrays = [x if type(x) is not list else x[0] if x else _ABSENT for x in operands]
-        defaults = self._defaults
-        status = self._function(*ndarrays, *map(scalars.get, defaults, defaults.values()))
+        if status := self._function(*self._in_order(operands, scalars)):
+            self.check(status)
+
+    def lower(self, *operands: Any, **scalars: float) -> tuple[int, list[Any]]:
+        """The same call for compiled code to make: the function's address, and its arguments."""
+        values = self._in_order(operands, scalars)
+        return self._address, [int(x) if type(x) is bool else x for x in values]
+
+    def _in_order(self, operands: tuple[Any, ...], scalars: dict[str, float]) -> list[Any]:
+        values = [x if type(x) is not list else x[0] if x else _ABSENT for x in operands]
+        values += map(scalars.get, self._defaults, self._defaults.values())
+        return values
+
+    def check(self, status: int) -> None:
         if status == control.OUT_OF_MEMORY:
             raise MemoryError(f"no memory for the workspace of the {self._name} kernel")
         if status == control.NO_SUCH_PAGE:

@@ -2,11 +2,9 @@
 the sequential program would use.
 
 A *temporary* is owned data that no handle refers to any more: finishing submitted tasks will free
-it. Only temporaries count against the budget, since waiting frees nothing else. `limit_bytes` is
-a hard cap on all owned data.
+it. Only temporaries count against the budget, since waiting frees nothing else.
 """
 
-import math
 from collections import deque
 from collections.abc import Iterator
 
@@ -15,8 +13,7 @@ from startile.runtime.job import Job
 
 
 class Budget:
-    def __init__(self, budget_bytes: int, limit_bytes: int | None, workers: int) -> None:
-        self.limit_bytes = math.inf if limit_bytes is None else limit_bytes
+    def __init__(self, budget_bytes: int, workers: int) -> None:
         self.reserved_bytes = 0
         self.waiting: deque[Job] = deque()
         self._budget_bytes, self._workers = budget_bytes, workers
@@ -46,25 +43,18 @@ class Budget:
         """Take from the head of the queue the jobs that may now have their memory."""
         while self.waiting:
             job = self.waiting[0]
-            nbytes = self.missing_bytes(job)
+            nbytes = sum([root.nbytes for root in job.owned if not root.reserved])
             if nbytes and job.failure is None:
-                if self.reserved_bytes + nbytes > self.limit_bytes:
-                    return
                 ahead_bytes = self._temporary_bytes - self._needed_bytes
                 # However large temporaries are, each worker may have one to work on.
                 if ahead_bytes + nbytes > self._budget_bytes and self._temporaries >= self._workers:
                     return
             yield self._admit()
 
-    def force(self) -> Job | None:
-        """Admit the head of the queue past the budget, unless that would break the limit."""
-        if self.reserved_bytes + self.missing_bytes(self.waiting[0]) > self.limit_bytes:
-            return None
+    def force(self) -> Job:
+        """Admit the head of the queue past the budget."""
         self._needed_bytes = self._temporary_bytes
         return self._admit()
-
-    def missing_bytes(self, job: Job) -> int:
-        return sum([root.nbytes for root in job.owned if not root.reserved])
 
     def release(self, root: Root) -> None:
         """No task will be submitted on `root` again."""

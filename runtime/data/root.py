@@ -7,20 +7,22 @@ from weakref import WeakSet
 
 import numpy as np
 
-from startile.runtime.codelet import SCRATCH, Mode
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import Neighbourhood, Roots, shares_memory
 from startile.runtime.data.spoilage import Spoilage
 from startile.runtime.data.usage import Cell, Usage
+from startile.runtime.modes import SCRATCH, Mode
 
 if TYPE_CHECKING:
+    from startile.runtime.memory.directory import Directory
     from startile.runtime.watch import Watch
 
 _ALIGNMENT_BYTES = 64
 
 
 class Root:
-    """Registered if it has an `array`, else owned: then its memory comes at first use."""
+    """Registered if it has an `array`, else owned: then its memory comes at first use, full of
+    the value in `initial` if there is one."""
 
     def __init__(
         self,
@@ -28,10 +30,10 @@ class Root:
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
         array: np.ndarray | None = None,
-        zeroed: bool = False,
+        initial: np.ndarray | None = None,
     ) -> None:
-        self.shape, self.dtype, self.array = shape, dtype, array
-        self.identity = (id, shape, dtype.itemsize)
+        self.shape, self.dtype, self.array, self.initial = shape, dtype, array, initial
+        self.identity = (id, shape, dtype.itemsize, array is None)
         self.size = math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
         self.broadcast = array is not None and 0 in array.strides
@@ -48,27 +50,35 @@ class Root:
         """Unfinished tasks on an owned root."""
         self.reserved = False
         self.watches: WeakSet[Watch] | None = None
-        self._zeroed = zeroed
+        self.directory: Directory | None = None
+        """Where its copies are, in a runtime that has more than one memory node."""
         self._buffers: list[np.ndarray] = []
 
     def buffer(self) -> np.ndarray:
         if not self._buffers:  # If two workers get here at once, the first to append wins.
-            self._buffers.append(_aligned(self.nbytes, self._zeroed))
+            self._buffers.append(self._new_buffer())
             del self._buffers[1:]
         return self._buffers[0]
 
     def free(self) -> None:
         self._buffers, self.spoilage = [], None
 
+    def _new_buffer(self) -> np.ndarray:
+        zeroed = self.initial is not None and not any(self.initial.tobytes())
+        buffer = aligned(self.nbytes, zeroed)
+        if self.initial is not None and not zeroed:
+            buffer.view(self.dtype)[...] = self.initial
+        return buffer
 
-Region = tuple[tuple[int, tuple[int, ...], int], int, tuple[int, ...], tuple[int, ...], Any]
-"""A view as the trace remembers it, holding no data: the root's (id, shape, itemsize), the fields
-of the layout, and if the root is broadcast the view's strides in memory."""
+
+Region = tuple[tuple[int, tuple[int, ...], int, bool], int, tuple[int, ...], tuple[int, ...], Any]
+"""A view as the trace remembers it, holding no data: the root's (id, shape, itemsize, owned), the
+fields of the layout, and if the root is broadcast the view's strides in memory."""
 
 
 def region_bytes(region: Region) -> int:
     """A broadcast axis counts once."""
-    (_, _, itemsize), _, shape, _, strides = region
+    (_, _, itemsize, _), _, shape, _, strides = region
     if strides is not None:
         shape = tuple(n if stride else min(n, 1) for n, stride in zip(shape, strides, strict=True))
     return math.prod(shape) * itemsize
@@ -110,7 +120,7 @@ class View:
         return array
 
 
-def _aligned(nbytes: int, zeroed: bool) -> np.ndarray:
+def aligned(nbytes: int, zeroed: bool = False) -> np.ndarray:
     raw = (np.zeros if zeroed else np.empty)(nbytes + _ALIGNMENT_BYTES, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT_BYTES
     return raw[start : start + nbytes]

@@ -1,36 +1,48 @@
 """Who last wrote, and who has read since, each region of a root: the source of all dependencies.
 
 The root is cut into *cells* along the edges of the views that tasks have used, one axis inside the
-other. A view counts as its bounding box. That is exact for slices, so partitions of any shapes
-coexist without false dependencies. For a stepped or reshaped view the box may be larger than the
-view, which can only order tasks more strictly than they need.
+other. A view counts as its bounding box, so partitions of any shapes coexist without false
+dependencies. A box that is larger than its view can only order tasks more strictly than they need.
+
+Consecutive `commute` uses of a cell form a *round*. They wait for what came before it, not for each
+other, and share a `Turn`. Where many tasks would wait for many, they wait for one *join* instead.
 """
 
-import functools
-import math
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Container
-from dataclasses import dataclass
-from itertools import compress, pairwise
+from dataclasses import dataclass, field
+from itertools import compress
 from typing import TYPE_CHECKING
 
+from startile.runtime.data.boxes import Box, best_frame, bounding_box
 from startile.runtime.data.layout import Layout
 
 if TYPE_CHECKING:
     from startile.runtime.data.root import View
+    from startile.runtime.graph import Graph
+    from startile.runtime.job import Job
 
 HISTORY = 1 << 18
 """Finished tasks stay on record, so that the trace can name them as dependencies, until a root
 has this many cells and readers. Then they are forgotten, and equal cells are joined."""
 
-Box = tuple[tuple[int, int], ...]
-"""A range on each leading axis. The axes left out are whole."""
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    """What the tasks of a round hold, one at a time."""
+
+    holder: "Job | None" = None
+    waiting: deque["Job"] = field(default_factory=deque)
 
 
 @dataclass(slots=True)
 class Cell:
     writer: int | None
     readers: list[int]
+    commuters: list[int] | None = None
+    """The open round. While there is one, there are no readers."""
+    turn: Turn | None = None
 
 
 @dataclass(slots=True)
@@ -44,6 +56,7 @@ class _Cut:
 class Usage:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = self._frame = shape
+        self._frame_is_fixed = False
         self._tree: Cell | _Cut = Cell(None, [])
         self._entries, self._limit = 0, HISTORY
         self._version = 0
@@ -53,24 +66,24 @@ class Usage:
         """Until its first write, a root's reads wait for nothing. They are only listed, so that a
         plain input is never cut at all."""
 
+    def fix_frame(self, layout: Layout) -> tuple[int, ...]:
+        """Choose for good the frame that suits this view. Call it before any use is added."""
+        self._frame, self._frame_is_fixed = best_frame(layout, self._shape), True
+        return self._frame
+
     def add(
-        self,
-        view: "View",
-        task: int,
-        writes: bool,
-        waits_for: list[int],
-        unfinished: Container[int],
+        self, view: "View", task: int, writes: bool, waits_for: list[int], graph: "Graph"
     ) -> None:
         """Record a use, and append the tasks that must come before it to `waits_for`."""
         if self._entries > self._limit:
-            self._forget_finished(unfinished)
+            self._forget_finished(graph.unfinished)
         if self._early_readers is not None:
             if not writes:
                 self._early_readers.append(task)
                 self._early_layouts.append(view.layout)
                 self._entries += 1
                 return
-            self._place_early_readers(unfinished)
+            self._place_early_readers(graph.unfinished)
 
         if view.cells_version != self._version:
             view.cells = self._cells(view.layout)
@@ -78,6 +91,8 @@ class Usage:
         if writes and len(view.cells) > 1:  # Counting these brings on the joining of equal cells.
             self._entries += len(view.cells)
         for cell in view.cells:
+            if cell.commuters is not None:
+                self._close_round(cell, graph)
             if cell.writer is not None:
                 waits_for.append(cell.writer)
             if not writes:
@@ -90,23 +105,60 @@ class Usage:
                 self._entries -= len(cell.readers)
                 cell.readers = []
 
+    def add_commuting(
+        self, view: "View", task: int, waits_for: list[int], graph: "Graph"
+    ) -> list[Turn]:
+        """Like `add`, after the task's other uses. Returns the turns that it needs."""
+        if self._entries > self._limit:
+            self._forget_finished(graph.unfinished)
+        if self._early_readers is not None:
+            self._place_early_readers(graph.unfinished)
+        turns = []
+        for cell in self._cells(view.layout):
+            if cell.writer == task or task in cell.readers[-1:]:  # Its other use fixes its place.
+                waits_for += cell.readers
+                self._entries -= len(cell.readers)
+                cell.writer, cell.readers = task, []
+                continue
+            if cell.commuters is None or cell.turn is None:
+                if cell.readers:
+                    self._entries -= len(cell.readers)
+                    cell.writer, cell.readers = graph.join(cell.readers), []
+                cell.commuters, cell.turn = [], Turn()
+            if cell.writer is not None:
+                waits_for.append(cell.writer)
+            cell.commuters.append(task)
+            turns.append(cell.turn)
+            self._entries += 1
+        return turns
+
     def everyone(self, readers_too: bool) -> list[int]:
         """The last writers of every region, and perhaps the readers since."""
         cells: list[Cell] = []
         self._collect(self._tree, (), 0, cells)
         tasks = [cell.writer for cell in cells if cell.writer is not None]
+        tasks += [task for cell in cells for task in cell.commuters or ()]
         if readers_too:
             tasks += self._early_readers or [task for cell in cells for task in cell.readers]
         return tasks
+
+    def _close_round(self, cell: Cell, graph: "Graph") -> None:
+        if cell.commuters:
+            self._entries -= len(cell.commuters)
+            cell.writer = graph.join(cell.commuters)
+        cell.commuters = cell.turn = None
 
     def _cells(self, layout: Layout) -> list[Cell]:
         """The cells that make up the box around `layout`, cut to fit if need be."""
         if 0 in layout.shape:
             return []
-        if type(self._tree) is Cell:
-            self._frame = _best_frame(layout, self._shape)
+        if type(self._tree) is Cell and not self._frame_is_fixed:
+            self._frame = best_frame(layout, self._shape)
+        box = bounding_box(layout, self._frame)
+        while box and box[-1] == (0, self._frame[len(box) - 1]):  # Whole inner axes need no cut.
+            box = box[:-1]
         found: list[Cell] = []
-        self._tree = self._collect(self._tree, _bounding_box(layout, self._frame), 0, found)
+        self._tree = self._collect(self._tree, box, 0, found)
         return found
 
     def _place_early_readers(self, unfinished: Container[int]) -> None:
@@ -161,14 +213,17 @@ class Usage:
     def _clone(self, node: Cell | _Cut) -> Cell | _Cut:
         if isinstance(node, _Cut):
             return _Cut(node.starts.copy(), [self._clone(part) for part in node.parts])
-        self._entries += 1 + len(node.readers)
-        return Cell(node.writer, node.readers.copy())
+        self._entries += 1 + len(node.readers) + len(node.commuters or ())
+        commuters = None if node.commuters is None else node.commuters.copy()
+        return Cell(node.writer, node.readers.copy(), commuters, node.turn)
 
     def _forget(self, node: Cell | _Cut, unfinished: Container[int]) -> Cell | _Cut:
         if isinstance(node, Cell):
             readers = [task for task in node.readers if task in unfinished]
-            self._entries += 1 + len(readers)
-            return Cell(node.writer if node.writer in unfinished else None, readers)
+            commuters = [task for task in node.commuters or () if task in unfinished]
+            self._entries += 1 + len(readers) + len(commuters)
+            writer = node.writer if node.writer in unfinished else None
+            return Cell(writer, readers, commuters or None, node.turn if commuters else None)
         joined = _Cut([], [])
         for start, old in zip(node.starts, node.parts, strict=True):
             before = self._entries
@@ -180,43 +235,3 @@ class Usage:
                 joined.parts.append(part)
         only, *others = joined.parts
         return only if isinstance(only, Cell) and not others else joined
-
-
-@functools.lru_cache(maxsize=4096)
-def _best_frame(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape in which to regard a root that is not cut yet: its own, unless splitting some
-    axes makes a box of this view."""
-    box = _bounding_box(layout, shape)
-    if math.prod([high - low for low, high in box]) * math.prod(shape[len(box) :]) == layout.size:
-        return shape
-    whole = Layout.whole(shape)
-    steps = [abs(s) for s, length in zip(layout.strides, layout.shape, strict=True) if length > 1]
-    places = sorted({whole.size, *whole.strides, *steps}, reverse=True)
-    if any(outer % inner for outer, inner in pairwise(places)):
-        return shape
-    return tuple(outer // inner for outer, inner in pairwise(places))
-
-
-@functools.lru_cache(maxsize=4096)
-def _bounding_box(layout: Layout, frame: tuple[int, ...]) -> Box:
-    """Write the view's first element, and the reach of each of its axes, as digits in `frame`."""
-    first, shape, strides = layout
-    reach = [0] * len(frame)
-    for length, stride in zip(shape, strides, strict=True):
-        if length > 1:
-            if stride < 0:
-                first, stride = first + (length - 1) * stride, -stride
-            axis = -1
-            while stride:
-                stride, digit = divmod(stride, frame[axis])
-                reach[axis] += (length - 1) * digit
-                axis -= 1
-    box, carry = [], 0
-    for length, distance in zip(reversed(frame), reversed(reach), strict=True):
-        first, low = divmod(first, length)
-        carry, high = divmod(low + distance + carry, length)
-        box.append((0, length) if carry else (low, high + 1))
-    box.reverse()
-    while box and box[-1] == (0, frame[len(box) - 1]):
-        box.pop()
-    return tuple(box)

@@ -1,27 +1,60 @@
-"""What the scheduler knows of a device."""
+"""The device interface. The CPU comes through it, and so does a third party's device."""
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
+import numpy as np
+
+from startile.runtime import checks
 from startile.runtime.codelet import Work
+from startile.runtime.data.root import aligned
+from startile.runtime.errors import ArgumentError, ArgumentTypeError
 
 HOST = "host"
 """The memory node on which registered data lives."""
+DISK = "disk"
+"""The node behind `memory_limit`."""
+NETWORK = "network"
+"""What the hosts of a described machine are linked to. It holds no data."""
+
+MAX_WORKERS = 4096
 
 
 @dataclass(frozen=True, slots=True)
 class Link:
-    """The path between the host's memory and a device's."""
+    """The path between two memories. It carries one transfer at a time in each direction."""
 
     latency_seconds: float
     bytes_per_second: float
+
+    def __post_init__(self) -> None:
+        checks.amount("latency_seconds", self.latency_seconds)
+        checks.amount("bytes_per_second", self.bytes_per_second, positive=True)
 
     def seconds(self, nbytes: int) -> float:
         return self.latency_seconds + nbytes / self.bytes_per_second if nbytes else 0.0
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Device:
-    """Identical workers that share a memory node. Rates are one worker's, and nominal."""
+    """Identical workers that share a memory node, and run one kind of implementation.
+
+    A device with a `link` has memory of its own. As it is, this class keeps that memory in NumPy
+    arrays. For real memory, subclass it and replace the five methods from `allocate` on. They are
+    called from the runtime's threads, several at once, and return when their work is done.
+
+    Args:
+        name: its workers are called "name:0", "name:1" and so on.
+        kind: it runs the implementations declared with this kind.
+        model: devices of one model share their cost models.
+        flops_per_second, bytes_per_second: one worker's nominal rates, for first guesses.
+        memory_bytes, link: the size of its own memory, and the path to that from `upstream`.
+        watts, idle_watts: one worker's power, in a task and out of one.
+        stand_in: a kind whose implementations it runs when a codelet has none of its own kind.
+        node: the name of its memory node. Devices that give the same name share one.
+    """
 
     name: str
     kind: str
@@ -29,11 +62,84 @@ class Device:
     workers: int
     flops_per_second: float
     bytes_per_second: float
-    node: str = HOST
+    _: KW_ONLY
+    memory_bytes: int | None = None
     link: Link | None = None
+    watts: float | None = None
+    idle_watts: float = 0.0
+    stand_in: str | None = None
+    node: str = ""
+    upstream: str = HOST
+
+    def __post_init__(self) -> None:
+        for name in ("name", "kind", "model", "node", "upstream"):
+            checks.text(name, getattr(self, name))
+        checks.integer("workers", self.workers, 1, MAX_WORKERS)
+        for name in ("flops_per_second", "bytes_per_second"):
+            checks.amount(name, getattr(self, name), positive=True)
+        checks.amount("idle_watts", self.idle_watts)
+        if self.watts is not None:
+            checks.amount("watts", self.watts)
+        if self.link is not None and not isinstance(self.link, Link):
+            raise ArgumentTypeError(f"link must be a Link, not {self.link!r}")
+        if (self.link is None) != (self.memory_bytes is None):
+            raise ArgumentError("memory of its own needs both memory_bytes and link")
+        if self.memory_bytes is not None:
+            nbytes = checks.byte_count("memory_bytes", self.memory_bytes)
+            object.__setattr__(self, "memory_bytes", nbytes)
+        object.__setattr__(self, "node", self.node or (self.name if self.link else HOST))
+        if (self.link is None) != (self.node == HOST) or self.node in (DISK, NETWORK):
+            raise ArgumentError(f"node={self.node!r} does not suit a device with link={self.link}")
 
     def prior_seconds(self, work: Work) -> float:
+        """A first guess at how long one worker takes."""
         return work.flops / self.flops_per_second + work.bytes / self.bytes_per_second
+
+    def run(
+        self, function: Callable[..., Any], arrays: Sequence[Any], args: Mapping[str, Any]
+    ) -> Any:
+        """Call an implementation, wait until the device is through, and return what it did."""
+        return function(*arrays, **args)
+
+    def read_meter(self) -> float | None:
+        """The joules that the calling worker has used so far, if the device can measure that."""
+        return None
+
+    def allocate(self, nbytes: int) -> Any:
+        """A buffer in the device's memory. The runtime frees it by dropping it."""
+        return aligned(nbytes)
+
+    def view(
+        self,
+        buffer: Any,
+        dtype: np.dtype[Any],
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        offset: int,
+    ) -> Any:
+        """An array over part of a buffer, as implementations take it. Counts are in bytes."""
+        return np.ndarray(shape, dtype, buffer, offset, strides)
+
+    def copy_in(self, destination: Any, source: np.ndarray) -> None:
+        """Fill a view from a host array of the same shape. Both may have any strides."""
+        destination[...] = source
+
+    def copy_out(self, destination: np.ndarray, source: Any) -> None:
+        destination[...] = source
+
+    def copy_within(self, destination: Any, source: Any) -> None:
+        destination[...] = source
+
+
+def description(device: Device) -> Device:
+    """The device's fields alone, holding on to nothing of a subclass."""
+    return Device(**{f.name: getattr(device, f.name) for f in dataclasses.fields(Device)})
+
+
+def holds_ndarrays(device: Device) -> bool:
+    """Whether its memory is the stock one, which any other node can reach directly."""
+    methods = ("allocate", "view", "copy_in", "copy_out", "copy_within")
+    return all(getattr(type(device), name) is getattr(Device, name) for name in methods)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

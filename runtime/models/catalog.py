@@ -5,7 +5,9 @@ Trouble with the store costs a warning and never a task.
 
 import threading
 import warnings
+from collections import defaultdict
 
+from startile.runtime.devices import Link
 from startile.runtime.errors import FileError, StartileWarning
 from startile.runtime.models.model import Model, ModelKey, Regression
 from startile.runtime.models.store import Store, StoredModel
@@ -14,13 +16,25 @@ _FOOTPRINTS_IN_MEMORY = 4096
 
 
 class Models:
-    def __init__(self, store: Store | None) -> None:
-        self._store = store
+    def __init__(self, store: Store | None, frozen: bool = False) -> None:
+        """`frozen` models stay as they were stored at this moment."""
+        self._store, self.frozen = store, frozen
         self._families: dict[ModelKey, tuple[dict[str, Model], Regression]] = {}
         self.unsaved: set[Model] = set()
         """Whoever teaches a model adds it here."""
         self._lookup = threading.Lock()
         self._warned = False
+        self._snapshot: dict[ModelKey, list[StoredModel]] = defaultdict(list)
+        for row in self._read(None) if frozen else ():
+            self._snapshot[row.key].append(row)
+
+    def links(self) -> dict[str, Link]:
+        """The measured links, by device model."""
+        try:
+            return self._store.read_links() if self._store else {}
+        except FileError as error:
+            self._warn(error)
+            return {}
 
     def get(self, key: ModelKey, footprint: str, description: str) -> Model:
         with self._lookup:
@@ -28,6 +42,7 @@ class Models:
                 self._families[key] = self._load(key)
             models, regression = self._families[key]
             model = models.pop(footprint, None) or Model(key, footprint, description, regression)
+            model.frozen = self.frozen
             models[footprint] = model  # Most recently used last.
             if len(models) > _FOOTPRINTS_IN_MEMORY:
                 del models[next(iter(models))]
@@ -52,15 +67,19 @@ class Models:
 
     def _load(self, key: ModelKey) -> tuple[dict[str, Model], Regression]:
         models, regression = {}, Regression()
-        try:
-            stored = self._store.read(key) if self._store else []
-        except FileError as error:
-            stored, self._store = [], None
-            self._warn(error)
+        stored = self._snapshot[key] if self.frozen else self._read(key)
         for row in stored[-_FOOTPRINTS_IN_MEMORY:]:
             model = models[row.footprint] = Model(key, row.footprint, row.description, regression)
             model.restore(row.size, row.samples, row.runs)
         return models, regression
+
+    def _read(self, key: ModelKey | None) -> list[StoredModel]:
+        try:
+            return self._store.read(key) if self._store else []
+        except FileError as error:
+            self._store = None
+            self._warn(error)
+            return []
 
     def _warn(self, error: FileError) -> None:
         if not self._warned:

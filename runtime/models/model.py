@@ -1,4 +1,4 @@
-"""What is known of durations: each footprint's history, and a regression across footprints.
+"""What is known of durations or energies: each footprint's history, and a regression over them.
 
 Every task has a *size* (see `Option.size`), and a sample is seconds per unit of size. Tasks that
 share a footprint but differ a little in work can therefore share a history.
@@ -18,6 +18,10 @@ CALIBRATED = 3
 
 _REFRESH = WINDOW
 
+_STARVATION = 100
+"""An option is tried again once others have run for this many times its own predicted duration.
+So trying costs 1% at most."""
+
 
 class ModelKey(NamedTuple):
     """What the models that share a regression have in common. They differ in footprint."""
@@ -27,6 +31,7 @@ class ModelKey(NamedTuple):
     version: str
     device: str
     dtypes: str
+    unit: str = "seconds"
 
 
 class Regression:
@@ -63,17 +68,29 @@ class Model:
         self.key, self.footprint, self.description = key, footprint, description
         self.regression = regression
         self.samples: deque[float] = deque(maxlen=WINDOW)
+        self.calibrated = self.frozen = False
         self.count = 0
         self.stored_count = 0
         self.in_flight = 0
         """Tasks that have been given to a worker and will bring a sample."""
+        self.neglected_seconds = 0.0
+        """How long its tasks have run elsewhere since its last sample."""
         self.size = self.rate = self.seconds = 0.0
         """A recent task's size, the history's seconds per unit of size, and their product."""
 
+    @property
+    def starved(self) -> bool:
+        return self.neglected_seconds > _STARVATION * self.seconds > 0
+
     def learn(self, size: float, seconds: float) -> None:
-        self.samples.append((seconds or 1e-9) / size)
+        sample, samples = (seconds or 1e-9) / size, self.samples
+        if self.neglected_seconds:
+            if self.starved and sample < self.rate / 1.5:  # What it knew no longer holds.
+                samples.clear()
+            self.neglected_seconds = 0.0
+        samples.append(sample)
         self.count += 1
-        if self.count <= WINDOW or self.count % _REFRESH == 0:
+        if self.count <= WINDOW or self.count % _REFRESH == 0 or len(samples) < WINDOW:
             self._estimate(size)
 
     def restore(self, size: float, samples: Iterable[float], count: int) -> None:
@@ -85,5 +102,5 @@ class Model:
         if self.seconds:
             self.regression.add(self.size, self.seconds, weight=-1)
         self.size, self.rate = size, median(self.samples)
-        self.seconds = size * self.rate
+        self.seconds, self.calibrated = size * self.rate, len(self.samples) >= CALIBRATED
         self.regression.add(size, self.seconds, weight=1)

@@ -8,32 +8,43 @@ import json
 import math
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
+from startile.runtime.devices import Link
 from startile.runtime.errors import FileError
 from startile.runtime.models.model import WINDOW, ModelKey
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_MODELS = 50_000
 """Past this many, the models that were updated longest ago are dropped."""
 
 _APPLICATION_ID = int.from_bytes(b"STIL")
 _BUSY_SECONDS = 5.0
-_KEY = "codelet, implementation, version, device, dtypes"
+_KEY = "codelet, implementation, version, device, dtypes, unit"
+_MARKS = ", ".join("?" * len(ModelKey._fields))
 _SCHEMA = (
     f"""CREATE TABLE models (
-        codelet TEXT, implementation TEXT, version TEXT, device TEXT, dtypes TEXT, footprint TEXT,
-        description TEXT, size REAL, samples TEXT, count INTEGER, updated REAL,
+        codelet TEXT, implementation TEXT, version TEXT, device TEXT, dtypes TEXT, unit TEXT,
+        footprint TEXT, description TEXT, size REAL, samples TEXT, count INTEGER, updated REAL,
         PRIMARY KEY ({_KEY}, footprint))""",
     "CREATE INDEX by_age ON models (updated)",
+    "CREATE TABLE links (device TEXT PRIMARY KEY, latency_seconds REAL, bytes_per_second REAL)",
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+_FROM_VERSION_1 = (  # It had no links, and every model was of seconds.
+    "DROP INDEX by_age",
+    "ALTER TABLE models RENAME TO old",
+    *_SCHEMA,
+    """INSERT INTO models SELECT codelet, implementation, version, device, dtypes, 'seconds',
+        footprint, description, size, samples, count, updated FROM old""",
+    "DROP TABLE old",
 )
 _SELECT = f"SELECT {_KEY}, footprint, description, size, samples, count FROM models"
 
@@ -47,7 +58,8 @@ class StoredModel(NamedTuple):
     runs: int
 
     @property
-    def seconds(self) -> float:
+    def value(self) -> float:
+        """In the key's unit."""
         return median(self.samples) * self.size
 
 
@@ -65,25 +77,60 @@ class Store:
         """Append each model's samples, and add its runs, to what is stored."""
         self._patiently("write", lambda: self._add(news))
 
+    def read_links(self) -> dict[str, Link]:
+        """By device model."""
+        query = "SELECT device, latency_seconds, bytes_per_second FROM links"
+        return self._patiently(
+            "read", lambda: {device: Link(*link) for device, *link in self._rows(query, ())}
+        )
+
+    def set_links(self, links: Mapping[str, Link]) -> None:
+        rows = [(name, one.latency_seconds, one.bytes_per_second) for name, one in links.items()]
+        self._change([("INSERT OR REPLACE INTO links VALUES (?, ?, ?)", row) for row in rows])
+
+    def remove(self, codelet: str | None) -> int:
+        """Forget one codelet's models, or all the models and links. Returns how many there were."""
+        if codelet is not None:
+            return self._change([("DELETE FROM models WHERE codelet = ?", (codelet,))])
+        return self._change([("DELETE FROM models", ()), ("DELETE FROM links", ())])
+
     def _read(self, key: ModelKey | None) -> list[StoredModel]:
+        where = f"WHERE ({_KEY}) = ({_MARKS})" if key else ""
+        return [*map(_parse, self._rows(f"{_SELECT} {where} ORDER BY updated", key or ()))]
+
+    def _rows(self, query: str, values: Sequence[Any]) -> list[Any]:
         if not self.path.exists():
             return []
         with self._connect() as database:
             database.execute("BEGIN")
-            if not self._has_schema(database):
-                return []
-            where = f"WHERE ({_KEY}) = (?, ?, ?, ?, ?)" if key else ""
-            return [
-                *map(_parse, database.execute(f"{_SELECT} {where} ORDER BY updated", key or ()))
-            ]
+            if (version := self._version(database)) == FORMAT_VERSION:
+                return database.execute(query, values).fetchall()
+        if version is None:
+            return []
+        with self._writing() as database:
+            return database.execute(query, values).fetchall()
 
-    def _add(self, news: Sequence[StoredModel]) -> None:
+    def _change(self, statements: Sequence[tuple[str, Sequence[Any]]]) -> int:
+        def attempt() -> int:
+            with self._writing() as database:
+                return sum(database.execute(*statement).rowcount for statement in statements)
+
+        return self._patiently("write", attempt)
+
+    @contextmanager
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        """One transaction, which first brings the file to the current format."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._connect() as database:
             database.execute("BEGIN IMMEDIATE")
-            if not self._has_schema(database):
-                for statement in _SCHEMA:
-                    database.execute(statement)
+            version = self._version(database)
+            for statement in _SCHEMA if version is None else _FROM_VERSION_1 * (version == 1):
+                database.execute(statement)
+            yield database
+            database.execute("COMMIT")
+
+    def _add(self, news: Sequence[StoredModel]) -> None:
+        with self._writing() as database:
             for new in news:
                 _merge(database, new)
             database.execute(
@@ -91,22 +138,22 @@ class Store:
                 "(SELECT rowid FROM models ORDER BY updated DESC LIMIT -1 OFFSET ?)",
                 (MAX_MODELS,),
             )
-            database.execute("COMMIT")
 
     def _connect(self) -> closing[sqlite3.Connection]:
         return closing(sqlite3.connect(self.path, timeout=0.25, isolation_level=None))
 
-    def _has_schema(self, database: sqlite3.Connection) -> bool:
+    def _version(self, database: sqlite3.Connection) -> int | None:
+        """None for an empty file."""
         if database.execute("SELECT count(*) FROM sqlite_master").fetchone() == (0,):
-            return False
+            return None
         if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
             raise ValueError("it is another program's database")
         (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise ValueError(
                 f"it has format version {version}; this Startile reads {FORMAT_VERSION}"
             )
-        return True
+        return int(version)
 
     def _patiently(self, action: str, attempt: Callable[[], T]) -> T:
         """Wait for another process's lock in short turns, since Ctrl-C cannot reach into one."""
@@ -123,12 +170,12 @@ class Store:
 
 def _merge(database: sqlite3.Connection, new: StoredModel) -> None:
     key = (*new.key, new.footprint)
-    query = f"{_SELECT} WHERE ({_KEY}, footprint) = (?, ?, ?, ?, ?, ?)"
+    query = f"{_SELECT} WHERE ({_KEY}, footprint) = ({_MARKS}, ?)"
     samples, count = new.samples, new.runs
     for old in map(_parse, database.execute(query, key).fetchall()):
         samples, count = old.samples + samples, old.runs + count
     database.execute(
-        "INSERT OR REPLACE INTO models VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        f"INSERT OR REPLACE INTO models VALUES ({_MARKS}, ?, ?, ?, ?, ?, ?)",
         (*key, new.description, new.size, json.dumps(samples[-WINDOW:]), count, time.time()),
     )
 

@@ -1,6 +1,27 @@
 """Scheduling policies: where each ready task goes, and which an idle worker takes next."""
 
-from startile.runtime.policies.dmda import Dmda, Dmdas
+from startile.runtime.policies.dmda import Dm, Dmda, Dmdas
 from startile.runtime.policies.eager import Eager
+from startile.runtime.policies.heteroprio import Heteroprio
+from startile.runtime.policies.lws import Lws
+from startile.runtime.policies.policy import MachineView, Option, Policy, ReadyTask, Worker
+from startile.runtime.policies.weighted import Random
 
-__all__ = ["Dmda", "Dmdas", "Eager"]
+BY_NAME = {
+    kind.__name__.lower(): kind for kind in (Dmdas, Dmda, Dm, Eager, Heteroprio, Lws, Random)
+}
+
+__all__ = [
+    "Dm",
+    "Dmda",
+    "Dmdas",
+    "Eager",
+    "Heteroprio",
+    "Lws",
+    "MachineView",
+    "Option",
+    "Policy",
+    "Random",
+    "ReadyTask",
+    "Worker",
+]

@@ -1,51 +1,43 @@
-"""StarPU's dmda and dmdas: place each ready task where it is predicted to end first.
+"""StarPU's dm, dmda and dmdas: place each ready task where it is predicted to end first.
 
 For each option, in seconds from now,
 
     end     = max(wait, transfer) + duration + the rest of its group
-    fitness = time weight * end + transfer weight * transfer + energy weight * joules
+    fitness = time weight * end + transfer weight * transfer
+              + energy weight * (joules + idle watts * how far `end` prolongs the run)
 
-and the lowest fitness wins. A device's workers are alike, so a task is placed on a device and
-taken by whichever of them is idle first. A group gets one of them as its home, until an idle
-worker steals it.
+and the lowest fitness wins. Unless every option's energy is known, none counts. A device's workers
+are alike, so a task is placed on a device and taken by whichever of them is idle first. A group
+gets one of them as its home, until an idle worker steals it.
 
-An option that has not been measured is *probed*: it gets a task regardless of fitness, but only
-as many as it needs to be calibrated.
+A worker with nothing left on its device takes a task from the back of another's queue, if that
+lowers the task's fitness.
 """
 
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from heapq import heappop, heappush
-from numbers import Real
+from typing import Any
 
-from startile.runtime.devices import Device, Worker
-from startile.runtime.errors import ArgumentError
-from startile.runtime.job import Score, TaskJob
-from startile.runtime.models import CALIBRATED, Model
-from startile.runtime.policies.policy import MachineView
-from startile.runtime.signature import Option
+from startile.runtime import checks
+from startile.runtime.policies.policy import (
+    Choice,
+    Device,
+    MachineView,
+    Option,
+    ReadyTask,
+    Score,
+    Worker,
+)
+from startile.runtime.policies.probes import Probes
+from startile.runtime.policies.queues import Queues
 
 _GUESS_SECONDS = 1e-4
 """What a task of unknown duration weighs in a queue."""
 
-_HOPELESS = 4.0
-"""An option that a regression predicts to be this many times slower is not worth a probe."""
-
-_Heap = list[tuple[int, int, int, TaskJob, Option, float]]
-"""Three numbers that order the tasks, then each task, its option, and its predicted seconds."""
-
-
-class _Queues:
-    """The tasks placed on one device."""
-
-    def __init__(self) -> None:
-        self.shared: _Heap = []
-        self.own: dict[Worker, _Heap] = {}
-        """The tasks of the groups at home on each worker. No heap here is empty."""
-        self.seconds = 0.0
-        self.own_seconds: dict[Worker, float] = defaultdict(float)
+_VICTIMS, _LOOT = 4, 4
+"""An idle worker looks at this many of the longest queues, and this many tasks of each."""
 
 
 class Dmda:
@@ -54,111 +46,167 @@ class Dmda:
     `time` and `transfer` weigh seconds. `energy` is in seconds per joule.
     """
 
-    _sorted = False
+    _sorted, _data_aware = False, True
 
     def __init__(self, time: float = 1.0, transfer: float = 1.0, energy: float = 0.001) -> None:
-        for name, weight in (("time", time), ("transfer", transfer), ("energy", energy)):
-            if not isinstance(weight, Real) or not 0 <= weight < math.inf:
-                raise ArgumentError(f"the weight {name} must be a number >= 0, not {weight!r}")
-        self.time, self.transfer, self.energy = float(time), float(transfer), float(energy)
-        self._queues: dict[Device, _Queues] = defaultdict(_Queues)
-        self._probes: dict[TaskJob, Model] = {}
+        self.time = checks.amount("the weight time", time)
+        self.transfer = checks.amount("the weight transfer", transfer)
+        self.energy = checks.amount("the weight energy", energy)
+        self._queues: dict[Device, Queues] = defaultdict(Queues)
+        self._probes = Probes()
         self._arrivals = itertools.count()
+        self._victims: list[Device] | None = None
+        """Forgotten whenever a task is placed or taken."""
 
-    def push(self, job: TaskJob, view: MachineView) -> None:
-        options, group = job.signature.options, job.group
+    def push(self, task: ReadyTask, view: MachineView) -> None:
+        options, group = task.options, task.group
         home = None if group is None else group.home
         if len(options) == 1:
-            option, job.reason = options[0], "only option"
-            job.scores = (self._score(job, option, view, 0.0),)
+            option, task.reason = options[0], "only option"
+            score = self._score(task, option, view, 0.0, self.energy)
+            task.scores = (score,)
         else:
-            option = self._choose(job, options, view, home.device if home else None)
-            if job.reason == "probe":
-                self._probes[job] = option.model
+            option = self._choose(task, options, view, home.device if home else None)
+            score, self._victims = task.scores[option.index], None
+            if task.reason == "probe":
+                self._probes.add(task, option)
 
-        device, seconds = option.device, job.scores[option.index][0] or _GUESS_SECONDS
-        if self._sorted:
-            missing = 0 if device.link is None else view.missing_bytes(job, device)
-            entry = (-job.priority, missing, job.id, job, option, seconds)
+        device = option.device
+        if not self._sorted:
+            rank: tuple[Any, ...] = (next(self._arrivals),)
         else:
-            entry = (0, 0, next(self._arrivals), job, option, seconds)
-        queues = self._queues[device]
-        queues.seconds += seconds
+            lacking = view.missing(task, device)[0] if view.moves_data else 0
+            rank = (-task.priority, -task.critical_seconds, lacking, task.id)
         if group is not None and home is None:
             home = group.home = self._least_loaded(device, view)
-        if home is not None and home.device is device:
-            heappush(queues.own.setdefault(home, []), entry)
-            queues.own_seconds[home] += seconds
-        else:
-            heappush(queues.shared, entry)
+        seconds = (score[0] or _GUESS_SECONDS) + score[4] + view.overhead_seconds
+        owner = home if home is not None and home.device is device else None
+        self._queues[device].add((rank, task, option, seconds), owner)
+        if view.moves_data:
+            view.prefetch(task, device, rank)
 
-    def pop(self, worker: Worker, view: MachineView) -> tuple[TaskJob, Option] | None:
-        queues = self._queues[worker.device]
-        shared, own = queues.shared, queues.own
-        if shared and not (worker in own and own[worker][0] < shared[0]):
-            _, _, _, job, option, seconds = heappop(shared)
-        elif owner := worker if worker in own else self._victim(queues, view):
-            _, _, _, job, option, seconds = heappop(own[owner])
-            queues.own_seconds[owner] -= seconds
-            if not own[owner]:
-                del own[owner], queues.own_seconds[owner]
-            if job.group:
-                job.group.home = worker
-        else:
-            return None
-        queues.seconds = queues.seconds - seconds if shared or own else 0.0
+    def pop(self, worker: Worker, view: MachineView) -> Choice:
+        entry = self._queues[worker.device].take_next(worker, view.idle)
+        if entry is None:
+            return self._steal(worker, view) if len(view.workers) > 1 else None
+        _, task, option, _ = entry
+        if (group := task.group) and group.home and group.home.device is worker.device:
+            group.home = worker
+        if len(task.scores) > 1:
+            self._victims = None
+            if not self._probes.take(task):
+                option = self._reconsider(task, option, view)
+        return task, option
 
-        if len(job.scores) > 1 and self._probes.pop(job, None) is None:
-            option = self._reconsider(job, option, view)
-        return job, option
+    def _wait(self, device: Device, view: MachineView) -> float:
+        wait = min(view.busy_until[device]) - view.now
+        return (wait if wait > 0.0 else 0.0) + self._queues[device].seconds / device.workers
 
-    def _score(self, job: TaskJob, option: Option, view: MachineView, rest: float) -> Score:
+    def _score(
+        self, task: ReadyTask, option: Option, view: MachineView, rest: float, energy_weight: float
+    ) -> Score:
         device = option.device
         duration, source = option.predict()
-        wait = min(view.busy_until[device]) - view.now
-        wait = (wait if wait > 0.0 else 0.0) + self._queues[device].seconds / device.workers
-        transfer = 0.0 if device.link is None else view.transfer_seconds(job, device)
+        wait, joules = self._wait(device, view), option.joules(duration)
+        transfer = view.missing(task, device)[1] if view.moves_data and self._data_aware else 0.0
         if duration is None:
-            return None, None, wait, transfer, rest, None
-        end = (wait if wait > transfer else transfer) + duration + rest
-        joules = job.signature.joules or 0.0
-        fitness = self.time * end + self.transfer * transfer + self.energy * joules
-        return duration, source, wait, transfer, rest, fitness
+            return None, None, wait, transfer, rest, joules, None
+        fitness = self.time * ((wait if wait > transfer else transfer) + duration + rest)
+        fitness += self.transfer * transfer + energy_weight * (joules or 0.0)
+        return duration, source, wait, transfer, rest, joules, fitness
+
+    def _scores(self, task: ReadyTask, view: MachineView) -> tuple[Score, ...]:
+        scores = [
+            self._score(task, option, view, view.group_seconds(task, option.device), self.energy)
+            for option in task.options
+        ]
+        if any(joules is None for *_, joules, _ in scores):
+            extra = [-(joules or 0.0) for *_, joules, _ in scores]
+        else:
+            watts = sum(device.idle_watts * device.workers for device in view.workers)
+            latest = max(self._wait(device, view) for device in view.workers) if watts else 0.0
+            extra = [watts * max(0.0, _end(score) - latest) for score in scores]
+        return tuple(
+            (*score[:6], score[6] + self.energy * joules) if joules and score[6] else score
+            for score, joules in zip(scores, extra, strict=True)
+        )
 
     def _choose(
-        self, job: TaskJob, among: Sequence[Option], view: MachineView, home: Device | None
+        self, task: ReadyTask, among: Sequence[Option], view: MachineView, home: Device | None
     ) -> Option:
-        """Score all the job's options, and return the best of `among`, with the reason set."""
-        job.scores = scores = tuple(
-            self._score(job, option, view, view.group_seconds(job, option.device))
-            for option in job.signature.options
-        )
-        shortest = min([score[0] for score in scores if score[0] is not None], default=0.0)
-        for option in among:
-            (duration, source, *_), model = scores[option.index], option.model
-            needed = CALIBRATED - model.count - model.in_flight
-            hopeless = source == "regression" and (duration or 0.0) > _HOPELESS * shortest
-            if needed > 0 and not hopeless and [*self._probes.values()].count(model) < needed:
-                job.reason = "probe"
-                return option
+        """Score all the task's options, and return the best of `among`, with the reason set."""
+        task.scores = scores = self._scores(task, view)
+        if probe := self._probes.wanted(among):
+            task.reason = "probe"
+            return probe
 
         def fitness(option: Option) -> float:
             known = scores[option.index][-1]
             return math.inf if known is None else known
 
         best = min(among, key=fitness)
-        job.reason = "lowest fitness" if fitness(best) < math.inf else "nothing measured"
+        task.reason = "lowest fitness" if fitness(best) < math.inf else "nothing measured"
         if best.device is not home and (at_home := [o for o in among if o.device is home]):
-            best, job.reason = min(at_home, key=fitness), "with its group"
+            best, task.reason = min(at_home, key=fitness), "with its group"
         return best
 
-    def _reconsider(self, job: TaskJob, placed: Option, view: MachineView) -> Option:
+    def _reconsider(self, task: ReadyTask, placed: Option, view: MachineView) -> Option:
         """A burst of tasks is placed before its probes return. Choose again among the device's
         implementations, with what they have shown since."""
-        rivals = [option for option in job.signature.options if option.device is placed.device]
-        if len(rivals) == 1 or all(job.scores[o.index][1] == "history" for o in rivals):
+        rivals = [option for option in task.options if option.device is placed.device]
+        if len(rivals) == 1 or all(task.scores[o.index][1] == "history" for o in rivals):
             return placed
-        return self._choose(job, rivals, view, None)
+        return self._choose(task, rivals, view, None)
+
+    def _steal(self, thief: Worker, view: MachineView) -> Choice:
+        if self._victims is None:
+            backlogged = [device for device in view.workers if self._queues[device].seconds]
+            backlogged.sort(key=lambda device: -self._wait(device, view))
+            self._victims = backlogged[:_VICTIMS]
+        for victim in self._victims:
+            queues = self._queues[victim]
+            if not queues.seconds or any(worker in view.idle for worker in view.workers[victim]):
+                continue
+            for owner, index, (_, task, placed, _) in queues.last_ones(_LOOT):
+                if task not in self._probes and (option := self._sooner(task, placed, thief, view)):
+                    queues.take(owner, index)
+                    if task.group is not None:
+                        task.group.home = thief
+                    self._victims = None
+                    return task, option
+        return None
+
+    def _sooner(
+        self, task: ReadyTask, placed: Option, thief: Worker, view: MachineView
+    ) -> Option | None:
+        """The thief's option for a queued task, if it beats staying. The trace then gets both."""
+        options = [option for option in task.options if option.device is thief.device]
+        if not options:
+            return None
+        weight = self.energy * all(joules is not None for *_, joules, _ in task.scores)
+        fresh = {
+            option: self._score(task, option, view, view.group_seconds(task, option.device), weight)
+            for option in (placed, *options)
+        }
+        duration, source, _, transfer, rest, joules, _ = fresh[placed]
+        known = [option for option in options if fresh[option][-1] is not None]
+        if duration is None or not known:
+            return None
+        # The queue was priced before these durations were known. And a task that is overdue is
+        # taken to need as long again.
+        device, was = placed.device, task.scores[placed.index][0] or _GUESS_SECONDS
+        ahead = max(0.0, self._queues[device].seconds - was - rest - view.overhead_seconds)
+        wait = min(abs(until - view.now) for until in view.busy_until[device])
+        wait += ahead * duration / was / device.workers
+        staying = self.time * (max(wait, transfer) + duration + rest)
+        staying += self.transfer * transfer + weight * (joules or 0.0)
+        best = min(known, key=lambda option: fresh[option][-1] or 0.0)
+        if (fresh[best][-1] or 0.0) >= staying:
+            return None
+        fresh[placed] = duration, source, wait, transfer, rest, joules, staying
+        task.scores = tuple(fresh.get(option, task.scores[option.index]) for option in task.options)
+        task.reason = f"stolen from {device.name}"
+        return best
 
     def _least_loaded(self, device: Device, view: MachineView) -> Worker:
         busy_until, queued = view.busy_until[device], self._queues[device].own_seconds
@@ -169,15 +217,24 @@ class Dmda:
 
         return min(view.workers[device], key=free_at)
 
-    def _victim(self, queues: _Queues, view: MachineView) -> Worker | None:
-        """The busy worker with the most work waiting. An idle one is about to take its own."""
-        busy = [worker for worker in queues.own if worker not in view.idle]
-        return max(busy, key=queues.own_seconds.__getitem__, default=None)
-
 
 class Dmdas(Dmda):
-    """`Dmda` with sorted queues: highest priority first, then fewest missing bytes, then the
-    task submitted first. Following the program's order finishes temporaries before it starts more.
-    """
+    """`Dmda` with sorted queues: highest priority first, then the longest critical path, then the
+    fewest missing bytes, then the task submitted first. Following the program's order finishes
+    temporaries before it starts more."""
 
     _sorted = True
+
+
+class Dm(Dmda):
+    """Placement by predicted end alone, blind to transfers and energy."""
+
+    _data_aware = False
+
+    def __init__(self) -> None:
+        super().__init__(time=1.0, transfer=0.0, energy=0.0)
+
+
+def _end(score: Score) -> float:
+    duration, _, wait, transfer, rest, _, _ = score
+    return max(wait, transfer) + (duration or 0.0) + rest

@@ -2,10 +2,7 @@
 
 from collections import OrderedDict, defaultdict
 
-from startile.runtime.devices import Device, Worker
-from startile.runtime.job import TaskJob
-from startile.runtime.policies.policy import MachineView
-from startile.runtime.signature import Option
+from startile.runtime.policies.policy import Choice, Device, MachineView, Option, ReadyTask, Worker
 
 
 class Eager:
@@ -13,20 +10,18 @@ class Eager:
 
     def __init__(self) -> None:
         # The one queue, as each device sees it.
-        self._queues: dict[Device, OrderedDict[TaskJob, Option]] = defaultdict(OrderedDict)
+        self._queues: dict[Device, OrderedDict[ReadyTask, Option]] = defaultdict(OrderedDict)
 
-    def push(self, job: TaskJob, view: MachineView) -> None:
-        for option in job.signature.options:
-            self._queues[option.device].setdefault(job, option)
+    def push(self, task: ReadyTask, view: MachineView) -> None:
+        for option in task.options:
+            self._queues[option.device].setdefault(task, option)
 
-    def pop(self, worker: Worker, view: MachineView) -> tuple[TaskJob, Option] | None:
+    def pop(self, worker: Worker, view: MachineView) -> Choice:
         queue = self._queues[worker.device]
         if not queue:
             return None
-        job, chosen = queue.popitem(last=False)
-        for option in job.signature.options:
-            self._queues[option.device].pop(job, None)
-            transfer = view.transfer_seconds(job, option.device)
-            job.scores += ((*option.predict(), 0.0, transfer, 0.0, None),)
-        job.reason = "first idle worker"
-        return job, chosen
+        task, chosen = queue.popitem(last=False)
+        for option in task.options:
+            self._queues[option.device].pop(task, None)
+        task.reason = "first idle worker"
+        return task, chosen

@@ -1,68 +1,89 @@
-"""What a policy is, and what it may know.
+"""What a policy is, and what it may know. The built-in policies use nothing else.
 
 The core calls `push` once for each task that becomes ready, and `pop` for each idle worker while
-any task is held. A policy needs no lock. It sets `job.scores` and `job.reason` so that the trace
-can say why, and changes nothing else in a job.
+any task is held. A policy needs no lock.
 """
 
-from collections.abc import Sequence
-from itertools import islice
-from typing import Protocol, runtime_checkable
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
 
-from startile.runtime.data.root import region_bytes
+from startile.runtime.codelet import Codelet
 from startile.runtime.devices import Device, Worker
-from startile.runtime.job import TaskJob
-from startile.runtime.signature import Option
+from startile.runtime.job import Score
+from startile.runtime.option import Option
 
-_PRICED_SIGNATURES = 16
+__all__ = ["Choice", "Device", "MachineView", "Option", "Policy", "ReadyTask", "Score", "Worker"]
 
 
-class MachineView:
-    """Workers, predictions and data locations. The core keeps it up to date."""
+class Group(Protocol):
+    home: Worker | None
+    """The worker that the group's tasks prefer. It is the policy's to set."""
 
-    def __init__(self, devices: Sequence[Device]) -> None:
-        self.now = 0.0
-        self.workers = {
-            device: [Worker(f"{device.name}:{i}", device, i) for i in range(device.workers)]
-            for device in devices
-        }
-        self.idle = [w for workers in self.workers.values() for w in workers[::-1]]
-        """In the order in which they became idle."""
-        self.busy_until = {device: [0.0] * device.workers for device in devices}
+
+class ReadyTask(Protocol):
+    scores: tuple[Score, ...]
+    """For the trace, one for each option. Left empty, the models' predictions are recorded."""
+    reason: str | None
+    """For the trace: why it went where it did."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def codelet(self) -> Codelet: ...
+    @property
+    def options(self) -> Sequence[Option]: ...
+    @property
+    def priority(self) -> int: ...
+    @property
+    def group(self) -> Group | None: ...
+    @property
+    def critical_seconds(self) -> float:
+        """In a captured graph, the longest chain that starts with this task. Otherwise 0."""
+
+
+class MachineView(Protocol):
+    """Workers, predictions and data locations. Only `prefetch` changes anything."""
+
+    @property
+    def now(self) -> float: ...
+    @property
+    def workers(self) -> Mapping[Device, Sequence[Worker]]: ...
+    @property
+    def idle(self) -> Collection[Worker]: ...
+    @property
+    def busy_until(self) -> Mapping[Device, Sequence[float]]:
         """When each worker's task is predicted to end. In the past for an idle worker."""
 
-    def missing_bytes(self, job: TaskJob, device: Device) -> int:
-        """The inputs that are not on the device's memory node. All data rests on the host."""
-        if device.link is None:
-            return 0
-        return sum(
-            region_bytes(v.region) for v, m in zip(job.views, job.modes, strict=True) if m.reads
-        )
+    @property
+    def last_finisher(self) -> Worker | None:
+        """The worker whose task has just ended, and may have made this one ready."""
 
-    def transfer_seconds(self, job: TaskJob, device: Device) -> float:
-        return 0.0 if device.link is None else device.link.seconds(self.missing_bytes(job, device))
+    @property
+    def overhead_seconds(self) -> float:
+        """What a virtual clock adds to each task."""
 
-    def group_seconds(self, job: TaskJob, device: Device) -> float:
-        """What the other unfinished tasks of the job's group would add on `device`.
+    @property
+    def moves_data(self) -> bool:
+        """False if there is only one memory, so that nothing is ever missing."""
 
-        A task that cannot run there is priced where it is fastest. Of a very varied group, the
-        first kinds of task stand for the rest.
-        """
-        if job.group is None:
-            return 0.0
-        total, priced = 0.0, 0
-        for signature, count in islice(job.group.unfinished.items(), _PRICED_SIGNATURES):
-            options = [o for o in signature.options if o.device is device] or signature.options
-            known = [seconds for o in options if (seconds := o.predict()[0]) is not None]
-            others = count - (signature is job.signature)
-            total, priced = total + others * min(known, default=0.0), priced + others
-        return total * (job.group.size - 1) / priced if priced else 0.0
+    def missing(self, task: Any, device: Device) -> tuple[int, float]:
+        """The bytes of the task's inputs that the device lacks, and the seconds to bring them."""
+
+    def group_seconds(self, task: Any, device: Device) -> float:
+        """What the other unfinished tasks of its group would add on the device."""
+
+    def prefetch(self, task: Any, device: Device, rank: tuple[float, ...] = ()) -> None:
+        """Bring the task's inputs to the device when there is room, lowest rank first."""
+
+
+Choice = ReadyTask | tuple[ReadyTask, Option] | None
 
 
 @runtime_checkable
 class Policy(Protocol):
-    def push(self, job: TaskJob, view: MachineView) -> None:
+    def push(self, task: ReadyTask, view: MachineView) -> None:
         """Take charge of a ready task."""
 
-    def pop(self, worker: Worker, view: MachineView) -> tuple[TaskJob, Option] | None:
-        """Hand an idle worker a task, with one of its options on that worker's device."""
+    def pop(self, worker: Worker, view: MachineView) -> Choice:
+        """Hand an idle worker a task, or None. The task may come with one of its options on that
+        worker's device. Otherwise the one that is predicted to be fastest runs."""

@@ -1,7 +1,21 @@
 """The trace: what ran where and when, and what each alternative was predicted to cost."""
 
-from startile.runtime.trace.records import AcquireRecord, Candidate, RegionRecord, TaskRecord
+from startile.runtime.trace.records import (
+    AcquireRecord,
+    Candidate,
+    RegionRecord,
+    TaskRecord,
+    TransferRecord,
+)
 from startile.runtime.trace.summary import Summary
 from startile.runtime.trace.trace import Trace
 
-__all__ = ["AcquireRecord", "Candidate", "RegionRecord", "Summary", "TaskRecord", "Trace"]
+__all__ = [
+    "AcquireRecord",
+    "Candidate",
+    "RegionRecord",
+    "Summary",
+    "TaskRecord",
+    "Trace",
+    "TransferRecord",
+]

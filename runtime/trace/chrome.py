@@ -10,19 +10,19 @@ import os
 import types
 import typing
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from startile.runtime.atomic import replacing
 from startile.runtime.devices import Device
-from startile.runtime.errors import FileError
-from startile.runtime.trace.records import AcquireRecord, TaskRecord
+from startile.runtime.errors import FileError, StartileError
+from startile.runtime.trace.records import AcquireRecord, Record, TaskRecord, TransferRecord
 from startile.runtime.trace.summary import Total, TotalKey
 
 FORMAT_VERSION = 1
 
-_CATEGORIES = {"task": TaskRecord, "acquire": AcquireRecord}
+_CATEGORIES = {"task": TaskRecord, "acquire": AcquireRecord, "transfer": TransferRecord}
 _PROGRAM_ROW = "program"
 
 
@@ -31,9 +31,12 @@ class Contents:
     clock: str
     policy: str
     devices: tuple[Device, ...]
-    records: list[TaskRecord | AcquireRecord]
-    totals: dict[TotalKey, Total]
-    dropped: int
+    records: list[Record] = field(default_factory=list)
+    totals: dict[TotalKey, Total] = field(default_factory=dict)
+    dropped: int = 0
+    memory_limit: int | None = None
+    overhead_seconds: float = 0.0
+    peak_bytes: dict[str, int] = field(default_factory=dict)
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
@@ -43,6 +46,9 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "policy": contents.policy,
         "devices": contents.devices,
         "dropped": contents.dropped,
+        "memory_limit": contents.memory_limit,
+        "overhead_seconds": contents.overhead_seconds,
+        "peak_bytes": contents.peak_bytes,
         "totals": [{**key._asdict(), "total": total} for key, total in contents.totals.items()],
     }
     encode = json.JSONEncoder(default=_fields, separators=(",", ":")).encode
@@ -84,8 +90,11 @@ def read(path: str | os.PathLike[str]) -> Contents:
                 for row in run["totals"]
             },
             _decoder(int)(run["dropped"]),
+            _decoder(int | None)(run.get("memory_limit")),
+            _decoder(float)(run.get("overhead_seconds", 0.0)),
+            _decoder(dict)(run.get("peak_bytes", {})),
         )
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, StartileError) as error:
         raise FileError(f"{path} is a damaged trace: {error!r}") from error
 
 
@@ -94,6 +103,9 @@ def _events(contents: Contents) -> Iterator[dict[str, Any]]:
     for record in contents.records:
         if isinstance(record, TaskRecord):
             category, name, row = "task", record.codelet, record.worker or "never ran"
+        elif isinstance(record, TransferRecord):
+            route = f"{record.source or 'new'} to {record.destination}"
+            category, name, row = "transfer", record.reason, route
         else:
             category, name, row = "acquire", "acquire", _PROGRAM_ROW
         if row not in rows:
@@ -118,7 +130,13 @@ def _events(contents: Contents) -> Iterator[dict[str, Any]]:
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in record.__dataclass_fields__}
+    return {name: getattr(record, name) for name in _field_types(record.__class__)}
+
+
+@functools.cache
+def _field_types(type_: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(type_)
+    return {one.name: hints[one.name] for one in fields(type_)}
 
 
 @functools.cache
@@ -126,8 +144,18 @@ def _decoder(type_: Any) -> Callable[[Any], Any]:
     """A function from JSON to `type_`, which raises TypeError or KeyError on anything else."""
     origin, parameters = typing.get_origin(type_), typing.get_args(type_)
     if hasattr(type_, "__dataclass_fields__"):
-        fields = [(name, _decoder(hint)) for name, hint in typing.get_type_hints(type_).items()]
-        return lambda value: type_(*[decode(value[name]) for name, decode in fields])
+        # A field that has a default may be absent from an older file.
+        parts = [
+            (one.name, _decoder(_field_types(type_)[one.name]), one.default is MISSING)
+            for one in fields(type_)
+        ]
+        return lambda value: type_(
+            **{
+                name: decode(value[name])
+                for name, decode, needed in parts
+                if needed or name in value
+            }
+        )
     if origin is tuple:
         item, as_list = _decoder(parameters[0]), _decoder(list)
         return lambda value: tuple(map(item, as_list(value)))

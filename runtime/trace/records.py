@@ -14,6 +14,8 @@ class RegionRecord:
     strides: tuple[int, ...]
     mode: str
     bytes: int
+    owned: bool = False
+    """By the runtime, rather than registered."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,11 +72,19 @@ class TaskRecord:
     status: str
     """"done", "failed" or "skipped"."""
     error: str | None
+    on: str | None = None
+    energy_measured: bool = False
+    """Whether `energy` comes from the device's meter. Otherwise it is modelled."""
+    candidates_omitted: int = 0
+    """On a large machine, those that were neither near the best nor the best of their model."""
 
 
 @dataclass(frozen=True, slots=True)
 class AcquireRecord:
-    """A time when the program itself held data, through `acquire`, `read` or `write`."""
+    """A time when the program itself held data, through `acquire`, `read` or `write`.
+
+    One with no regions took no time: it stands for its dependencies, around a `commute` round.
+    """
 
     id: int
     label: str | None
@@ -83,3 +93,22 @@ class AcquireRecord:
     end: float
     dependencies: tuple[int, ...]
     regions: tuple[RegionRecord, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class TransferRecord:
+    root: int
+    source: str | None
+    """A memory node. None if the destination was filled with a new handle's initial value."""
+    destination: str
+    bytes: int
+    reason: str
+    """"fetch", "prefetch", "evict" or "write back"."""
+    task: int | None
+    """The task, or with a negative id the thread, for whose sake it was started."""
+    start: float
+    end: float
+    predicted: float
+
+
+Record = TaskRecord | AcquireRecord | TransferRecord

@@ -4,19 +4,27 @@ Recording keeps an entry and adds to a total, and nothing more. Records are made
 when someone asks for them.
 """
 
+import dataclasses
+import itertools
 import os
-from collections import defaultdict, deque
-from collections.abc import Sequence
-from typing import Any, overload
+from collections import Counter, defaultdict, deque
+from typing import TYPE_CHECKING, Any, overload
 
 from startile.runtime import checks
-from startile.runtime.devices import Device
+from startile.runtime.devices.device import description
 from startile.runtime.errors import ArgumentError
-from startile.runtime.job import Job, TaskJob
-from startile.runtime.trace import chrome, entries
+from startile.runtime.job import HostJob, Job, TaskJob
+from startile.runtime.memory.nodes import Topology
+from startile.runtime.memory.transfer import Transfer
+from startile.runtime.trace import bound, chrome, entries
 from startile.runtime.trace.chrome import Contents
-from startile.runtime.trace.records import AcquireRecord, TaskRecord
-from startile.runtime.trace.summary import Summary, Total, TotalKey, critical_paths, summarise
+from startile.runtime.trace.records import AcquireRecord, Record, TaskRecord, TransferRecord
+from startile.runtime.trace.replays import Replay
+from startile.runtime.trace.summary import Summary, Total, TotalKey, summarise
+
+if TYPE_CHECKING:
+    from startile.runtime.policies import Policy
+    from startile.runtime.settings import Settings
 
 _MAX_TOTALS = 16_384
 _OTHER_LABELS = "(other labels)"
@@ -27,18 +35,26 @@ class Trace:
 
     def __init__(self, contents: Contents, limit: int | None = None, epoch: float = 0.0) -> None:
         self._epoch = epoch
+        self._run = dataclasses.replace(contents, records=[], totals={})
         self.clock, self.policy, self.devices = contents.clock, contents.policy, contents.devices
+        self._topology: Topology | None = None
         self._entries: deque[Any] = deque(contents.records, limit)
         self._totals: dict[tuple[Any, ...], Total] = {**contents.totals}  # type: ignore[dict-item]
         self._added = contents.dropped + len(contents.records)
-        self._records: tuple[int, list[TaskRecord | AcquireRecord], list[TaskRecord]] = -1, [], []
+        self._records: tuple[int, list[Record], list[TaskRecord]] = -1, [], []
 
     @classmethod
-    def observing(
-        cls, devices: Sequence[Device], policy: object, limit: int, epoch: float
-    ) -> "Trace":
-        name = type(policy).__name__.lower()
-        return cls(Contents("wall", name, tuple(devices), [], {}, dropped=0), limit, epoch)
+    def observing(cls, settings: "Settings", topology: Topology | None, epoch: float) -> "Trace":
+        contents = Contents(
+            "virtual" if settings.virtual else "wall",
+            type(settings.policy).__name__.lower(),
+            tuple(map(description, settings.devices)),
+            memory_limit=settings.limit_bytes,
+            overhead_seconds=settings.overhead_seconds,
+        )
+        trace = cls(contents, settings.trace_limit, epoch)
+        trace._topology = topology
+        return trace
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Trace":
@@ -47,11 +63,7 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write Chrome Trace Event JSON, which Perfetto opens as it is."""
-        path = checks.path("path", path)
-        records, dropped, totals = self._materialise()[0], self.dropped, self._keyed_totals()
-        chrome.write(
-            path, Contents(self.clock, self.policy, self.devices, records, totals, dropped)
-        )
+        chrome.write(checks.path("path", path), self._contents())
 
     @property
     def tasks(self) -> list[TaskRecord]:
@@ -63,8 +75,19 @@ class Trace:
         return [record for record in self._materialise()[0] if isinstance(record, AcquireRecord)]
 
     @property
+    def transfers(self) -> list[TransferRecord]:
+        return [record for record in self._materialise()[0] if isinstance(record, TransferRecord)]
+
+    @property
+    def peak_bytes(self) -> dict[str, int]:
+        """The most that each memory node has held. The host's is known under `memory_limit`."""
+        if self._topology is None:
+            return self._run.peak_bytes.copy()
+        return self._topology.peak_bytes()
+
+    @property
     def recorded(self) -> int:
-        """How many tasks and acquires have ended. Cheap enough to poll."""
+        """How many tasks, acquires and transfers have ended. Cheap enough to poll."""
         return self._added
 
     @property
@@ -80,40 +103,74 @@ class Trace:
         """Of the whole run, or one for each "label", "kind", "codelet" or "worker"."""
         if by is not None and by not in TotalKey._fields:
             raise ArgumentError(f"by={by!r} is not one of {', '.join(TotalKey._fields)}")
-        paths = critical_paths(self._materialise()[0], by)
-        parts: dict[str | None, list[Total]] = defaultdict(list)
+        totals: dict[str | None, list[Total]] = defaultdict(list)
         for key, total in self._keyed_totals().items():
-            parts[getattr(key, by) if by else None].append(total)
+            totals[getattr(key, by) if by else None].append(total)
+        records = bound.split(self._materialise()[0], by)
 
         def of(part: str | None) -> Summary:
-            workers = sum(d.workers for d in self.devices if by != "kind" or d.kind == part)
-            workers = 1 if by == "worker" else workers
-            return summarise(parts[part], paths.get(part, 0.0), workers, self.clock)
+            workers: Counter[str] = Counter()
+            for device in self.devices:
+                if by == "worker" and str(part).rpartition(":")[0] == device.name:
+                    workers[device.model] = 1
+                elif by != "worker" and (by != "kind" or device.kind == part):
+                    workers[device.model] += device.workers
+            seconds = bound.lower_bound(records.get(part, []), workers)
+            if len(workers) == 1:  # This also counts the records that were dropped.
+                seconds = max(seconds, sum(t.busy for t in totals[part]) / workers.total())
+            return summarise(totals[part], seconds, self.clock)
 
-        return {part: of(part) for part in parts} if by else of(None)
+        return {part: of(part) for part in totals} if by else of(None)
+
+    def simulate(
+        self, policy: "str | Policy | None" = None, machine: str | os.PathLike[str] | None = None
+    ) -> "Trace":
+        """The recorded graph on the virtual clock, under another policy or on another machine."""
+        from startile.runtime.engines.rerun import rerun  # Engines import the trace.
+
+        return rerun(self._contents(), policy, machine)
 
     def clear(self) -> None:
         """Forget every record and total."""
         self._entries, self._totals = deque(maxlen=self._entries.maxlen), {}
         self._added, self._records = 0, (-1, [], [])
 
-    def _add(self, job: Job) -> None:
-        if not isinstance(job, TaskJob):
-            if job.views:  # A plain wait is no part of the program's graph.
+    def _add(self, job: Job | Transfer) -> None:
+        if type(job) is not TaskJob:
+            if isinstance(job, Transfer):
+                self._entries.append(entries.transfer_entry(job))
+            elif not isinstance(job, HostJob) or (job.views and not job.replays):
                 self._entries.append(entries.acquire_entry(job))
-                self._added += 1
+            else:  # A plain wait is no part of the program's graph.
+                return
+            self._added += 1
             return
-        self._entries.append(entries.task_entry(job))
-        self._added += 1
-        if (worker := job.worker) is not None:
-            signature, start, end = job.signature, job.start, job.end
-            key = (job.label, signature.codelet.name, worker.name, worker.device.kind)
+        joules = job.metered_joules
+        if (worker := job.worker) is not None and job.option is not None:
+            start, end = job.start, job.end
+            if joules is None:
+                joules = job.option.joules(end - start)
+            key = (job.label, job.signature.codelet.name, worker.name, worker.device.kind)
             total = self._totals.get(key) or self._new_total(key, start)
             total.tasks += 1
             total.busy += end - start
             total.last_end = end - self._epoch  # One worker's tasks end in order.
             if total.joules is not None:
-                total.joules = None if signature.joules is None else total.joules + signature.joules
+                total.joules = None if joules is None else total.joules + joules
+        self._entries.append(entries.task_entry(job, joules))
+        self._added += 1
+
+    def _add_replay(self, replay: Replay, totals: list[tuple[tuple[Any, ...], Total]]) -> None:
+        """It stands among the entries once for each of its tasks, so it is dropped as they are."""
+        for key, more in totals:
+            total = self._totals.get(key) or self._new_total(key, more.first_start)
+            total.tasks, total.busy = total.tasks + more.tasks, total.busy + more.busy
+            total.last_end = max(total.last_end, more.last_end - self._epoch)
+            if total.joules is not None:
+                total.joules = None if more.joules is None else total.joules + more.joules
+        count = sum([more.tasks for _, more in totals])
+        self._entries.extend(itertools.repeat(replay, count))
+        self._added += count
 
     def _new_total(self, key: tuple[Any, ...], start: float) -> Total:
         if len(self._totals) >= _MAX_TOTALS:
@@ -123,13 +180,26 @@ class Trace:
     def _keyed_totals(self) -> dict[TotalKey, Total]:
         return {TotalKey(*key): total for key, total in self._totals.copy().items()}
 
-    def _materialise(self) -> tuple[list[TaskRecord | AcquireRecord], list[TaskRecord]]:
+    def _contents(self) -> Contents:
+        return dataclasses.replace(
+            self._run,
+            records=self._materialise()[0],
+            totals=self._keyed_totals(),
+            dropped=self.dropped,
+            peak_bytes=self.peak_bytes,
+        )
+
+    def _materialise(self) -> tuple[list[Record], list[TaskRecord]]:
         """All records in order of completion, and the tasks in order of submission."""
         if self._records[0] != (added := self._added):
-            records = [
-                entries.record(entry, self._epoch) if isinstance(entry, tuple) else entry
-                for entry in self._entries.copy()
-            ]
+            records: list[Record] = []
+            for _, repeats in itertools.groupby(self._entries.copy(), id):
+                entry, *others = repeats
+                if isinstance(entry, Replay):
+                    records += entry.records(1 + len(others), self._epoch)
+                else:
+                    is_raw = isinstance(entry, tuple)
+                    records.append(entries.record(entry, self._epoch) if is_raw else entry)
             tasks = sorted((r for r in records if isinstance(r, TaskRecord)), key=lambda r: r.id)
             self._records = added, records, tasks
         return self._records[1:]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from startile.codelets.options import parse
 from startile.codelets.pieces import Form
 from startile.codelets.plan import Plan
+from startile.codelets.resources import Resources
 from startile.kernels.tile import Visibility
 
 
@@ -23,7 +24,7 @@ def options(batch=1, heads=1, kv_heads=None, queries=64, keys=None, size=64, **g
 
 def plan(call, workers, flops_per_second, form=None, mask=None):
     form = form or (Form.FUSED if call.fuse else Form.STAGED)
-    return Plan(call, form, workers, flops_per_second, mask)
+    return Plan(call, form, Resources(workers, flops_per_second), mask)
 
 
 def times_visible(shape, causal, q_offset, window, dilation):

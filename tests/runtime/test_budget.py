@@ -1,7 +1,6 @@
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 import startile
@@ -89,28 +88,8 @@ def test_a_program_that_fits_the_limit_sequentially_runs():
         assert (x.read() == 200).all()
 
 
-def test_a_task_past_the_limit_fails_alone():
-    with startile.Runtime(cpu=2, memory_limit=1000, home=False) as rt:
-        kept, too_much, array = rt.zeros(100), rt.empty(100), np.zeros(100)
-        rt.submit(increment, kept)
-        rt.submit(fill, too_much, args={"value": 1})
-        rt.submit(increment, too_much)
-        rt.submit(copy, kept, rt.register(array))
-        with pytest.raises(
-            startile.TaskError, match=r"task 1 .* 800 bytes .* memory_limit is 1,000"
-        ):
-            rt.wait()
-        rt.wait()
-        assert (array == 1).all()
-        with pytest.raises(startile.StateError, match="memory_limit"):
-            rt.zeros(100).read()
-        kept.discard()
-        too_much.write(2)
-        assert (too_much.read() == 2).all()
-
-
 def test_another_threads_acquire_does_not_lift_the_budget(rt):
-    x, core = rt.zeros(1 << 20), rt._engine._core
+    x, core = rt.zeros(1 << 20), rt._engine.core
 
     def produce():
         for _ in range(40):
@@ -121,13 +100,6 @@ def test_another_threads_acquire_does_not_lift_the_budget(rt):
 
     with ThreadPoolExecutor(1) as pool, x.acquire("r"):
         pool.submit(produce)
-        while not core.sleepers or core._running:
+        while not core.sleepers or core.running:
             rt._engine._step()
         assert core.budget.reserved_bytes <= 96 << 20
-
-
-def test_the_limit_is_named_inside_an_unrelated_acquire():
-    with startile.Runtime(cpu=1, memory_limit=100, home=False) as rt, rt.zeros(1).acquire("r"):
-        task = rt.submit(increment, rt.zeros(100))
-        with pytest.raises(startile.TaskError, match="memory_limit"):
-            task.wait()

@@ -19,7 +19,7 @@ def work(x):
 
 
 def predicted(rig, codelet, size, takes):
-    rig.seconds[codelet.name] = takes
+    rig.takes[codelet.name] = takes
     rig.submit(codelet, rig.data(size))
     (candidate,) = rig.run()[0].candidates
     return candidate.source, candidate.duration

@@ -99,7 +99,7 @@ def test_unequal_devices_share_the_work_by_speed(policy):
     [(10, 1, "gpu"), (200, 1, "cpu"), (200, 0, "gpu"), (400, 0, "cpu")],
 )
 def test_transfer_counts_against_a_device(nbytes, weight, winner):
-    gpu = device("gpu", node="gpu0", link=Link(0.0, 100.0))
+    gpu = device("gpu", node="gpu0", memory_bytes=1000, link=Link(0.0, 100.0))
     rig = Rig(Dmda(transfer=weight), [device("cpu"), gpu], seconds={"cpu": 4})
     calibrate(rig, work := codelet("cpu", "gpu"), nbytes)
     rig.submit(work, rig.data(nbytes))
@@ -112,7 +112,10 @@ def test_transfer_counts_against_a_device(nbytes, weight, winner):
 
 
 def test_dmdas_takes_first_what_lacks_the_fewest_bytes():
-    rig, work = Rig(Dmdas(), [device("gpu", 1, node="gpu0", link=Link(0.0, 1e9))]), codelet("gpu")
+    rig, work = (
+        Rig(Dmdas(), [device("gpu", 1, node="gpu0", memory_bytes=1000, link=Link(0.0, 1e9))]),
+        codelet("gpu"),
+    )
     for nbytes in (30, 10, 20):
         rig.submit(work, rig.data(nbytes))
     assert [task.regions[0].bytes for task in rig.run()] == [10, 20, 30]

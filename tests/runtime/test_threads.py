@@ -84,7 +84,7 @@ def test_a_thread_may_wait_for_another_threads_acquire(rt):
     with ThreadPoolExecutor(1) as pool:
         with x.acquire("w") as array:
             reading = pool.submit(x.read)
-            while not rt._engine._core.sleepers:
+            while not rt._engine.core.sleepers:
                 pass
             array[0] = 4
         assert reading.result() == 4
@@ -228,7 +228,7 @@ def test_a_forked_child_cannot_wait_for_its_parents_task():
 
 
 def test_a_handler_that_exits_cannot_break_the_scheduler(rt, monkeypatch):
-    core, x = rt._engine._core, rt.zeros(1)
+    core, x = rt._engine.core, rt.zeros(1)
     wait = core.wait
     monkeypatch.setattr(core, "wait", lambda *a: (signal.raise_signal(signal.SIGTERM), wait(*a)))
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))

@@ -1,0 +1,58 @@
+"""How large a task may be, where memory is short.
+
+A third of the room is for its queries with their results, and the rest for its keys and values with
+their scores, mask and bias. A `merge` has all of it for the partial results of a query tile.
+"""
+
+import math
+
+from startile.codelets.contract import MAX_LENGTH
+from startile.codelets.options import Options
+from startile.kernels.tile import STATS, state_dtype
+
+
+class Room:
+    def __init__(self, options: Options, nbytes: float, staged: bool, backward: bool) -> None:
+        shapes, wide = options.shapes, state_dtype(options.dtype).itemsize
+        self._bytes, self._group = nbytes, max(1, options.group)
+        self._splits_keys = not staged and not backward
+        self._patterns = max(1, len(options.dilation))
+        # A strided view takes the room of the rows that it skips.
+        rate = max([1, *(r for _, r in options.dilation)])
+        columns = shapes.size + shapes.value_size
+        self._query_bytes = (columns + STATS) * wide * (3 if backward else 1)
+        self._key_bytes = max(1, columns) * (options.dtype.itemsize + wide * backward) * rate
+        self._pair_bytes = options.pair_bytes * (3 if backward else 1) * rate + wide * staged
+        self._partial_bytes = (shapes.value_size + STATS) * wide
+        self._keys = options.grid[3]
+
+    def most_queries(self, heads: int) -> int:
+        if self._bytes == math.inf:
+            return MAX_LENGTH
+        queries = max(1, int(self._bytes / 3 / (heads * self._query_bytes)))
+        while queries > 1 and not self._merge_fits(1, range(heads), range(queries)):
+            queries //= 2
+        return queries
+
+    def most_units(self, heads: int, queries: int, keys: int) -> int:
+        """Of so many heads each, with their keys left whole."""
+        if self._bytes == math.inf:
+            return MAX_LENGTH
+        rows = heads * queries
+        of_queries = 3 * rows * self._query_bytes * self._patterns
+        of_keys = 1.5 * keys * (self._key_bytes + rows * self._pair_bytes)
+        return int(self._bytes / max(1, of_queries, of_keys))
+
+    def most_keys(self, batch: int, heads: range, queries: range) -> int:
+        if self._bytes == math.inf:
+            return MAX_LENGTH
+        kv_heads, rows = -(-len(heads) // self._group), len(heads) * len(queries)
+        each = batch * (kv_heads * self._key_bytes + rows * self._pair_bytes)
+        return max(1, int(self._bytes / 1.5 / each))
+
+    def least_runs(self, batch: int, heads: range, queries: range, keys: int) -> int:
+        return -(-keys // self.most_keys(batch, heads, queries)) if self._splits_keys else 1
+
+    def _merge_fits(self, batch: int, heads: range, queries: range) -> bool:
+        runs = self.least_runs(batch, heads, queries, self._keys) * self._patterns
+        return (runs + 1) * len(heads) * len(queries) * self._partial_bytes <= self._bytes

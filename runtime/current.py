@@ -1,0 +1,54 @@
+"""Which runtime a call means when it names none."""
+
+import os
+import threading
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from startile.runtime.runtime import Runtime
+
+_blocks: ContextVar[tuple["Runtime", ...]] = ContextVar("blocks", default=())
+_entered: dict["Runtime", int] = {}
+"""The open `with` blocks of all threads, oldest first, and which thread entered each."""
+_default: "Runtime | None" = None
+_default_lock = threading.Lock()
+
+
+def get_runtime() -> "Runtime":
+    """This thread's innermost `with Runtime()` block, else the default, started on first use."""
+    global _default
+    if blocks := _blocks.get():
+        return blocks[-1]
+    with _default_lock:
+        if _default is None or _default.closed:
+            from startile.runtime.runtime import Runtime
+
+            _default = Runtime()
+        return _default
+
+
+def block_of(thread: int) -> "Runtime | None":
+    """The innermost `with Runtime()` block of a thread, for code that runs on its behalf."""
+    return next((rt for rt, owner in reversed(_entered.copy().items()) if owner == thread), None)
+
+
+def enter(runtime: "Runtime") -> None:
+    _blocks.set((*_blocks.get(), runtime))
+    _entered[runtime] = threading.get_ident()
+
+
+def leave(runtime: "Runtime") -> None:
+    _entered.pop(runtime, None)
+    _blocks.set(tuple(other for other in _blocks.get() if other is not runtime))
+
+
+def _forget_parents_runtimes() -> None:
+    global _default_lock
+    _default_lock = threading.Lock()
+    _blocks.set(())
+    _entered.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_runtimes)

@@ -1,0 +1,84 @@
+"""Boxes: the unit in which dependencies are found and data is moved.
+
+A root is regarded in a *frame*: its own shape, or that shape with some axes split. A view counts as
+its bounding box in the frame. That is exact for slices. For a stepped or reshaped view the box may
+be larger than the view.
+"""
+
+import functools
+import math
+from itertools import pairwise
+
+from startile.runtime.data.layout import Layout
+
+Box = tuple[tuple[int, int], ...]
+"""A range on each axis of a frame."""
+
+
+def whole(frame: tuple[int, ...]) -> Box:
+    return tuple([(0, length) for length in frame])
+
+
+def lengths(box: Box) -> tuple[int, ...]:
+    return tuple([high - low for low, high in box])
+
+
+def volume(box: Box) -> int:
+    return math.prod([high - low for low, high in box])
+
+
+def contains(outer: Box, inner: Box) -> bool:
+    return all(a <= c and d <= b for (a, b), (c, d) in zip(outer, inner, strict=True))
+
+
+def meet(one: Box, other: Box) -> bool:
+    return all(a < d and c < b for (a, b), (c, d) in zip(one, other, strict=True))
+
+
+def hull(one: Box, other: Box) -> Box:
+    return tuple([(min(a, c), max(b, d)) for (a, b), (c, d) in zip(one, other, strict=True)])
+
+
+def digits(number: int, frame: tuple[int, ...]) -> list[int]:
+    """The index in `frame` of the element with this number."""
+    found = []
+    for length in reversed(frame):
+        number, digit = divmod(number, length)
+        found.append(digit)
+    return found[::-1]
+
+
+@functools.lru_cache(maxsize=4096)
+def best_frame(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The root's own shape, unless splitting some axes makes a box of this view."""
+    if volume(bounding_box(layout, shape)) == layout.size:
+        return shape
+    root = Layout.whole(shape)
+    steps = [abs(s) for s, length in zip(layout.strides, layout.shape, strict=True) if length > 1]
+    places = sorted({root.size, *root.strides, *steps}, reverse=True)
+    if any(outer % inner for outer, inner in pairwise(places)):
+        return shape
+    return tuple(outer // inner for outer, inner in pairwise(places))
+
+
+@functools.lru_cache(maxsize=4096)
+def bounding_box(layout: Layout, frame: tuple[int, ...]) -> Box:
+    """Write the view's first element, and the reach of each of its axes, as digits in `frame`.
+    An axis whose digit carries is taken whole."""
+    first, shape, strides = layout
+    reach = [0] * len(frame)
+    for length, stride in zip(shape, strides, strict=True):
+        if length > 1:
+            if stride < 0:
+                first, stride = first + (length - 1) * stride, -stride
+            axis = -1
+            while stride:
+                stride, digit = divmod(stride, frame[axis])
+                reach[axis] += (length - 1) * digit
+                axis -= 1
+    box, carry = [], 0
+    for length, distance in zip(reversed(frame), reversed(reach), strict=True):
+        first, low = divmod(first, length)
+        carry, high = divmod(low + distance + carry, length)
+        box.append((0, length) if carry else (low, high + 1))
+    return tuple(box[::-1])

@@ -1,0 +1,154 @@
+"""A machine file: TOML that describes identical hosts, and the devices in each."""
+
+import codecs
+import dataclasses
+import difflib
+import tomllib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from startile.runtime import checks
+from startile.runtime.devices.device import HOST, NETWORK, Device, Link
+from startile.runtime.errors import ArgumentError, ArgumentTypeError, FileError
+
+FORMAT_VERSION = 1
+TASK_OVERHEAD_SECONDS = 15e-6
+"""What the virtual clock charges a worker for each task, unless a machine file says otherwise."""
+
+_MAX_FILE_BYTES = 1 << 20
+_MAX_DEVICES, _MAX_WORKERS = 4096, 1 << 16
+_HOST_BYTES = 1 << 62
+
+_MACHINE_KEYS = ("format_version", "nodes", "network", "task_overhead_seconds", "device")
+_LINK_KEYS = ("latency_seconds", "bytes_per_second")
+_RATES = ("flops_per_second", "bytes_per_second")
+_DEVICE_KEYS = (
+    "name", "kind", "model", "count", "workers", *_RATES,
+    "memory_bytes", "link", "watts", "idle_watts", "stand_in",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    devices: tuple[Device, ...]
+    overhead_seconds: float
+
+    @classmethod
+    def load(cls, path: Path) -> "Machine":
+        document = _read(path)
+        try:
+            return cls._parse(document)
+        except (ArgumentError, ArgumentTypeError) as error:
+            raise FileError(f"{path}: {error}") from None
+
+    @classmethod
+    def _parse(cls, document: dict[str, Any]) -> "Machine":
+        if checks.integer("format_version", document.get("format_version", 1), 1) > FORMAT_VERSION:
+            raise ArgumentError(
+                f"it has machine format version {document['format_version']}, "
+                f"and this Startile reads {FORMAT_VERSION}"
+            )
+        _check_keys(document, _MACHINE_KEYS, required=("device",))
+        nodes = checks.integer("nodes", document.get("nodes", 1), 1, _MAX_DEVICES)
+        if nodes > 1 and "network" not in document:
+            raise ArgumentError(f"{nodes} nodes need a [network], with {' and '.join(_LINK_KEYS)}")
+        network = _link("network", document["network"]) if "network" in document else None
+        if not isinstance(document["device"], list) or not document["device"]:
+            raise ArgumentError("each device is a table that starts with [[device]]")
+
+        one_host: list[Device] = []
+        for number, table in enumerate(document["device"], 1):
+            with _within(f"device {number}"):
+                one_host += _devices(table)
+            workers = nodes * sum(device.workers for device in one_host)
+            if nodes * len(one_host) > _MAX_DEVICES or workers > _MAX_WORKERS:
+                raise ArgumentError(
+                    f"a machine has up to {_MAX_DEVICES:,} devices and {_MAX_WORKERS:,} workers"
+                )
+        one_host.sort(key=lambda device: device.link is not None)
+        if len({device.name for device in one_host}) < len(one_host):
+            raise ArgumentError("two devices have the same name")
+        if nodes > 1 and one_host[0].link is not None:
+            raise ArgumentError("each node needs a device without memory_bytes, such as its CPU")
+
+        devices = [_on_node(d, i, network) for i in range(nodes) for d in one_host]
+        overhead = document.get("task_overhead_seconds", TASK_OVERHEAD_SECONDS)
+        return cls(
+            tuple(devices if nodes > 1 else one_host),
+            checks.amount("task_overhead_seconds", overhead),
+        )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise FileError(f"cannot read the machine file {path}: {error}") from error
+    if len(raw) > _MAX_FILE_BYTES:
+        raise FileError(f"{path} is over 1 MiB, which is too large for a machine file")
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        try:
+            text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{path} is not TOML: {error}") from error
+
+
+def _devices(table: Any) -> list[Device]:
+    _check_keys(table, _DEVICE_KEYS, required=("kind", *_RATES))
+    fields = {"name": table["kind"], "workers": 1} | table
+    fields.setdefault("model", fields["name"])
+    if "link" in fields:
+        fields["link"] = _link("link", fields["link"])
+    if isinstance(size := fields.get("memory_bytes"), float) and size.is_integer():
+        fields["memory_bytes"] = int(size)
+    count = checks.integer("count", fields.pop("count", 1), 1, _MAX_DEVICES)
+    device = Device(**fields)
+    copies = (dataclasses.replace(device, name=f"{device.name}{i}", node="") for i in range(count))
+    return [device] if count == 1 else [*copies]
+
+
+def _link(name: str, table: Any) -> Link:
+    with _within(name):
+        _check_keys(table, _LINK_KEYS, required=_LINK_KEYS)
+        return Link(**table)
+
+
+def _on_node(device: Device, index: int, network: Link | None) -> Device:
+    """The first node is the one where the program runs, and its data starts."""
+    name, host = f"node{index}/{device.name}", f"node{index}" if index else HOST
+    if device.link is not None:
+        return dataclasses.replace(device, name=name, node=name, upstream=host)
+    if not index:
+        return dataclasses.replace(device, name=name)
+    return dataclasses.replace(
+        device, name=name, node=host, upstream=NETWORK, link=network, memory_bytes=_HOST_BYTES
+    )
+
+
+def _check_keys(table: Any, known: Collection[str], required: Collection[str]) -> None:
+    if not isinstance(table, dict):
+        raise ArgumentError(f"expected a table with {', '.join(required)}, not {table!r}")
+    for key in table:
+        if key not in known:
+            close = difflib.get_close_matches(key, known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+            raise ArgumentError(f"there is no key {key!r}: {hint}")
+    for key in required:
+        if key not in table:
+            raise ArgumentError(f"{key} is missing")
+
+
+@contextmanager
+def _within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise ArgumentError(f"{place}: {error}") from None

@@ -1,0 +1,30 @@
+"""Devices that other packages offer through the entry-point group `startile.devices`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from startile.runtime.devices.device import Device
+from startile.runtime.errors import ArgumentError
+
+
+def installed() -> dict[str, Any]:
+    """The entry points by name. None is loaded."""
+    from importlib.metadata import entry_points  # Slow to import.
+
+    return {entry.name: entry for entry in entry_points(group="startile.devices")}
+
+
+def load(name: str) -> Sequence[Device]:
+    """An entry point is a class or function that takes nothing, and gives one device or a list."""
+    entries = installed()
+    if name not in entries:
+        known = ", ".join(sorted(entries)) or "none"
+        raise ArgumentError(f"no package offers a device called {name!r} (installed: {known})")
+    try:
+        made = entries[name].load()()
+    except Exception as error:
+        raise ArgumentError(f"the device {name!r} could not start: {error!r}") from error
+    devices = made if isinstance(made, list | tuple) else [made]
+    if not all(isinstance(device, Device) for device in devices):
+        raise ArgumentError(f"the entry point of {name!r} gave {made!r}, which is not a Device")
+    return devices

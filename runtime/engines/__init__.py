@@ -1,0 +1,1 @@
+"""Engines drive the core: `threads` on the wall clock, and `virtual` on a modelled one."""

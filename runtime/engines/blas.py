@@ -1,0 +1,78 @@
+"""Keeping BLAS, inside codelets, to each worker's share of the cores.
+
+OpenBLAS has one thread count for the whole process. So the limit holds only while tasks run, and
+the program's own matrix products have all the cores the rest of the time. MKL, and any build
+on OpenMP, has a count for each thread, which a worker lowers once and for all.
+"""
+
+import os
+import sys
+import threading
+from typing import Any
+
+_lock = threading.Lock()
+_imposing: set["BlasLimit"] = set()
+_unlimited: dict[Any, int] = {}
+"""The thread count that each library had."""
+_found: tuple[int, list[Any]] = (-1, [])
+
+
+class BlasLimit:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self.workers: set[int | None] = set()
+        """The runtime's own threads."""
+        self.imposed: set[int] = set()
+        """The threads that have called `impose` since the last `lift`."""
+
+    def fork(self) -> "BlasLimit":
+        """The same limit, to be imposed and lifted apart from this one."""
+        twin = BlasLimit(self._threads)
+        twin.workers = self.workers
+        return twin
+
+    def impose(self) -> None:
+        with _lock:
+            _imposing.add(self)
+            for library in _libraries():
+                if (threads := library.get_num_threads() or 0) <= self._threads:
+                    continue
+                if (
+                    library.internal_api != "mkl"
+                    and getattr(library, "threading_layer", "") != "openmp"
+                ):
+                    _unlimited.setdefault(library, threads)
+                    library.set_num_threads(self._threads)
+                elif threading.get_ident() in self.workers:
+                    library.set_num_threads(self._threads)
+            self.imposed.add(threading.get_ident())
+
+    def lift(self) -> None:
+        with _lock:
+            self.imposed.clear()
+            _imposing.discard(self)
+            while _unlimited and not _imposing:
+                library, threads = _unlimited.popitem()  # Latest first, should one appear twice.
+                library.set_num_threads(threads)
+
+
+def _libraries() -> list[Any]:
+    """Looking takes milliseconds, so it is done again only after an import."""
+    global _found
+    if _found[0] != len(sys.modules):
+        from threadpoolctl import ThreadpoolController
+
+        libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+        _found = len(sys.modules), libraries
+    return _found[1]
+
+
+def _forget_parents_limits() -> None:
+    global _lock
+    _lock = threading.Lock()
+    for limit in list(_imposing):
+        limit.lift()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_limits)

@@ -1,0 +1,226 @@
+"""What all engines do: let users' threads tell the core of their tasks, and wait for it.
+
+Submitting only appends to an inbox, so it is quick, and Ctrl-C cannot catch it halfway. Whichever
+thread next *steps* the core takes the inbox in.
+"""
+
+import itertools
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from threading import get_ident
+from time import sleep
+
+from startile.runtime.core import Action, Core
+from startile.runtime.data.root import Root, View
+from startile.runtime.engines.interrupts import DeferredInterrupts
+from startile.runtime.errors import StateError
+from startile.runtime.failure import Failure
+from startile.runtime.job import DONE, HostJob, Job, TaskJob
+from startile.runtime.memory.disk import SpillFile
+from startile.runtime.memory.needs import Needs
+from startile.runtime.modes import READ, Mode
+
+_BATCH = 192
+"""Short tasks go to the core this many at a time: few enough to still be in the cache."""
+
+
+class Engine(ABC):
+    now: Callable[[], float]
+
+    def __init__(self, core: Core, cache: Path | None, spill: SpillFile | None) -> None:
+        self.core, self.cache, self.ids = core, cache, itertools.count()
+        self.refusal: Failure | None = None
+        """Why no more work is accepted."""
+        self.in_codelets: set[int | None] = set()
+        self._spill = spill
+        self._inbox: deque[TaskJob | Root] = deque()
+        self._lock = threading.Lock()
+        self._bell = threading.Lock()
+        """Locked while some thread would like to hear of the inbox."""
+        self._stopped = self._broken = False
+
+    def check_usable(self) -> None:
+        if self.refusal is not None:
+            raise self.refusal.exception()
+        if get_ident() in self.in_codelets:
+            self.check_outside_codelet()
+
+    def check_outside_codelet(self) -> None:
+        if get_ident() in self.in_codelets:
+            raise StateError("a codelet cannot submit to, or wait for, the runtime that runs it")
+
+    def submit(self, job: TaskJob) -> None:
+        core, inbox = self.core, self._inbox
+        waiting = len(inbox)
+        if waiting + len(core.graph.unfinished) >= core.window:
+            waiter = self._host_job()
+            self._sleep(waiter, partial(core.throttle, waiter))
+        inbox.append(job)
+        if waiting >= _BATCH:
+            self._make_way()
+        elif self._bell.locked():
+            self._ring()
+        if self._stopped and job.state is not DONE:  # Another thread closed the runtime just now.
+            self.check_usable()
+
+    def run(self, job: TaskJob) -> None:
+        self.submit(job)
+        self.wait([job])
+
+    def release(self, root: Root) -> None:
+        """No task will be submitted on `root` again. Takes no lock, so a finalizer may call it."""
+        self._inbox.append(root)
+        if self._bell.locked():
+            self._ring()
+
+    def wait(self, jobs: Sequence[Job], takes_all_back: bool = False) -> None:
+        ids = [job.id for job in jobs if job.state is not DONE]
+        if ids or takes_all_back:
+            waiter = self._host_job()
+            waiter.takes_all_back = takes_all_back
+            self._sleep(waiter, partial(self.core.wait, waiter, ids))
+
+    def wait_for_all(self) -> None:
+        """Wait for the tasks submitted so far. Other threads may go on submitting."""
+        waiter = self._host_job()
+        self._sleep(waiter, partial(self.core.wait_for_all, waiter))
+
+    def wait_for_data(self, view: View, label: str | None, needs: Needs | None) -> None:
+        waiter = self._host_job([view], [READ], label)
+        waiter.needs = needs
+        self._sleep(waiter, partial(self.core.wait, waiter))
+
+    @contextmanager
+    def borrow(
+        self,
+        views: Sequence[View],
+        modes: Sequence[Mode],
+        label: str | None,
+        needs: Needs | None = None,
+        event: Callable[[HostJob], None] | None = None,
+    ) -> Iterator[HostJob]:
+        job, completed = self._host_job(views, modes, label), False
+        job.borrows, job.needs = True, needs
+        try:
+            self._sleep(job, partial(event or self.core.wait, job))
+            yield job
+            completed = True
+        finally:
+            with DeferredInterrupts():
+                job.end = self.now()
+                self._step(partial(self.core.give_back, job, completed))
+
+    def atomically(self, event: Callable[[], None]) -> None:
+        """Call `event` while no other thread is in the core."""
+        with DeferredInterrupts():
+            self._step(event)
+
+    def cancel(self) -> None:
+        self.atomically(self.core.cancel)
+
+    def stop(self) -> None:
+        """Cancel whatever has not started, and accept no more."""
+        self.refusal = self.refusal or Failure("the runtime is closed", error_type=StateError)
+        self._stopped = True
+        self.cancel()
+
+    def join(self) -> None:
+        """After `stop`: wait for what had started, and let go of the memory nodes."""
+        if self._spill is not None:
+            self._spill.close()
+        if self.core.topology is not None:
+            self.core.topology.clear()
+
+    def disown(self) -> None:
+        """In a forked child, where none of the threads exist."""
+        message = "this runtime belongs to the parent process: start a new one after a fork"
+        self._lock = threading.Lock()
+        self._break(Failure(message, error_type=StateError))
+
+    @abstractmethod
+    def _carry_out(self, actions: list[Action]) -> None:
+        """Start what the core has decided. No other thread is in the core meanwhile."""
+
+    @abstractmethod
+    def _pass_time(self, job: HostJob) -> bool:
+        """Wait a little for the job's signal. True once it has come."""
+
+    def _make_way(self) -> None:
+        with DeferredInterrupts():
+            self._step()
+
+    def _ring(self) -> None:
+        try:  # noqa: SIM105, since `suppress` costs as much again.
+            self._bell.release()
+        except RuntimeError:  # Someone else has just rung.
+            pass
+
+    def _sleep(self, job: HostJob, event: Callable[[], None]) -> None:
+        self.check_outside_codelet()
+        try:
+            self.atomically(event)
+            while not self._broken and not self._pass_time(job):
+                pass
+            if self._broken:
+                self.check_usable()
+        except BaseException as interruption:
+            with DeferredInterrupts():
+                self._step(partial(self.core.give_back, job, completed=False))
+                if isinstance(interruption, KeyboardInterrupt):
+                    self._step(self.core.cancel)
+            raise
+        if job.failure is not None:
+            spoiled = job.failure.task is not None
+            raise job.failure.exception("this data was never written: " if spoiled else "")
+
+    def _host_job(
+        self, views: Sequence[View] = (), modes: Sequence[Mode] = (), label: str | None = None
+    ) -> HostJob:
+        job = HostJob(next(self.core.graph.negative_ids), views, modes, label, self.now())
+        job.signal = SimpleQueue()
+        return job
+
+    def _step(
+        self,
+        event: Callable[[], None] | None = None,
+        finished: TaskJob | None = None,
+        error: BaseException | None = None,
+    ) -> None:
+        """Tell the core of the inbox, an event or a finished task, and do what it decides."""
+        # A thread that blocks on a lock is handed it while it lacks the GIL, so the next thread
+        # blocks too, and from then on every task costs a context switch. Yielding avoids that.
+        while not self._lock.acquire(False):
+            sleep(0)
+        try:
+            core, inbox = self.core, self._inbox
+            while inbox:
+                item = inbox.popleft()
+                if isinstance(item, TaskJob):
+                    core.submit(item)
+                else:
+                    core.release(item)
+            if finished is not None:
+                core.finish(finished, error)
+            elif event is not None:
+                event()
+            if self._stopped:
+                core.cancel()
+            self._carry_out(core.dispatch(self.now()))
+        except BaseException as bug:  # The core may be half changed. Nobody may be left waiting.
+            self._break(Failure(f"the scheduler broke: {bug!r}", bug, error_type=StateError))
+            if not isinstance(bug, Exception):
+                raise
+        finally:
+            self._lock.release()
+
+    def _break(self, failure: Failure) -> None:
+        if not self._broken:
+            self.refusal = failure
+            self.core.failures.unraised.append(failure)
+        self._broken = self._stopped = True

@@ -1,0 +1,80 @@
+"""Running one task or transfer, and timing it."""
+
+import itertools
+from pathlib import Path
+from threading import get_ident
+from time import perf_counter
+from typing import Any
+
+from startile.runtime.data.root import View
+from startile.runtime.devices import Device
+from startile.runtime.engines.blas import BlasLimit
+from startile.runtime.job import TaskJob
+from startile.runtime.memory.disk import SpillFile
+from startile.runtime.memory.transfer import Transfer
+
+
+def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseException | None:
+    """Sets the job's `start` and `end`, and returns what it raised."""
+    option, signature, stay = job.option, job.signature, job.stay
+    assert option is not None
+    try:
+        function = option._function or option._prepare(signature.dtypes, cache)
+        if blas and get_ident() not in blas.imposed and not option.implementation.compiles:
+            blas.impose()
+        arrays: list[Any] = stay.arrays() if stay else [*map(View.ndarray, job.views, job.modes)]
+        if signature.list_lengths:
+            arrays = nest(arrays, signature.list_lengths)
+        # A Numba function compiles inside its first call with each set of types.
+        overloads, device = option._overloads, option.device
+        known = len(overloads)
+        if type(device) is Device:
+            job.start = perf_counter()
+            result = function(*arrays, **job.args) if job.args else function(*arrays)
+            job.end = perf_counter()
+        else:
+            before, job.start = device.read_meter(), perf_counter()
+            result = device.run(function, arrays, job.args or {})
+            job.end = perf_counter()
+            if before is not None and (after := device.read_meter()) is not None:
+                job.metered_joules = float(after - before) if after >= before else None
+        job.compiled = len(overloads) != known
+        if result is not None:
+            raise TypeError(
+                f"the codelet returned a {type(result).__name__}, which would be lost: "
+                "write results into an argument, as in out[...] = result"
+            )
+    except BaseException as error:
+        job.end = perf_counter()
+        job.start = job.start or job.end
+        return error
+    finally:
+        if stay:
+            stay.drop_mapped_pages()
+    return None
+
+
+def execute_detached(
+    job: TaskJob, cache: Path | None, blas: BlasLimit | None
+) -> BaseException | None:
+    """`execute` on a user's thread. A traceback keeps every calling frame alive, and with them the
+    user's handles, unless it ends at a generator's frame, which forgets its caller."""
+    (error,) = (execute(job, cache, blas) for _ in range(1))
+    return error
+
+
+def move(transfer: Transfer, spill: SpillFile | None) -> BaseException | None:
+    """Like `execute`."""
+    transfer.start = perf_counter()
+    try:
+        transfer.perform(spill)
+    except BaseException as error:
+        return error
+    finally:
+        transfer.end = perf_counter()
+    return None
+
+
+def nest(arrays: list[Any], lengths: tuple[int | None, ...]) -> list[Any]:
+    rest = iter(arrays)
+    return [next(rest) if n is None else [*itertools.islice(rest, n)] for n in lengths]

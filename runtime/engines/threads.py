@@ -1,0 +1,150 @@
+"""The thread engine: a thread for each worker and for each lane of a link, on the wall clock.
+
+The core is stepped by a worker that has finished a task, by a user's thread about to wait, or by
+the dispatcher, which is rung in case neither comes.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import get_ident
+from time import perf_counter, sleep
+from typing import Any
+
+from startile.runtime.core import Action, Core
+from startile.runtime.devices import Device, Worker
+from startile.runtime.engines.blas import BlasLimit
+from startile.runtime.engines.engine import Engine
+from startile.runtime.engines.execution import execute, execute_detached, move
+from startile.runtime.engines.interrupts import DeferredInterrupts
+from startile.runtime.job import HostJob, TaskJob
+from startile.runtime.memory.disk import SpillFile
+from startile.runtime.memory.nodes import Lane
+from startile.runtime.memory.transfer import Transfer
+
+Errand = Callable[[], None]
+
+
+class ThreadEngine(Engine):
+    def __init__(
+        self, core: Core, cache: Path | None, spill: SpillFile | None, blas: BlasLimit
+    ) -> None:
+        super().__init__(core, cache, spill)
+        self.now, self.blas = perf_counter, blas
+        self._bell.acquire()
+        self._mailboxes: dict[Worker, SimpleQueue[TaskJob | Errand | None]] = {
+            worker: SimpleQueue() for worker in reversed(core.view.idle)
+        }
+        self._lanes: dict[Lane, SimpleQueue[Transfer | None]] = {}
+        """A lane's thread starts with its first transfer."""
+        self._threads: list[threading.Thread] = []
+        try:
+            self._start("dispatcher", self._dispatch)
+            for worker in self._mailboxes:
+                self.in_codelets.add(self._start(worker.name, self._work, worker).ident)
+            blas.workers |= self.in_codelets
+        except BaseException:
+            self.stop()
+            raise
+
+    def run(self, job: TaskJob) -> None:
+        """Submit and wait. If a CPU worker is free, this thread runs the task in its place."""
+        if job.needs is not None or any(type(o.device) is not Device for o in job.options):
+            return super().run(job)
+        mine: SimpleQueue[TaskJob] = SimpleQueue()
+        job.signal = mine
+        try:
+            with DeferredInterrupts():
+                self._inbox.append(job)
+                self._step()
+                if mine.empty():  # Not its turn yet: leave it to the workers.
+                    self._step(partial(setattr, job, "signal", None))
+                if not mine.empty():
+                    self.in_codelets.add(get_ident())
+                    error = execute_detached(mine.get(), self.cache, self.blas)
+                    self.in_codelets.remove(get_ident())
+                    self._step(None, job, error)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        self.wait([job])
+
+    def send(self, worker: Worker, errand: Errand) -> None:
+        """Have a worker's thread call `errand` between tasks. The core does not know of it."""
+        self._mailboxes[worker].put(errand)
+
+    def stop(self) -> None:
+        with DeferredInterrupts():
+            super().stop()
+            for mailbox in self._mailboxes.values():
+                mailbox.put(None)
+            for lane in self._lanes.values():
+                lane.put(None)
+            self._ring()
+
+    def join(self) -> None:
+        for thread in self._threads:
+            thread.join()
+        self.in_codelets.clear()  # Thread identities are reused.
+        self.blas.lift()
+        super().join()
+
+    def _carry_out(self, actions: list[Action]) -> None:
+        if not self.core.running and self.blas.imposed:
+            self.blas.lift()
+        for action in actions:
+            if isinstance(action, Transfer):
+                self._send_transfer(action)
+            elif action.signal is not None:
+                action.signal.put(action)
+            elif isinstance(action, TaskJob) and action.worker is not None:
+                self._mailboxes[action.worker].put(action)
+
+    def _send_transfer(self, transfer: Transfer) -> None:
+        lane = transfer.route.lanes[0]
+        if not self._stopped:
+            if lane not in self._lanes:
+                self._lanes[lane] = SimpleQueue()
+                self.in_codelets.add(self._start(" ".join(lane), self._carry, lane).ident)
+            self._lanes[lane].put(transfer)
+
+    def _pass_time(self, job: HostJob) -> bool:
+        try:  # A signal that another thread catches does not end this wait: look up often.
+            job.signal.get(timeout=0.1)
+        except Empty:
+            return False
+        return True
+
+    def _make_way(self) -> None:
+        """Hand out what is ready, and let go of the GIL until the workers have taken it."""
+        super()._make_way()
+        while not all(map(SimpleQueue.empty, self._mailboxes.values())) and not self._stopped:
+            sleep(0)
+
+    # The engine's own threads
+
+    def _start(self, name: str, target: Callable[..., None], *args: Any) -> threading.Thread:
+        thread = threading.Thread(target=target, args=args, name=f"startile {name}", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+        return thread
+
+    def _work(self, worker: Worker) -> None:
+        mailbox, cache, blas = self._mailboxes[worker], self.cache, self.blas
+        while (job := mailbox.get()) is not None:
+            if isinstance(job, TaskJob):
+                self._step(None, job, execute(job, cache, blas))
+            else:
+                job()
+                del job  # It would keep its data alive.
+
+    def _carry(self, lane: Lane) -> None:
+        while (transfer := self._lanes[lane].get()) is not None:
+            self._step(partial(self.core.arrive, transfer, move(transfer, self._spill)))
+            del transfer
+
+    def _dispatch(self) -> None:
+        while self._bell.acquire() and not self._stopped:
+            self._step()

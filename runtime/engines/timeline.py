@@ -1,0 +1,53 @@
+"""The virtual clock: when each task and transfer that has started will end, by the cost models."""
+
+import itertools
+from collections import defaultdict
+from heapq import heappop, heappush
+
+from startile.runtime.core import Core
+from startile.runtime.job import TaskJob
+from startile.runtime.memory.nodes import Lane
+from startile.runtime.memory.transfer import Transfer
+
+
+class Timeline:
+    def __init__(self, overhead_seconds: float) -> None:
+        self.now, self._overhead_seconds = 0.0, overhead_seconds
+        self._ends: list[tuple[float, int, TaskJob | Transfer]] = []
+        self._free_at: dict[Lane, float] = defaultdict(float)
+        self._order = itertools.count()
+
+    def start(self, action: TaskJob | Transfer) -> None:
+        if isinstance(action, TaskJob):
+            action.start = self.now + self._overhead_seconds
+            action.end = action.start + self.seconds(action)
+        else:
+            lanes = action.route.lanes
+            action.start = max(self.now, *map(self._free_at.__getitem__, lanes))
+            action.end = action.start + action.predicted_seconds
+            self._free_at.update(dict.fromkeys(lanes, action.end))
+        heappush(self._ends, (action.end, next(self._order), action))
+
+    def seconds(self, job: TaskJob) -> float:
+        assert job.option is not None
+        return job.option.predict()[0] or 0.0
+
+    def advance(self) -> TaskJob | Transfer | None:
+        """Move on to the next end, if there is one."""
+        if not self._ends:
+            return None
+        self.now, _, action = heappop(self._ends)
+        return action
+
+    def drive(self, core: Core, unfinished: int = 0) -> None:
+        """Run a core that no thread waits for, computing nothing, until few enough jobs remain."""
+        while True:
+            for action in core.dispatch(self.now):
+                assert isinstance(action, TaskJob | Transfer)
+                self.start(action)
+            if len(core.graph.unfinished) <= unfinished or (ended := self.advance()) is None:
+                return
+            if isinstance(ended, TaskJob):
+                core.finish(ended, None)
+            else:
+                core.arrive(ended, None)

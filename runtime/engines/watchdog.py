@@ -1,0 +1,93 @@
+"""Saying who waits for what, on request or when a run has stalled."""
+
+import itertools
+import threading
+import warnings
+from collections.abc import Iterator
+
+from startile.runtime.core import Core
+from startile.runtime.engines.engine import Engine
+from startile.runtime.errors import StartileWarning
+from startile.runtime.job import QUEUED, RUNNING, STAGING, HostJob, Job, TaskJob
+
+_SHOWN = 12
+_OVERDUE = 4
+"""A task may run for this many times its prediction before that counts as a stall."""
+
+
+class Watchdog:
+    """Warns once for each spell of `seconds` in which jobs are unfinished and none ends."""
+
+    def __init__(self, engine: Engine, seconds: float) -> None:
+        self._engine, self.seconds = engine, seconds
+        self._progress, self._since, self._warned = -1, 0.0, False
+
+    def look(self) -> None:
+        core, now = self._engine.core, self._engine.now()
+        jobs = list(core.graph.unfinished.values()) if core.progress == self._progress else []
+        if all(isinstance(job, HostJob) and job.state is RUNNING for job in jobs):
+            self._progress, self._since, self._warned = core.progress, now, False
+        elif not self._warned and now - self._since >= self.seconds:
+            if any(_is_on_time(job, now) for job in jobs):
+                return
+            self._warned = True
+            message = f"no task has ended for {now - self._since:.3g} s:\n{report(self._engine)}"
+            warnings.warn(message, StartileWarning, stacklevel=1)
+
+
+def report(engine: Engine) -> str:
+    lines: list[str] = []
+    engine.atomically(lambda: lines.extend(_lines(engine.core, engine.now())))
+    return "\n".join(lines) or "nothing is unfinished"
+
+
+def _is_on_time(job: Job, now: float) -> bool:
+    if isinstance(job, HostJob):
+        return job.replays and job.state is RUNNING and now - job.start < 1.0
+    if not isinstance(job, TaskJob) or job.state is not RUNNING or job.option is None:
+        return False
+    return now - job.start < _OVERDUE * (job.scores[job.option.index][0] or 0.0)
+
+
+def _lines(core: Core, now: float) -> Iterator[str]:
+    """What is under way comes first, since all else waits for it."""
+    jobs = [job for job in core.graph.unfinished.values() if type(job) is not Job]
+    jobs.sort(key=lambda job: (job.state is not RUNNING, job.state is not STAGING))
+    for job in jobs[:_SHOWN]:
+        yield f"{_name(job)} {_doing(job, core, now)}"
+    if len(jobs) > _SHOWN:
+        yield f"and {len(jobs) - _SHOWN:,} more"
+
+
+def _name(job: Job) -> str:
+    if not isinstance(job, HostJob):
+        return str(job)
+    names = [thread.name for thread in threading.enumerate() if thread.ident == job.thread]
+    thread = f"thread {names[0] if names else job.thread!r}"
+    if job.replays or not job.borrows:
+        return f"the graph that {thread} runs" if job.replays else thread
+    shape, dtype = job.views[0].spec
+    return f"the acquire({job.modes[0].name!r}) of {dtype}{list(shape)} by {thread}"
+
+
+def _doing(job: Job, core: Core, now: float) -> str:
+    if job.state is RUNNING:
+        worker = job.worker if isinstance(job, TaskJob) else None
+        spent = f"for {now - (job.start or job.ready):.3g} s"
+        return f"has run on {worker.name} {spent}" if worker else f"has held its data {spent}"
+    if job.state is QUEUED:
+        return "waits for a worker"
+    if job.stay is not None:
+        awaited = "room on" if job.stay.copies is None else "its data to reach"
+        return f"waits for {awaited} the memory node {job.stay.node.name!r}"
+    if before := [*itertools.islice(_awaited(job, core), 4)]:
+        return f"waits for {', '.join(map(_name, before[:3]))}{' and others' * (len(before) > 3)}"
+    if holders := [turn.holder for turn in job.turns if turn.holder is not None]:
+        return f"waits for its turn after {holders[0]}, with which it commutes"
+    return "waits for earlier temporaries to be freed"
+
+
+def _awaited(job: Job, core: Core) -> Iterator[Job]:
+    for id in sorted(job.dependencies):
+        if (other := core.graph.unfinished.get(id)) is not None:
+            yield from _awaited(other, core) if type(other) is Job else (other,)

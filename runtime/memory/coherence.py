@@ -1,0 +1,109 @@
+"""The coherence protocol: which transfers make a box valid in a copy, and what a write undoes.
+
+Validity changes only when a transfer has ended, so one that fails loses nothing. A writer first
+waits for the transfers of its box, and the graph keeps every other job away from it meanwhile.
+"""
+
+from collections.abc import Iterator
+
+from startile.runtime.data.boxes import Box
+from startile.runtime.memory.directory import Copy, Directory, State
+from startile.runtime.memory.disk import Extents
+from startile.runtime.memory.needs import Need
+from startile.runtime.memory.nodes import Node, Topology
+from startile.runtime.memory.transfer import Transfer
+
+
+class Coherence:
+    def __init__(self, topology: Topology) -> None:
+        self.started: list[Transfer] = []
+        """For the engine to perform. The core takes them from here."""
+        self.in_flight = 0
+        self._topology, self._extents = topology, Extents()
+
+    def bring(self, copy: Copy, box: Box, reason: str, job: int | None) -> Iterator[Transfer]:
+        """The transfers to wait for before asking again. There are none once `box` is valid."""
+        directory = copy.directory
+        for part, state in directory.states.items(box):
+            if copy in state.valid:
+                continue
+            coming = {transfer.destination: transfer for transfer in state.moving}
+            if copy in coming:
+                yield coming[copy]
+            elif state.valid:
+                source = self._nearest(state.valid, coming, copy.node, directory.nbytes(part))
+                if source in coming:
+                    yield coming[source]
+                elif self._topology.route(source.node, copy.node).direct:
+                    yield self._start(source, copy, part, reason, job)
+                else:
+                    yield from self.bring(directory.home, part, reason, job)
+            elif directory.root.initial is not None and copy is not directory.home:
+                yield self._start(None, copy, part, reason, job)
+
+    def arrived(self, transfer: Transfer, succeeded: bool) -> None:
+        gained = {transfer.destination} if succeeded else set()
+        transfer.destination.directory.states.update(
+            transfer.box, lambda s: State(s.valid | gained, s.moving - {transfer}, s.expected)
+        )
+        self._count(transfer, -1)
+
+    def expect(self, need: Need, node: Node) -> None:
+        need.directory.states.update(
+            need.box, lambda s: State(s.valid, s.moving, s.expected | {node})
+        )
+
+    def invalidate(self, need: Need) -> None:
+        """A write begins."""
+        need.directory.states.update(need.box, lambda _: State())
+
+    def written(self, need: Need, copy: Copy) -> None:
+        need.directory.states.update(need.box, lambda _: State(frozenset((copy,))))
+
+    def forget(self, copy: Copy) -> None:
+        copy.directory.states.update(
+            copy.box, lambda s: State(s.valid - {copy}, s.moving, s.expected - {copy.node})
+        )
+
+    def free_extent(self, directory: Directory) -> None:
+        if directory.extent is not None:
+            self._extents.give_back(directory.extent, directory.root.nbytes)
+
+    def _nearest(
+        self, valid: frozenset[Copy], coming: dict[Copy, Transfer], node: Node, nbytes: int
+    ) -> Copy:
+        """Of the nearest copies within direct reach, one that is valid now and least busy, so that
+        a broadcast fans out. The rest of the key only makes the choice the same in every run."""
+
+        def distance(copy: Copy) -> tuple[bool, float, bool, int, str, Box]:
+            route = self._topology.route(copy.node, node)
+            seconds = route.link.seconds(nbytes)
+            return (
+                not route.direct,
+                seconds,
+                copy in coming,
+                copy.transfers,
+                copy.node.name,
+                copy.box,
+            )
+
+        return min((*valid, *coming), key=distance)
+
+    def _start(
+        self, source: Copy | None, destination: Copy, box: Box, reason: str, job: int | None
+    ) -> Transfer:
+        directory = destination.directory
+        if destination.node is self._topology.disk and directory.extent is None:
+            directory.extent = self._extents.take(directory.root.nbytes)
+        route = self._topology.route((source or destination).node, destination.node)
+        transfer = Transfer(source, destination, box, route, reason, job)
+        directory.states.update(box, lambda s: State(s.valid, s.moving | {transfer}, s.expected))
+        self._count(transfer, +1)
+        self.started.append(transfer)
+        return transfer
+
+    def _count(self, transfer: Transfer, sign: int) -> None:
+        self.in_flight += sign
+        transfer.destination.directory.transfers += sign
+        for copy in filter(None, (transfer.source, transfer.destination)):
+            copy.transfers += sign

@@ -1,0 +1,142 @@
+"""The copies of one root, and which parts of each are valid.
+
+A root has a *home* that holds all of it: the user's array, the host's memory, or under
+`memory_limit` the disk. Any other copy is a box of the root, stored compactly in C order. In MSI's
+terms, an element is modified where one copy alone holds it, shared where several do, and invalid
+elsewhere. One that no copy holds has yet to be written, or is being written now.
+"""
+
+import math
+import mmap
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from startile.runtime.data import boxes
+from startile.runtime.data.boxes import Box
+from startile.runtime.data.layout import Layout
+from startile.runtime.data.root import Root, aligned
+from startile.runtime.memory.boxmap import BoxMap
+from startile.runtime.memory.mapped import Mapping
+from startile.runtime.memory.nodes import Node
+
+if TYPE_CHECKING:
+    from startile.runtime.memory.transfer import Transfer
+
+_MAPPED_BYTES = 1 << 16
+
+
+class State(NamedTuple):
+    valid: frozenset["Copy"] = frozenset()
+    moving: frozenset["Transfer"] = frozenset()
+    expected: frozenset[Node] = frozenset()
+    """Where placed tasks are going to bring it. Only estimates look at this."""
+
+
+class Directory:
+    def __init__(self, root: Root, first_use: Layout, home: Node) -> None:
+        self.root, self.frame = root, root.usage.fix_frame(first_use)
+        self.array = None if root.array is None else root.array.reshape(self.frame, copy=False)
+        strides = [1] * len(self.frame) if self.array is None else self.array.strides
+        self._repeats = [stride == 0 for stride in strides]
+        """Broadcast axes, of which a copy holds one element."""
+        self.whole = self._unexpanded(boxes.whole(self.frame))
+        self.home = Copy(self, home, self.whole)
+        self.copies: dict[tuple[Node, Box], Copy] = {}
+        """All but the home."""
+        holders = frozenset(() if root.owned else (self.home,))
+        self.states = BoxMap(boxes.lengths(self.whole), State(holders))
+        self.mapping = None if root.array is None else Mapping.of(root.array)
+        self.extent: int | None = None
+        """Where it starts in the spill file."""
+        self.users = self.transfers = 0
+        self.released = False
+
+    def box_of(self, layout: Layout) -> Box:
+        return self._unexpanded(boxes.bounding_box(layout, self.frame))
+
+    def nbytes(self, box: Box) -> int:
+        return boxes.volume(box) * self.root.dtype.itemsize
+
+    def strides(self, box: Box) -> list[int]:
+        """In bytes, of a copy of `box`."""
+        itemsize, compact = self.root.dtype.itemsize, Layout.whole(boxes.lengths(box)).strides
+        return [0 if same else n * itemsize for n, same in zip(compact, self._repeats, strict=True)]
+
+    def dissolve(self) -> None:
+        """Let go of the data at once: the cycles among these objects would keep it for a while."""
+        self.home.free()
+        self.root.directory = self.array = self.mapping = None
+        del self.root
+
+    def _unexpanded(self, box: Box) -> Box:
+        if not self.root.broadcast:
+            return box
+        return tuple([(0, 1) if same else x for x, same in zip(box, self._repeats, strict=True)])
+
+
+class Copy:
+    """Room for a box on a node. Its memory is allocated by the first thread that looks inside."""
+
+    __slots__ = ("_buffer", "_lock", "box", "directory", "nbytes", "node", "transfers", "users")
+
+    def __init__(self, directory: Directory, node: Node, box: Box) -> None:
+        self.directory, self.node, self.box = directory, node, box
+        self.nbytes = directory.nbytes(box)
+        self.users = self.transfers = 0
+        """It is not evicted while it has either."""
+        self._buffer: Any = None
+        self._lock = threading.Lock()
+
+    def modified(self) -> list[Box]:
+        """The parts that no other copy holds."""
+        only_here, states = frozenset((self,)), self.directory.states.items(self.box)
+        return [box for box, state in states if state.valid == only_here]
+
+    def part(self, box: Box) -> Any:
+        directory = self.directory
+        if self is directory.home and directory.array is not None:
+            key: Any = (*(slice(*ends) for ends in box), ...)
+            return directory.array[key]
+        return self._array([low for low, _ in box], boxes.lengths(box), directory.strides(self.box))
+
+    def view(self, layout: Layout) -> Any:
+        """A view of the root, as it lies in this copy. Where its digits carry, the box is whole,
+        so the carry means here what it does in the root."""
+        frame, steps = self.directory.frame, self.directory.strides(self.box)
+        strides = [
+            _dot(boxes.digits(abs(stride), frame), steps) * (-1 if stride < 0 else 1)
+            for stride in layout.strides
+        ]
+        return self._array(boxes.digits(layout.offset, frame), layout.shape, strides)
+
+    def free(self) -> None:
+        self._buffer = None
+
+    def _array(self, first: Sequence[int], shape: tuple[int, ...], strides: Sequence[int]) -> Any:
+        directory, device = self.directory, self.node.device
+        root, corner = directory.root, [low for low, _ in self.box]
+        steps = directory.strides(self.box)
+        offset = _dot(first, steps) - _dot(corner, steps)
+        with self._lock:
+            if self._buffer is None:
+                allocate = device.allocate if device else _host_buffer
+                self._buffer = root.buffer() if self is directory.home else allocate(self.nbytes)
+        if device is None:
+            return np.ndarray(shape, root.dtype, self._buffer, offset, strides)
+        return device.view(self._buffer, root.dtype, shape, tuple(strides), offset)
+
+
+def _host_buffer(nbytes: int) -> Any:
+    """Large buffers bypass `malloc`, which would keep freed memory past the limit."""
+    if nbytes < _MAPPED_BYTES or not hasattr(mmap, "MAP_PRIVATE"):
+        return aligned(nbytes)
+    buffer = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    Mapping.advise(buffer, "MADV_HUGEPAGE", 0, nbytes)
+    return buffer
+
+
+def _dot(one: Sequence[int], other: Sequence[int]) -> int:
+    return sum(map(math.prod, zip(one, other, strict=True)))

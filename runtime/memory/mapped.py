@@ -1,0 +1,44 @@
+"""Streaming a memory-mapped array: its pages are in this process only while a task uses them."""
+
+import mmap
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+_AROUND_BYTES = 2 << 20
+"""A fault may map this much around the page that it was for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Mapping:
+    pages: mmap.mmap
+    address: int
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Mapping | None":
+        """The file behind `array`, unless it is copy-on-write: its changes would be lost."""
+        base: Any = array
+        shared = False
+        while isinstance(base, np.ndarray | memoryview):
+            shared |= isinstance(base, np.memmap) and base.mode in ("r", "r+", "w+")
+            base = base.obj if isinstance(base, memoryview) else base.base
+        if not isinstance(base, mmap.mmap):
+            return None
+        everything = np.frombuffer(base, np.uint8)
+        if not shared and everything.flags.writeable:
+            return None
+        return cls(base, everything.ctypes.data)
+
+    def drop(self, part: np.ndarray) -> None:
+        """The pages stay in the system's cache, so this is safe while others use them."""
+        start, end = byte_bounds(part)
+        start = max(0, start - start % _AROUND_BYTES - self.address)
+        self.advise(self.pages, "MADV_DONTNEED", start, end + -end % _AROUND_BYTES - self.address)
+
+    @staticmethod
+    def advise(pages: mmap.mmap, advice: str, start: int, end: int) -> None:
+        with suppress(AttributeError, OSError):  # Not every system takes every advice.
+            pages.madvise(getattr(mmap, advice), start, end - start)

@@ -1,0 +1,92 @@
+"""What a job asks of whichever memory node it runs on. This is worked out at submission."""
+
+import math
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from startile.runtime.data import boxes
+from startile.runtime.data.boxes import Box
+from startile.runtime.data.root import View
+from startile.runtime.memory.directory import Directory
+from startile.runtime.memory.nodes import Node, Topology
+from startile.runtime.modes import SCRATCH, Mode
+
+_first_use = threading.Lock()
+
+
+@dataclass(slots=True)
+class Need:
+    directory: Directory
+    box: Box
+    reads: bool
+    """Also true of a write that leaves gaps in its box, since the gaps must be kept."""
+    writes: bool
+    room: Box
+    """What its copy must span. Views that alias each other have to lie in one copy."""
+
+
+@dataclass(slots=True)
+class Needs:
+    of_views: Sequence[Need | None]
+    """None for scratch, and for a view of no elements."""
+    all: Sequence[Need]
+    scratch_bytes: int = 0
+
+    @classmethod
+    def of(
+        cls, views: Sequence[View], modes: Sequence[Mode], topology: Topology | None
+    ) -> "Needs | None":
+        if topology is None:
+            return None
+        of_views, scratch_bytes = [], 0
+        for view, mode in zip(views, modes, strict=True):
+            size = view.layout.size
+            scratch_bytes += size * view.root.dtype.itemsize if mode is SCRATCH else 0
+            of_views.append(_need(view, mode, topology) if size and mode is not SCRATCH else None)
+        needs = [need for need in of_views if need]
+        _share_rooms(needs)
+        return cls(of_views, needs, scratch_bytes)
+
+    def least_bytes(self, node: Node) -> int:
+        """The room that the job takes on `node` when nothing else is there."""
+        rooms = {(n.directory, n.room) for n in self.all if n.directory.home.node is not node}
+        return self.scratch_bytes + sum([directory.nbytes(room) for directory, room in rooms])
+
+    def lack_of_room(self, node: Node) -> str | None:
+        """Why the job can never run on `node`, if it cannot."""
+        if (nbytes := self.least_bytes(node)) <= node.capacity_bytes:
+            return None
+        limit = "memory_limit is" if node.device is None else f"{node.name} holds"
+        return f"needs {nbytes:,} bytes at once, and {limit} {node.capacity_bytes:,}"
+
+    def misfits(self, topology: Topology) -> tuple[tuple[str, str], ...]:
+        """The names of the nodes that are too small, each with the reason."""
+        most_bytes = self.scratch_bytes + sum([n.directory.nbytes(n.room) for n in self.all])
+        if most_bytes <= topology.smallest_bytes:
+            return ()
+        reasons = ((name, self.lack_of_room(node)) for name, node in topology.nodes.items())
+        return tuple((name, f"it {reason}") for name, reason in reasons if reason)
+
+
+def _need(view: View, mode: Mode, topology: Topology) -> Need:
+    root = view.root
+    if root.directory is None:
+        spills = root.owned and topology.host.capacity_bytes < math.inf
+        with _first_use:
+            home = topology.disk if spills else topology.host
+            root.directory = root.directory or Directory(root, view.layout, home)
+    box = root.directory.box_of(view.layout)
+    reads = mode.reads or boxes.volume(box) > view.layout.size
+    return Need(root.directory, box, reads, mode.writes, room=box)
+
+
+def _share_rooms(needs: list[Need]) -> None:
+    groups = {i: [i] for i in range(len(needs))}
+    for i, writer in enumerate(needs):
+        for j, other in enumerate(needs if writer.writes else ()):
+            apart = other.directory is writer.directory and groups[j] is not groups[i]
+            if apart and boxes.meet(writer.box, other.box):
+                room, group = boxes.hull(writer.room, other.room), groups[i] + groups[j]
+                for member in group:
+                    needs[member].room, groups[member] = room, group

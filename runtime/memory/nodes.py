@@ -1,0 +1,113 @@
+"""The memory nodes of a machine, as a tree of links, and what it costs to cross them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from startile.runtime.devices import DISK, HOST, NETWORK, Device, Link
+from startile.runtime.devices.device import holds_ndarrays
+
+if TYPE_CHECKING:
+    from startile.runtime.memory.directory import Copy
+
+DISK_LINK = Link(latency_seconds=1e-4, bytes_per_second=1e9)
+"""Nominal, until `startile calibrate` has measured the disk."""
+_HOST_BYTES_PER_SECOND = 10e9
+
+Lane = tuple[str, str]
+"""A node's name and "in", "out" or "within". A lane carries one transfer at a time."""
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    name: str
+    capacity_bytes: float = math.inf
+    link: Link | None = None
+    parent: "Node | None" = None
+    device: Device | None = None
+    """Whose methods reach this memory. None for the host and the disk."""
+    workers: int = 0
+    used_bytes: int = 0
+    peak_bytes: int = 0
+    pinned_bytes: int = 0
+    """Of `used_bytes`, those that jobs have reserved."""
+    copies: dict["Copy", None] = field(default_factory=dict)
+    """Least recently used first."""
+    site: "Node" = field(init=False)
+    """The host that it is attached to."""
+
+    def __post_init__(self) -> None:
+        parent = self.parent
+        self.site = self if parent is None or parent.name == NETWORK else parent.site
+
+    def ancestry(self) -> Iterator["Node"]:
+        yield self
+        if self.parent is not None:
+            yield from self.parent.ancestry()
+
+    def take(self, nbytes: int) -> None:
+        self.used_bytes += nbytes
+        self.peak_bytes = max(self.peak_bytes, self.used_bytes)
+
+
+class Route(NamedTuple):
+    link: Link
+    """The links on the way, as one."""
+    lanes: tuple[Lane, ...]
+    direct: bool
+    """False between two devices that can each only reach the host."""
+
+
+class Topology:
+    def __init__(
+        self, devices: Sequence[Device], limit_bytes: int | None, links: dict[str, Link]
+    ) -> None:
+        """`links` are the measured ones, by device model. They replace those declared."""
+        self.host = Node(HOST, math.inf if limit_bytes is None else limit_bytes)
+        self.disk = Node(DISK, link=links.get(DISK, DISK_LINK), parent=self.host)
+        self.nodes = {HOST: self.host}
+        network = Node(NETWORK)
+        for device in devices:
+            if device.node not in self.nodes:
+                assert device.memory_bytes is not None
+                parent = network if device.upstream == NETWORK else self.nodes[device.upstream]
+                link = links.get(device.model, device.link)
+                self.nodes[device.node] = Node(
+                    device.node, device.memory_bytes, link, parent, device
+                )
+                if parent is network:
+                    self.host.link, self.host.parent = link, network
+            self.nodes[device.node].workers += device.workers
+        self.smallest_bytes = min(node.capacity_bytes for node in self.nodes.values())
+        self._routes: dict[tuple[Node, Node], Route] = {}
+
+    def peak_bytes(self) -> dict[str, int]:
+        counted = (node for node in self.nodes.values() if node.capacity_bytes < math.inf)
+        return {node.name: node.peak_bytes for node in counted}
+
+    def clear(self) -> None:
+        """Free every copy, for good."""
+        for node in self.nodes.values():
+            while node.copies:
+                node.copies.popitem()[0].free()
+
+    def route(self, source: Node, destination: Node) -> Route:
+        key = source, destination
+        return self._routes.get(key) or self._routes.setdefault(key, _route(*key))
+
+
+def _route(source: Node, destination: Node) -> Route:
+    if source is destination:
+        rate = source.device.bytes_per_second if source.device else _HOST_BYTES_PER_SECOND
+        return Route(Link(0.0, rate), ((source.name, "within"),), direct=True)
+    above_source, above_destination = [*source.ancestry()], [*destination.ancestry()]
+    up = [node for node in above_source if node not in above_destination]
+    down = [node for node in above_destination if node not in above_source]
+    links = [node.link for node in up + down if node.link is not None]
+    link = Link(sum(one.latency_seconds for one in links), min(x.bytes_per_second for x in links))
+    lanes = [(node.name, "out") for node in up] + [(node.name, "in") for node in down]
+    if DISK in (source.name, destination.name):  # Writes read around themselves, so never overlap.
+        lanes = [(DISK, "within"), *(lane for lane in lanes if lane[0] != DISK)]
+    ends = source.device, destination.device
+    return Route(link, tuple(lanes), any(end is None or holds_ndarrays(end) for end in ends))

@@ -1,0 +1,132 @@
+"""Making room on a node: all of a job's copies are reserved together, or none is.
+
+So jobs cannot evict each other's inputs for ever. What no job holds is evicted least recently used
+first, after its modified parts have gone home.
+"""
+
+import math
+
+from startile.runtime.data import boxes
+from startile.runtime.data.boxes import Box
+from startile.runtime.memory.coherence import Coherence
+from startile.runtime.memory.directory import Copy, Directory
+from startile.runtime.memory.needs import Need
+from startile.runtime.memory.nodes import Node
+from startile.runtime.memory.stay import Stay
+
+_WHOLE_SHARE = 4
+"""A root this many times smaller than a node gets room there for all of it, while room is free.
+Its views then share one copy, of which only the parts in use are moved."""
+
+
+def choose_copies(stay: Stay) -> list[Copy] | None:
+    """Copies for the stay's needs, old or new. None if they do not fit beside those held."""
+    node, needs = stay.node, stay.needs
+    stay.extra_bytes = needs.scratch_bytes
+    if node.device is None and node.capacity_bytes < math.inf:
+        mapped = sum(n.directory.nbytes(n.box) for n in needs.all if n.directory.mapping)
+        stay.extra_bytes += min(mapped, int(node.capacity_bytes) - needs.least_bytes(node))
+    for exact in (False, True):
+        chosen: dict[tuple[Directory, Box], Copy] = {}
+        copies = [_copy_for(need, node, exact, chosen) for need in needs.all]
+        unpinned = sum([copy.nbytes for copy in _counted(copies) if not copy.users])
+        if node.pinned_bytes + unpinned + stay.extra_bytes <= node.capacity_bytes:
+            return copies
+    return None
+
+
+def evict_for(stay: Stay, copies: list[Copy], coherence: Coherence) -> bool:
+    """True if there is now room for `copies`. Otherwise transfers must end first, or, if there
+    will be no room even then, the stay gets an error."""
+    node, wanted = stay.node, _counted(copies)
+    new_bytes = stay.extra_bytes + sum([copy.nbytes for copy in wanted if copy not in node.copies])
+    excess = node.used_bytes + new_bytes - node.capacity_bytes
+    if excess <= 0:
+        return True
+    victims = []
+    for copy in node.copies:
+        if not copy.users and copy not in wanted and not (stay.jam and copy.modified()):
+            victims.append(copy)
+            if (excess := excess - copy.nbytes) <= 0:
+                break
+    else:
+        stay.error = stay.jam
+        return False
+    for copy in victims:
+        if not copy.transfers:
+            send_home(copy, coherence, "evict", stay.job.id)
+    return node.used_bytes + new_bytes <= node.capacity_bytes
+
+
+def send_home(copy: Copy, coherence: Coherence, reason: str, job: int | None) -> None:
+    """Drop the copy, or first start saving its modified parts."""
+    modified = copy.modified()
+    for box in modified:
+        for _ in coherence.bring(copy.directory.home, box, reason, job):
+            pass
+    if not modified:
+        drop(copy, coherence)
+
+
+def drop(copy: Copy, coherence: Coherence) -> None:
+    coherence.forget(copy)
+    del copy.node.copies[copy], copy.directory.copies[copy.node, copy.box]
+    copy.node.used_bytes -= copy.nbytes
+    copy.free()
+
+
+def pin(stay: Stay, copies: list[Copy]) -> None:
+    node, stay.copies = stay.node, copies
+    node.take(stay.extra_bytes)
+    node.pinned_bytes += stay.extra_bytes
+    for copy in _counted(copies):
+        if copy not in node.copies:
+            node.copies[copy] = None
+            copy.directory.copies[node, copy.box] = copy
+            node.take(copy.nbytes)
+        node.pinned_bytes += 0 if copy.users else copy.nbytes
+        copy.users += 1
+
+
+def unpin(stay: Stay) -> None:
+    node, copies, stay.copies = stay.node, stay.copies or [], None
+    node.used_bytes -= stay.extra_bytes
+    node.pinned_bytes -= stay.extra_bytes
+    for copy in _counted(copies):
+        copy.users -= 1
+        node.pinned_bytes -= 0 if copy.users else copy.nbytes
+        node.copies[copy] = node.copies.pop(copy)
+
+
+def _counted(copies: list[Copy]) -> dict[Copy, None]:
+    return {copy: None for copy in copies if copy is not copy.directory.home}
+
+
+def _copy_for(
+    need: Need, node: Node, exact: bool, chosen: dict[tuple[Directory, Box], Copy]
+) -> Copy:
+    directory, room = need.directory, need.room
+    if directory.home.node is node:
+        return directory.home
+    if (directory, room) not in chosen:
+        copy = None if exact else _roomier(directory, room, node, chosen)
+        copy = copy or directory.copies.get((node, room)) or Copy(directory, node, room)
+        chosen[directory, room] = chosen.setdefault((directory, copy.box), copy)
+    return chosen[directory, room]
+
+
+def _roomier(
+    directory: Directory, room: Box, node: Node, chosen: dict[tuple[Directory, Box], Copy]
+) -> Copy | None:
+    """A copy that spans `room`: best, one that already holds its first element."""
+    ((_, state),) = directory.states.items(tuple([(low, low + 1) for low, _ in room]))
+    holders = [c for c in state.valid if c.node is node and boxes.contains(c.box, room)]
+    if holders:
+        return min(holders, key=lambda copy: (copy.nbytes, copy.box))
+    whole = directory.copies.get((node, directory.whole)) or chosen.get(
+        (directory, directory.whole)
+    )
+    spare_bytes = min(node.capacity_bytes / _WHOLE_SHARE, node.capacity_bytes - node.used_bytes)
+    if whole is None and directory.home.nbytes <= spare_bytes:
+        return Copy(directory, node, directory.whole)
+    return whole

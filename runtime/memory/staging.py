@@ -1,0 +1,258 @@
+"""Staging: getting each job's data onto the node where it will run. Part of the core, so it too
+only takes events and returns actions.
+
+A job that a worker has taken is *urgent*. One that a policy has merely placed is prefetched, a few
+to a node, and gives its room up to any urgent one.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from typing import Any
+
+from startile.runtime.data.overlap import aliases
+from startile.runtime.data.root import Root
+from startile.runtime.job import HostJob, Job, TaskJob
+from startile.runtime.memory import room
+from startile.runtime.memory.coherence import Coherence
+from startile.runtime.memory.directory import Copy, Directory
+from startile.runtime.memory.needs import Need, Needs
+from startile.runtime.memory.nodes import Node, Topology
+from startile.runtime.memory.stay import Stay
+from startile.runtime.memory.transfer import Transfer
+
+_PREFETCHED = 2
+"""Tasks for each worker. More would hold the link while an urgent one waits."""
+
+
+@dataclass(slots=True)
+class _Lobby:
+    """The stays on one node that have not begun, and those of threads that have."""
+
+    urgent: dict[Stay, None] = field(default_factory=dict)
+    placed: list[tuple[Any, int, Stay]] = field(default_factory=list)
+    """Those two have no room yet."""
+    prefetched: dict[Stay, None] = field(default_factory=dict)
+    borrowers: int = 0
+
+
+class Staging:
+    def __init__(self, topology: Topology) -> None:
+        self.topology, self.coherence = topology, Coherence(topology)
+        self._lobbies: dict[Node, _Lobby] = defaultdict(_Lobby)
+        self._changed: dict[Node, None] = {}
+        self._due: list[Stay] = []
+        self._away: dict[Directory, None] = {}
+        """Registered roots that have been on a device since they were last handed back."""
+        self._arrivals = itertools.count()
+
+    # Events
+
+    def enlist(self, needs: Needs) -> None:
+        for need in needs.all:
+            need.directory.users += 1
+
+    def prefetch(self, job: TaskJob, node: Node, rank: Any) -> None:
+        if job.stay is None or job.stay.node is not node:
+            stay = self._move_in(job, node, urgent=False)
+            heappush(self._lobbies[node].placed, (rank, next(self._arrivals), stay))
+
+    def demand(self, job: Job, node: Node) -> None:
+        """`advance` will yield the job's stay once it has begun, or cannot."""
+        stay, lobby = job.stay, self._lobbies[node]
+        if stay is None or stay not in lobby.prefetched:
+            lobby.urgent[self._move_in(job, node, urgent=True)] = None
+            return
+        del lobby.prefetched[stay]
+        stay.urgent, self._changed[node] = True, None
+        if not stay.waits:
+            self._due.append(stay)
+
+    def serve(self, job: HostJob) -> bool:
+        """`demand` on the host what a thread waits for. False if that is no data."""
+        if job.takes_all_back and self._away:
+            job.needs = Needs((), [Need(d, d.whole, True, False, d.whole) for d in self._away])
+            self.enlist(job.needs)
+        if job.needs is not None:
+            self.demand(job, self.topology.host)
+        return job.needs is not None
+
+    def retire(self, job: Job) -> None:
+        assert job.needs is not None
+        stay, needs = job.stay, job.needs.all
+        if stay is not None and stay.begun:
+            self._lobbies[stay.node].borrowers -= isinstance(job, HostJob)
+            failed = isinstance(job, TaskJob) and job.failure is not None
+            for need, copy in zip(needs, stay.copies or (), strict=True):
+                if need.writes and (need.reads or not failed):
+                    self.coherence.written(need, copy)
+        self._move_out(job)
+        job.needs = None
+        for need in needs:
+            need.directory.users -= 1
+            if isinstance(job, HostJob) and job.takes_all_back and job.failure is None:
+                self._hand_back(need.directory)
+            self._tidy(need.directory)
+
+    def release(self, root: Root) -> None:
+        if root.directory is not None:
+            root.directory.released = True
+            self._tidy(root.directory)
+
+    def arrived(self, transfer: Transfer, error: BaseException | None) -> None:
+        self.coherence.arrived(transfer, succeeded=error is None)
+        source, destination = transfer.source or transfer.destination, transfer.destination
+        self._changed[source.node] = self._changed[destination.node] = None
+        if error is not None and transfer.reason == "evict":
+            lobby = self._lobbies[source.node]
+            for stay in (*lobby.urgent, *(stay for *_, stay in lobby.placed)):
+                stay.jam = error
+        for stay in transfer.waiters:
+            stay.waits, stay.error = stay.waits - 1, stay.error or error
+            if not stay.waits:
+                self._due.append(stay)
+        if error is None:  # Otherwise the next wait for everything tries again, and tells of it.
+            self._tidy(destination.directory)
+
+    def reconsider(self) -> None:
+        """Some jobs have been cancelled."""
+        self._changed |= dict.fromkeys(self._lobbies)
+
+    # Actions
+
+    def advance(self) -> Iterator[Stay]:
+        """Start transfers, and yield each urgent stay that has begun or never will."""
+        while self._changed or self._due:
+            if self._due:
+                stay = self._due.pop()
+                if stay.job.stay is stay and self._fetch(stay):
+                    yield stay
+            else:
+                yield from self._admit(self._changed.popitem()[0])
+
+    def _admit(self, node: Node) -> Iterator[Stay]:
+        lobby = self._lobbies[node]
+        for stay in list(lobby.urgent):
+            if stay.job.failure is not None or self._reserve(stay) or stay.error is not None:
+                del lobby.urgent[stay]
+                if self._fetch(stay):
+                    yield stay
+            elif not lobby.borrowers:  # A thread may keep its room until a later job has run.
+                return
+        while lobby.placed and not lobby.urgent:
+            stay = lobby.placed[0][-1]
+            if stay.job.stay is stay:
+                if len(lobby.prefetched) >= _PREFETCHED * node.workers:
+                    return
+                if self._reserve(stay):
+                    lobby.prefetched[stay] = None
+                    self._fetch(stay)
+                elif stay.error is None:
+                    return
+            heappop(lobby.placed)
+
+    def _reserve(self, stay: Stay) -> bool:
+        prefetched = self._lobbies[stay.node].prefetched
+        while (copies := room.choose_copies(stay)) is None:
+            if not stay.urgent or not prefetched:
+                return False
+            self._move_out(next(reversed(prefetched)).job)
+        if not room.evict_for(stay, copies, self.coherence):
+            return False
+        room.pin(stay, copies)
+        for copy in copies:
+            if copy is not copy.directory.home and not copy.directory.root.owned:
+                self._away[copy.directory] = None
+        return True
+
+    def _fetch(self, stay: Stay) -> bool:
+        """Whether an urgent stay is settled: all its data is there, or never will be."""
+        if stay.error is not None or stay.job.failure is not None:
+            return stay.urgent
+        for transfers in (self._from_aliases, self._inputs, self._in_the_way):
+            for transfer in dict.fromkeys(transfers(stay)):
+                transfer.waiters.append(stay)
+                stay.waits += 1
+            if stay.waits:
+                return False
+        if stay.urgent:
+            stay.begun = True
+            self._lobbies[stay.node].borrowers += isinstance(stay.job, HostJob)
+            for need in stay.needs.all:
+                if need.writes:
+                    self.coherence.invalidate(need)
+        return stay.urgent
+
+    def _from_aliases(self, stay: Stay) -> Iterator[Transfer]:
+        """What was written through another registration of the same memory must go home first."""
+        for need in stay.needs.all:
+            root = need.directory.root
+            for alias in aliases(root, writes=False) if root.shared else ():
+                if (other := alias.directory) is not None and other.copies:
+                    yield from self.coherence.bring(
+                        other.home, other.whole, "write back", stay.job.id
+                    )
+
+    def _inputs(self, stay: Stay) -> Iterator[Transfer]:
+        job, reason = stay.job, "fetch" if stay.urgent else "prefetch"
+        if isinstance(job, HostJob) and not job.borrows:
+            reason = "write back"
+        for need, copy in zip(stay.needs.all, stay.copies or (), strict=True):
+            if need.reads:
+                yield from self.coherence.bring(copy, need.box, reason, job.id)
+
+    def _in_the_way(self, stay: Stay) -> Iterable[Transfer]:
+        writes = [need for need in stay.needs.all if need.writes and need.directory.transfers]
+        states = (state for need in writes for _, state in need.directory.states.items(need.box))
+        return (transfer for state in states for transfer in state.moving)
+
+    # Coming and going
+
+    def _move_in(self, job: Job, node: Node, urgent: bool) -> Stay:
+        assert job.needs is not None
+        self._move_out(job)
+        job.stay, self._changed[node] = Stay(job, job.needs, node, urgent), None
+        if len(self.topology.nodes) > 1:
+            for need in job.needs.all:
+                if not need.writes:
+                    self.coherence.expect(need, node)
+        return job.stay
+
+    def _move_out(self, job: Job) -> None:
+        if (stay := job.stay) is not None:
+            job.stay, self._changed[stay.node] = None, None
+            self._lobbies[stay.node].prefetched.pop(stay, None)
+            if stay.copies is not None:
+                room.unpin(stay)
+
+    def _hand_back(self, directory: Directory) -> None:
+        """The user may now change the array unseen, which would leave its copies stale."""
+        assert directory.array is not None
+        if (
+            directory.users
+            or directory.transfers
+            or any(map(Copy.modified, directory.copies.values()))
+        ):
+            return
+        self._away.pop(directory, None)
+        for copy in list(directory.copies.values()) if directory.array.flags.writeable else ():
+            room.drop(copy, self.coherence)
+            self._changed[copy.node] = None
+
+    def _tidy(self, directory: Directory) -> None:
+        """Free a root that no task will use again, once the user's array is up to date."""
+        if not directory.released or directory.users or directory.transfers:
+            return
+        for copy in list(directory.copies.values()):
+            self._changed[copy.node] = None
+            if directory.root.owned:
+                room.drop(copy, self.coherence)
+            else:
+                room.send_home(copy, self.coherence, "write back", None)
+        if not directory.copies:
+            directory.released = False  # There is nothing left to tidy.
+            self.coherence.free_extent(directory)
+            self._away.pop(directory, None)
+            directory.dissolve()

@@ -1,0 +1,67 @@
+"""A job's stay on a memory node: the copies that it holds there, and the arrays that they give."""
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from startile.runtime.data.root import View
+from startile.runtime.memory.directory import Copy
+from startile.runtime.memory.needs import Needs
+from startile.runtime.memory.nodes import Node
+from startile.runtime.modes import Mode
+
+if TYPE_CHECKING:
+    from startile.runtime.job import Job
+
+
+@dataclass(slots=True, eq=False)
+class Stay:
+    job: "Job"
+    needs: Needs
+    node: Node
+    urgent: bool
+    """A worker or a thread is waiting for it. Otherwise it is a prefetch."""
+    copies: list[Copy] | None = None
+    """One for each of `needs.all`, once they are reserved."""
+    extra_bytes: int = 0
+    """Reserved for scratch, and for the pages of mapped arrays."""
+    waits: int = 0
+    """Transfers that must end before it is looked at again."""
+    error: BaseException | None = None
+    jam: BaseException | None = field(default=None, init=False)
+    """Why modified data could not be evicted to make room for it."""
+    begun: bool = False
+
+    def arrays(self) -> list[Any]:
+        """One for each of the job's views, in the node's memory."""
+        assert self.copies is not None
+        job, copies = self.job, iter(self.copies)
+        views = zip(job.views, job.modes, self.needs.of_views, strict=True)
+        return [
+            self._array(view, mode, next(copies) if need else None) for view, mode, need in views
+        ]
+
+    def drop_mapped_pages(self) -> None:
+        if self.node.device is None and self.node.capacity_bytes < math.inf:
+            for need in self.needs.all:
+                if (directory := need.directory).mapping is not None:
+                    directory.mapping.drop(directory.home.part(need.box))
+
+    def _array(self, view: View, mode: Mode, copy: Copy | None) -> Any:
+        (shape, dtype), device = view.spec, self.node.device
+        if copy is None and device is None:
+            array = np.empty(shape, dtype)
+        elif copy is None:
+            assert device is not None
+            strides = tuple([math.prod(shape[i + 1 :]) * dtype.itemsize for i in range(len(shape))])
+            buffer = device.allocate(math.prod(shape) * dtype.itemsize)
+            array = device.view(buffer, dtype, shape, strides, 0)
+        elif copy is copy.directory.home:
+            return view.ndarray(mode)
+        else:
+            array = copy.view(view.layout)
+        if mode.reads and not mode.writes and isinstance(array, np.ndarray):
+            array.setflags(write=False)
+        return array

@@ -1,0 +1,82 @@
+"""An option: one way to run a task, and what that is predicted to take."""
+
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from startile.runtime.codelet import Implementation
+from startile.runtime.devices import Device
+from startile.runtime.models import CALIBRATED, Model, ModelKey
+from startile.runtime.models.model import Regression
+
+
+@dataclass(slots=True, eq=False)
+class Option:
+    """An implementation on a device. Policies may use the members up to `samples_wanted`."""
+
+    index: int
+    """Among the task's options."""
+    implementation: Implementation
+    device: Device
+    _model: Model
+    _prior: tuple[float | None, str | None]
+    _size: float
+    """What durations are taken to scale with: the prior, or without one the bytes touched."""
+    _declared_joules: float | None = None
+    _energy_model: Model | None = None
+    """For a device that has a meter."""
+    _function: Callable[..., Any] | None = None
+    """None until it is first needed."""
+    _overloads: Sized = ()
+    """What a Numba function has compiled so far."""
+
+    @classmethod
+    def taking(
+        cls, seconds: float, index: int, implementation: Implementation, device: Device
+    ) -> "Option":
+        """For a simulation in which the duration is given, and nothing is learned."""
+        key = ModelKey("", implementation.name, "", device.model, "")
+        model = Model(key, "", "", Regression())
+        model.frozen = True
+        return cls(index, implementation, device, model, (seconds, "prior"), 1.0)
+
+    def predict(self) -> tuple[float | None, str | None]:
+        """Seconds, and their source: "history", "regression" or "prior". Or (None, None)."""
+        model = self._model
+        if model.calibrated:
+            return model.rate * self._size, "history"
+        if seconds := model.regression.predict(self._size):
+            return seconds, "regression"
+        return (model.rate * self._size, "history") if model.samples else self._prior
+
+    def joules(self, seconds: float | None) -> float | None:
+        """The energy of a run that lasts so long: as metered before, else as declared, else from
+        the device's power. None if there is none of these."""
+        if (model := self._energy_model) is not None and model.samples:
+            return model.rate * self._size
+        if self._declared_joules is not None:
+            return self._declared_joules
+        watts = self.device.watts
+        return None if watts is None or seconds is None else watts * seconds
+
+    @property
+    def model(self) -> object:
+        """Equal for the options that learn from the same runs."""
+        return self._model
+
+    @property
+    def samples_wanted(self) -> int:
+        """How many runs its model is short of, beyond those that workers have taken."""
+        model = self._model
+        if model.frozen:
+            return 0
+        return max(CALIBRATED - len(model.samples), model.starved) - model.in_flight
+
+    def _prepare(self, dtypes: tuple[Any, ...], cache: Path | None) -> Callable[..., Any]:
+        function = self.implementation.function
+        if self.implementation.compiles:
+            function = function(dtypes, cache)
+        self._overloads = getattr(function, "overloads", ())
+        self._function = function
+        return function
