@@ -41,6 +41,11 @@ class Coherence:
             elif directory.root.initial is not None and copy is not directory.home:
                 yield self._start(None, copy, part, reason, job)
 
+    def send(self, copy: Copy, box: Box, reason: str, job: int | None) -> None:
+        """`bring`, with nobody waiting."""
+        for _ in self.bring(copy, box, reason, job):
+            pass
+
     def arrived(self, transfer: Transfer, succeeded: bool) -> None:
         gained = {transfer.destination} if succeeded else set()
         transfer.destination.directory.states.update(

@@ -62,8 +62,7 @@ def send_home(copy: Copy, coherence: Coherence, reason: str, job: int | None) ->
     """Drop the copy, or first start saving its modified parts."""
     modified = copy.modified()
     for box in modified:
-        for _ in coherence.bring(copy.directory.home, box, reason, job):
-            pass
+        coherence.send(copy.directory.home, box, reason, job)
     if not modified:
         drop(copy, coherence)
 

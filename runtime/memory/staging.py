@@ -88,6 +88,8 @@ class Staging:
             for need, copy in zip(needs, stay.copies or (), strict=True):
                 if need.writes and (need.reads or not failed):
                     self.coherence.written(need, copy)
+                    if not need.directory.root.owned and _only_awaited(job):
+                        self.coherence.send(need.directory.home, need.box, "write back", job.id)
         self._move_out(job)
         job.needs = None
         for need in needs:
@@ -256,3 +258,12 @@ class Staging:
             self.coherence.free_extent(directory)
             self._away.pop(directory, None)
             directory.dissolve()
+
+
+def _only_awaited(job: Job) -> bool:
+    """Whether all that follows the job is threads that want its results. Those can then come home
+    while other tasks still run."""
+    return job.successors is not None and all(
+        isinstance(other, HostJob) and (other.takes_all_back or other.needs is not None)
+        for other in job.successors
+    )

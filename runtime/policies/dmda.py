@@ -57,6 +57,8 @@ class Dmda:
         self._arrivals = itertools.count()
         self._victims: list[Device] | None = None
         """Forgotten whenever a task is placed or taken."""
+        self._thwarted: set[Device] = set()
+        """Those whose workers have found nothing to steal from them."""
 
     def push(self, task: ReadyTask, view: MachineView) -> None:
         options, group = task.options, task.group
@@ -162,7 +164,10 @@ class Dmda:
         if self._victims is None:
             backlogged = [device for device in view.workers if self._queues[device].seconds]
             backlogged.sort(key=lambda device: -self._wait(device, view))
-            self._victims = backlogged[:_VICTIMS]
+            self._victims, self._thwarted = backlogged[:_VICTIMS], set()
+        if thief.device in self._thwarted:
+            return None
+        self._thwarted.add(thief.device)
         for victim in self._victims:
             queues = self._queues[victim]
             if not queues.seconds or any(worker in view.idle for worker in view.workers[victim]):
@@ -180,32 +185,30 @@ class Dmda:
         self, task: ReadyTask, placed: Option, thief: Worker, view: MachineView
     ) -> Option | None:
         """The thief's option for a queued task, if it beats staying. The trace then gets both."""
-        options = [option for option in task.options if option.device is thief.device]
-        if not options:
+        was, _, _, transfer, rest, joules, _ = task.scores[placed.index]
+        (duration, source), device = placed.predict(), placed.device
+        if duration is None:
             return None
-        weight = self.energy * all(joules is not None for *_, joules, _ in task.scores)
-        fresh = {
-            option: self._score(task, option, view, view.group_seconds(task, option.device), weight)
-            for option in (placed, *options)
-        }
-        duration, source, _, transfer, rest, joules, _ = fresh[placed]
-        known = [option for option in options if fresh[option][-1] is not None]
-        if duration is None or not known:
-            return None
-        # The queue was priced before these durations were known. And a task that is overdue is
-        # taken to need as long again.
-        device, was = placed.device, task.scores[placed.index][0] or _GUESS_SECONDS
+        # The queue was priced before this duration was known. And a task that is overdue is taken
+        # to need as long again.
+        was = was or _GUESS_SECONDS
         ahead = max(0.0, self._queues[device].seconds - was - rest - view.overhead_seconds)
-        wait = min(abs(until - view.now) for until in view.busy_until[device])
+        wait = min([abs(until - view.now) for until in view.busy_until[device]])
         wait += ahead * duration / was / device.workers
+        weight = self.energy if all(score[5] is not None for score in task.scores) else 0.0
         staying = self.time * (max(wait, transfer) + duration + rest)
         staying += self.transfer * transfer + weight * (joules or 0.0)
-        best = min(known, key=lambda option: fresh[option][-1] or 0.0)
-        if (fresh[best][-1] or 0.0) >= staying:
-            return None
-        fresh[placed] = duration, source, wait, transfer, rest, joules, staying
-        task.scores = tuple(fresh.get(option, task.scores[option.index]) for option in task.options)
-        task.reason = f"stolen from {device.name}"
+
+        best, scores = None, list(task.scores)
+        scores[placed.index] = duration, source, wait, transfer, rest, joules, staying
+        for option in (option for option in task.options if option.device is thief.device):
+            seconds, its_rest = option.predict()[0], scores[option.index][4]
+            if seconds is not None and self.time * (seconds + its_rest) < staying:
+                score = scores[option.index] = self._score(task, option, view, its_rest, weight)
+                if (fitness := score[-1] or 0.0) < staying:
+                    best, staying = option, fitness
+        if best is not None:
+            task.scores, task.reason = tuple(scores), f"stolen from {device.name}"
         return best
 
     def _least_loaded(self, device: Device, view: MachineView) -> Worker:

@@ -129,7 +129,8 @@ def _thunk(function: Any, kinds: tuple[Any, ...]) -> tuple[Any, int]:
     if isinstance(function, int):
 
         def thunk(frame: int, scratch: int) -> None:
-            if status := _call_c(function, unpack(frame, scratch)):
+            status = _call_c(function, unpack(frame, scratch))
+            if status:
                 raise Status(status)
     else:
         jitted = function if is_jitted(function) else numba.njit(function)
