@@ -23,6 +23,10 @@ bench: .venv/dev-$(STAMP)
 	$(BIN)/python benchmarks/variants.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/metg.py
+	$(BIN)/python benchmarks/factorisation.py
+	$(BIN)/python benchmarks/prediction.py
+	$(BIN)/python benchmarks/policies.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/startup.py
 

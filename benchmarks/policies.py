@@ -58,7 +58,9 @@ def main() -> None:
             (machine := Path(folder, "machine.toml")).write_text(text)
             for call, options in CALLS.items():
                 ratios = [ratio(machine, policy, options, args.tokens) for policy in args.policies]
-                print(f"| {name} | {call} |", " | ".join(f"{x:.2f}" for x in ratios), "|", flush=True)
+                print(
+                    f"| {name} | {call} |", " | ".join(f"{x:.2f}" for x in ratios), "|", flush=True
+                )
 
 
 if __name__ == "__main__":

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from startile.runtime import checks
+from startile.runtime.codelet import Codelet
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.footprint import PLAIN
 from startile.runtime.handle import Handle
+
+_ONLY_HANDLES = {Handle}
 
 
 def as_ndarray(array: Any) -> np.ndarray:
@@ -41,7 +44,20 @@ def parse_shape_and_dtype(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.d
     return lengths, dtype
 
 
+def check_operands(codelet: Any, handles: tuple[Any, ...]) -> None:
+    if not isinstance(codelet, Codelet):
+        raise ArgumentTypeError(
+            f"{codelet!r} is not a codelet: decorate it with @codelet(modes=...)"
+        )
+    if len(handles) != len(codelet.modes):
+        raise ArgumentTypeError(
+            f"{codelet!r} takes {len(codelet.modes)} handle(s), not {len(handles)}"
+        )
+
+
 def handle_list(argument: Any) -> list[Handle]:
+    if type(argument) is list and _ONLY_HANDLES.issuperset(map(type, argument)):
+        return argument
     is_grid = isinstance(argument, np.ndarray) and argument.dtype == object
     items = list(argument.flat) if is_grid else argument
     if not isinstance(items, list | tuple) or not all(isinstance(item, Handle) for item in items):

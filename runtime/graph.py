@@ -30,11 +30,8 @@ class Graph:
     def add(self, job: Job, after: Sequence[int] = ()) -> None:
         """Link the job to those it waits for, and note the owned roots that it uses."""
         unfinished, id, modes = self.unfinished, job.id, job.modes
-        unfinished[id] = job
-        job.state = WAITING
-        dependencies = [*after] if after else []
-        for i, view in enumerate(job.views):
-            mode = modes[i]
+        unfinished[id], job.state, dependencies = job, WAITING, [*after]
+        for view, mode in zip(job.views, modes):  # noqa: B905, since the keyword is slow.
             if mode is SCRATCH:
                 continue
             root = view.root

@@ -53,12 +53,11 @@ class Option:
     def joules(self, seconds: float | None) -> float | None:
         """The energy of a run that lasts so long: as metered before, else as declared, else from
         the device's power. None if there is none of these."""
-        if (model := self._energy_model) is not None and model.samples:
-            return model.rate * self._size
-        if self._declared_joules is not None:
-            return self._declared_joules
-        watts = self.device.watts
-        return None if watts is None or seconds is None else watts * seconds
+        if self._energy_model is not None and self._energy_model.samples:
+            return self._energy_model.rate * self._size
+        if self._declared_joules is None and self.device.watts is not None and seconds is not None:
+            return self.device.watts * seconds
+        return self._declared_joules
 
     @property
     def model(self) -> object:

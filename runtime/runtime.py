@@ -18,6 +18,7 @@ from startile.runtime import builtin, current
 from startile.runtime.arguments import (
     as_ndarray,
     check_hints,
+    check_operands,
     copy_args,
     handle_list,
     parse_shape_and_dtype,
@@ -149,10 +150,12 @@ class Runtime:
             group: tasks of one group prefer one worker, and are priced together.
             tag: text that the trace keeps with the task.
         """
-        self._check_task(codelet, handles)
+        engine = self._engine
+        engine.check_usable()
+        if type(codelet) is not Codelet or len(handles) != len(codelet.modes):
+            check_operands(codelet, handles)
         if codelet.reduces or self._recordings:
             return self._submit_with_care(codelet, handles, args, priority, on, group, tag)
-        engine = self._engine
         job = self._job(codelet, handles, args, priority, on, group, tag, engine.ids)
         engine.submit(job)
         return Task(job, engine)
@@ -169,7 +172,7 @@ class Runtime:
     ) -> Task:
         """`submit` and wait, on the calling thread if the task is ready and a worker is idle."""
         self._check_may_wait()
-        self._check_task(codelet, handles)
+        check_operands(codelet, handles)
         if codelet.reduces:
             task = self._submit_with_care(codelet, handles, args, priority, on, group, tag)
         else:
@@ -301,17 +304,6 @@ class Runtime:
         )  # fmt: skip
         job.needs = needs
         return job
-
-    def _check_task(self, codelet: Any, handles: tuple[Any, ...]) -> None:
-        self._engine.check_usable()
-        if not isinstance(codelet, Codelet):
-            raise ArgumentTypeError(
-                f"{codelet!r} is not a codelet: decorate it with @codelet(modes=...)"
-            )
-        if len(handles) != len(codelet.modes):
-            raise ArgumentTypeError(
-                f"{codelet!r} takes {len(codelet.modes)} handle(s), not {len(handles)}"
-            )
 
     def _submit_with_care(self, codelet: Codelet, handles: tuple[Any, ...], *how: Any) -> Task:
         """A task that reduces, or that may be captured."""

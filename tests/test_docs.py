@@ -49,3 +49,15 @@ def test_distilgpt2_example_matches_the_model_and_feeds_the_command(tmp_path):
     np.testing.assert_array_equal(
         np.load(out)["out"][first_token], np.load(saved)["v"][first_token]
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("cholesky.py", "120 tasks, compiled: True"),
+        ("attention_layer.py", "compiled: True"),
+        ("own_device.py", "the card held up to 4 MiB"),
+    ],
+)
+def test_examples_that_check_their_own_results(name, printed):
+    assert printed in example(name)

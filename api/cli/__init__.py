@@ -10,11 +10,11 @@ from typing import Any
 import typer
 
 from startile import StartileError, TaskError, __version__
-from startile.cli import demo, machine, models, run
+from startile.cli import calibrate, demo, machine, models, run
 from startile.cli.output import printable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo.demo, run.run, machine.machine, models.models):
+for command in (demo.demo, run.run, machine.machine, models.models, calibrate.calibrate):
     app.command()(command)
 
 

@@ -1,23 +1,32 @@
 """`startile machine`."""
 
 import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from startile import Runtime
-from startile.cli.output import JsonFlag, print_json, print_table, printable
+from startile.cli.output import DeviceOption, JsonFlag, print_json, print_table, printable
 from startile.kernels.cpu.target import host
+from startile.runtime.devices import plugins
 
 
-def machine(as_json: JsonFlag = False) -> None:
-    """Show the devices that a default runtime would use."""
-    with Runtime() as runtime:
-        devices, home = runtime.devices, runtime.home
-    vector_unit = host().unit.name
+def machine(
+    file: Annotated[Path | None, typer.Argument(help="Check and show this machine file.")] = None,
+    device: DeviceOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the devices that a runtime would use."""
+    with Runtime(devices=device, machine=file, clock="virtual" if file else "wall") as runtime:
+        devices, home = runtime.trace.devices, runtime.home
+    vector_unit, installed = host().unit.name, sorted(plugins.installed())
     if as_json:
-        described = [dataclasses.asdict(device) for device in devices]
         print_json(
             {
-                "devices": described,
+                "devices": [dataclasses.asdict(device) for device in devices],
                 "rates": "modelled",
+                "installed": installed,
                 "vector_unit": vector_unit,
                 "home": str(home),
             }
@@ -28,3 +37,5 @@ def machine(as_json: JsonFlag = False) -> None:
         [(d.name, d.model, d.workers, d.node, f"{d.flops_per_second / 1e9:.0f}") for d in devices],
     )
     print(f"\nCPU kernels: {vector_unit}\nModels and compiled kernels: {printable(str(home))}")
+    if installed:
+        print(f"Installed, for --device: {printable(', '.join(installed))}")

@@ -7,6 +7,10 @@ from typing import Annotated, Any
 import typer
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DeviceOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Also use this installed device. Repeatable."),
+]
 
 
 def printable(text: str) -> str:

@@ -17,9 +17,10 @@ from startile._call import Call
 from startile._files import destinations, writing
 from startile.cli import values
 from startile.cli.inputs import Inputs
-from startile.cli.output import JsonFlag, duration, print_json, printable
+from startile.cli.output import DeviceOption, JsonFlag, duration, print_json, printable
 from startile.kernels.tile import state_dtype
 from startile.runtime.atomic import check_writable
+from startile.runtime.policies import BY_NAME
 
 _QUIET_SECONDS = 1.0
 """A run shorter than this shows no progress bar."""
@@ -70,7 +71,11 @@ def run(
     tile: Annotated[str | None, _text("QUERIES,KEYS", "Tile size.")] = None,
     fuse: Annotated[bool, typer.Option(help="One flash task a tile, or three stages.")] = True,
     cpu: Annotated[int | None, typer.Option(help="CPU workers. Default: every core.")] = None,
-    policy: Annotated[str, typer.Option(help="dmdas, dmda or eager.")] = "dmdas",
+    policy: Annotated[str, typer.Option(help=f"One of {', '.join(BY_NAME)}.")] = "dmdas",
+    device: DeviceOption = None,
+    memory_limit: Annotated[
+        str | None, _text("SIZE", "Such as 2GiB. Streams mapped files.")
+    ] = None,
     trace: Annotated[Path | None, typer.Option(help="Save the trace here.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -108,7 +113,7 @@ def run(
     files = destinations(output, ["out", "lse"] if lse else ["out"])
     _check_destinations(inputs.files, output, files, trace)
 
-    with Runtime(cpu=cpu, policy=policy) as runtime:
+    with Runtime(cpu=cpu, devices=device, policy=policy, memory_limit=memory_limit) as runtime:
         call = Call(q, k, v, runtime=runtime, **options)
         if q_offset is not None and not call.needs_positions:
             raise _no_effect("--q-offset", "--causal, --window, --dilation or --alibi")

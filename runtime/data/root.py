@@ -116,7 +116,7 @@ class View:
         else:
             array = self.array.view()
         if not mode.writes:
-            array.setflags(write=False)
+            array.setflags(False)  # Not writeable. The keyword would double the cost.
         return array
 
 

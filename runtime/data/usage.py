@@ -43,6 +43,8 @@ class Cell:
     commuters: list[int] | None = None
     """The open round. While there is one, there are no readers."""
     turn: Turn | None = None
+    last_cut: int = field(default=0, compare=False)
+    """The version at which it last lost a part, which outdates the views that had it."""
 
 
 @dataclass(slots=True)
@@ -60,7 +62,8 @@ class Usage:
         self._tree: Cell | _Cut = Cell(None, [])
         self._entries, self._limit = 0, HISTORY
         self._version = 0
-        """Changes whenever cells are cut or joined, which outdates those cached in views."""
+        """Counts the cuts and joinings of cells."""
+        self._last_joining = 0
         self._early_readers: list[int] | None = []
         self._early_layouts: list[Layout] = []
         """Until its first write, a root's reads wait for nothing. They are only listed, so that a
@@ -86,8 +89,7 @@ class Usage:
             self._place_early_readers(graph.unfinished)
 
         if view.cells_version != self._version:
-            view.cells = self._cells(view.layout)
-            view.cells_version = self._version
+            self._refresh(view)
         if writes and len(view.cells) > 1:  # Counting these brings on the joining of equal cells.
             self._entries += len(view.cells)
         for cell in view.cells:
@@ -114,7 +116,8 @@ class Usage:
         if self._early_readers is not None:
             self._place_early_readers(graph.unfinished)
         turns = []
-        for cell in self._cells(view.layout):
+        self._refresh(view)
+        for cell in view.cells:
             if cell.writer == task or task in cell.readers[-1:]:  # Its other use fixes its place.
                 waits_for += cell.readers
                 self._entries -= len(cell.readers)
@@ -141,6 +144,15 @@ class Usage:
         if readers_too:
             tasks += self._early_readers or [task for cell in cells for task in cell.readers]
         return tasks
+
+    def _refresh(self, view: "View") -> None:
+        """Bring up to date the cells that the view has cached."""
+        outdated = view.cells_version < self._last_joining
+        for cell in view.cells:
+            outdated |= cell.last_cut > view.cells_version
+        if outdated:
+            view.cells = self._cells(view.layout)
+        view.cells_version = self._version
 
     def _close_round(self, cell: Cell, graph: "Graph") -> None:
         if cell.commuters:
@@ -180,7 +192,7 @@ class Usage:
         else:
             self._entries = 0
             self._tree = self._forget(self._tree, unfinished)
-            self._version += 1
+            self._version = self._last_joining = self._version + 1
         self._limit = max(HISTORY, 2 * self._entries)
 
     def _collect(self, node: Cell | _Cut, box: Box, axis: int, found: list[Cell]) -> Cell | _Cut:
@@ -205,15 +217,16 @@ class Usage:
         i = bisect_right(node.starts, at)
         if node.starts[i - 1] == at:
             return i - 1
+        self._version += 1
         node.starts.insert(i, at)
         node.parts.insert(i, self._clone(node.parts[i - 1]))
-        self._version += 1
         return i
 
     def _clone(self, node: Cell | _Cut) -> Cell | _Cut:
         if isinstance(node, _Cut):
             return _Cut(node.starts.copy(), [self._clone(part) for part in node.parts])
         self._entries += 1 + len(node.readers) + len(node.commuters or ())
+        node.last_cut = self._version
         commuters = None if node.commuters is None else node.commuters.copy()
         return Cell(node.writer, node.readers.copy(), commuters, node.turn)
 

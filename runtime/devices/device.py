@@ -74,6 +74,8 @@ class Device:
     def __post_init__(self) -> None:
         for name in ("name", "kind", "model", "node", "upstream"):
             checks.text(name, getattr(self, name))
+        if self.stand_in is not None:
+            checks.text("stand_in", self.stand_in)
         checks.integer("workers", self.workers, 1, MAX_WORKERS)
         for name in ("flops_per_second", "bytes_per_second"):
             checks.amount(name, getattr(self, name), positive=True)

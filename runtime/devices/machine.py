@@ -1,6 +1,5 @@
 """A machine file: TOML that describes identical hosts, and the devices in each."""
 
-import codecs
 import dataclasses
 import difflib
 import tomllib
@@ -90,13 +89,10 @@ def _read(path: Path) -> dict[str, Any]:
         raise FileError(f"cannot read the machine file {path}: {error}") from error
     if len(raw) > _MAX_FILE_BYTES:
         raise FileError(f"{path} is over 1 MiB, which is too large for a machine file")
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        try:
-            text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(raw.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise FileError(f"{path} is not UTF-8, which TOML must be: save it so ({error})") from None
     except (ValueError, RecursionError) as error:
         raise FileError(f"{path} is not TOML: {error}") from error
 

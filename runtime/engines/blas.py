@@ -8,13 +8,29 @@ on OpenMP, has a count for each thread, which a worker lowers once and for all.
 import os
 import sys
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
+
+_OPENBLAS_SETTERS = [
+    f"{prefix}openblas_set_num_threads{suffix}"
+    for prefix in ("", "scipy_")
+    for suffix in ("", "64_", "_64")
+]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Library:
+    threads: Callable[[], int | None]
+    set_threads: Callable[[int], Any]
+    counts_by_thread: bool
+
 
 _lock = threading.Lock()
 _imposing: set["BlasLimit"] = set()
-_unlimited: dict[Any, int] = {}
+_unlimited: dict[_Library, int] = {}
 """The thread count that each library had."""
-_found: tuple[int, list[Any]] = (-1, [])
+_found: tuple[int, list[_Library]] = (-1, [])
 
 
 class BlasLimit:
@@ -35,16 +51,12 @@ class BlasLimit:
         with _lock:
             _imposing.add(self)
             for library in _libraries():
-                if (threads := library.get_num_threads() or 0) <= self._threads:
+                if (threads := library.threads() or 0) <= self._threads:
                     continue
-                if (
-                    library.internal_api != "mkl"
-                    and getattr(library, "threading_layer", "") != "openmp"
-                ):
+                if not library.counts_by_thread:
                     _unlimited.setdefault(library, threads)
-                    library.set_num_threads(self._threads)
-                elif threading.get_ident() in self.workers:
-                    library.set_num_threads(self._threads)
+                if not library.counts_by_thread or threading.get_ident() in self.workers:
+                    library.set_threads(self._threads)
             self.imposed.add(threading.get_ident())
 
     def lift(self) -> None:
@@ -53,18 +65,30 @@ class BlasLimit:
             _imposing.discard(self)
             while _unlimited and not _imposing:
                 library, threads = _unlimited.popitem()  # Latest first, should one appear twice.
-                library.set_num_threads(threads)
+                library.set_threads(threads)
 
 
-def _libraries() -> list[Any]:
+def _libraries() -> list[_Library]:
     """Looking takes milliseconds, so it is done again only after an import."""
     global _found
     if _found[0] != len(sys.modules):
         from threadpoolctl import ThreadpoolController
 
-        libraries = ThreadpoolController().select(user_api="blas").lib_controllers
-        _found = len(sys.modules), libraries
+        controllers = ThreadpoolController().select(user_api="blas").lib_controllers
+        _found = len(sys.modules), [*map(_library, controllers)]
     return _found[1]
+
+
+def _library(controller: Any) -> _Library:
+    by_thread = controller.internal_api == "mkl" or (
+        getattr(controller, "threading_layer", None) == "openmp"
+    )
+    # threadpoolctl lets only one thread set OpenBLAS's count, and silently ignores the others.
+    names = () if by_thread else _OPENBLAS_SETTERS
+    setters = [getattr(controller.dynlib, n) for n in names if hasattr(controller.dynlib, n)]
+    return _Library(
+        controller.get_num_threads, [*setters, controller.set_num_threads][0], by_thread
+    )
 
 
 def _forget_parents_limits() -> None:

@@ -1,6 +1,5 @@
 """Running one task or transfer, and timing it."""
 
-import itertools
 from pathlib import Path
 from threading import get_ident
 from time import perf_counter
@@ -76,5 +75,8 @@ def move(transfer: Transfer, spill: SpillFile | None) -> BaseException | None:
 
 
 def nest(arrays: list[Any], lengths: tuple[int | None, ...]) -> list[Any]:
-    rest = iter(arrays)
-    return [next(rest) if n is None else [*itertools.islice(rest, n)] for n in lengths]
+    """In place: gather the arrays of each argument that is a list."""
+    for i, length in enumerate(lengths):
+        if length is not None:
+            arrays[i : i + length] = [arrays[i : i + length]]
+    return arrays

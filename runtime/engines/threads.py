@@ -95,12 +95,12 @@ class ThreadEngine(Engine):
         if not self.core.running and self.blas.imposed:
             self.blas.lift()
         for action in actions:
-            if isinstance(action, Transfer):
+            if type(action) is TaskJob and action.worker is not None:
+                (action.signal or self._mailboxes[action.worker]).put(action)
+            elif isinstance(action, Transfer):
                 self._send_transfer(action)
-            elif action.signal is not None:
+            else:
                 action.signal.put(action)
-            elif isinstance(action, TaskJob) and action.worker is not None:
-                self._mailboxes[action.worker].put(action)
 
     def _send_transfer(self, transfer: Transfer) -> None:
         lane = transfer.route.lanes[0]

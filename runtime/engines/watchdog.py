@@ -37,6 +37,7 @@ class Watchdog:
 
 def report(engine: Engine) -> str:
     lines: list[str] = []
+    engine.atomically(lambda: None)  # So that what was just submitted has been dispatched.
     engine.atomically(lambda: lines.extend(_lines(engine.core, engine.now())))
     return "\n".join(lines) or "nothing is unfinished"
 

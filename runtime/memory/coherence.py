@@ -80,17 +80,10 @@ class Coherence:
         """Of the nearest copies within direct reach, one that is valid now and least busy, so that
         a broadcast fans out. The rest of the key only makes the choice the same in every run."""
 
-        def distance(copy: Copy) -> tuple[bool, float, bool, int, str, Box]:
+        def distance(copy: Copy) -> tuple[bool, bool, float, bool, int, str, Box]:
             route = self._topology.route(copy.node, node)
-            seconds = route.link.seconds(nbytes)
-            return (
-                not route.direct,
-                seconds,
-                copy in coming,
-                copy.transfers,
-                copy.node.name,
-                copy.box,
-            )
+            far = not route.direct, copy.node.site is not node.site, route.link.seconds(nbytes)
+            return *far, copy in coming, copy.transfers, copy.node.name, copy.box
 
         return min((*valid, *coming), key=distance)
 

@@ -90,7 +90,7 @@ class Model:
             self.neglected_seconds = 0.0
         samples.append(sample)
         self.count += 1
-        if self.count <= WINDOW or self.count % _REFRESH == 0 or len(samples) < WINDOW:
+        if not self.count % _REFRESH or len(samples) < WINDOW:
             self._estimate(size)
 
     def restore(self, size: float, samples: Iterable[float], count: int) -> None:

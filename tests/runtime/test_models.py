@@ -104,9 +104,9 @@ def test_processes_that_share_a_home_lose_no_sample(tmp_path):
             with startile.Runtime(cpu=1, home=sys.argv[1]) as rt:
                 rt.submit(nothing)
     """
-    processes = [subprocess.Popen(command(program, tmp_path)) for _ in range(4)]
-    assert [process.wait() for process in processes] == [0] * 4
-    assert [model.runs for model in Store(tmp_path).read()] == [20]
+    processes = [subprocess.Popen(command(program, tmp_path)) for _ in range(8)]
+    assert [process.wait() for process in processes] == [0] * 8
+    assert [model.runs for model in Store(tmp_path).read()] == [40]
 
 
 def execute(statement):
@@ -151,3 +151,54 @@ def test_a_home_that_cannot_be_made_warns(tmp_path):
     (tmp_path / "file").touch()
     with pytest.warns(startile.StartileWarning, match="cannot write"):
         run_once(tmp_path / "file" / "home")
+
+
+def test_a_process_killed_in_the_middle_of_a_write_loses_no_stored_model(tmp_path):
+    run_once(tmp_path, tasks=7)
+    before = Store(tmp_path).read()
+    program = """
+        import os, pathlib, sys
+        from startile.runtime.models import ModelKey, Store, StoredModel
+
+        def news():
+            for i in range(30_000):  # More than SQLite's cache holds, so the file itself changes.
+                yield StoredModel(ModelKey(*"abcde"), str(i), "x" * 200, 1.0, [1.0], 1)
+            os.kill(os.getpid(), 9)
+
+        Store(pathlib.Path(sys.argv[1])).add(news())
+    """
+    assert subprocess.run(command(program, tmp_path)).returncode == -9
+    assert Store(tmp_path).path.stat().st_size > 1 << 20
+    assert Store(tmp_path).read() == before
+    assert run_once(tmp_path) == "history"
+
+
+def test_a_killed_run_keeps_what_it_had_measured(tmp_path):
+    program = """
+        import sys, startile
+        nothing = startile.codelet((), name="nothing")(lambda: None)
+        with startile.Runtime(cpu=1, home=sys.argv[1]) as rt:
+            while True:
+                rt.run(nothing)
+    """
+    process = subprocess.Popen(command(program, tmp_path))
+    try:
+        while not (stored := Store(tmp_path).read()):
+            time.sleep(0.05)
+    finally:
+        process.kill()
+        process.wait()
+    assert Store(tmp_path).read()[0].runs >= stored[0].runs
+
+
+def test_a_store_of_format_version_1_is_carried_over(tmp_path):
+    with contextlib.closing(sqlite3.connect(Store(tmp_path).path)) as database:
+        database.executescript(f"""
+            CREATE TABLE models (codelet, implementation, version, device, dtypes, footprint,
+                description, size, samples, count, updated);
+            CREATE INDEX by_age ON models (updated);
+            INSERT INTO models VALUES ('a', 'b', 'c', 'd', 'e', 'f', 'g', 2.0, '[3.0]', 4, 5.0);
+            PRAGMA application_id = {int.from_bytes(b"STIL")}; PRAGMA user_version = 1;
+        """)
+    for _ in range(2):
+        assert Store(tmp_path).read() == [((*"abcde", "seconds"), "f", "g", 2.0, [3.0], 4)]

@@ -1,15 +1,16 @@
 """Scheduling, on the core alone: tasks take made-up times, and nothing sleeps."""
 
+import re
 from collections import Counter
 
 import pytest
 
 import startile
-from harness import Rig, device, increment, look
-from startile.policies import Dmda, Dmdas, Eager
-from startile.runtime.devices import Link
+from harness import ROOT, Rig, device, increment, look
+from startile.policies import Dm, Dmda, Dmdas, Eager, Heteroprio, Lws, Random
+from startile.runtime.devices import Device, Link
 
-every_policy = pytest.mark.parametrize("policy", [Eager, Dmda, Dmdas])
+every_policy = pytest.mark.parametrize("policy", [Eager, Dm, Dmda, Dmdas, Lws, Heteroprio, Random])
 model_policies = pytest.mark.parametrize("policy", [Dmda, Dmdas])
 
 
@@ -27,7 +28,7 @@ def calibrate(rig, work, nbytes=1):
         rig.run()
 
 
-@every_policy
+@pytest.mark.parametrize("policy", [Eager, Dm, Dmda, Dmdas, Lws, Heteroprio])
 def test_no_worker_idles_while_there_is_work(policy):
     rig = Rig(policy(), [device(workers=3)])
     for i in range(12):
@@ -151,3 +152,165 @@ def test_a_group_is_priced_as_a_whole(policy):
 def test_weights_are_checked():
     with pytest.raises(ValueError, match="energy"):
         Dmdas(energy=-1)
+
+
+def test_dm_is_blind_to_transfers():
+    gpu = device("gpu", memory_bytes=1000, link=Link(0.0, 1.0))
+    for policy, winner in ((Dm, "gpu"), (Dmda, "cpu")):
+        rig, work = Rig(policy(), [device("cpu"), gpu], seconds={"cpu": 4}), codelet("cpu", "gpu")
+        calibrate(rig, work, 100)
+        rig.submit(work, rig.data(100))
+        assert rig.run()[0].kind == winner
+
+
+def winner_of(policy, devices, seconds, work):
+    calibrate(rig := Rig(policy, devices, seconds), work)
+    rig.submit(work, rig.data())
+    return rig.run()[0]
+
+
+@pytest.mark.parametrize(("weight", "winner"), [(0, "gpu"), (0.001, "gpu"), (0.1, "cpu")])
+def test_energy_is_weighed_against_time(weight, winner):
+    devices = [device("cpu", watts=10), device("gpu", watts=300)]
+    task = winner_of(Dmdas(energy=weight), devices, {"cpu": 2}, codelet("cpu", "gpu"))
+    assert (task.kind, [c.energy for c in task.candidates]) == (winner, [20, 300])
+
+
+def test_idle_power_counts_against_a_longer_run():
+    devices = [device("cpu", watts=10), device("gpu", watts=300, idle_watts=200)]
+    assert winner_of(Dmdas(energy=0.1), devices, {"cpu": 2}, codelet("cpu", "gpu")).kind == "gpu"
+
+
+def test_unknown_energy_is_not_taken_for_none():
+    devices = [device("cpu"), device("gpu", watts=300)]
+    task = winner_of(Dmdas(energy=1), devices, {"cpu": 2}, codelet("cpu", "gpu"))
+    assert (task.kind, [(c.energy, c.fitness) for c in task.candidates]) == (
+        "gpu",
+        [(None, 2), (300, 1)],
+    )
+
+
+def test_an_implementations_own_cost_and_energy():
+    work = codelet("cpu", cost=lambda *_: 5.0, energy=lambda *_: 1.0)
+    work.implementation("gpu", cost=lambda *_: 2.0, energy=lambda *_: 7.0)(lambda x: None)
+    rig = Rig(Dmdas(), [device("cpu"), device("gpu")])
+    rig.submit(work, rig.data())
+    assert [(c.duration, c.energy) for c in rig.run()[0].candidates] == [(5, 1), (2, 7)]
+
+
+@pytest.mark.parametrize("policy", [Dmdas, Heteroprio])
+def test_a_starved_device_is_probed_again_and_wins_back_its_work(policy):
+    rig = Rig(policy(), [device("cpu", 1), device("gpu", 1)], seconds={"gpu": 3})
+    calibrate(rig, work := codelet("cpu", "gpu"))
+    rig.takes["gpu"], x = 0.1, rig.data()
+    for _ in range(400):
+        rig.submit(work, x)
+    kinds = [task.kind for task in rig.run()]
+    assert 250 < kinds.index("gpu") == kinds.count("cpu") < 310
+
+
+@model_policies
+def test_an_idle_worker_takes_a_queued_task_only_if_that_ends_it_sooner(policy):
+    def run(gpu_seconds_now):
+        rig = Rig(policy(), [device("cpu", 1), device("gpu", 1)], seconds={"cpu": 10})
+        calibrate(rig, work := codelet("cpu", "gpu"))
+        for _ in range(44):
+            rig.submit(work, rig.data())
+        rig.takes["gpu"] = gpu_seconds_now
+        return Counter(t.kind for t in rig.run() if t.reason.startswith("stolen")), rig
+
+    assert not run(1)[0]
+    stolen, rig = run(10)
+    assert stolen["cpu"] >= 15
+    assert rig.trace.summary().makespan <= 240
+    task = next(task for task in rig.trace.tasks if task.reason == "stolen from gpu")
+    assert task.candidates[0].chosen
+    assert task.candidates[0].fitness < task.candidates[1].fitness
+
+
+def test_lws_keeps_a_chain_on_its_worker_and_steals_when_idle():
+    rig = Rig(Lws(), [device(workers=3)])
+    chains, fanned = [rig.data(), rig.data()], rig.data()
+    for x in chains * 5:
+        rig.submit(increment, x)
+    assert len({(task.regions[0].root, task.worker) for task in rig.run()}) == 2
+    for work in [increment] + [look] * 6:
+        rig.submit(work, fanned)
+    assert Counter(task.reason.split()[0] for task in rig.run()[1:]) == {"made": 2, "stolen": 4}
+
+
+def test_random_draws_by_speed_and_repeats_with_its_seed():
+    def kinds(seed):
+        rig = Rig(Random(seed), [device("cpu", 1), Device("gpu", "gpu", "gpu", 1, 9e9, 1e9)])
+        work = codelet("cpu", "gpu")
+        for _ in range(400):
+            rig.submit(work, rig.data())
+        return [task.kind for task in rig.run()]
+
+    assert kinds(1) == kinds(1) != kinds(2)
+    assert 25 < kinds(1).count("cpu") < 55
+
+
+def test_heteroprio_gives_each_device_what_it_is_best_at_and_helps_only_with_a_backlog():
+    seconds = {"cpu/dense": 20, "cpu/sparse": 1.5}
+    rig = Rig(Heteroprio(), [device("cpu", 1), device("gpu", 1)], seconds)
+    dense, sparse = codelet("cpu/dense", "gpu/dense"), codelet("cpu/sparse", "gpu/sparse")
+    calibrate(rig, dense)
+    calibrate(rig, sparse)
+
+    def on_the_cpu(works):
+        for work in works:
+            rig.submit(work, rig.data())
+        return Counter(task.implementation for task in rig.run() if task.kind == "cpu")
+
+    assert on_the_cpu([sparse, dense] * 8) == {"cpu/sparse": 6}
+    assert on_the_cpu([dense] * 15) == {}
+    assert on_the_cpu([dense] * 30) == {"cpu/dense": 1}
+
+
+class Stack:
+    """A user's policy: the newest task first."""
+
+    def __init__(self):
+        self.tasks = []
+
+    def push(self, task, view):
+        self.tasks.append(task)
+
+    def pop(self, worker, view):
+        return self.tasks.pop()
+
+
+def test_a_users_policy_places_tasks_and_is_traced():
+    rig = Rig(Stack(), [device(workers=1)])
+    ids = [rig.submit(increment, rig.data()).id for _ in range(3)]
+    tasks = rig.run()
+    assert ([task.id for task in tasks], rig.trace.policy) == (ids[::-1], "stack")
+    assert all(task.candidates[0].chosen for task in tasks)
+
+
+@pytest.mark.parametrize(
+    ("pop", "message"),
+    [
+        (lambda self, *_: None, "holds 1 tasks"),
+        (lambda self, *_: "a task", "did not hold"),
+        (lambda self, *_: 1 / 0, "ZeroDivisionError"),
+        (
+            lambda self, worker, _: self.tasks.pop() if worker.name == "gpu:0" else None,
+            "cannot run",
+        ),
+    ],
+)
+def test_a_broken_policy_is_an_error_and_no_hang(pop, message):
+    policy = type("Broken", (Stack,), {"pop": pop})()
+    with startile.Runtime(cpu=1, devices=[device("gpu")], policy=policy, home=False) as rt:
+        task = rt.submit(increment, rt.zeros(1))
+        with pytest.raises(startile.StateError, match=message):
+            task.wait()
+
+
+def test_built_in_policies_use_only_what_users_get():
+    """mypy holds them to the protocols in policy.py, as long as they import nothing else."""
+    for path in (ROOT / "runtime/policies").glob("*.py"):
+        outside = re.findall(r"from startile\.runtime\.(?!policies)", path.read_text())
+        assert not outside or path.name == "policy.py"

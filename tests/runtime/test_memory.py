@@ -1,0 +1,317 @@
+"""Memory nodes: coherence, prefetch, eviction, and the disk."""
+
+import errno
+import os
+import random
+import threading
+
+import numpy as np
+import pytest
+
+import startile
+from harness import copy, fill, increment, python
+from own_device import Card
+from startile.runtime.memory.boxmap import BoxMap
+from startile.runtime.memory.disk import Extents
+
+
+def on_both(modes, function=lambda *arrays: None, seconds=1.0):
+    codelet = startile.codelet(modes, name="work", cost=lambda *_: seconds)(function)
+    codelet.implementation("card", name="card")(lambda *xs: function(*(x.cells for x in xs)))
+    codelet.implementation("gpu", name="gpu")(function)
+    return codelet
+
+
+read, write = on_both(("r",)), on_both(("w",), lambda x: x.fill(5))
+bump = on_both(("rw",), increment.implementations[0].function)
+
+
+def gpu(memory_bytes=10_000, name="gpu", workers=1):
+    """Its link takes a second for each 800 bytes."""
+    link = startile.Link(0.0, 800.0)
+    return startile.Device(
+        name, "gpu", "gpu", workers, 1e9, 1e9, memory_bytes=memory_bytes, link=link
+    )
+
+
+def virtual(*devices, **settings):
+    return startile.Runtime(cpu=1, devices=devices, clock="virtual", home=False, **settings)
+
+
+def moves(rt):
+    found = [(t.source, t.destination, t.bytes) for t in rt.trace.transfers]
+    rt.trace.clear()
+    return found
+
+
+def test_a_copy_is_shared_until_someone_writes():
+    with virtual(gpu()) as rt:
+        x = rt.register(np.zeros(100))
+        for codelet, kind, expected in [
+            (read, "gpu", [("host", "gpu", 800)]),
+            (read, "gpu", []),
+            (read, "cpu", []),
+            (bump, "gpu", []),
+            (read, "cpu", [("gpu", "host", 800)]),
+            (read, "gpu", []),
+            (bump, "cpu", []),
+            (read, "gpu", [("host", "gpu", 800)]),
+            (write, "gpu", []),
+            (write, "cpu", []),
+        ]:
+            rt.run(codelet, x, on=kind)
+            assert moves(rt) == expected
+
+
+def test_only_the_missing_region_moves_and_broadcast_axes_stay_small():
+    with virtual(gpu()) as rt:
+        x = rt.register(np.zeros((10, 10)))
+        rt.run(read, x[:4], on="gpu")
+        rt.run(bump, x[:2, :5], on="cpu")
+        rt.run(read, x[:6], on="gpu")
+        assert [nbytes for *_, nbytes in moves(rt)] == [320, 80, 160]
+        rt.run(on_both(("r",), lambda x: np.testing.assert_equal(x[999], [0, 1, 2])),
+               rt.register(np.broadcast_to(np.arange(3), (1000, 3))), on="gpu")  # fmt: skip
+        assert moves(rt) == [("host", "gpu", 24)]
+
+
+def test_devices_that_cannot_reach_each_other_go_through_the_host():
+    with virtual(Card("a"), other := Card("b")) as rt:
+        object.__setattr__(other, "kind", "other")
+        look = startile.Codelet("look", ("r",), cost=lambda *_: 1.0)
+        look.implementation("other")(lambda x: np.testing.assert_equal(x.cells, 5))
+        x = rt.empty(10)
+        rt.submit(write, x, on="card")
+        rt.run(look, x)
+        assert moves(rt) == [("a", "host", 80), ("host", "b", 80)]
+
+
+def test_a_registered_array_is_written_back_only_when_asked():
+    with virtual(Card()) as rt:
+        x = rt.register(array := np.zeros(4))
+        rt.run(bump, x, on="card")
+        assert not array.any()
+        x[:1].wait()
+        assert array.tolist() == [1, 0, 0, 0]
+        rt.wait()
+        assert array.tolist() == [1] * 4
+        array[...] = 10  # It is the user's again, so no stale copy may be left.
+        rt.run(bump, x, on="card")
+    assert array.tolist() == [11] * 4
+
+
+def test_a_dropped_handle_and_a_second_registration_lose_no_write():
+    with startile.Runtime(cpu=1, devices=[Card()], home=False) as rt:
+        array = np.zeros(4)
+        for _ in range(50):
+            rt.submit(bump, rt.register(array), on="card")
+        assert rt.register(array[1:]).read().tolist() == [50] * 3
+
+
+@pytest.mark.parametrize(("policy", "makespan"), [("dmdas", 11), ("lws", 11), ("eager", 20)])
+def test_prefetch_overlaps_compute(policy, makespan):
+    with virtual(gpu(), policy=policy) as rt:
+        for _ in range(10):
+            rt.submit(read, rt.register(np.zeros(100)), on="gpu")
+    assert rt.trace.tasks[-1].end == pytest.approx(makespan, abs=0.01)
+
+
+def test_a_copy_really_runs_while_a_task_does():
+    computing, copied = threading.Event(), threading.Event()
+
+    class Watched(Card):
+        def copy_in(self, destination, source):
+            if source[0]:
+                assert computing.wait(30)
+                copied.set()
+            super().copy_in(destination, source)
+
+    def hold(x):
+        computing.set()
+        assert copied.wait(30)
+
+    with startile.Runtime(cpu=0, devices=[Watched()], home=False) as rt:
+        rt.submit(on_both(("r",), hold), rt.register(np.zeros(1)), priority=1)
+        rt.submit(read, rt.register(np.ones(1)))
+    assert rt.trace.transfers[1].reason == "prefetch"
+
+
+def test_the_least_recently_used_copy_is_evicted_and_saved_if_modified():
+    with virtual(gpu(memory_bytes=2400)) as rt:
+        a, b, c, d, e = (rt.register(np.zeros(100)) for _ in range(5))
+        for codelet, x in ((read, a), (read, b), (bump, c), (read, a), (read, d), (read, a)):
+            rt.run(codelet, x, on="gpu")
+        assert moves(rt) == [("host", "gpu", 800)] * 4  # That evicted b, which was clean.
+        rt.run(read, e, on="gpu")
+        assert [(t.root, t.reason) for t in rt.trace.transfers] == [(2, "evict"), (4, "fetch")]
+        assert rt.trace.peak_bytes == {"gpu": 2400}
+
+
+@pytest.mark.parametrize("clock", ["wall", "virtual"])
+def test_tasks_that_each_fill_a_node_do_not_evict_each_others_inputs(clock):
+    three = on_both(("r", "r", "rw"), lambda a, b, c: np.copyto(c, a + b + c))
+    rng, arrays = random.Random(0), np.ones((8, 100))
+    expected = arrays.copy()
+    with startile.Runtime(cpu=0, devices=[gpu(2400, workers=4)], clock=clock, home=False) as rt:
+        rows = rt.register(arrays)
+        for _ in range(200):
+            i, j, k = rng.sample(range(8), 3)
+            rt.submit(three, rows[i], rows[j], rows[k])
+            expected[k] = expected[i] + expected[j] + expected[k]
+    assert np.array_equal(arrays, expected)
+
+
+def test_a_task_too_large_for_a_node_goes_elsewhere_or_is_refused_at_once():
+    with virtual(gpu(memory_bytes=700), memory_limit=1000) as rt:
+        x = rt.register(array := np.ones(100))
+        rt.run(bump, x)
+        (refused,) = (c for c in rt.trace.tasks[0].candidates if c.kind == "gpu")
+        assert refused.ruled_out == "it needs 800 bytes at once, and gpu holds 700"
+        with pytest.raises(startile.ArgumentError, match=r"1,600 bytes .* memory_limit is 1,000"):
+            rt.submit(on_both(("r", "w")), rt.zeros(200), x)
+        with pytest.raises(ValueError, match="acquire it in parts"), rt.zeros(200).acquire():
+            pass
+        assert (x.read() == 2).all()
+    assert (array == 2).all()
+
+
+def test_a_copy_that_fails_fails_its_task_and_loses_nothing():
+    class Flaky(Card):
+        broken = False
+
+        def copy_out(self, destination, source):
+            if self.broken:
+                raise OSError("bus error")
+            super().copy_out(destination, source)
+
+    with startile.Runtime(cpu=1, devices=[card := Flaky()], home=False) as rt:
+        x = rt.register(array := np.zeros(4))
+        rt.run(bump, x, on="card")
+        card.broken = True
+        with pytest.raises(startile.TaskError, match="could not get its data: OSError: bus error"):
+            rt.run(read, x, on="cpu")
+        with pytest.raises(startile.StateError, match="bus error"):
+            rt.wait()
+        card.broken = False
+    assert array.tolist() == [1] * 4
+
+
+def test_close_tells_of_data_that_cannot_come_home_and_still_closes():
+    class Broken(Card):
+        def copy_out(self, destination, source):
+            raise OSError("bus error")
+
+    rt = startile.Runtime(cpu=1, devices=[Broken()], home=False)
+    rt.submit(bump, rt.register(np.zeros(4)), on="card")
+    with pytest.raises(startile.StateError, match="bus error"):
+        rt.close()
+    assert rt.closed
+
+
+def test_one_handle_may_be_far_larger_than_the_limit(tmp_path):
+    values = np.random.default_rng(0).random((600, 700))
+    with startile.Runtime(cpu=2, memory_limit="400KB", spill_dir=tmp_path, home=False) as rt:
+        x = rt.empty(values.shape)
+        x.write(values)
+        for shape in ((100, 130), (-1, 7), (11, -1)):
+            for tile in x.partition(shape).flat:
+                rt.submit(increment, tile)
+        assert np.array_equal(x.transpose()[::-3].read(), (values + 1 + 1 + 1).T[::-3])
+        assert list(tmp_path.iterdir()) == []  # The file has no name, so it cannot be left behind.
+    assert rt.trace.peak_bytes["host"] <= 400_000
+
+
+def test_nothing_spills_while_it_fits(tmp_path):
+    with startile.Runtime(cpu=2, memory_limit="1MiB", home=False) as rt:
+        x = rt.zeros(1000)
+        for _ in range(500):
+            rt.submit(copy, x, y := rt.empty(1000))
+            rt.submit(increment, x := y)
+        assert (x.read() == 500).all()
+    assert "disk" not in {transfer.destination for transfer in rt.trace.transfers}
+
+
+def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with startile.Runtime(cpu=2, memory_limit=2000, spill_dir=tmp_path, home=False) as rt:
+        registered = rt.register(array := np.arange(100.0))
+        a, b, c = (rt.empty(100) for _ in range(3))
+        rt.run(copy, registered, a)
+        rt.run(fill, b, args={"value": 2})
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "pwrite", full)
+            with pytest.raises(startile.TaskError, match=r"No space left .* another spill_dir"):
+                rt.run(copy, registered, c)
+            assert np.array_equal(a.read(), np.arange(100))
+        rt.run(copy, b, c)
+        assert (a.read().sum(), b.read().sum(), c.read().sum()) == (4950, 200, 200)
+    assert np.array_equal(array, np.arange(100))
+
+
+def test_the_system_refusing_a_larger_file_is_such_an_error(tmp_path):
+    result = python("""
+        import resource, sys, startile
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+        with startile.Runtime(memory_limit="1MiB", spill_dir=sys.argv[1], home=False) as rt:
+            rt.zeros(1 << 20).write(1.0)
+    """, tmp_path)  # fmt: skip
+    assert "StateError" in result.stderr
+    assert f"cannot spill to {tmp_path}: File too large" in result.stderr
+
+
+def test_waiting_for_room_that_the_thread_holds_is_an_error():
+    with startile.Runtime(cpu=1, memory_limit=1000, home=False) as rt:
+        x, y = rt.zeros(100), rt.zeros(100)
+        with x.acquire("rw"):
+            task = rt.submit(increment, y)
+            with pytest.raises(startile.StateError, match="room under memory_limit"):
+                task.wait()
+        assert (y.read() == 1).all()
+
+
+def test_bad_spill_dirs(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(startile.FileError, match="spill_dir"):
+        startile.Runtime(memory_limit="1GiB", spill_dir=tmp_path / "file")
+
+
+def test_a_copy_on_write_mapping_keeps_its_changes(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros(1 << 16))
+    for mode in ("c", "r+"):
+        array = np.load(tmp_path / "x.npy", mmap_mode=mode)
+        with startile.Runtime(cpu=1, memory_limit=1000, home=False) as rt:
+            x = rt.register(array)
+            rt.submit(increment, x)
+            rt.submit(increment, x)
+        assert (array == 2).all()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_box_map_equals_an_array(seed):
+    rng, plain = random.Random(seed), np.zeros((5, 6, 4), int)
+    boxes = BoxMap(plain.shape, 0)
+
+    def some_box():
+        return tuple(tuple(sorted(rng.sample(range(n + 1), 2))) for n in plain.shape)
+
+    def of(box):
+        return plain[tuple(slice(*ends) for ends in box)]
+
+    for _ in range(200):
+        boxes.update(box := some_box(), lambda value: (value + 1) % 3)
+        of(box)[...] = (of(box) + 1) % 3
+        parts = boxes.items(box := some_box())
+        assert all((of(part) == value).all() for part, value in parts)
+        assert sum(of(part).size for part, _ in parts) == of(box).size
+    boxes.update(whole := tuple((0, n) for n in plain.shape), lambda _: 7)
+    assert boxes.items(whole) == [(whole, 7)]
+
+
+def test_freed_extents_are_joined_and_used_again():
+    extents = Extents()
+    assert [extents.take(10) for _ in range(4)] == [0, 10, 20, 30]
+    for start in (0, 20, 10):
+        extents.give_back(start, 10)
+    assert [extents.take(31), extents.take(30)] == [40, 0]
