@@ -116,7 +116,7 @@ class View:
         else:
             array = self.array.view()
         if not mode.writes:
-            array.setflags(False)  # Not writeable. The keyword would double the cost.
+            array.setflags(False)  # type: ignore[call-arg]  # As write=False, at half the cost.
         return array
 
 
