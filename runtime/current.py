@@ -1,13 +1,15 @@
-"""Which runtime a call means when it names none."""
+"""A thread's open blocks: which runtime a call means when it names none, and under what label."""
 
 import os
 import threading
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from startile.runtime.runtime import Runtime
 
+labels: ContextVar[Mapping["Runtime", str]] = ContextVar("labels", default={})  # noqa: B039
 _blocks: ContextVar[tuple["Runtime", ...]] = ContextVar("blocks", default=())
 _entered: dict["Runtime", int] = {}
 """The open `with` blocks of all threads, oldest first, and which thread entered each."""

@@ -38,6 +38,12 @@ class MachineState:
             self._located = task.id, self.now, Whereabouts(task.needs, topology)
         return self._located[2].missing(topology.nodes[device.node])
 
+    def has_arrived(self, task: TaskJob) -> bool:
+        stay = task.stay
+        return task.needs is None or (
+            stay is not None and stay.copies is not None and not stay.waits
+        )
+
     def prefetch(self, task: TaskJob, device: Device, rank: tuple[float, ...] = ()) -> None:
         if self._staging is not None and task.needs is not None:
             self._staging.prefetch(task, self._staging.topology.nodes[device.node], rank)

@@ -7,7 +7,6 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from threading import get_ident
 from typing import Any, Literal, Self
@@ -17,10 +16,7 @@ import numpy as np
 from startile.runtime import builtin, current
 from startile.runtime.arguments import (
     as_ndarray,
-    check_hints,
     check_operands,
-    copy_args,
-    handle_list,
     parse_shape_and_dtype,
 )
 from startile.runtime.assembly import observed_core, start_engine
@@ -32,7 +28,6 @@ from startile.runtime.devices import Device
 from startile.runtime.engines import watchdog as stalls
 from startile.runtime.errors import ArgumentError, ArgumentTypeError, StateError
 from startile.runtime.handle import Handle, Lease
-from startile.runtime.job import TaskJob
 from startile.runtime.lifetime import Lifetime
 from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models, Store
@@ -41,10 +36,9 @@ from startile.runtime.policies import Policy
 from startile.runtime.replay.captured import CapturedGraph
 from startile.runtime.replay.recording import Recording
 from startile.runtime.settings import Settings
-from startile.runtime.signature import Signatures, SpecList
+from startile.runtime.signature import Signatures
+from startile.runtime.submission import Request, make_job, submit_or_record
 from startile.runtime.task import Task
-
-_labels: ContextVar[Mapping["Runtime", str]] = ContextVar("labels", default={})  # noqa: B039
 
 
 class Runtime:
@@ -155,8 +149,8 @@ class Runtime:
         if type(codelet) is not Codelet or len(handles) != len(codelet.modes):
             check_operands(codelet, handles)
         if codelet.reduces or self._recordings:
-            return self._submit_with_care(codelet, handles, args, priority, on, group, tag)
-        job = self._job(codelet, handles, args, priority, on, group, tag, engine.ids)
+            return submit_or_record(self, Request(codelet, handles, args, priority, on, group, tag))
+        job = make_job(self, engine.ids, codelet, handles, args, priority, on, group, tag)
         engine.submit(job)
         return Task(job, engine)
 
@@ -174,9 +168,9 @@ class Runtime:
         self._check_may_wait()
         check_operands(codelet, handles)
         if codelet.reduces:
-            task = self._submit_with_care(codelet, handles, args, priority, on, group, tag)
+            task = submit_or_record(self, Request(codelet, handles, args, priority, on, group, tag))
         else:
-            job = self._job(codelet, handles, args, priority, on, group, tag, self._engine.ids)
+            job = make_job(self, self._engine.ids, codelet, handles, args, priority, on, group, tag)
             self._engine.run(job)
             task = Task(job, self._engine)
         task.wait()
@@ -201,11 +195,11 @@ class Runtime:
         """Label, in the trace, the tasks that this thread submits inside the block."""
         if not isinstance(text, str):
             raise ArgumentTypeError(f"a label must be text, not {text!r}")
-        token = _labels.set({**_labels.get(), self: text})
+        token = current.labels.set({**current.labels.get(), self: text})
         try:
             yield
         finally:
-            _labels.reset(token)
+            current.labels.reset(token)
 
     def wait(self) -> None:
         """Wait for every task submitted so far, and bring the registered arrays up to date.
@@ -264,78 +258,8 @@ class Runtime:
         workers = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
         return f"<Runtime {workers}, {self.trace.policy}{', closed' * self.closed}>"
 
-    def _job(
-        self,
-        codelet: Codelet,
-        handles: tuple[Any, ...],
-        args: Mapping[str, Any] | None,
-        priority: int,
-        on: str | None,
-        group: Hashable,
-        tag: str | None,
-        ids: Iterator[int],
-    ) -> TaskJob:
-        modes, views, specs = codelet.modes, [], []
-        for i, handle in enumerate(handles):
-            if type(handle) is Handle:
-                view = handle._use(self, modes[i])
-                views.append(view)
-                specs.append(view.spec)
-            else:
-                listed = [item._use(self, modes[i]) for item in handle_list(handle)]
-                views += listed
-                specs.append(SpecList([view.spec for view in listed]))  # type: ignore[arg-type]
-
-        copied = None if args is None else copy_args(args)
-        if type(priority) is not int or on is not None or group is not None or tag is not None:
-            priority = check_hints(priority, on, group, tag)
-        signature, needs = self._signatures.get(codelet, specs, copied, on), None
-        if self._topology is not None:
-            needs = Needs.of(views, signature.modes, self._topology)
-            if needs and (misfits := needs.misfits(self._topology)):
-                signature = self._signatures.get(codelet, specs, copied, on, misfits)
-        if self._watched:
-            for view, mode in zip(views, signature.modes, strict=True):
-                if mode.writes:
-                    view.note_write()
-        job = TaskJob(
-            next(ids), views, signature.modes, _labels.get().get(self), self._engine.now(),
-            signature, copied, priority, group, tag,
-        )  # fmt: skip
-        job.needs = needs
-        return job
-
-    def _submit_with_care(self, codelet: Codelet, handles: tuple[Any, ...], *how: Any) -> Task:
-        """A task that reduces, or that may be captured."""
-        folds: list[tuple[Codelet, tuple[Handle, Handle]]] = []
-        parts = (self._part(*pair, folds) for pair in zip(handles, codelet.modes, strict=True))
-        handles, priority = tuple(parts), how[1]
-        recording = self._recording()
-        ids = self._engine.ids if recording is None else itertools.repeat(0)
-        job = self._job(codelet, handles, *how, ids)  # type: ignore[call-arg]
-        after = [self._job(*fold, None, priority, None, None, None, ids) for fold in folds]
-        for one, used in zip([job, *after], [handles, *(pair for _, pair in folds)], strict=True):
-            if recording is None:
-                self._engine.submit(one)
-            else:
-                recording.add(one, used)
-        return Task(job, self._engine if recording is None else None, tuple(after))
-
-    def _part(self, total: Any, mode: Mode, folds: list[Any]) -> Any:
-        """What a task gets in place of the handles that it reduces into."""
-        if mode.reduction is None:
-            return total
-        if type(total) is not Handle:
-            return [self._part(item, mode, folds) for item in handle_list(total)]
-        total._use(self, mode)
-        part = self._own(
-            total.shape, total.dtype, builtin.identity_for(mode.reduction, total.dtype)
-        )
-        folds.append((builtin.folding(mode), (part, total)))
-        return part
-
     def _label(self) -> str | None:
-        return _labels.get().get(self)
+        return current.labels.get().get(self)
 
     def _recording(self) -> Recording | None:
         return self._recordings.get(get_ident())

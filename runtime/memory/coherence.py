@@ -70,6 +70,9 @@ class Coherence:
             copy.box, lambda s: State(s.valid - {copy}, s.moving, s.expected - {copy.node})
         )
 
+    def forget_copies(self, directory: Directory) -> None:
+        directory.states.update(directory.whole, lambda s: State(s.valid & {directory.home}))
+
     def free_extent(self, directory: Directory) -> None:
         if directory.extent is not None:
             self._extents.give_back(directory.extent, directory.root.nbytes)

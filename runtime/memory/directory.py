@@ -65,9 +65,15 @@ class Directory:
         itemsize, compact = self.root.dtype.itemsize, Layout.whole(boxes.lengths(box)).strides
         return [0 if same else n * itemsize for n, same in zip(compact, self._repeats, strict=True)]
 
+    def is_home(self) -> bool:
+        """Whether the home lacks nothing that another copy has."""
+        states = (state for _, state in self.states.items(self.whole))
+        return all(self.home in state.valid or not state.valid for state in states)
+
     def dissolve(self) -> None:
         """Let go of the data at once: the cycles among these objects would keep it for a while."""
         self.home.free()
+        self.released = False  # There is nothing left to tidy.
         self.root.directory = self.array = self.mapping = None
         del self.root
 

@@ -54,21 +54,21 @@ def evict_for(stay: Stay, copies: list[Copy], coherence: Coherence) -> bool:
         return False
     for copy in victims:
         if not copy.transfers:
-            send_home(copy, coherence, "evict", stay.job.id)
+            _evict(copy, coherence, stay.job.id)
     return node.used_bytes + new_bytes <= node.capacity_bytes
 
 
-def send_home(copy: Copy, coherence: Coherence, reason: str, job: int | None) -> None:
+def _evict(copy: Copy, coherence: Coherence, job: int) -> None:
     """Drop the copy, or first start saving its modified parts."""
     modified = copy.modified()
     for box in modified:
-        coherence.send(copy.directory.home, box, reason, job)
+        coherence.send(copy.directory.home, box, "evict", job)
     if not modified:
-        drop(copy, coherence)
+        coherence.forget(copy)
+        vacate(copy)
 
 
-def drop(copy: Copy, coherence: Coherence) -> None:
-    coherence.forget(copy)
+def vacate(copy: Copy) -> None:
     del copy.node.copies[copy], copy.directory.copies[copy.node, copy.box]
     copy.node.used_bytes -= copy.nbytes
     copy.free()

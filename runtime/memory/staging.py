@@ -17,7 +17,7 @@ from startile.runtime.data.root import Root
 from startile.runtime.job import HostJob, Job, TaskJob
 from startile.runtime.memory import room
 from startile.runtime.memory.coherence import Coherence
-from startile.runtime.memory.directory import Copy, Directory
+from startile.runtime.memory.directory import Directory
 from startile.runtime.memory.needs import Need, Needs
 from startile.runtime.memory.nodes import Node, Topology
 from startile.runtime.memory.stay import Stay
@@ -232,32 +232,28 @@ class Staging:
     def _hand_back(self, directory: Directory) -> None:
         """The user may now change the array unseen, which would leave its copies stale."""
         assert directory.array is not None
-        if (
-            directory.users
-            or directory.transfers
-            or any(map(Copy.modified, directory.copies.values()))
-        ):
-            return
-        self._away.pop(directory, None)
-        for copy in list(directory.copies.values()) if directory.array.flags.writeable else ():
-            room.drop(copy, self.coherence)
-            self._changed[copy.node] = None
+        if not directory.users and not directory.transfers and directory.is_home():
+            self._away.pop(directory, None)
+            if directory.array.flags.writeable:
+                self._drop_copies(directory)
 
     def _tidy(self, directory: Directory) -> None:
         """Free a root that no task will use again, once the user's array is up to date."""
         if not directory.released or directory.users or directory.transfers:
             return
+        if not directory.root.owned and not directory.is_home():
+            self.coherence.send(directory.home, directory.whole, "write back", None)
+            return
+        self._drop_copies(directory)
+        self.coherence.free_extent(directory)
+        self._away.pop(directory, None)
+        directory.dissolve()
+
+    def _drop_copies(self, directory: Directory) -> None:
         for copy in list(directory.copies.values()):
             self._changed[copy.node] = None
-            if directory.root.owned:
-                room.drop(copy, self.coherence)
-            else:
-                room.send_home(copy, self.coherence, "write back", None)
-        if not directory.copies:
-            directory.released = False  # There is nothing left to tidy.
-            self.coherence.free_extent(directory)
-            self._away.pop(directory, None)
-            directory.dissolve()
+            room.vacate(copy)
+        self.coherence.forget_copies(directory)
 
 
 def _only_awaited(job: Job) -> bool:

@@ -16,6 +16,7 @@ lowers the task's fitness.
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -35,6 +36,8 @@ from startile.runtime.policies.queues import Queues
 
 _GUESS_SECONDS = 1e-4
 """What a task of unknown duration weighs in a queue."""
+
+_JOULES = operator.itemgetter(5)
 
 _VICTIMS, _LOOT = 4, 4
 """An idle worker looks at this many of the longest queues, and this many tasks of each."""
@@ -88,7 +91,8 @@ class Dmda:
             view.prefetch(task, device, rank)
 
     def pop(self, worker: Worker, view: MachineView) -> Choice:
-        entry = self._queues[worker.device].take_next(worker, view.idle)
+        is_ready = view.has_arrived if view.moves_data and self._sorted else None
+        entry = self._queues[worker.device].take_next(worker, view.idle, is_ready)
         if entry is None:
             return self._steal(worker, view) if len(view.workers) > 1 else None
         _, task, option, _ = entry
@@ -122,7 +126,7 @@ class Dmda:
             self._score(task, option, view, view.group_seconds(task, option.device), self.energy)
             for option in task.options
         ]
-        if any(joules is None for *_, joules, _ in scores):
+        if None in map(_JOULES, scores):
             extra = [-(joules or 0.0) for *_, joules, _ in scores]
         else:
             watts = sum(device.idle_watts * device.workers for device in view.workers)
@@ -195,13 +199,13 @@ class Dmda:
         ahead = max(0.0, self._queues[device].seconds - was - rest - view.overhead_seconds)
         wait = min([abs(until - view.now) for until in view.busy_until[device]])
         wait += ahead * duration / was / device.workers
-        weight = self.energy if all(score[5] is not None for score in task.scores) else 0.0
+        weight = 0.0 if None in map(_JOULES, task.scores) else self.energy
         staying = self.time * (max(wait, transfer) + duration + rest)
         staying += self.transfer * transfer + weight * (joules or 0.0)
 
         best, scores = None, list(task.scores)
         scores[placed.index] = duration, source, wait, transfer, rest, joules, staying
-        for option in (option for option in task.options if option.device is thief.device):
+        for option in [option for option in task.options if option.device is thief.device]:
             seconds, its_rest = option.predict()[0], scores[option.index][4]
             if seconds is not None and self.time * (seconds + its_rest) < staying:
                 score = scores[option.index] = self._score(task, option, view, its_rest, weight)

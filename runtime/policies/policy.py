@@ -69,6 +69,9 @@ class MachineView(Protocol):
     def missing(self, task: Any, device: Device) -> tuple[int, float]:
         """The bytes of the task's inputs that the device lacks, and the seconds to bring them."""
 
+    def has_arrived(self, task: Any) -> bool:
+        """Whether the task's prefetch is complete. To `missing`, one that has begun is enough."""
+
     def group_seconds(self, task: Any, device: Device) -> float:
         """What the other unfinished tasks of its group would add on the device."""
 

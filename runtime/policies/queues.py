@@ -2,7 +2,7 @@
 
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from startile.runtime.policies.policy import Option, ReadyTask, Worker
@@ -10,6 +10,8 @@ from startile.runtime.policies.policy import Option, ReadyTask, Worker
 Entry = tuple[tuple[Any, ...], ReadyTask, Option, float]
 """A rank, which no two share and of which the lowest goes first; the task; its option; and the
 seconds that it adds to the wait of others."""
+
+_LOOK_AHEAD = 16
 
 
 class Queues:
@@ -34,14 +36,16 @@ class Queues:
         else:
             queue.append(entry)
 
-    def take_next(self, worker: Worker, idle: Collection[Worker]) -> Entry | None:
+    def take_next(
+        self, worker: Worker, idle: Collection[Worker], is_ready: Callable[[ReadyTask], bool] | None
+    ) -> Entry | None:
         """The worker's next task. Failing any, that of the busy worker with the most waiting: an
         idle one is about to take its own."""
         shared, own = self.shared, self.own
         if shared and not (worker in own and own[worker][0] < shared[0]):
-            return self.take(None, 0)
+            return self.take(None, _first_ready(shared, is_ready) if is_ready else 0)
         if worker in own:
-            return self.take(worker, 0)
+            return self.take(worker, _first_ready(own[worker], is_ready) if is_ready else 0)
         busy = [owner for owner in own if owner not in idle]
         return self.take(max(busy, key=self.own_seconds.__getitem__), 0) if busy else None
 
@@ -61,3 +65,10 @@ class Queues:
                 del self.own[owner], self.own_seconds[owner]
         self.seconds = self.seconds - entry[3] if self.shared or self.own else 0.0
         return entry
+
+
+def _first_ready(queue: list[Entry], is_ready: Callable[[ReadyTask], bool]) -> int:
+    """Among the first few tasks of the top priority. Failing any, the head."""
+    top = queue[0][1].priority
+    tasks = enumerate(task for _, task, _, _ in queue[:_LOOK_AHEAD])
+    return next((i for i, task in tasks if task.priority == top and is_ready(task)), 0)

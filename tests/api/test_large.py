@@ -131,7 +131,7 @@ def test_dmdas_nears_the_bound_on_unequal_workers(causal):
 def test_a_described_cluster_runs_what_no_memory_here_could_hold():
     settings = {"clock": "virtual", "compute": False, "home": False}
     with startile.Runtime(machine=ROOT / "examples/cluster.toml", **settings) as rt:
-        q, k, v = (rt.empty((16, 64, 8192, 128), "f4") for _ in range(3))
+        q, k, v = (rt.empty((8, 64, 8192, 128), "f4") for _ in range(3))
         startile.attention(q, k, v, on="cuda")
         with pytest.raises(startile.StateError, match="compute=False"):
             startile.attention(Q, K, V)

@@ -105,7 +105,7 @@ def test_every_kind_of_argument_arrives(rt):
         spare[...] = parts[0] + parts[1]
         if f is not None or g != "text":
             return
-        out[:] = (spare[1], flipped[0, 1], a, b, c, d.imag, e[0] + e[1], h[2], i)
+        out[:] = np.array([spare[1], flipped[0, 1], a, b, c, d.imag, e[0] + e[1], h[2], i])
 
     x, out = rt.register(np.arange(6, dtype=np.int16)), rt.empty(9)
     args = {"a": -3, "b": np.float32(0.5), "c": True, "d": 2j, "e": (1, 0.25), "f": None}

@@ -1,0 +1,103 @@
+"""From the arguments of `submit` to jobs. Every mistake is raised before any job is handed over."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from startile.runtime import builtin
+from startile.runtime.arguments import check_hints, copy_args, handle_list
+from startile.runtime.codelet import Codelet
+from startile.runtime.current import labels
+from startile.runtime.handle import Handle
+from startile.runtime.job import TaskJob
+from startile.runtime.memory.needs import Needs
+from startile.runtime.modes import Mode
+from startile.runtime.signature import SpecList
+from startile.runtime.task import Task
+
+if TYPE_CHECKING:
+    from startile.runtime.runtime import Runtime
+
+
+class Request(NamedTuple):
+    codelet: Codelet
+    handles: tuple[Any, ...]
+    args: Mapping[str, Any] | None = None
+    priority: int = 0
+    on: str | None = None
+    group: Hashable = None
+    tag: str | None = None
+
+
+def make_job(
+    runtime: "Runtime",
+    ids: Iterator[int],
+    codelet: Codelet,
+    handles: tuple[Any, ...],
+    args: Mapping[str, Any] | None,
+    priority: int,
+    on: str | None,
+    group: Hashable,
+    tag: str | None,
+) -> TaskJob:
+    """Takes the fields of a `Request`, which would cost more to make than to pass."""
+    views, specs = [], []
+    for handle, mode in zip(handles, codelet.modes):  # noqa: B905, since the keyword is slow.
+        if type(handle) is Handle:
+            views.append(view := handle._use(runtime, mode))
+            specs.append(view.spec)
+        else:
+            listed = [item._use(runtime, mode) for item in handle_list(handle)]
+            views += listed
+            specs.append(SpecList([view.spec for view in listed]))  # type: ignore[arg-type]
+
+    if args is not None:
+        args = copy_args(args)
+    if type(priority) is not int or on is not None or group is not None or tag is not None:
+        priority = check_hints(priority, on, group, tag)
+    signature, needs = runtime._signatures.get(codelet, specs, args, on), None
+    if (topology := runtime._topology) is not None:
+        needs = Needs.of(views, signature.modes, topology)
+        if needs and (misfits := needs.misfits(topology)):
+            signature = runtime._signatures.get(codelet, specs, args, on, misfits)
+    if runtime._watched:
+        for view, mode in zip(views, signature.modes, strict=True):
+            if mode.writes:
+                view.note_write()
+    job = TaskJob(
+        next(ids), views, signature.modes, labels.get().get(runtime), runtime._engine.now(),
+        signature, args, priority, group, tag,
+    )  # fmt: skip
+    job.needs = needs
+    return job
+
+
+def submit_or_record(runtime: "Runtime", request: Request) -> Task:
+    """For a task that reduces, and so brings others with it, or that may be captured."""
+    folds: list[Request] = []
+
+    def part_of(total: Handle, mode: Mode) -> Handle:
+        assert mode.reduction is not None
+        total._use(runtime, mode)
+        identity = builtin.identity_for(mode.reduction, total.dtype)
+        part = runtime._own(total.shape, total.dtype, identity)
+        folds.append(Request(builtin.folding(mode), (part, total), priority=request.priority))
+        return part
+
+    handles = list(request.handles)
+    for i, mode in enumerate(request.codelet.modes):
+        if mode.reduction is not None and type(handles[i]) is Handle:
+            handles[i] = part_of(handles[i], mode)
+        elif mode.reduction is not None:
+            handles[i] = [part_of(total, mode) for total in handle_list(handles[i])]
+
+    recording, engine = runtime._recording(), runtime._engine
+    requests = [request._replace(handles=tuple(handles)), *folds]
+    ids = engine.ids if recording is None else itertools.repeat(0)
+    jobs = [make_job(runtime, ids, *one) for one in requests]
+    for job, one in zip(jobs, requests, strict=True):
+        if recording is None:
+            engine.submit(job)
+        else:
+            recording.add(job, one.handles)
+    return Task(jobs[0], engine if recording is None else None, tuple(jobs[1:]))
