@@ -13,7 +13,9 @@ import numpy as np
 from startile.codelets.declarations import backward, sink_gradient, total
 from startile.codelets.forward import Submit, unrounded
 from startile.codelets.operands import Operands, as_bhld, four_axes
+from startile.codelets.paging import add_back
 from startile.codelets.plan import Plan
+from startile.codelets.resources import Resources
 from startile.codelets.slabs import slabs
 from startile.kernels.tile import state_dtype
 from startile.runtime import Handle
@@ -62,17 +64,20 @@ def submit_backward(
             rows = given.rows(tile, run.queries)
             q, own_dq, *own_saved = (x[rows] for x in (given.q, dq, *saved))
             for span in run.tiles:
-                keys, table, args = given.keys(tile, span)
+                k, v, table, args, keys, pages = given.keys(tile, span)
                 used_matrices[given.pages_of(tile, span) if table else keys[0]] = True
                 used_rows[... if table else keys[2]] = True
+                own = [x.runtime.zeros(x.shape, wide) for x in (k, v)] if pages else []
                 submit(
                     backward,
-                    *(q, given.k[keys], given.v[keys], *own_saved, own_dq, dk[keys], dv[keys]),
+                    *(q, k, v, *own_saved, own_dq, *(own or (dk[keys], dv[keys]))),
                     given.part(dbias, tile, run, span),
                     *(table, *given.changes(tile, run, span), given.seeds),
                     args=args,
                     tag=span.tag,
                 )
+                for small, pool in zip(own, (dk, dv), strict=False):
+                    add_back(small, pool, pages or [], tile.kv_heads)
 
     for result, parts, is_direct in zip(results, sums, direct, strict=True):
         of_keys = result is results[1] or result is results[2]
@@ -84,7 +89,18 @@ def submit_backward(
             if not of_keys or (used_matrices[slab[0]].any() and used_rows[slab[2]].any()):
                 submit(total, parts[:, *slab], result[slab])
     if dsinks and given.sinks:
-        batch, heads, queries, size = saved.out.shape
-        for (some,) in slabs((heads,), batch * queries * size, dq.runtime):
-            operands = *saved, given.sinks, dsinks[None, :, None, None]
-            submit(sink_gradient, *(x[:, some] for x in operands))
+        _submit_sinks(submit, saved, given.sinks, dsinks[None, :, None, None])
+
+
+def _submit_sinks(submit: Submit, saved: Saved, sinks: Handle, dsinks: Handle) -> None:
+    (batch, heads, queries, size), runtime = saved.out.shape, dsinks.runtime
+    head_bytes = sum(batch * queries * x.shape[3] * x.dtype.itemsize for x in saved)
+    for (some,) in slabs((heads,), batch * queries * size, runtime):
+        if head_bytes <= Resources.of(runtime).room_bytes:
+            submit(sink_gradient, *(x[:, some] for x in (*saved, sinks, dsinks)))
+            continue
+        cuts = list(slabs((batch, queries), size, runtime))
+        parts = runtime.empty((len(cuts), *dsinks[:, some].shape), saved.stats.dtype)
+        for part, (sequences, rows) in zip(parts, cuts, strict=True):  # type: ignore[call-overload]
+            submit(sink_gradient, *(x[sequences, some, rows] for x in saved), sinks[:, some], part)
+        submit(total, parts, dsinks[:, some])

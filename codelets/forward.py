@@ -70,8 +70,8 @@ class Forward:
 
     def _fused(self, tile: QueryTile, run: Run, out: Handle, stats: Handle) -> None:
         given, (span,) = self.given, run.tiles
-        keys, table, args = given.keys(tile, span)
-        q, k, v = given.q[given.rows(tile, run.queries)], given.k[keys], given.v[keys]
+        k, v, table, args, *_ = given.keys(tile, span)
+        q = given.q[given.rows(tile, run.queries)]
         # The backward pass must get the same scores again, so it cannot follow `decode`.
         few = q.shape[1] * q.shape[2] <= FEW_ROWS * k.shape[1] and self.stats.shape[3] == 1
         self.submit(
@@ -89,12 +89,12 @@ class Forward:
         longest = max(span.args["keys"] for span in run.tiles)
         room = _state(q.runtime, q.shape[:3], longest, stats.dtype)
         for span in run.tiles:
-            keys, table, args = given.keys(tile, span)
+            k, v, table, args, *_ = given.keys(tile, span)
             scores = room if args["keys"] == longest else room[..., : args["keys"]]
             how: dict[str, Any] = {"args": args, "group": group, "tag": span.tag}
-            submit(qk, q, given.k[keys], scores, table, *given.changes(tile, run, span), **how)
+            submit(qk, q, k, scores, table, *given.changes(tile, run, span), **how)
             submit(softmax, scores, stats, given.seeds, **how)
-            submit(pv, scores, given.v[keys], stats, partial, table, **how)
+            submit(pv, scores, v, stats, partial, table, **how)
 
 
 def saved_columns(itemsize: int, value_size: int) -> int:

@@ -6,13 +6,14 @@ list of one view or none.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from startile.codelets.options import Options
+from startile.codelets.paging import gathered
 from startile.codelets.plan import KeyTile, QueryTile, Run
-from startile.runtime import Handle
+from startile.runtime import Handle, moves_data
 
 _ALL = slice(None)
 
@@ -25,6 +26,19 @@ def four_axes(handle: Handle) -> Handle:
 def as_bhld(handle: Handle, layout: str) -> Handle:
     handle = four_axes(handle)
     return handle if layout == "bhld" else handle.transpose(0, 2, 1, 3)
+
+
+class Keys(NamedTuple):
+    """What a task takes for some keys."""
+
+    k: Handle
+    v: Handle
+    table: list[Handle]
+    args: dict[str, Any]
+    where: tuple[slice, ...]
+    """Their index in anything laid out like k or v."""
+    pages: list[int] | None = None
+    """If they have been gathered, the pages that k and v were copied from."""
 
 
 @dataclass(slots=True)
@@ -58,27 +72,24 @@ class Operands:
             return tile.batch, tile.heads, queries
         return _ALL, tile.heads, _shifted(queries, tile.sequence.query_start)
 
-    def keys(
-        self, tile: QueryTile, span: KeyTile
-    ) -> tuple[tuple[slice, ...], list[Handle], dict[str, Any]]:
-        """The index of some keys in k and v, their part of the page table, and the task's args.
-
-        A view for each page would take longer to submit than the page takes to read. So a task gets
-        the pool from the lowest page that it uses to the highest, and reads only those in its
-        table.
-        """
+    def keys(self, tile: QueryTile, span: KeyTile) -> Keys:
+        """A view for each page would take longer to submit than the page takes to read. So a task
+        gets the pool from the lowest page that it uses to the highest, and reads only those in its
+        table."""
+        where: tuple[slice, ...] = (tile.batch, tile.kv_heads, span.keys)
         if self.table is None:
-            if self.options.layout != "thd":
-                return (tile.batch, tile.kv_heads, span.keys), [], span.args
-            return (
-                (_ALL, tile.kv_heads, _shifted(span.keys, tile.sequence.key_start)),
-                [],
-                span.args,
-            )
-        used, first_slot = self.pages_of(tile, span), span.keys.start % self.options.shapes.keys
-        pages = slice(int(used.min()), int(used.max()) + 1)
-        args = span.args | {"first_page": pages.start, "first_slot": first_slot}
-        return (pages, tile.kv_heads), [self.table[self._entries(tile, span)]], args
+            if self.options.layout == "thd":
+                where = (_ALL, tile.kv_heads, _shifted(span.keys, tile.sequence.key_start))
+            return Keys(self.k[where], self.v[where], [], span.args, where)
+        used, runtime = self.pages_of(tile, span), self.table.runtime
+        where = (slice(int(used.min()), int(used.max()) + 1), tile.kv_heads)
+        args = span.args | {"first_slot": span.keys.start % self.options.shapes.keys}
+        if moves_data(runtime) and len(pages := np.unique(used)) < where[0].stop - where[0].start:
+            k, v = (gathered(x, pages.tolist(), tile.kv_heads) for x in (self.k, self.v))
+            table = runtime.register(np.searchsorted(pages, used).astype(np.int64))
+            return Keys(k, v, [table], args, where, pages.tolist())
+        table, args["first_page"] = self.table[self._entries(tile, span)], where[0].start
+        return Keys(self.k[where], self.v[where], [table], args, where)
 
     def pages_of(self, tile: QueryTile, span: KeyTile) -> np.ndarray:
         assert self.pages is not None

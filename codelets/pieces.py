@@ -109,9 +109,7 @@ class Cutter:
                     queries = range(self._query_cut(stop, allowed, sequence), stop)
                     seconds = spanned * self._seconds(sequence, queries)
                     runs = self._runs(seconds, share)
-                    keys = len(sequence.visible.rows(queries).seen_keys)
-                    least = self.room.least_runs(len(batch), heads, queries, keys)
-                    yield Piece(sequence, batch, heads, queries, seconds, max(runs, least))
+                    yield Piece(sequence, batch, heads, queries, seconds, runs)
                     left, stop, served = left - seconds, queries.start, served + runs
                     if served >= self.workers:
                         served %= self.workers

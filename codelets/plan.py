@@ -139,7 +139,10 @@ class Plan:
 
     def _chains(self, piece: Piece, strand: Strand) -> Iterator[list[tuple[range, float]]]:
         """For each run, its key tiles: (keys of the strand, share of that rectangle to compute)."""
-        length, aligned = self._tile_length(piece, strand)
+        room = self._cutter.room
+        fitting = room.most_keys(len(piece.batch), piece.heads, piece.queries, strand.keys.step)
+        runs = max(piece.runs, room.least_runs(len(strand.keys), fitting))
+        length, aligned = self._tile_length(piece, strand, runs, fitting)
         before = strand.keys.start // strand.keys.step % length if aligned else 0
         starts: Any = range(-before, len(strand.keys), length)
 
@@ -151,7 +154,7 @@ class Plan:
             seen = np.logical_or.reduceat(stripes.any(0), np.maximum(starts, 0))
             starts = list(itertools.compress(starts, seen))
 
-        count = min(piece.runs, len(starts))
+        count = min(runs, len(starts))
         for n in range(count):
             run = starts[len(starts) * n // count : len(starts) * (n + 1) // count]
             if self.form is not Form.FUSED:
@@ -161,12 +164,13 @@ class Plan:
             for chain in chains:
                 yield [(k, 1.0) if self._coverage is None else trim(stripes, k) for k in chain]
 
-    def _tile_length(self, piece: Piece, strand: Strand) -> tuple[int, bool]:
+    def _tile_length(
+        self, piece: Piece, strand: Strand, runs: int, fitting: int
+    ) -> tuple[int, bool]:
         """And whether tiles lie on a grid from key 0, which lines up those of different pieces."""
         keys = len(strand.keys)
         if tile := self._options.tile:
             return min(tile[1], strand.keys.stop), True
-        fitting = self._cutter.room.most_keys(len(piece.batch), piece.heads, piece.queries)
         if self.form is Form.BACKWARD:
             most = min(fitting, math.ceil(keys * LONGEST_SECONDS / piece.seconds))
             if len(piece.queries) == piece.sequence.visible.queries or self.workers == 1:
@@ -178,7 +182,7 @@ class Plan:
             most = self._cutter.most_staged_keys(piece, strand.visible)
         else:
             most = keys if self._coverage is None else _MASKED_KEYS
-        return _ceil(keys, piece.runs * _ceil(keys, piece.runs * min(most, fitting))), False
+        return _ceil(keys, runs * _ceil(keys, runs * min(most, fitting))), False
 
     def _key_tile(
         self, piece: Piece, strand: Strand, keys: range, share: float, where: dict[str, Any]

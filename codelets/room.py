@@ -16,22 +16,20 @@ class Room:
         shapes, wide = options.shapes, state_dtype(options.dtype).itemsize
         self._bytes, self._group = nbytes, max(1, options.group)
         self._splits_keys = not staged and not backward
-        self._patterns = max(1, len(options.dilation))
-        # A strided view takes the room of the rows that it skips.
-        rate = max([1, *(r for _, r in options.dilation)])
-        columns = shapes.size + shapes.value_size
+        columns, keys = shapes.size + shapes.value_size, options.grid[3]
         self._query_bytes = (columns + STATS) * wide * (3 if backward else 1)
-        self._key_bytes = max(1, columns) * (options.dtype.itemsize + wide * backward) * rate
-        self._pair_bytes = options.pair_bytes * (3 if backward else 1) * rate + wide * staged
+        self._key_bytes = max(1, columns) * (options.dtype.itemsize + wide * backward)
+        self._pair_bytes = options.pair_bytes * (3 if backward else 1) + wide * staged
         self._partial_bytes = (shapes.value_size + STATS) * wide
-        self._keys = options.grid[3]
+        self._reaches = [min(keys, segment) for segment, _ in options.dilation] or [keys]
+        """The keys that one query may see, in each pattern."""
 
     def most_queries(self, heads: int) -> int:
         if self._bytes == math.inf:
             return MAX_LENGTH
         queries = max(1, int(self._bytes / 3 / (heads * self._query_bytes)))
-        while queries > 1 and not self._merge_fits(1, range(heads), range(queries)):
-            queries //= 2
+        while queries > 1 and not self._merge_fits(range(heads), range(queries)):
+            queries = queries * 3 // 4
         return queries
 
     def most_units(self, heads: int, queries: int, keys: int) -> int:
@@ -39,20 +37,22 @@ class Room:
         if self._bytes == math.inf:
             return MAX_LENGTH
         rows = heads * queries
-        of_queries = 3 * rows * self._query_bytes * self._patterns
+        of_queries = 3 * rows * self._query_bytes * len(self._reaches)
         of_keys = 1.5 * keys * (self._key_bytes + rows * self._pair_bytes)
         return int(self._bytes / max(1, of_queries, of_keys))
 
-    def most_keys(self, batch: int, heads: range, queries: range) -> int:
+    def most_keys(self, batch: int, heads: range, queries: range, step: int = 1) -> int:
+        """Keys that lie `step` apart take the room of those between them too."""
         if self._bytes == math.inf:
             return MAX_LENGTH
         kv_heads, rows = -(-len(heads) // self._group), len(heads) * len(queries)
-        each = batch * (kv_heads * self._key_bytes + rows * self._pair_bytes)
+        each = batch * step * (kv_heads * self._key_bytes + rows * self._pair_bytes)
         return max(1, int(self._bytes / 1.5 / each))
 
-    def least_runs(self, batch: int, heads: range, queries: range, keys: int) -> int:
-        return -(-keys // self.most_keys(batch, heads, queries)) if self._splits_keys else 1
+    def least_runs(self, keys: int, most_keys: int) -> int:
+        return -(-keys // most_keys) if self._splits_keys else 1
 
-    def _merge_fits(self, batch: int, heads: range, queries: range) -> bool:
-        runs = self.least_runs(batch, heads, queries, self._keys) * self._patterns
+    def _merge_fits(self, heads: range, queries: range) -> bool:
+        most = self.most_keys(1, heads, queries)
+        runs = sum([self.least_runs(keys, most) for keys in self._reaches])
         return (runs + 1) * len(heads) * len(queries) * self._partial_bytes <= self._bytes

@@ -22,7 +22,7 @@ def identity_for(reduction: Reduce, dtype: np.dtype[Any]) -> np.ndarray:
     try:
         with np.errstate(all="ignore"):
             identity = np.array(reduction.identity).astype(dtype)
-        if dtype.kind not in "biu" or identity == reduction.identity:
+        if not dtype.hasobject and (dtype.kind not in "biu" or identity == reduction.identity):
             return identity
     except (TypeError, ValueError, OverflowError):
         pass

@@ -44,7 +44,7 @@ def amount(name: str, value: Any, positive: bool = False) -> float:
         raise ArgumentTypeError(f"{name} must be a number, not {value!r}")
     number: Any = value
     if not 0 <= number < 1e100 or (positive and number < 1e-100):
-        bound = "above 0" if positive else "at least 0"
+        bound = "above 1e-100" if positive else "at least 0"
         raise ArgumentError(f"{name} must be finite and {bound}, not {value!r}")
     return float(number)
 

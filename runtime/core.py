@@ -26,6 +26,8 @@ from startile.runtime.policies.policy import Policy
 
 Action = Job | Transfer
 
+_FEW_VIEWS = 16
+
 
 class Core:
     def __init__(
@@ -86,10 +88,10 @@ class Core:
         self.wait(job, tasks)
 
     def take_over(self, job: HostJob) -> None:
-        """A thread borrows the data in `job.views` to run tasks of its own. If nothing else is
-        going on, it borrows everything instead, which takes no time however many views it has."""
+        """A thread borrows the data in `job.views` to run tasks of its own. If the views are
+        many and nothing else is going on, it borrows everything instead, which takes no time."""
         job.replays = True
-        if self.graph.unfinished:
+        if self.graph.unfinished or len(job.views) <= _FEW_VIEWS:
             self.wait(job)
         else:
             job.views = job.modes = ()

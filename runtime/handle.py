@@ -11,6 +11,7 @@ from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import aliases, overlaps_itself
 from startile.runtime.data.root import Root, View
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
+from startile.runtime.memory.needs import Needs
 from startile.runtime.modes import MODES, READ, Mode
 
 if TYPE_CHECKING:
@@ -195,11 +196,13 @@ class Handle:
 
     def _slabs(self) -> Iterator[tuple[Any, ...]]:
         """Indices that cover the handle, in parts that fit easily under `memory_limit`."""
-        limit, root = self.runtime.memory_limit, self._view.root
-        if limit is None or not root.owned or root.nbytes <= limit // 4:
+        limit, view = self.runtime.memory_limit, self._use(self.runtime, READ)
+        needs = None if limit is None else Needs.of([view], [READ], self.runtime._topology)
+        if limit is None or not needs or not needs.all:
             return iter([(...,)])
-        # A part's box is within its span of the root, whatever the order of its axes.
-        return self._view.layout.slabs(max(1, limit // 4 // root.dtype.itemsize))
+        directory = needs.all[0].directory
+        counts = view.root.owned or directory.mapping is not None
+        return directory.slabs(view.layout, limit // 4) if counts else iter([(...,)])
 
     def _derive(self, layout: Layout, same_view: Callable[[np.ndarray], np.ndarray]) -> "Handle":
         array = self._view.array

@@ -12,7 +12,7 @@ and then the garbage collector's time.
 """
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final
 
@@ -131,7 +131,9 @@ class HostJob(Job):
 
     borrows: bool = False
     replays: bool = False
-    """Whether it borrows to run a captured graph. Its `start` then moves on as tasks end."""
+    """Whether it borrows in order to run a compiled graph."""
+    progress: Callable[[], tuple[float, list[TaskJob]]] | None = None
+    """Of that graph: when a task last ended, and those that are running."""
     takes_all_back: bool = False
     """Whether it also waits for every registered array to be brought up to date."""
     thread: int = field(default_factory=threading.get_ident)

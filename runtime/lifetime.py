@@ -38,10 +38,10 @@ class Lifetime:
         if self not in _open:
             return []
         try:
-            if engine.refusal is None:
-                engine.wait_for_all()
-        except TaskError:  # Another thread cancelled the run, or closed it first.
-            pass
+            while engine.refusal is None:
+                with suppress(TaskError):  # Another thread cancelled: the results must still come.
+                    engine.wait_for_all()
+                    break
         except StateError as error:
             if error.__cause__ is None:  # The thread holds data that tasks wait for.
                 raise

@@ -8,7 +8,7 @@ from typing import Any
 from startile.runtime.codelet import Implementation
 from startile.runtime.devices import Device
 from startile.runtime.models import CALIBRATED, Model, ModelKey
-from startile.runtime.models.model import Regression
+from startile.runtime.models.model import STARVATION, Regression
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +63,11 @@ class Option:
     def model(self) -> object:
         """Equal for the options that learn from the same runs."""
         return self._model
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether its rivals have run for so long that trying it would cost little."""
+        return self._model.neglected_seconds > STARVATION * (self.predict()[0] or 0.0)
 
     @property
     def samples_wanted(self) -> int:

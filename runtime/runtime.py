@@ -31,7 +31,7 @@ from startile.runtime.handle import Handle, Lease
 from startile.runtime.lifetime import Lifetime
 from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models, Store
-from startile.runtime.modes import READ, Mode
+from startile.runtime.modes import READ, READ_WRITE, Mode
 from startile.runtime.policies import Policy
 from startile.runtime.replay.captured import CapturedGraph
 from startile.runtime.replay.recording import Recording
@@ -271,7 +271,7 @@ class Runtime:
 
     def _own(self, shape: tuple[int, ...], dtype: Any, initial: np.ndarray | None) -> Handle:
         recording = self._recording() if self._recordings else None
-        root = Root(next(self._root_ids), shape, dtype, initial=None if recording else initial)
+        root = Root(next(self._root_ids), shape, dtype, initial=initial)
         handle = self._handle(root)
         if recording is not None:
             recording.created(handle)
@@ -288,7 +288,8 @@ class Runtime:
         self._check_may_wait()
         if mode.reads and not self.compute:
             raise StateError("this runtime has compute=False, so there are no values to read")
-        needs = Needs.of([view], [mode], self._topology)
+        # What the block leaves unwritten, as when it raises, must keep its value.
+        needs = Needs.of([view], [READ_WRITE if mode.writes else READ], self._topology)
         if needs and self._topology and (reason := needs.lack_of_room(self._topology.host)):
             raise ArgumentError(f"this acquire {reason}: acquire it in parts, or read() it")
         if mode.writes:

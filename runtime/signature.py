@@ -129,7 +129,7 @@ class Signatures:
             key = key._replace(unit="joules")
             option._energy_model = models.get(key, question.footprint, question.text)
         if self._described and implementation.kind != "cpu":
-            option._function = _on_the_cpu(codelet, question.dtypes)
+            option._function = _on_the_cpu(question)
         return option
 
     def _sift(
@@ -239,13 +239,12 @@ def place_of(implementation: Implementation, device: Device | None) -> Place:
     return implementation.name, device.kind, device.model, device.node
 
 
-def _on_the_cpu(codelet: Codelet, dtypes: tuple[Any, ...]) -> Callable[..., Any] | None:
-    for one in codelet.implementations:
-        if one.kind == "cpu" and one.compiles:
-            return lambda *arrays, **args: one.function(dtypes, None)(*arrays, **args)
-        if one.kind == "cpu":
-            return one.function
-    return None
+def _on_the_cpu(question: _Question) -> Callable[..., Any] | None:
+    known, dtypes = question.codelet.implementations, question.dtypes
+    one = next((x for x in known if x.kind == "cpu" and not question.objection(x)), None)
+    if one is None or not one.compiles:
+        return None if one is None else one.function
+    return lambda *arrays, **args: one.function(dtypes, None)(*arrays, **args)
 
 
 def _column(specs: Sequence[Any], index: int) -> tuple[Any, ...]:

@@ -34,6 +34,8 @@ def calibrate(
     """Measure the links and the built-in codelets, and store the results."""
     if dtype not in DTYPES:
         raise ArgumentError(f"--dtype {dtype} is not one of {', '.join(DTYPES)}")
+    if spill_dir is not None and not spill_dir.is_dir():
+        raise ArgumentError(f"--spill-dir {spill_dir} is not a folder")
     home = default_home()
     with Runtime(devices=device) as runtime:
         links = _measure_links(runtime, spill_dir or home)

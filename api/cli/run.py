@@ -183,9 +183,9 @@ def _progress(trace: Trace, tasks: int) -> Iterator[None]:
         from rich.progress import Progress
 
         with Progress(console=Console(stderr=True), transient=True) as progress:
-            bar = progress.add_task("attention", total=tasks, completed=trace.recorded)
+            bar = progress.add_task("attention", total=tasks, completed=trace.tasks_run)
             while not finished.wait(0.1):
-                progress.update(bar, completed=trace.recorded)
+                progress.update(bar, completed=trace.tasks_run)
 
     thread = threading.Thread(target=draw, daemon=True)
     thread.start()

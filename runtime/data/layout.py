@@ -4,10 +4,8 @@ Elements are numbered in the root's logical C order, however the root lies in me
 """
 
 import functools
-import itertools
 import math
 import operator
-from collections.abc import Iterator
 from types import EllipsisType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -91,17 +89,6 @@ class Layout(NamedTuple):
         """Raises NumPy's ValueError if the sizes differ or a copy would be needed."""
         reshaped = self.phantom().reshape(shape, copy=False)
         return Layout(self.offset, reshaped.shape, reshaped.strides)
-
-    def slabs(self, span: int) -> Iterator[tuple[Any, ...]]:
-        """Indices that cover the view, in parts that each lie within `span` adjacent elements."""
-        steps, reach = [1] * len(self.shape), 1
-        for axis in sorted(range(len(steps)), key=lambda axis: abs(self.strides[axis])):
-            stride = abs(self.strides[axis])
-            steps[axis] = max(1, min(self.shape[axis], 1 + (span - reach) // max(1, stride)))
-            reach += (steps[axis] - 1) * stride
-        axes = zip(self.shape, steps, strict=True)
-        cuts = [[slice(i, i + step) for i in range(0, end, step)] for end, step in axes]
-        return itertools.product(*cuts, [...])
 
     def phantom(self) -> np.ndarray:
         """An array of bytes with this geometry and no memory behind it: never look inside."""

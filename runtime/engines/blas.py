@@ -38,8 +38,9 @@ class BlasLimit:
         self._threads = threads
         self.workers: set[int | None] = set()
         """The runtime's own threads."""
-        self.imposed: set[int] = set()
-        """The threads that have called `impose` since the last `lift`."""
+        self.imposed: dict[int, int] = {}
+        """The threads that have called `impose` since the last `lift`, each with the number of
+        modules at that time. An import may have loaded another BLAS."""
 
     def fork(self) -> "BlasLimit":
         """The same limit, to be imposed and lifted apart from this one."""
@@ -57,7 +58,7 @@ class BlasLimit:
                     _unlimited.setdefault(library, threads)
                 if not library.counts_by_thread or threading.get_ident() in self.workers:
                     library.set_threads(self._threads)
-            self.imposed.add(threading.get_ident())
+            self.imposed[threading.get_ident()] = len(sys.modules)
 
     def lift(self) -> None:
         with _lock:

@@ -41,6 +41,7 @@ class Engine(ABC):
         self._spill = spill
         self._inbox: deque[TaskJob | Root] = deque()
         self._lock = threading.Lock()
+        self._stepper: int | None = None
         self._bell = threading.Lock()
         """Locked while some thread would like to hear of the inbox."""
         self._stopped = self._broken = False
@@ -196,8 +197,11 @@ class Engine(ABC):
         # A thread that blocks on a lock is handed it while it lacks the GIL, so the next thread
         # blocks too, and from then on every task costs a context switch. Yielding avoids that.
         while not self._lock.acquire(False):
+            if self._stepper == get_ident():
+                raise StateError("a policy cannot use the runtime that it serves")
             sleep(0)
         try:
+            self._stepper = get_ident()
             core, inbox = self.core, self._inbox
             while inbox:
                 item = inbox.popleft()
@@ -213,10 +217,13 @@ class Engine(ABC):
                 core.cancel()
             self._carry_out(core.dispatch(self.now()))
         except BaseException as bug:  # The core may be half changed. Nobody may be left waiting.
-            self._break(Failure(f"the scheduler broke: {bug!r}", bug, error_type=StateError))
+            self._break(
+                Failure(f"the policy or the scheduler broke: {bug!r}", bug, error_type=StateError)
+            )
             if not isinstance(bug, Exception):
                 raise
         finally:
+            self._stepper = None
             self._lock.release()
 
     def _break(self, failure: Failure) -> None:

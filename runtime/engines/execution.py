@@ -1,5 +1,6 @@
 """Running one task or transfer, and timing it."""
 
+import sys
 from pathlib import Path
 from threading import get_ident
 from time import perf_counter
@@ -19,7 +20,8 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
     assert option is not None
     try:
         function = option._function or option._prepare(signature.dtypes, cache)
-        if blas and get_ident() not in blas.imposed and not option.implementation.compiles:
+        may_call_blas = not option.implementation.compiles
+        if blas and may_call_blas and blas.imposed.get(get_ident()) != len(sys.modules):
             blas.impose()
         arrays: list[Any] = stay.arrays() if stay else [*map(View.ndarray, job.views, job.modes)]
         if signature.list_lengths:

@@ -29,6 +29,7 @@ from startile.runtime.policies import BY_NAME
 from startile.runtime.settings import Settings, parse_policy
 from startile.runtime.signature import Signature, place_of
 from startile.runtime.trace import AcquireRecord, Candidate, RegionRecord, TaskRecord, Trace
+from startile.runtime.trace.bound import steady_seconds
 from startile.runtime.trace.chrome import Contents
 
 
@@ -38,14 +39,16 @@ def rerun(run: Contents, policy: Any, machine: Any) -> Trace:
             f"the trace dropped {run.dropped:,} records, so its graph is incomplete: "
             "record it again with a higher trace_limit"
         )
-    if policy is None and run.policy not in BY_NAME:
-        raise ArgumentError(f"the run had a policy of its own, {run.policy!r}: pass policy=")
+    if policy is None:
+        if run.policy not in BY_NAME or run.policy_settings is None:
+            raise ArgumentError(f"the run had a policy of its own, {run.policy!r}: pass policy=")
+        policy = BY_NAME[run.policy](**run.policy_settings)
     overhead = run.overhead_seconds if run.clock == "virtual" else TASK_OVERHEAD_SECONDS
     where = Machine(run.devices, overhead)
     if machine is not None:
         where = Machine.load(checks.path("machine", machine))
     settings = Settings(
-        where.devices, parse_policy(run.policy if policy is None else policy), virtual=True,
+        where.devices, parse_policy(policy), virtual=True,
         described=True, overhead_seconds=where.overhead_seconds, compute=False,
         limit_bytes=run.memory_limit, trace_limit=1 << 62,
     )  # fmt: skip
@@ -64,6 +67,7 @@ class _Rerun:
         self._acquires = {
             r.id: r for r in run.records if isinstance(r, AcquireRecord) and r.regions
         }
+        self._took = steady_seconds(self._tasks)
         self._roots: dict[int, Root] = {}
         self._models: dict[tuple[str, str, str], Any] = {}
 
@@ -83,7 +87,7 @@ class _Rerun:
                 task.id, views, modes, task.label, self._timeline.now,
                 signature, None, task.priority, task.group, task.tag,
             )  # fmt: skip
-            job.needs = needs
+            job.needs, job.critical_seconds = needs, task.critical_seconds
             core.submit(job, after=[*self._through_acquires(task.dependencies, set())])
             for id in dict.fromkeys(r.root for r in task.regions if last_uses[r.root] is task):
                 if (root := self._roots.pop(id)).owned:
@@ -151,7 +155,7 @@ class _Rerun:
         if candidate.chosen or candidate.duration is None:
             model, seconds = (
                 next(c.device for c in task.candidates if c.chosen),
-                task.end - task.start,
+                self._took[task.id],
             )
         else:
             model, seconds = candidate.device, candidate.duration

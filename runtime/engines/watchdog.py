@@ -25,7 +25,7 @@ class Watchdog:
     def look(self) -> None:
         core, now = self._engine.core, self._engine.now()
         jobs = list(core.graph.unfinished.values()) if core.progress == self._progress else []
-        if all(isinstance(job, HostJob) and job.state is RUNNING for job in jobs):
+        if all(map(_is_mere_borrow, jobs)) or _replayed(jobs, self._since):
             self._progress, self._since, self._warned = core.progress, now, False
         elif not self._warned and now - self._since >= self.seconds:
             if any(_is_on_time(job, now) for job in jobs):
@@ -42,9 +42,20 @@ def report(engine: Engine) -> str:
     return "\n".join(lines) or "nothing is unfinished"
 
 
+def _is_mere_borrow(job: Job) -> bool:
+    return isinstance(job, HostJob) and job.state is RUNNING and not job.replays
+
+
+def _replayed(jobs: list[Job], since: float) -> bool:
+    """Whether a compiled graph has ended a task since then."""
+    return any(isinstance(j, HostJob) and j.progress and j.progress()[0] > since for j in jobs)
+
+
 def _is_on_time(job: Job, now: float) -> bool:
-    if isinstance(job, HostJob):
-        return job.replays and job.state is RUNNING and now - job.start < 1.0
+    if isinstance(job, HostJob) and job.progress is not None:
+        latest, running = job.progress()
+        predicted = [task.option.predict()[0] or 0.0 for task in running if task.option]
+        return now - latest < _OVERDUE * max(predicted, default=0.0)
     if not isinstance(job, TaskJob) or job.state is not RUNNING or job.option is None:
         return False
     return now - job.start < _OVERDUE * (job.scores[job.option.index][0] or 0.0)
@@ -72,6 +83,10 @@ def _name(job: Job) -> str:
 
 
 def _doing(job: Job, core: Core, now: float) -> str:
+    if isinstance(job, HostJob) and job.progress is not None:
+        latest, running = job.progress()
+        tasks = ", ".join(map(str, running)) or "no task"
+        return f"has been in its {tasks} for {now - max(latest, job.start):.3g} s"
     if job.state is RUNNING:
         worker = job.worker if isinstance(job, TaskJob) else None
         spent = f"for {now - (job.start or job.ready):.3g} s"

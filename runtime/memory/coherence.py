@@ -47,7 +47,7 @@ class Coherence:
             pass
 
     def arrived(self, transfer: Transfer, succeeded: bool) -> None:
-        gained = {transfer.destination} if succeeded else set()
+        gained = {transfer.destination} if succeeded and not transfer.is_stale else set()
         transfer.destination.directory.states.update(
             transfer.box, lambda s: State(s.valid | gained, s.moving - {transfer}, s.expected)
         )
@@ -70,8 +70,15 @@ class Coherence:
             copy.box, lambda s: State(s.valid - {copy}, s.moving, s.expected - {copy.node})
         )
 
-    def forget_copies(self, directory: Directory) -> None:
-        directory.states.update(directory.whole, lambda s: State(s.valid & {directory.home}))
+    def trust_only_home(self, directory: Directory) -> None:
+        """Where the home is valid, no other copy is, nor will be by a transfer under way."""
+        home = frozenset((directory.home,))
+        for _, state in directory.states.items(directory.whole) if directory.transfers else ():
+            for transfer in state.moving:
+                transfer.is_stale |= transfer.destination is not directory.home
+        directory.states.update(
+            directory.whole, lambda s: State(home, s.moving) if home <= s.valid else s
+        )
 
     def free_extent(self, directory: Directory) -> None:
         if directory.extent is not None:

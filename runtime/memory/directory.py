@@ -9,7 +9,7 @@ elsewhere. One that no copy holds has yet to be written, or is being written now
 import math
 import mmap
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -65,6 +65,20 @@ class Directory:
         itemsize, compact = self.root.dtype.itemsize, Layout.whole(boxes.lengths(box)).strides
         return [0 if same else n * itemsize for n, same in zip(compact, self._repeats, strict=True)]
 
+    def slabs(self, layout: Layout, nbytes: int) -> Iterator[tuple[Any, ...]]:
+        """Indices that cover a view, halved until the box of each part has at most `nbytes`."""
+        waiting = [tuple([slice(0, length) for length in layout.shape])]
+        while waiting:
+            part = layout.select(key := waiting.pop())
+            if part.size <= 1 or self.nbytes(self.box_of(part)) <= nbytes:
+                yield (*key, ...)
+                continue
+            reach = [(n - 1) * abs(step) for n, step in zip(part.shape, part.strides, strict=True)]
+            axis = reach.index(max(reach))
+            middle = key[axis].start + part.shape[axis] // 2
+            for half in (slice(middle, key[axis].stop), slice(key[axis].start, middle)):
+                waiting.append((*key[:axis], half, *key[axis + 1 :]))
+
     def is_home(self) -> bool:
         """Whether the home lacks nothing that another copy has."""
         states = (state for _, state in self.states.items(self.whole))
@@ -73,6 +87,7 @@ class Directory:
     def dissolve(self) -> None:
         """Let go of the data at once: the cycles among these objects would keep it for a while."""
         self.home.free()
+        self.states = BoxMap((), State())
         self.released = False  # There is nothing left to tidy.
         self.root.directory = self.array = self.mapping = None
         del self.root

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from startile.runtime.data import boxes
@@ -15,7 +15,7 @@ from startile.runtime.modes import SCRATCH, Mode
 _first_use = threading.Lock()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Need:
     directory: Directory
     box: Box
@@ -55,18 +55,24 @@ class Needs:
 
     def lack_of_room(self, node: Node) -> str | None:
         """Why the job can never run on `node`, if it cannot."""
+        if node.device is not None and self._has_objects():
+            return "takes Python objects, which cannot leave the host"
         if (nbytes := self.least_bytes(node)) <= node.capacity_bytes:
             return None
         limit = "memory_limit is" if node.device is None else f"{node.name} holds"
-        return f"needs {nbytes:,} bytes at once, and {limit} {node.capacity_bytes:,}"
+        needed = f"needs {nbytes:,} bytes for the boxes around its views"
+        return f"{needed}, and {limit} {node.capacity_bytes:,}"
 
     def misfits(self, topology: Topology) -> tuple[tuple[str, str], ...]:
         """The names of the nodes that are too small, each with the reason."""
         most_bytes = self.scratch_bytes + sum([n.directory.nbytes(n.room) for n in self.all])
-        if most_bytes <= topology.smallest_bytes:
+        if most_bytes <= topology.smallest_bytes and not self._has_objects():
             return ()
         reasons = ((name, self.lack_of_room(node)) for name, node in topology.nodes.items())
         return tuple((name, f"it {reason}") for name, reason in reasons if reason)
+
+    def _has_objects(self) -> bool:
+        return any(need.directory.root.dtype.hasobject for need in self.all)
 
 
 def _need(view: View, mode: Mode, topology: Topology) -> Need:
@@ -82,11 +88,25 @@ def _need(view: View, mode: Mode, topology: Topology) -> Need:
 
 
 def _share_rooms(needs: list[Need]) -> None:
-    groups = {i: [i] for i in range(len(needs))}
-    for i, writer in enumerate(needs):
-        for j, other in enumerate(needs if writer.writes else ()):
-            apart = other.directory is writer.directory and groups[j] is not groups[i]
-            if apart and boxes.meet(writer.box, other.box):
-                room, group = boxes.hull(writer.room, other.room), groups[i] + groups[j]
-                for member in group:
-                    needs[member].room, groups[member] = room, group
+    by_root: dict[Directory, list[Need]] = {}
+    for need in needs:
+        by_root.setdefault(need.directory, []).append(need)
+    for siblings in by_root.values():
+        if len(siblings) > 1 and any(need.writes for need in siblings):
+            groups = {need: [need] for need in siblings}
+            for one, other in _overlapping(siblings):
+                if (one.writes or other.writes) and groups[one] is not groups[other]:
+                    room, group = boxes.hull(one.room, other.room), groups[one] + groups[other]
+                    for member in group:
+                        member.room, groups[member] = room, group
+
+
+def _overlapping(needs: list[Need]) -> Iterator[tuple[Need, Need]]:
+    """By a sweep along the axis on which they differ most."""
+    spans = [[need.box[axis] for need in needs] for axis in range(len(needs[0].box))]
+    axis_spans = max(spans, key=lambda found: len({*found}), default=[(0, 1)] * len(needs))
+    begun: list[tuple[int, Need]] = []
+    for (low, high), need in sorted(zip(axis_spans, needs, strict=True), key=lambda pair: pair[0]):
+        begun = [pair for pair in begun if pair[0] > low]
+        yield from ((other, need) for _, other in begun if boxes.meet(other.box, need.box))
+        begun.append((high, need))

@@ -8,6 +8,7 @@ import math
 
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
+from startile.runtime.job import HostJob
 from startile.runtime.memory.coherence import Coherence
 from startile.runtime.memory.directory import Copy, Directory
 from startile.runtime.memory.needs import Need
@@ -23,7 +24,8 @@ def choose_copies(stay: Stay) -> list[Copy] | None:
     """Copies for the stay's needs, old or new. None if they do not fit beside those held."""
     node, needs = stay.node, stay.needs
     stay.extra_bytes = needs.scratch_bytes
-    if node.device is None and node.capacity_bytes < math.inf:
+    touches = not isinstance(stay.job, HostJob) or stay.job.borrows
+    if touches and node.device is None and node.capacity_bytes < math.inf:
         mapped = sum(n.directory.nbytes(n.box) for n in needs.all if n.directory.mapping)
         stay.extra_bytes += min(mapped, int(node.capacity_bytes) - needs.least_bytes(node))
     for exact in (False, True):

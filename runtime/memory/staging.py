@@ -43,7 +43,7 @@ class Staging:
         self.topology, self.coherence = topology, Coherence(topology)
         self._lobbies: dict[Node, _Lobby] = defaultdict(_Lobby)
         self._changed: dict[Node, None] = {}
-        self._due: list[Stay] = []
+        self._due: dict[Stay, None] = {}
         self._away: dict[Directory, None] = {}
         """Registered roots that have been on a device since they were last handed back."""
         self._arrivals = itertools.count()
@@ -68,7 +68,7 @@ class Staging:
         del lobby.prefetched[stay]
         stay.urgent, self._changed[node] = True, None
         if not stay.waits:
-            self._due.append(stay)
+            self._due[stay] = None
 
     def serve(self, job: HostJob) -> bool:
         """`demand` on the host what a thread waits for. False if that is no data."""
@@ -114,7 +114,7 @@ class Staging:
         for stay in transfer.waiters:
             stay.waits, stay.error = stay.waits - 1, stay.error or error
             if not stay.waits:
-                self._due.append(stay)
+                self._due[stay] = None
         if error is None:  # Otherwise the next wait for everything tries again, and tells of it.
             self._tidy(destination.directory)
 
@@ -128,7 +128,7 @@ class Staging:
         """Start transfers, and yield each urgent stay that has begun or never will."""
         while self._changed or self._due:
             if self._due:
-                stay = self._due.pop()
+                stay, _ = self._due.popitem()
                 if stay.job.stay is stay and self._fetch(stay):
                     yield stay
             else:
@@ -232,10 +232,13 @@ class Staging:
     def _hand_back(self, directory: Directory) -> None:
         """The user may now change the array unseen, which would leave its copies stale."""
         assert directory.array is not None
-        if not directory.users and not directory.transfers and directory.is_home():
+        is_idle = not directory.users and not directory.transfers and directory.is_home()
+        if is_idle:
             self._away.pop(directory, None)
-            if directory.array.flags.writeable:
-                self._drop_copies(directory)
+        if directory.array.flags.writeable:
+            self.coherence.trust_only_home(directory)
+            if is_idle:
+                self._vacate(directory)
 
     def _tidy(self, directory: Directory) -> None:
         """Free a root that no task will use again, once the user's array is up to date."""
@@ -244,16 +247,15 @@ class Staging:
         if not directory.root.owned and not directory.is_home():
             self.coherence.send(directory.home, directory.whole, "write back", None)
             return
-        self._drop_copies(directory)
+        self._vacate(directory)
         self.coherence.free_extent(directory)
         self._away.pop(directory, None)
         directory.dissolve()
 
-    def _drop_copies(self, directory: Directory) -> None:
+    def _vacate(self, directory: Directory) -> None:
         for copy in list(directory.copies.values()):
             self._changed[copy.node] = None
             room.vacate(copy)
-        self.coherence.forget_copies(directory)
 
 
 def _only_awaited(job: Job) -> bool:

@@ -28,6 +28,8 @@ class Transfer:
     """"fetch", "prefetch", "evict" or "write back"."""
     job: int | None
     waiters: list["Stay"] = field(default_factory=list)
+    is_stale: bool = False
+    """The user may have changed its source since it was started."""
     start: float = 0.0
     end: float = 0.0
 
@@ -60,6 +62,8 @@ class Transfer:
             device.copy_within(destination.part(box), source.part(box))
         else:
             _get(source, box, destination.part(box))
+        if spill is not None and directory.mapping is not None:
+            directory.mapping.drop(directory.home.part(box))
 
 
 def _put(copy: Copy, box: Box, values: np.ndarray) -> None:

@@ -84,5 +84,6 @@ class Models:
     def _warn(self, error: FileError) -> None:
         if not self._warned:
             self._warned = True
-            advice = "Timings stay in memory. To keep them, move that file or set STARTILE_HOME."
-            warnings.warn(f"{error}. {advice}", StartileWarning, stacklevel=1)
+            warnings.warn(
+                f"{error}. Meanwhile, timings stay in memory.", StartileWarning, stacklevel=1
+            )

@@ -18,7 +18,7 @@ CALIBRATED = 3
 
 _REFRESH = WINDOW
 
-_STARVATION = 100
+STARVATION = 100
 """An option is tried again once others have run for this many times its own predicted duration.
 So trying costs 1% at most."""
 
@@ -80,7 +80,7 @@ class Model:
 
     @property
     def starved(self) -> bool:
-        return self.neglected_seconds > _STARVATION * self.seconds > 0
+        return self.neglected_seconds > STARVATION * self.seconds > 0
 
     def learn(self, size: float, seconds: float) -> None:
         sample, samples = (seconds or 1e-9) / size, self.samples

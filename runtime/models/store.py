@@ -165,7 +165,7 @@ class Store:
                 busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
                 if not busy or time.monotonic() > deadline:
                     message = f"cannot {action} the cost models in {self.path}: {error}"
-                    raise FileError(message) from error
+                    raise FileError(f"{message}. Move that file, or set STARTILE_HOME") from error
 
 
 def _merge(database: sqlite3.Connection, new: StoredModel) -> None:

@@ -1,5 +1,7 @@
 """Scheduling policies: where each ready task goes, and which an idle worker takes next."""
 
+import inspect
+
 from startile.runtime.policies.dmda import Dm, Dmda, Dmdas
 from startile.runtime.policies.eager import Eager
 from startile.runtime.policies.heteroprio import Heteroprio
@@ -10,6 +12,14 @@ from startile.runtime.policies.weighted import Random
 BY_NAME = {
     kind.__name__.lower(): kind for kind in (Dmdas, Dmda, Dm, Eager, Heteroprio, Lws, Random)
 }
+
+
+def settings_of(policy: Policy) -> dict[str, float] | None:
+    """The arguments that make a built-in policy again. None for any other."""
+    if type(policy) not in BY_NAME.values():
+        return None
+    return {name: getattr(policy, name) for name in inspect.signature(type(policy)).parameters}
+
 
 __all__ = [
     "Dm",

@@ -1,10 +1,11 @@
 """StarPU's heteroprio, with its priorities taken from the cost models.
 
-Ready tasks wait unplaced, in a bucket for each set of options. An idle worker goes first to the
-bucket that its device is best at, compared with the other devices. A slower device helps only if
-the faster ones would still be busy with that bucket when it had finished.
+Ready tasks wait unplaced, in buckets of those that the devices speed up alike. An idle worker goes
+first to the bucket that its device is best at, compared with the other devices. A slower device
+helps only if the faster ones would still be busy with that bucket when it had finished.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from heapq import heappop, heappush
@@ -32,7 +33,9 @@ class Heteroprio:
             self._to_probe[option.device].append((task, option))
             task.reason = "probe"
             return
-        kind = tuple([(option.model, option.device) for option in task.options])
+        seconds = _best_seconds(task.options)
+        fastest = min(seconds.values())
+        kind = tuple([(d, round(2 * math.log2(s / fastest))) for d, s in seconds.items()])
         entry = -task.priority, -task.critical_seconds, task.id, task
         heappush(self._buckets.setdefault(kind, []), entry)
 
@@ -57,6 +60,7 @@ class Heteroprio:
             return None
         slowdown, (*_, task), kind = min(offers)
         heappop(self._buckets[kind])
+        del self._seconds[kind]
         if not self._buckets[kind]:
             del self._buckets[kind]
         task.reason = "its device is best at this" if slowdown <= -1 else "helping with a backlog"

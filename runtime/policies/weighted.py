@@ -11,7 +11,8 @@ class Random:
     """Each task goes to a worker drawn by its device's nominal speed, and stays there."""
 
     def __init__(self, seed: int = 0) -> None:
-        self._random = random.Random(checks.integer("seed", seed))
+        self.seed = checks.integer("seed", seed)
+        self._random = random.Random(self.seed)
         self._queues: dict[Worker, deque[ReadyTask]] = defaultdict(deque)
 
     def push(self, task: ReadyTask, view: MachineView) -> None:

@@ -26,6 +26,7 @@ from numba.extending import intrinsic, is_jitted
 from startile.runtime.data.layout import Layout
 
 _WORD = ir.IntType(64)
+_MOST_TEXTS = 8
 _MOST_ITEMS = 64
 """In a list of handles, which is compiled as a tuple."""
 
@@ -56,10 +57,12 @@ class Frames:
         self.words: list[int] = []
         self.kept: list[Any] = []
         """What the words point to."""
+        self._texts: set[str] = set()
         self._arrays: dict[int, Packed] = {}
 
     def add(self, function: Any, arrays: Sequence[Any], args: dict[str, Any]) -> tuple[int, int]:
         """Returns the address of the task's thunk, and the index of its frame."""
+        args = {name: _read_only(value) for name, value in args.items()}
         if is_jitted(function):
             values = _in_order(function, arrays, args)
         else:
@@ -95,8 +98,13 @@ class Frames:
                 words += its_words
             if type(value) is tuple or (kinds and isinstance(kinds[0], types.Array)):
                 return types.BaseTuple.from_types(kinds), words
-        if value is None or type(value) is str:
-            return types.none if value is None else types.literal(value), []
+        if value is None:
+            return types.none, []
+        if type(value) is str:
+            self._texts.add(value)
+            if len(self._texts) > _MOST_TEXTS:
+                raise NotCompilable(f"takes over {_MOST_TEXTS} texts, and each is compiled apart")
+            return types.literal(value), []
         kind = _type_of(value) if isinstance(value, int | float | complex | np.generic) else None
         if not isinstance(kind, types.Number | types.Boolean):
             raise NotCompilable(f"takes a {type(value).__name__} that compiled replay cannot pack")
@@ -104,10 +112,18 @@ class Frames:
         return kind, [*struct.unpack(f"{len(raw) // 8}q", raw)]
 
 
+def _read_only(value: Any) -> Any:
+    """Every run shares the args, so a function that changes one must not compile."""
+    if type(value) is np.ndarray:
+        value = value.view()
+        value.flags.writeable = False
+    return tuple(map(_read_only, value)) if type(value) is tuple else value
+
+
 def _type_of(value: Any) -> Any:
     try:
         return numba.typeof(value)
-    except (ValueError, errors.NumbaError) as error:
+    except (ValueError, NotImplementedError, errors.NumbaError) as error:
         raise NotCompilable(f"takes a value that Numba cannot: {error}") from None
 
 
@@ -140,7 +156,7 @@ def _thunk(function: Any, kinds: tuple[Any, ...]) -> tuple[Any, int]:
 
     try:
         compiled = numba.njit((types.int64, types.int64), no_cpython_wrapper=True)(thunk)
-    except errors.NumbaError as error:
+    except Exception as error:  # Numba raises more than its own errors.
         raise NotCompilable(f"does not compile: {error}") from None
     (result,) = compiled.overloads.values()
     if result.signature.return_type != types.none:

@@ -22,7 +22,7 @@ from startile.runtime.data.root import Root, View, aligned
 from startile.runtime.engines.interrupts import DeferredInterrupts
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.failure import Failure
-from startile.runtime.job import HostJob, TaskJob
+from startile.runtime.job import TaskJob
 from startile.runtime.modes import SCRATCH, Mode
 from startile.runtime.replay import loop, primitives, schedule
 from startile.runtime.replay.calls import Status
@@ -104,7 +104,9 @@ class Program:
                 return Stopped(first_id, jobs)
             run = _Run(self._rows, self._words, self._pending, len(self._workers), len(self._keys))
             stopped = Stopped(first_id, [])
-            self._drive(run, turn, stopped)
+            turn.progress = partial(self._progress, run)
+            self._drive(run, stopped)
+            turn.progress = None
             run.log.times[...] += _SHIFT
             names = [worker.name for worker in self._workers]
             replay = Replay(
@@ -117,7 +119,7 @@ class Program:
         self._learn(run.log.times)
         return None
 
-    def _drive(self, run: "_Run", turn: HostJob, stopped: Stopped) -> None:
+    def _drive(self, run: "_Run", stopped: Stopped) -> None:
         engine, failures = self._engine, self._engine.core.failures
         cancellations, blas = (
             failures.cancellations,
@@ -134,7 +136,6 @@ class Program:
                 with DeferredInterrupts():
                     if run.work(0, primitives.read_clock() + loop.SLICE_SECONDS):
                         return
-                    turn.start = max(turn.start, run.log.totals[..., loop.LAST_END].max() + _SHIFT)
         except BaseException as interruption:
             stopped.interruption = interruption
         finally:
@@ -146,6 +147,11 @@ class Program:
         if isinstance(stopped.interruption, KeyboardInterrupt):
             engine.cancel()
         stopped.cancellation = failures.cancellation()
+
+    def _progress(self, run: "_Run") -> tuple[float, list[TaskJob]]:
+        rows = [row for row in map(run.current, range(len(self._workers))) if row >= 0]
+        running = [self._recording.jobs[self._places[r]] for r in rows if run.log.workers[r] < 0]
+        return float(run.log.totals[..., loop.LAST_END].max()) + _SHIFT, running
 
     def _what_is_left(self, run: "_Run", stopped: Stopped) -> Stopped:
         jobs = self._recording.jobs
@@ -192,7 +198,7 @@ class Program:
         for worker, its_places in zip(self._workers, lists, strict=True):
             line = words[loop.line.py_func(worker.index) :]
             line[loop.CURSOR], line[loop.END] = row, (row := row + len(its_places))
-            line[loop.LOCK] = self._locks[worker.index]
+            line[loop.LOCK], line[loop.CURRENT] = self._locks[worker.index], -1
             line[loop.SCRATCH] = self._scratch[worker.index].ctypes.data
             for place in its_places:
                 job = jobs[place]
@@ -246,11 +252,15 @@ class _Run:
         """Helpers that have come in. None once no more may."""
         self._left: SimpleQueue[None] = SimpleQueue()
 
+    def current(self, worker: int) -> int:
+        """The row that it last started, or -1."""
+        return int(self.shared.words[loop.line.py_func(worker) + loop.CURRENT])
+
     def work(self, me: int, until: float) -> bool:
         try:
             return bool(loop.work(self._rows, self.shared, self.log, me, until))
         except BaseException as error:
-            self.errors[int(self.shared.words[loop.line.py_func(me) + loop.CURRENT])] = error
+            self.errors[self.current(me)] = error
             loop.stop(self.shared)
             return True
 

@@ -38,15 +38,27 @@ def split(records: Iterable[Record], by: str | None) -> dict[str | None, list[St
 def lower_bound(steps: Sequence[Step], workers: Mapping[str, int]) -> float:
     """`steps` are in order of completion. `workers` counts them by device model."""
     ran = [step for step in steps if isinstance(step, TaskRecord) and step.worker is not None]
-    tasks = {task.id: _durations(task, workers) for task in ran}
+    took = steady_seconds(ran)
+    tasks = {task.id: _durations(task, took[task.id], workers) for task in ran}
     fastest = {id: min(task.values(), default=0.0) for id, task in tasks.items()}
     return max(_critical_path(steps, fastest), _shared_work([*tasks.values()], workers))
 
 
-def _durations(task: TaskRecord, models: Mapping[str, int]) -> Durations:
+def steady_seconds(tasks: Sequence[TaskRecord]) -> dict[int, float]:
+    """What each task took. One that compiled counts as the quickest like it, if there is one."""
+    quickest: dict[tuple[str, str | None, str], float] = {}
+    keys = [(task.codelet, task.implementation, task.footprint) for task in tasks]
+    for task, key in zip(tasks, keys, strict=True):
+        quickest[key] = min(task.end - task.start, quickest.get(key, math.inf))
+    return {
+        task.id: quickest[key] if task.compiled else task.end - task.start
+        for task, key in zip(tasks, keys, strict=True)
+    }
+
+
+def _durations(task: TaskRecord, took: float, models: Mapping[str, int]) -> Durations:
     """Where nothing was predicted, it is taken to be as fast as anywhere."""
     able = [c for c in task.candidates if c.ruled_out is None and c.device in models]
-    took = task.end - task.start
     fastest = min([took, *(c.duration for c in able if c.duration is not None)])
     found: Durations = {}
     for candidate in able:

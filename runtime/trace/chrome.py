@@ -37,6 +37,8 @@ class Contents:
     memory_limit: int | None = None
     overhead_seconds: float = 0.0
     peak_bytes: dict[str, int] = field(default_factory=dict)
+    policy_settings: dict[str, Any] | None = field(default_factory=dict)
+    """The arguments of a built-in policy. None for any other."""
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
@@ -49,6 +51,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "memory_limit": contents.memory_limit,
         "overhead_seconds": contents.overhead_seconds,
         "peak_bytes": contents.peak_bytes,
+        "policy_settings": contents.policy_settings,
         "totals": [{**key._asdict(), "total": total} for key, total in contents.totals.items()],
     }
     encode = json.JSONEncoder(default=_fields, separators=(",", ":")).encode
@@ -93,6 +96,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
             _decoder(int | None)(run.get("memory_limit")),
             _decoder(float)(run.get("overhead_seconds", 0.0)),
             _decoder(dict)(run.get("peak_bytes", {})),
+            _decoder(dict | None)(run.get("policy_settings", {})),
         )
     except (KeyError, TypeError, StartileError) as error:
         raise FileError(f"{path} is a damaged trace: {error!r}") from error

@@ -35,7 +35,7 @@ def task_entry(job: TaskJob, joules: float | None) -> Entry:
         option and option.index, worker and worker.name, job.reason, job.priority,
         group if group is None or type(group) is int else str(group), job.tag,
         failure and (failure.task, failure.message), joules, job.metered_joules, scores,
-        job.dependencies, *map(_region, job.views),
+        job.critical_seconds, job.compiled, job.dependencies, *map(_region, job.views),
     )  # fmt: skip
 
 
@@ -83,7 +83,7 @@ def task_record(entry: Entry, epoch: float) -> TaskRecord:
     (
         outline, id, label, submitted, ready, start, end,
         chosen, worker, reason, priority, group, tag, failure, joules, metered, scores,
-        dependencies, *regions,
+        critical_seconds, compiled, dependencies, *regions,
     ) = entry  # fmt: skip
     codelet, footprint, footprint_text, modes, cost, options, refusals, on = outline
     # A skipped task may never have been scored.
@@ -107,7 +107,7 @@ def task_record(entry: Entry, epoch: float) -> TaskRecord:
         predicted=winner.duration if winner else None,
         energy=joules,
         candidates=(*scored.values(), *(_refusal(*one) for one in refusals[:_MOST_CANDIDATES])),
-        reason=reason,
+        reason=None if reason is None else str(reason),
         dependencies=tuple(sorted(dependencies)),
         regions=tuple(map(_region_record, regions, modes)),
         priority=priority,
@@ -117,6 +117,8 @@ def task_record(entry: Entry, epoch: float) -> TaskRecord:
         status="done" if failure is None else "failed" if failure[0] == id else "skipped",
         error=failure[1] if failure else None,
         on=on,
+        critical_seconds=critical_seconds,
+        compiled=compiled,
         energy_measured=metered is not None,
         candidates_omitted=omitted + max(0, len(refusals) - _MOST_CANDIDATES),
     )

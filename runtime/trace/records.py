@@ -73,6 +73,10 @@ class TaskRecord:
     """"done", "failed" or "skipped"."""
     error: str | None
     on: str | None = None
+    critical_seconds: float = 0.0
+    """In a captured graph, the predicted length of the longest chain that starts with it."""
+    compiled: bool = False
+    """Whether its time includes compiling a Numba function."""
     energy_measured: bool = False
     """Whether `energy` comes from the device's meter. Otherwise it is modelled."""
     candidates_omitted: int = 0

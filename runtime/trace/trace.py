@@ -16,6 +16,7 @@ from startile.runtime.errors import ArgumentError
 from startile.runtime.job import HostJob, Job, TaskJob
 from startile.runtime.memory.nodes import Topology
 from startile.runtime.memory.transfer import Transfer
+from startile.runtime.policies import Policy, settings_of
 from startile.runtime.trace import bound, chrome, entries
 from startile.runtime.trace.chrome import Contents
 from startile.runtime.trace.records import AcquireRecord, Record, TaskRecord, TransferRecord
@@ -23,7 +24,6 @@ from startile.runtime.trace.replays import Replay
 from startile.runtime.trace.summary import Summary, Total, TotalKey, summarise
 
 if TYPE_CHECKING:
-    from startile.runtime.policies import Policy
     from startile.runtime.settings import Settings
 
 _MAX_TOTALS = 16_384
@@ -51,6 +51,7 @@ class Trace:
             tuple(map(description, settings.devices)),
             memory_limit=settings.limit_bytes,
             overhead_seconds=settings.overhead_seconds,
+            policy_settings=settings_of(settings.policy),
         )
         trace = cls(contents, settings.trace_limit, epoch)
         trace._topology = topology
@@ -91,6 +92,11 @@ class Trace:
         return self._added
 
     @property
+    def tasks_run(self) -> int:
+        """Like `recorded`, but only the tasks that ran."""
+        return sum([total.tasks for total in self._totals.copy().values()])
+
+    @property
     def dropped(self) -> int:
         """How many older records made way. `summary` still counts their tasks."""
         return self._added - len(self._entries)
@@ -116,14 +122,14 @@ class Trace:
                 elif by != "worker" and (by != "kind" or device.kind == part):
                     workers[device.model] += device.workers
             seconds = bound.lower_bound(records.get(part, []), workers)
-            if len(workers) == 1:  # This also counts the records that were dropped.
+            if len(workers) == 1 and self.dropped:  # The totals still have their work.
                 seconds = max(seconds, sum(t.busy for t in totals[part]) / workers.total())
             return summarise(totals[part], seconds, self.clock)
 
         return {part: of(part) for part in totals} if by else of(None)
 
     def simulate(
-        self, policy: "str | Policy | None" = None, machine: str | os.PathLike[str] | None = None
+        self, policy: str | Policy | None = None, machine: str | os.PathLike[str] | None = None
     ) -> "Trace":
         """The recorded graph on the virtual clock, under another policy or on another machine."""
         from startile.runtime.engines.rerun import rerun  # Engines import the trace.

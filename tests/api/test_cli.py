@@ -479,3 +479,15 @@ def test_an_empty_output_name_is_not_the_current_folder(capsys):
     save_qkv()
     assert main(["run", "in.npz", "-o", ""]) == 2
     assert "it is empty" in capsys.readouterr().err
+
+
+def test_a_run_under_a_memory_limit_gives_the_same_result(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in").mkdir()
+    arrays = np.random.default_rng(0).standard_normal((3, 4, 600, 32), np.float32)
+    for name, array in zip("qkv", arrays, strict=True):
+        np.save(f"in/{name}.npy", array)
+    assert main(["run", "in", "-o", "out.npy", "--memory-limit", "300KB", "--trace", "t.json"]) == 0
+    np.testing.assert_allclose(np.load("out.npy"), startile.attention(*arrays), atol=1e-5)
+    trace = startile.Trace.load("t.json")
+    assert (trace.tasks_run, trace.peak_bytes["host"] <= 300_000) == (len(trace.tasks), True)

@@ -172,3 +172,34 @@ def test_arrays_cannot_be_captured(rt):
     with rt.capture() as graph, pytest.raises(startile.StateError, match="pass q as a handle"):
         startile.attention(Q, K, V)
     assert len(graph) == 0
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("where", [{"memory_limit": "1MiB"}, {"devices": [accelerator("1MiB")]}])
+def test_only_the_pages_in_use_are_moved(where, fuse):
+    k, v = RNG.standard_normal((2, 512, 2, 16, 32), np.float32)
+    arrays = Q[:, :, :5], k, v, DOUT[:, :, :5]
+    options = {"page_table": [[511, 0, 7], [300, 0, 300]], "kv_lens": [40, 48], "fuse": fuse}
+    with startile.Runtime(cpu=1, home=False, **where) as rt:
+        handles = [owned(rt, x) for x in arrays]
+        rt.wait()
+        rt.trace.clear()
+        results = both_passes(*handles, on=rt.devices[-1].kind, **options)
+        rt.wait()
+        assert sum(t.bytes for t in rt.trace.transfers if t.reason != "evict") < k.nbytes / 4
+        results = [x.read() for x in results]
+    assert_like_a_plain_run(results, arrays, options)
+
+
+def test_dilation_under_a_limit_takes_no_more_tasks_than_its_size_asks():
+    with startile.Runtime(cpu=2, memory_limit="1MiB", clock="virtual", compute=False) as rt:
+        q, k, v = (rt.empty((4, 4096, 32), "f4") for _ in range(3))
+        startile.attention(q, k, v, dilation=[(256, 1), (1024, 4), (4096, 16)])
+    assert len(rt.trace.tasks) < 2000
+
+
+def test_sinks_whose_one_head_exceeds_the_limit():
+    arrays, options = [x.reshape(8, 1, 300, 32) for x in (Q, K, V, DOUT)], {"sinks": np.ones(1)}
+    with startile.Runtime(cpu=1, memory_limit=Q.nbytes, home=False) as rt:
+        results = [x.read() for x in both_passes(*(owned(rt, x) for x in arrays), **options)]
+    assert_like_a_plain_run(results, arrays, options)

@@ -11,7 +11,7 @@ import pytest
 import threadpoolctl
 
 import startile
-from harness import ROOT, Gate, increment, look
+from harness import ROOT, Gate, increment, look, python
 from own_device import Card, gemm
 from startile.cli import main
 from startile.runtime.engines import blas
@@ -57,7 +57,7 @@ def test_a_device_is_reached_by_its_entry_point(installed, capsys):
 def test_bad_devices():
     for fields, message in [
         ({"workers": 0}, "workers"),
-        ({"flops_per_second": 0}, "above 0"),
+        ({"flops_per_second": 0}, "above"),
         ({"memory_bytes": 100}, "both"),
         ({"node": "elsewhere"}, "node"),
     ]:
@@ -181,3 +181,22 @@ def test_the_watchdog_says_who_waits_for_what_once():
         f"task 3 (increment) waits for {held}",
         "task 4 (increment) waits for a worker",
     ]
+
+
+def test_a_blas_that_a_codelet_loads_is_limited_too():
+    result = python("""
+        import startile, threadpoolctl
+        startile.runtime.assembly.usable_cores = lambda: 1
+
+        @startile.codelet(("rw",))
+        def late(x):
+            import scipy.linalg
+            x[0] = max(one["num_threads"] for one in threadpoolctl.threadpool_info())
+
+        with startile.Runtime(cpu=1, home=False) as rt:
+            x = rt.zeros(1)
+            with x.acquire("w"):
+                rt.submit(late, x), rt.submit(late, x)
+            print(x.read())
+    """)
+    assert result.stdout == "[1.]\n", result.stderr

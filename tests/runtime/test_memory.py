@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import startile
-from harness import copy, fill, increment, python
+from harness import Gate, copy, fill, increment, python
 from own_device import Card
 from startile.runtime.memory.boxmap import BoxMap
 from startile.runtime.memory.disk import Extents
@@ -166,7 +166,10 @@ def test_a_task_too_large_for_a_node_goes_elsewhere_or_is_refused_at_once():
         x = rt.register(array := np.ones(100))
         rt.run(bump, x)
         (refused,) = (c for c in rt.trace.tasks[0].candidates if c.kind == "gpu")
-        assert refused.ruled_out == "it needs 800 bytes at once, and gpu holds 700"
+        assert (
+            refused.ruled_out
+            == "it needs 800 bytes for the boxes around its views, and gpu holds 700"
+        )
         with pytest.raises(startile.ArgumentError, match=r"1,600 bytes .* memory_limit is 1,000"):
             rt.submit(on_both(("r", "w")), rt.zeros(200), x)
         with pytest.raises(ValueError, match="acquire it in parts"), rt.zeros(200).acquire():
@@ -315,3 +318,85 @@ def test_freed_extents_are_joined_and_used_again():
     for start in (0, 20, 10):
         extents.give_back(start, 10)
     assert [extents.take(31), extents.take(30)] == [40, 0]
+
+
+def test_a_copy_still_on_its_way_at_a_wait_is_not_trusted_afterwards():
+    seen = []
+    spy = on_both(("r",), lambda x: seen.append(x[0]))
+    with virtual(gpu(10**6)) as rt:
+        x = rt.register(array := np.zeros(8000))
+        first = rt.submit(read, rt.register(np.zeros(1)), on="gpu")
+        rt.submit(read, rt.register(np.zeros(1)), on="gpu")
+        rt.submit(spy, x, on="gpu")
+        first.wait()
+        rt.cancel()  # That leaves the prefetch of x under way.
+        rt._engine._compute = False  # A virtual transfer would otherwise read at its end.
+        while rt._engine.core.staging.coherence.in_flight:
+            rt._engine._pass_time(rt._engine._host_job())
+        rt._engine._compute, array[...] = True, 7
+        rt.run(spy, x, on="gpu")
+        with x.acquire("r"):
+            rt.wait()
+        array[...] = 8
+        rt.run(spy, x, on="gpu")
+    assert seen == [7, 8]
+
+
+def test_results_come_home_at_close_though_another_thread_cancels():
+    gate = Gate()
+    rt = startile.Runtime(cpu=1, devices=[Card()], home=False)
+    x = rt.register(array := np.zeros(1))
+    rt.run(bump, x, on="card")
+    rt.submit(gate.codelet, rt.zeros(1))
+    assert gate.entered.wait(30)
+    (closer := threading.Thread(target=rt.close)).start()
+    while not rt._engine.core.sleepers:
+        os.sched_yield()
+    rt._engine.cancel()
+    gate.opened.set()
+    closer.join()
+    assert array[0] == 1
+
+
+def test_a_task_popped_as_its_prefetch_arrives_starts_once():
+    class Patient:
+        task = None
+
+        def push(self, task, view):
+            self.task = task
+            view.prefetch(task, task.options[0].device)
+
+        def pop(self, worker, view):
+            return self.task if view.now and worker.device.link else None
+
+    with virtual(gpu(), policy=Patient()) as rt:
+        rt.submit(bump, rt.register(array := np.zeros(1)), on="gpu")
+    assert (array[0], len(rt.trace.tasks)) == (1, 1)
+
+
+def test_python_objects_stay_on_the_host():
+    with virtual(gpu()) as rt:
+        x = rt.register(array := np.array([1, 2], object))
+        rt.run(bump, x)
+        with pytest.raises(ValueError, match="cannot leave the host"):
+            rt.submit(bump, x, on="gpu")
+    assert array.tolist() == [2, 3]
+
+
+def test_a_reshaped_view_is_read_and_written_within_the_limit():
+    values = np.arange(40_000.0)
+    with startile.Runtime(cpu=1, memory_limit=100_000, home=False) as rt:
+        x = rt.empty((4, 10_000))
+        x.reshape(-1).write(values)
+        assert np.array_equal(x.reshape(160, 250).read().ravel(), values)
+
+
+@pytest.mark.parametrize("settings", [{"memory_limit": 1000}, {"devices": [gpu()]}])
+def test_an_acquire_that_gives_up_keeps_the_old_values(settings):
+    with startile.Runtime(cpu=1, home=False, **settings) as rt:
+        x = rt.empty(100)
+        rt.submit(write, x, on=rt.devices[-1].kind)
+        rt.run(fill, rt.empty(100), args={"value": 9})
+        with pytest.raises(KeyError), x.acquire("w"):
+            raise KeyError
+        assert (x.read() == 5).all()

@@ -314,3 +314,21 @@ def test_built_in_policies_use_only_what_users_get():
     for path in (ROOT / "runtime/policies").glob("*.py"):
         outside = re.findall(r"from startile\.runtime\.(?!policies)", path.read_text())
         assert not outside or path.name == "policy.py"
+
+
+@pytest.mark.parametrize("policy", [Dmdas, Heteroprio])
+def test_probes_are_capped_however_many_footprints_are_new(policy):
+    rig = Rig(policy(), [device("cpu", 1), device("gpu", 1)], seconds={"gpu": 5000})
+    work = codelet("cpu", cost=lambda *_: 1.0)
+    work.implementation("gpu", name="gpu", cost=lambda *_: 20.0)(lambda x: None)
+    for nbytes in [*range(1, 41)] * 6:
+        rig.submit(work, rig.data(nbytes))
+    assert [task.reason for task in rig.run() if task.kind == "gpu"].count("probe") == 3
+
+
+def test_a_policy_that_uses_its_runtime_is_an_error_and_no_hang():
+    policy = type("Curious", (Stack,), {"push": lambda *_: rt.status()})()
+    with startile.Runtime(cpu=1, policy=policy, home=False) as rt:
+        task = rt.submit(increment, rt.zeros(1))
+        with pytest.raises(startile.StateError, match="a policy cannot use the runtime"):
+            task.wait()

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import tracemalloc
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -317,3 +318,37 @@ def test_misuse(rt):
         {}[rt.submit(explode, rt.zeros(1))]
     with pytest.raises(startile.StateError, match="ended with an error"):
         unfinished.run()
+
+
+def test_a_stalled_graph_is_reported_and_holds_up_no_other_thread():
+    flags = np.zeros(2, np.int64)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        with startile.Runtime(cpu=2, home=False, watchdog=0.05) as rt:
+            with rt.capture() as graph:
+                rt.submit(hold, rt.register(np.zeros(1)), args={"flags": flags.ctypes.data})
+            (caller := threading.Thread(target=graph.run)).start()
+            wait_until(lambda: flags[0])
+            try:
+                rt.submit(increment, rt.zeros(1)).wait()
+                wait_until(lambda: any("in its task 0 (hold)" in str(w.message) for w in warned))
+            finally:
+                flags[1] = 1
+                caller.join()
+
+
+def test_args_and_new_zeros_are_as_in_an_ordinary_run(rt):
+    @jitted("w")
+    def count(out, *, counter):
+        counter += 1
+        out[...] = counter
+
+    with rt.capture() as graph:
+        rt.submit(count, out := rt.zeros(1000), args={"counter": np.zeros(1000)})
+    assert not out.read().any()
+    graph.run()
+    graph.run()
+    assert (out.read() == 1).all()
+    with rt.capture() as graph:
+        rt.submit(bump, rt.empty(1, np.float16))
+    assert "bump" in graph.why_not_compiled

@@ -192,6 +192,7 @@ def test_ctrl_c_ends_a_run_that_would_take_minutes(program):
 
 
 def test_the_runtime_works_after_ctrl_c_at_any_moment(rt):
+    gc.collect()  # Or a signal may land in the finalizer of what an earlier test left.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     x, q = rt.zeros(1), np.ones((40, 4), "f4")
     try:

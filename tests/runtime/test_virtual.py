@@ -1,10 +1,14 @@
 """The virtual clock, described machines, the lower bound, and simulating a trace."""
 
+from functools import partial
+
+import numba
 import numpy as np
 import pytest
 
 import startile
 from harness import ROOT, increment
+from startile.policies import Dmdas, Random
 from startile.runtime.models import Store
 from startile.runtime.policies import BY_NAME
 
@@ -200,3 +204,37 @@ def test_a_machine_stands_alone(machine):
         virtual(machine=machine(CPU), cpu=2)
     with pytest.raises(startile.FileError, match="cannot read"):
         virtual(machine="no such file")
+
+
+def test_values_come_from_a_cpu_implementation_that_can_run(machine):
+    work = startile.Codelet("work", ("w",), cost=lambda *_: 1.0)
+    work.implementation("cpu", name="short", can_run=lambda *_: "too long")(lambda x: x.fill(1))
+    work.implementation("cpu", name="any")(lambda x: x.fill(2))
+    work.implementation("tpu")(lambda x: x.fill(3))
+    with virtual(machine=machine(CPU.replace("cpu", "tpu"))) as rt:
+        rt.submit(work, x := rt.empty(1))
+        assert x.read() == 2
+
+
+@pytest.mark.parametrize("policy", [partial(Dmdas, energy=10), partial(Random, seed=5)])
+def test_a_simulation_keeps_the_policys_settings_and_the_critical_path(policy, tmp_path):
+    devices = [device("a", 1, watts=1), device("b", 2, watts=1000)]
+    with virtual(cpu=0, devices=devices, policy=policy()) as rt:
+        with rt.capture() as graph:
+            for x in [rt.empty(1) for _ in range(6)] + [rt.empty(1)] * 6:
+                rt.submit(taking(a=2, b=1), x)
+        graph.run()
+    rt.trace.save(tmp_path / "run.json")
+    again = startile.Trace.load(tmp_path / "run.json").simulate()
+    assert [(t.worker, round(t.start)) for t in again.tasks] == [
+        (t.worker, round(t.start)) for t in rt.trace.tasks
+    ]
+
+
+def test_compiling_counts_in_neither_the_bound_nor_a_simulation(rt):
+    x, compiled = rt.zeros(1), startile.codelet(("rw",))(numba.njit(lambda x: None))
+    for _ in range(3):
+        rt.run(compiled, x)
+    cold, *warm = (task.end - task.start for task in rt.trace.tasks)
+    assert rt.trace.summary().lower_bound == pytest.approx(sum(warm) + min(cold, *warm))
+    assert rt.trace.simulate().summary().busy == pytest.approx(sum(warm) + min(cold, *warm))

@@ -1,0 +1,42 @@
+"""Copying scattered pages into a small pool of their own, and adding gradients back.
+
+A paged task takes the pool from its lowest page to its highest. In one memory that costs nothing.
+Where data moves, all of that range would, so the pages in use are gathered first.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from startile.runtime import Bucket, Handle, Work, codelet
+
+
+def _cost(shapes: Any, dtypes: Any, args: Any) -> Work:
+    return Work(bytes=2 * math.prod(shapes[1]) * dtypes[1].itemsize)
+
+
+def _footprint(shapes: Any, dtypes: Any, args: Any) -> Bucket:
+    return Bucket([math.prod(shapes[1]).bit_length(), len(shapes[0]).bit_length()])
+
+
+@codelet(("r", "w"), cost=_cost, footprint=_footprint)
+def gather(pages: list[np.ndarray], pool: np.ndarray) -> None:
+    np.stack(pages, out=pool)
+
+
+@codelet(("rw", "r"), cost=_cost, footprint=_footprint)
+def scatter(pages: list[np.ndarray], pool: np.ndarray) -> None:
+    for page, addend in zip(pages, pool, strict=True):
+        page += addend
+
+
+def gathered(pool: Handle, pages: list[int], heads: slice) -> Handle:
+    views = [pool[page, heads] for page in pages]
+    small = pool.runtime.empty((len(pages), *views[0].shape), pool.dtype)
+    pool.runtime.submit(gather, views, small)
+    return small
+
+
+def add_back(small: Handle, pool: Handle, pages: list[int], heads: slice) -> None:
+    pool.runtime.submit(scatter, [pool[page, heads] for page in pages], small)
