@@ -48,7 +48,7 @@ class Lifetime:
             if engine.refusal is None:  # A device cannot give its data back. Close all the same.
                 self._failures.append(Failure(str(error), error.__cause__, error_type=StateError))
             else:
-                engine.refusal.seen = False
+                engine.refusal.seen = False  # The scheduler broke, and `close` is to say so.
         engine.stop()
         engine.join()
         if threading.current_thread() is self._keeper:

@@ -65,7 +65,6 @@ def _follow(earlier: list[int], later: list[int], dependencies: list[tuple[int, 
 
 def plan(
     jobs: Sequence[TaskJob],
-    dependencies: Sequence[Sequence[int]],
     seconds: Sequence[float],
     settings: Settings,
 ) -> list[list[int]]:
@@ -80,7 +79,7 @@ def plan(
 
     core = Core([cpu], Dmdas(), Models(None, frozen=True), Budget(0, 0), len(jobs), observe)  # type: ignore[arg-type]
     signatures: dict[tuple[Signature, float], Signature] = {}
-    critical = critical_seconds(dependencies, seconds)
+    critical = critical_seconds([job.dependencies for job in jobs], seconds)
     for model, duration in zip(jobs, seconds, strict=True):
         if (key := (model.signature, duration)) not in signatures:
             option = Option.taking(duration, 0, model.options[0].implementation, cpu)
@@ -98,6 +97,6 @@ def plan(
             None,
         )
         job.critical_seconds = critical[model.id]
-        core.submit(job, dependencies[model.id])
+        core.submit(job, model.dependencies)
     Timeline(overhead_seconds=0.0).drive(core)
     return lists

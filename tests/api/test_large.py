@@ -203,3 +203,14 @@ def test_sinks_whose_one_head_exceeds_the_limit():
     with startile.Runtime(cpu=1, memory_limit=Q.nbytes, home=False) as rt:
         results = [x.read() for x in both_passes(*(owned(rt, x) for x in arrays), **options)]
     assert_like_a_plain_run(results, arrays, options)
+
+
+def test_a_kernels_error_keeps_its_meaning_in_a_compiled_run(rt):
+    q, pool = rt.zeros((1, 1, 1, 8), "f4"), rt.zeros((2, 1, 4, 8), "f4")
+    with rt.capture() as graph:
+        startile.attention(q, pool, pool, page_table=[[0, 1]], kv_lens=[8])
+    (table,) = (root.array for root in graph._recording.leases if not root.owned)
+    table[0, 1] = 99
+    with pytest.raises(startile.TaskError, match=r"IndexError: .* page out of range"):
+        graph.run()
+    assert graph.compiled

@@ -230,7 +230,7 @@ def test_an_idle_worker_sleeps(rt):
         return ") S " in Path(f"/proc/self/task/{thread.native_id}/stat").read_text()
 
     (caller := threading.Thread(target=graph.run)).start()
-    wait_until(lambda: flags[0] and rt._engine._mailboxes[graph._program._helpers[0]].empty())
+    wait_until(lambda: flags[0] and all(box.empty() for box in rt._engine._mailboxes.values()))
     assert "the graph that thread" in rt.status()
     wait_until(lambda: all(is_asleep(worker) or is_asleep(caller) for _ in range(200)))
     flags[1] = 1
