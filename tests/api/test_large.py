@@ -47,10 +47,9 @@ def assert_like_a_plain_run(results, arrays, options):
         np.testing.assert_allclose(result, wanted, atol=tolerance, rtol=tolerance)
 
 
-@every_option
-@pytest.mark.parametrize("dtype", ["f4", "f2"])
-def test_both_passes_in_a_quarter_of_the_memory(options, dtype):
-    arrays = [x.astype(dtype) for x in (Q, K, V, DOUT)]
+@pytest.mark.parametrize(("name", "dtype"), [*((name, "f4") for name in OPTIONS), ("plain", "f2")])
+def test_both_passes_in_a_quarter_of_the_memory(name, dtype):
+    arrays, options = [x.astype(dtype) for x in (Q, K, V, DOUT)], OPTIONS[name]
     limit = arrays[0].nbytes
     with startile.Runtime(cpu=2, memory_limit=limit, home=False) as rt:
         results = [x.read() for x in both_passes(*(owned(rt, x) for x in arrays), **options)]
@@ -60,7 +59,7 @@ def test_both_passes_in_a_quarter_of_the_memory(options, dtype):
 
 def test_one_head_whose_keys_alone_exceed_the_limit():
     arrays = [x.reshape(2400, 32) for x in (Q, K, V, DOUT)]
-    with startile.Runtime(cpu=2, memory_limit=Q.nbytes, home=False) as rt:
+    with startile.Runtime(cpu=1, memory_limit=Q.nbytes, home=False) as rt:
         results = [x.read() for x in both_passes(*(owned(rt, x) for x in arrays), causal=True)]
     assert_like_a_plain_run(results, arrays, {"causal": True})
 

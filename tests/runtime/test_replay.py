@@ -258,9 +258,13 @@ def test_ctrl_c_stops_a_compiled_run(rt):
         os.kill(os.getpid(), signal.SIGINT)
         flags[1] = 1
 
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
     threading.Thread(target=interrupt).start()
-    with pytest.raises(KeyboardInterrupt):
-        graph.run()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            graph.run()
+    finally:
+        signal.signal(signal.SIGINT, previous)
     with pytest.raises(startile.TaskError, match="cancelled"):
         y.read()
     y.write(1)
