@@ -31,7 +31,7 @@ def run(rt: startile.Runtime, shape: tuple[int, int, int, bool], fuse: bool) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=20)
     rounds = parser.parse_args().rounds
 
     errors: dict[tuple[str, str], list[float]] = defaultdict(list)
