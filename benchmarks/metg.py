@@ -10,7 +10,6 @@ Startile's time includes submitting. Dask gets a graph that is already built. Re
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -18,10 +17,10 @@ import dask.threaded
 import numba
 import numpy as np
 from dask.task_spec import Task, TaskRef
+from overhead import WORKERS, timed
 
 import startile
 
-WORKERS = startile.get_runtime().devices[0].workers
 WIDTH = 1 << (4 * WORKERS - 1).bit_length()
 LEVELS = WIDTH.bit_length() - 1
 
@@ -54,12 +53,6 @@ def compiled(inputs: list[np.ndarray], out: np.ndarray, *, turns: int) -> None:
 
 def pure(turns: int, *inputs: float) -> float:
     return spin(inputs[-1], turns)
-
-
-def timed(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
 
 
 def with_startile(replay: bool, pattern: Pattern, steps: int, turns: int) -> tuple[float, float]:

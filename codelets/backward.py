@@ -95,8 +95,9 @@ def submit_backward(
 def _submit_sinks(submit: Submit, saved: Saved, sinks: Handle, dsinks: Handle) -> None:
     (batch, heads, queries, size), runtime = saved.out.shape, dsinks.runtime
     head_bytes = sum(batch * queries * x.shape[3] * x.dtype.itemsize for x in saved)
+    fits = head_bytes <= Resources.of(runtime).room_bytes
     for (some,) in slabs((heads,), batch * queries * size, runtime):
-        if head_bytes <= Resources.of(runtime).room_bytes:
+        if fits:
             submit(sink_gradient, *(x[:, some] for x in (*saved, sinks, dsinks)))
             continue
         cuts = list(slabs((batch, queries), size, runtime))

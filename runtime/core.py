@@ -73,7 +73,7 @@ class Core:
         if not job.blockers:
             self.graph.ready.append(job)
         if type(job) is TaskJob and job.group_key is not None:
-            job.group = self._groups.setdefault(job.group_key, Group())
+            job.group = self._groups[job.group_key] = self._groups.get(job.group_key) or Group()
             job.group.add(job.signature)
 
     def wait(self, job: HostJob, after: Sequence[int] = ()) -> None:
@@ -246,9 +246,7 @@ class Core:
         del view.idle[worker]
         seconds = (job.scores[option.index][0] or 0.0) + view.overhead_seconds
         if job.needs is None or self.staging is None:
-            job.state = RUNNING
-            self.running += 1
-            self._actions.append(job)
+            self._start(job)
         else:
             seconds += view.missing(job, device)[1]
             job.state = STAGING
@@ -264,9 +262,7 @@ class Core:
             if type(job) is TaskJob:
                 self._staged -= 1
                 if stay.begun:
-                    job.state = RUNNING
-                    self.running += 1
-                    self._actions.append(job)
+                    self._start(job)
                     continue
                 self._free_worker(job)
                 job.worker = job.option = None
@@ -317,6 +313,11 @@ class Core:
         return bool(waiting and waiting - self.graph.downstream(self.borrowers))
 
     # Transitions
+
+    def _start(self, job: TaskJob) -> None:
+        job.state = RUNNING
+        self.running += 1
+        self._actions.append(job)
 
     def _free_worker(self, job: TaskJob) -> Option:
         worker, option, view = job.worker, job.option, self.view

@@ -88,15 +88,16 @@ class _Rerun:
                 signature, None, task.priority, task.group, task.tag,
             )  # fmt: skip
             job.needs, job.critical_seconds = needs, task.critical_seconds
-            core.submit(job, after=[*self._through_acquires(task.dependencies, set())])
+            core.submit(job, after=[*self._through_acquires(task.dependencies)])
             for id in dict.fromkeys(r.root for r in task.regions if last_uses[r.root] is task):
                 if (root := self._roots.pop(id)).owned:
                     core.release(root)
         self._timeline.drive(core)
 
-    def _through_acquires(self, dependencies: tuple[int, ...], seen: set[int]) -> Iterator[int]:
+    def _through_acquires(self, dependencies: tuple[int, ...]) -> Iterator[int]:
         """The tasks that the program waited for in between. All others follow from the regions."""
         waiting = [id for id in dependencies if id in self._acquires]
+        seen: set[int] = set()
         while waiting:
             for id in self._acquires[waiting.pop()].dependencies:
                 if id >= 0:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import View
 from startile.runtime.memory.directory import Copy
 from startile.runtime.memory.needs import Needs
@@ -55,7 +56,7 @@ class Stay:
             array = np.empty(shape, dtype)
         elif copy is None:
             assert device is not None
-            strides = tuple([math.prod(shape[i + 1 :]) * dtype.itemsize for i in range(len(shape))])
+            strides = tuple([n * dtype.itemsize for n in Layout.whole(shape).strides])
             buffer = device.allocate(math.prod(shape) * dtype.itemsize)
             array = device.view(buffer, dtype, shape, strides, 0)
         elif copy is copy.directory.home:

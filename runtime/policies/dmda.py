@@ -122,20 +122,20 @@ class Dmda:
         return duration, source, wait, transfer, rest, joules, fitness
 
     def _scores(self, task: ReadyTask, view: MachineView) -> tuple[Score, ...]:
-        scores = [
-            self._score(task, option, view, view.group_seconds(task, option.device), self.energy)
+        scores = tuple(
+            self._score(task, option, view, view.group_seconds(task, option.device), 0.0)
             for option in task.options
-        ]
-        if None in map(_JOULES, scores):
-            extra = [-(joules or 0.0) for *_, joules, _ in scores]
-        else:
-            watts = sum(device.idle_watts * device.workers for device in view.workers)
-            latest = max(self._wait(device, view) for device in view.workers) if watts else 0.0
-            extra = [watts * max(0.0, _end(score) - latest) for score in scores]
-        return tuple(
-            (*score[:6], score[6] + self.energy * joules) if joules and score[6] else score
-            for score, joules in zip(scores, extra, strict=True)
         )
+        if None in map(_JOULES, scores):
+            return scores
+        watts = sum(device.idle_watts * device.workers for device in view.workers)
+        latest = max(self._wait(device, view) for device in view.workers) if watts else 0.0
+
+        def with_energy(score: Score) -> Score:
+            joules = (score[5] or 0.0) + watts * max(0.0, _end(score) - latest)
+            return score if score[6] is None else (*score[:6], score[6] + self.energy * joules)
+
+        return tuple(map(with_energy, scores))
 
     def _choose(
         self, task: ReadyTask, among: Sequence[Option], view: MachineView, home: Device | None
