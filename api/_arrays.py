@@ -1,11 +1,14 @@
 """Users' arrays in and out. Tensors are viewed, not copied, and PyTorch is never imported."""
 
+import math
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from startile.runtime import ArgumentTypeError, Handle
+from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime
+from startile.runtime.dask_arrays import is_dask_array
 
 
 def bfloat16() -> np.dtype[Any]:
@@ -21,9 +24,11 @@ def as_operand(name: str, value: Any) -> np.ndarray | Handle:
         return value
     if _is_tensor(value):
         return _view_tensor(name, value)
+    if is_dask_array(value):
+        raise ArgumentTypeError(f"{name} cannot be a dask.array, which is never changed in place")
     kind = f"{type(value).__module__.removeprefix('builtins')}.{type(value).__name__}".lstrip(".")
     raise ArgumentTypeError(
-        f"{name} must be a NumPy array, a PyTorch tensor or a handle, not {kind}"
+        f"{name} must be a NumPy array, a PyTorch tensor, a dask.array or a handle, not {kind}"
     )
 
 
@@ -32,16 +37,33 @@ def as_host(name: str, value: Any) -> Any:
     return _view_tensor(name, value) if _is_tensor(value) else value
 
 
-def as_input(name: str, value: Any) -> np.ndarray | Handle:
-    """Arrays of the other byte order, as some files hold, are the one kind that is copied."""
+def as_input(name: str, value: Any) -> Any:
+    """Arrays of the other byte order, as some files hold, are the one kind that is copied.
+    A `dask.array` stays as it is, until `on_runtime`."""
+    if type(value) is not np.ndarray and is_dask_array(value):
+        if any(map(math.isnan, value.shape)):
+            raise ArgumentError(f"{name} has chunks of unknown size: call compute_chunk_sizes()")
+        return value
     operand = as_operand(name, value)
     if isinstance(operand, Handle) or operand.dtype.isnative:
         return operand
     return operand.astype(operand.dtype.newbyteorder("="))
 
 
-def as_kind_of(original: Any, result: np.ndarray | Handle) -> Any:
-    """`result` as the kind of array that `original` is."""
+def on_runtime(runtime: Runtime, inputs: Iterable[Any]) -> list[np.ndarray | Handle]:
+    """Of what `as_input` gave, with a handle for each `dask.array`."""
+    return [x if isinstance(x, np.ndarray | Handle) else runtime.register(x) for x in inputs]
+
+
+def as_kind_of(original: Any, result: np.ndarray | Handle, like: Any = None) -> Any:
+    """`result` as the kind of array that `original` is. A `dask.array` gets the chunks of `like`,
+    or else of `original`, on the axes that are as long."""
+    if isinstance(result, Handle) and is_dask_array(original):
+        theirs = (like if is_dask_array(like) else original).chunks
+        chunks = [
+            own if sum(own) == n else -1 for own, n in zip(theirs, result.shape, strict=False)
+        ]
+        return result.to_dask((*chunks, *[-1] * (result.ndim - len(chunks))))
     if not _is_tensor(original):
         return result
     torch = sys.modules["torch"]

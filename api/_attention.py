@@ -59,8 +59,8 @@ def attention(
 ) -> Any:
     """softmax(scale * q k^T) v, as tasks on a runtime.
 
-    Takes NumPy arrays, PyTorch tensors or handles, and returns the kind that `q` is. With handles
-    alone it only submits. Otherwise it waits. Tensors that require gradients get them.
+    Takes NumPy arrays, PyTorch tensors, Dask arrays or handles, and returns the kind that `q` is.
+    With handles alone it only submits. Otherwise it waits. Tensors that require gradients get them.
 
     Query i stands at position p = i + q_offset, and j is a key's index. Scores pass through scale,
     softcap, bias and ALiBi, masks, softmax with sinks, and dropout. All restrictions intersect, and
@@ -143,7 +143,8 @@ def attention_vjp(
                 "would be wrong: call vjp first, or write to a copy"
             )
         gradients = call.backward(result, stats, dout)
-        return Gradients(*(None if x is None else as_kind_of(q, x) for x in gradients))
+        pairs = zip(gradients, map(given.get, ("q", "k", "v", "bias", "sinks")), strict=True)
+        return Gradients(*(None if x is None else as_kind_of(q, x, like) for x, like in pairs))
 
     return returned, vjp
 

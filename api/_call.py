@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from startile._arrays import as_host, as_input, as_operand
+from startile._arrays import as_host, as_input, as_operand, on_runtime
 from startile._loan import Data, Loan, check, runtime_of
 from startile.codelets.backward import Saved, submit_backward
 from startile.codelets.forward import Forward, saved_columns
@@ -16,6 +16,7 @@ from startile.codelets.options import parse
 from startile.codelets.pieces import Form
 from startile.codelets.plan import Plan, plan
 from startile.codelets.resources import Resources
+from startile.codelets.ring import RingPlan, is_sharded
 from startile.codelets.sequences import host_array
 from startile.kernels.tile import state_dtype
 from startile.runtime import (
@@ -76,9 +77,12 @@ class Call:
         self.runtime = runtime_of(self.inputs.values(), runtime)
         self._check_placement(on, precision, tolerance)
         self._on, self._resources = on, Resources.of(self.runtime, on)
+        self.inputs = dict(
+            zip(self.inputs, on_runtime(self.runtime, self.inputs.values()), strict=True)
+        )
 
     def count_tasks(self) -> int:
-        return self._plan(backward=False).count_tasks()
+        return self._plan(False, self.inputs).count_tasks()
 
     def forward(self, out: Any = None, for_backward: bool = False) -> tuple[Any, Any]:
         """The output, and the stats of its rows: the lse and, `for_backward`, what that needs."""
@@ -86,9 +90,9 @@ class Call:
         result = empty(self.shape, self.dtype) if out is None else self._like_result("out", out)
         columns = saved_columns(self.dtype.itemsize, self.shape[-1]) if for_backward else 1
         stats = empty((*self.shape[:-1], columns), state_dtype(self.dtype))
-        planned = self._plan(backward=False)
         with Loan(self.runtime) as loan:
             inputs = {name: loan.handle(name, x) for name, x in self.inputs.items()}
+            planned = self._plan(False, inputs)
             out_handle, stats_handle = loan.handle("out", result), loan.handle("lse", stats)
             if out is not None:
                 for name, handle in inputs.items():
@@ -105,8 +109,8 @@ class Call:
     def backward(self, out: Any, stats: Any, dout: Any, bias_gradient: bool = True) -> Gradients:
         """`out` and `stats` come from `forward(for_backward=True)` with the same seed."""
         saved = {
-            "out": self._like_result("out", as_input("out", out)),
-            "dout": self._like_result("dout", as_input("dout", dout)),
+            "out": self._saved("out", out),
+            "dout": self._saved("dout", dout),
             "stats": as_input("stats", stats),
         }
         runtime_of(saved.values(), self.runtime)
@@ -114,9 +118,9 @@ class Call:
         wanted = ("q", "k", "v", "bias" if bias_gradient else None, "sinks")
         sources = [self.inputs.get(name or "") for name in wanted]
         gradients = [None if x is None else zeros(x.shape, x.dtype) for x in sources]
-        planned = self._plan(backward=True)
         with Loan(self.runtime) as loan:
             inputs = {name: loan.handle(name, x) for name, x in self.inputs.items()}
+            planned = self._plan(True, inputs)
             held = Saved(*(loan.handle(name, x) for name, x in saved.items()))
             results = [None if x is None else loan.handle("a gradient", x) for x in gradients]
             submit = loan.submitter(planned.is_small, self._on)
@@ -124,12 +128,15 @@ class Call:
             loan.wait_for(filter(None, results))
         return Gradients(*gradients)
 
-    def _plan(self, backward: bool) -> Plan:
+    def _plan(self, backward: bool, inputs: dict[str, Any]) -> Plan:
         form = Form.BACKWARD if backward else Form.FUSED if self._options.fuse else Form.STAGED
         mask = self.inputs.get("mask")
         # A captured graph reads the mask anew in each run, so it cannot leave out what that hides.
         prunes = isinstance(mask, np.ndarray) and not is_capturing(self.runtime)
-        return plan(self._options, form, self._resources, mask if prunes else None)  # type: ignore[arg-type]
+        given = self._options, form, self._resources, mask if prunes else None
+        if is_sharded(inputs["q"], inputs["k"]):
+            return RingPlan(*given, inputs["q"], inputs["k"], self._tables.page_table is not None)
+        return plan(*given)
 
     def _operands(self, inputs: dict[str, Handle]) -> Operands:
         tables = [None if x is None else self.runtime.register(x) for x in self._tables]
@@ -137,6 +144,9 @@ class Call:
             tables[-1] = inputs["seed"].reshape(1)
         handles: list[Any] = [*map(inputs.get, _OPERANDS), *tables, self._tables.page_table]
         return Operands(self._options, *handles)
+
+    def _saved(self, name: str, value: Any) -> Data:
+        return self._like_result(name, *on_runtime(self.runtime, [as_input(name, value)]))
 
     def _like_result(self, name: str, value: Any) -> Data:
         data = as_operand(name, value)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from startile._arrays import as_input, as_kind_of, needs_autograd
+from startile._arrays import as_input, as_kind_of, needs_autograd, on_runtime
 from startile._loan import Data, Loan, runtime_of
 from startile.codelets.contract import MAX_HEAD_SIZE
 from startile.codelets.forward import submit_merge
@@ -26,14 +26,15 @@ def merge_attention(
     joined in the order given. A row whose lse is -inf saw no key in that part, and adds nothing.
     """
     pairs = _parse(parts)
-    first = pairs[0][0]
     runtime = runtime_of([x for pair in pairs for x in pair], runtime)
+    pairs = [on_runtime(runtime, pair) for pair in pairs]
+    first = pairs[0][0]
     empty = runtime.empty if isinstance(first, Handle) else np.empty
     out, lse = empty(first.shape, first.dtype), empty(first.shape[:-1], state_dtype(first.dtype))
     with Loan(runtime) as loan:
         *handles, results = [
             (loan.handle("out", one), loan.handle("lse", its_lse)[..., None])
-            for one, its_lse in (*pairs, (out, lse))
+            for one, its_lse in (*pairs, [out, lse])
         ]
         submit = loan.submitter(len(pairs) * math.prod(first.shape) <= _SMALL_ELEMENTS)
         submit_merge(submit, handles, *results)
@@ -41,7 +42,7 @@ def merge_attention(
     return as_kind_of(parts[0][0], out), as_kind_of(parts[0][0], lse)
 
 
-def _parse(parts: Any) -> list[tuple[Data, Data]]:
+def _parse(parts: Any) -> list[list[Data]]:
     if not isinstance(parts, list | tuple) or not all(
         isinstance(part, list | tuple) and len(part) == 2 for part in parts
     ):
@@ -50,7 +51,7 @@ def _parse(parts: Any) -> list[tuple[Data, Data]]:
         raise ArgumentError("merge_attention needs at least one (out, lse) pair")
     if needs_autograd(*(x for part in parts for x in part)):
         raise UnsupportedError("merge_attention has no gradient: detach the tensors")
-    pairs = [(as_input("out", out), as_input("lse", lse)) for out, lse in parts]
+    pairs = [[as_input("out", out), as_input("lse", lse)] for out, lse in parts]
     first = pairs[0][0]
     if not 1 <= len(first.shape) <= 4 or first.shape[-1] > MAX_HEAD_SIZE:
         raise ArgumentError(

@@ -60,6 +60,7 @@ def submit_backward(
 
     for number, tile in enumerate(plan):
         dbias = sums[3][number % copies[3]] if dbias else None
+        submit_here = submit if tile.leg is None else tile.leg.steering(submit)
         for run in tile.runs:
             rows = given.rows(tile, run.queries)
             q, own_dq, *own_saved = (x[rows] for x in (given.q, dq, *saved))
@@ -68,7 +69,7 @@ def submit_backward(
                 used_matrices[given.pages_of(tile, span) if table else keys[0]] = True
                 used_rows[... if table else keys[2]] = True
                 own = [x.runtime.zeros(x.shape, wide) for x in (k, v)] if pages else []
-                submit(
+                submit_here(
                     backward,
                     *(q, k, v, *own_saved, own_dq, *(own or (dk[keys], dv[keys]))),
                     given.part(dbias, tile, run, span),

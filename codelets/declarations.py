@@ -75,6 +75,17 @@ merge = Contract(
     stats_columns=(STATS,),
 ).declare()
 
+absorb = Contract(
+    merging.absorb,
+    (
+        _state("partials", "r", "rbhqe"),
+        _state("stats", "r", "rbhqs"),
+        _state("joined", "rw", "bhqe"),
+        _state("joined_stats", "rw", "bhqs"),
+    ),
+    stats_columns=(STATS,),
+).declare()
+
 reopen = Contract(
     merging.reopen,
     (

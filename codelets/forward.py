@@ -7,15 +7,25 @@ of scores, so the scores alive at once are bounded by the runtime's budget, what
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from startile.codelets.declarations import decode, flash, merge, pv, qk, reopen, softmax, total
+from startile.codelets.declarations import (
+    absorb,
+    decode,
+    flash,
+    merge,
+    pv,
+    qk,
+    reopen,
+    softmax,
+    total,
+)
 from startile.codelets.operands import Operands, as_bhld, four_axes
 from startile.codelets.pieces import FEW_ROWS, Form
-from startile.codelets.plan import Plan, QueryTile, Run
+from startile.codelets.plan import Leg, Plan, QueryTile, Run
 from startile.codelets.slabs import slabs
 from startile.kernels.tile import FINAL_STATS, STATS
 from startile.runtime import Handle, Runtime, Task
@@ -34,6 +44,8 @@ class Forward:
     submit: Submit
     out: Handle
     stats: Handle
+    _open: dict[str, list[Handle]] = field(default_factory=dict)
+    """The states of the tiles that have legs to come."""
 
     def __post_init__(self) -> None:
         layout = self.given.options.layout
@@ -41,22 +53,42 @@ class Forward:
 
     def submit_all(self, plan: Plan) -> None:
         out, stats = unrounded(self.out, self.stats)
+        submit = self.submit
         for tile in plan:
-            rows = self.given.rows(tile, tile.queries)
-            if tile.merged:
-                self._merged(tile, plan.form, out[rows], stats[rows])
+            rows, leg = self.given.rows(tile, tile.queries), tile.leg
+            self.submit = submit if leg is None else leg.steering(submit)
+            if leg is not None and not (leg.is_first and leg.is_last):
+                self._leg(tile, leg, plan.form, out[rows], stats[rows])
+            elif tile.merged:
+                *states, group = self._runs(tile, plan.form, out[rows], stats.dtype)
+                self._merge(tile, states, out[rows], stats[rows], group)
             else:
                 self._fused(tile, tile.runs[0], out[rows], stats[rows])
         if out is not self.out:
             for slab in slabs(out.shape[:3], out.shape[3], out.runtime):
-                self.submit(total, out[None, *slab], self.out[slab])
+                submit(total, out[None, *slab], self.out[slab])
 
-    def _merged(self, tile: QueryTile, form: Form, out: Handle, final_stats: Handle) -> None:
-        given, leading = self.given, (tile.slots, *out.shape[:3])
-        sparse = bool(given.options.dilation)  # A pattern leaves rows out, and zeros are no keys.
-        partials = _state(out.runtime, leading, out.shape[3], final_stats.dtype)
-        stats = _state(out.runtime, leading, STATS, final_stats.dtype, zeroed=sparse)
-        group = None
+    def _leg(self, tile: QueryTile, leg: Leg, form: Form, out: Handle, stats: Handle) -> None:
+        """Each leg is absorbed at once, so a tile has one state however many shards there are."""
+        if leg.is_first:
+            self._open[leg.tile] = [
+                _state(out.runtime, (1, *out.shape[:3]), columns, stats.dtype, zeroed=True)
+                for columns in (out.shape[3], STATS)
+            ]
+        *states, _ = self._runs(tile, form, out, stats.dtype)
+        self.submit(absorb, *states, *(x[0] for x in self._open[leg.tile]), tag=tile.tag)
+        if leg.is_last:
+            self._merge(tile, self._open.pop(leg.tile), out, stats, None)
+
+    def _runs(
+        self, tile: QueryTile, form: Form, out: Handle, dtype: np.dtype[Any]
+    ) -> tuple[Handle, Handle, str | None]:
+        """The partial outputs and the stats of the tile's runs, and the group of the last."""
+        leading, group = (tile.slots, *out.shape[:3]), None
+        # A pattern leaves rows out, and zeros are no keys.
+        sparse = bool(self.given.options.dilation)
+        partials = _state(out.runtime, leading, out.shape[3], dtype)
+        stats = _state(out.runtime, leading, STATS, dtype, zeroed=sparse)
         for run in tile.runs:
             state = (x[run.slot, :, :, run.rows] for x in (partials, stats))
             if form is Form.FUSED:
@@ -64,9 +96,15 @@ class Forward:
             else:
                 group = f"query tile {next(_groups)}"
                 self._stages(tile, run, group, *state)
+        return partials, stats, group
+
+    def _merge(
+        self, tile: QueryTile, states: list[Handle], out: Handle, stats: Handle, group: str | None
+    ) -> None:
+        given = self.given
         is_sequence = tile.batch.start < given.options.grid[0]
         sinks = [given.sinks[:, tile.heads]] if given.sinks and is_sequence else []
-        self.submit(merge, partials, stats, out, final_stats, sinks, group=group, tag=tile.tag)
+        self.submit(merge, *states, out, stats, sinks, group=group, tag=tile.tag)
 
     def _fused(self, tile: QueryTile, run: Run, out: Handle, stats: Handle) -> None:
         given, (span,) = self.given, run.tiles

@@ -8,9 +8,10 @@ Query heads that share a key head stay together, as a *unit*, so that their keys
 Dilation gives each head other keys, and then a unit is one head.
 """
 
+import itertools
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from startile.codelets import strands
@@ -35,6 +36,8 @@ _WORKERS_WITH_TILE = 32
 """With `tile` a plan is the same on every machine: it is made for this many workers."""
 _RUNS_WITH_TILE = 8
 """With `tile`, keys are split until a call has this many independent runs."""
+_PIECES_BETWEEN_EDGES = 8
+"""For each worker, so that whole pieces can even out the work."""
 _STAGED_ROWS = 2048
 _DILATED_ROWS = 16384
 """Each pattern keeps a partial output for every row of a piece."""
@@ -115,6 +118,40 @@ class Cutter:
                         served %= self.workers
                         share = self._share(left, served)
 
+    def pieces_between(self, axes: list[list[int]], shards: int) -> Iterator[Piece]:
+        """Pieces that cross none of the edges on each axis, and whose work on each of so many
+        shards of keys is worth a task."""
+        batch_edges, head_edges, query_edges = axes
+        per_task = self.seconds / (_PIECES_BETWEEN_EDGES * self.workers * shards)
+        seconds = shards * min(max(per_task, self._shortest), LONGEST_SECONDS)
+        head_edges = sorted({edge // self._unit * self._unit for edge in head_edges})
+        for sequence in self._sequences:
+            edges = [edge - sequence.query_start for edge in query_edges]
+            for batch, heads, queries in itertools.product(
+                _between(sequence.batch, batch_edges),
+                _between(range(self._options.shapes.heads), head_edges),
+                _between(range(sequence.visible.queries), edges),
+            ):
+                yield from self._halves(Piece(sequence, batch, heads, queries, 0.0, 1), seconds)
+
+    def _halves(self, piece: Piece, most_seconds: float) -> Iterator[Piece]:
+        sequence, queries, tile = piece.sequence, piece.queries, self._options.tile
+        units = piece.head_count // self._unit
+        seconds = units * self._seconds(sequence, queries)
+        fits = units == 1 or units <= self._units_in(most_seconds * 1e3, sequence)
+        step = tile[0] if tile else min(self._query_step, self._most_queries)
+        if units > 1 and (seconds > most_seconds or not fits):
+            axis, step = ("batch", 1) if len(piece.batch) > 1 else ("heads", self._unit)
+        elif len(queries) > self._most_queries or (seconds > most_seconds and len(queries) > step):
+            axis = "queries"
+        else:
+            yield replace(piece, seconds=seconds)
+            return
+        whole: range = getattr(piece, axis)
+        middle = -(-len(whole) // step) // 2 * step
+        for half in (whole[:middle], whole[middle:]):
+            yield from self._halves(replace(piece, **{axis: half}), most_seconds)  # type: ignore[arg-type]
+
     def most_staged_keys(self, piece: Piece, visible: Visibility) -> int:
         rows = piece.head_count * max(_LANES, visible.queries)
         return max(1, self._score_room(visible) // rows)
@@ -194,3 +231,9 @@ class Cutter:
         starts = range(max(0, -(-(stop - most) // step) * step), stop, step)
         fits = bisect_left(starts, True, key=lambda start: excess(start) <= 0)
         return min(starts[max(0, fits - 1) : fits + 1], key=lambda start: abs(excess(start)))
+
+
+def _between(whole: range, edges: list[int]) -> list[range]:
+    inner = [edge for edge in edges if whole.start < edge < whole.stop]
+    ends = itertools.pairwise([whole.start, *inner, whole.stop])
+    return [range(start, stop) for start, stop in ends if start < stop]

@@ -11,9 +11,9 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,20 @@ class Run:
     tiles: tuple[KeyTile, ...]
 
 
+class Leg(NamedTuple):
+    """On a cluster, a query tile may meet its keys in several goes. See `ring.py`."""
+
+    tile: str
+    is_first: bool
+    is_last: bool
+    group: Hashable
+    priority: int = 0
+
+    def steering(self, submit: Callable[..., Any]) -> Callable[..., Any]:
+        hints = {"group": self.group, "priority": self.priority}
+        return lambda *arguments, **how: submit(*arguments, **how | hints)
+
+
 @dataclass(frozen=True, slots=True)
 class QueryTile:
     """Some queries of some heads, with the runs of keys that they see. Indices count within the
@@ -70,6 +84,7 @@ class QueryTile:
     merged: bool
     """False if one fused task finishes the rows."""
     tag: str
+    leg: Leg | None = None
 
 
 class Plan:
@@ -99,7 +114,7 @@ class Plan:
             return
         kept, size = [], 0
         for piece in self._cutter.pieces():
-            yield (tile := self._query_tile(piece))
+            yield (tile := self._query_tile(piece, self._strands(piece)))
             size += 1 + sum(len(run.tiles) for run in tile.runs)
             if size <= _CACHED_TILES:
                 kept.append(tile)
@@ -110,13 +125,15 @@ class Plan:
         stages = 3 if self.form is Form.STAGED else 1
         return sum(t.merged + stages * sum(len(run.tiles) for run in t.runs) for t in self)
 
-    def _query_tile(self, piece: Piece) -> QueryTile:
+    def _strands(self, piece: Piece) -> Iterator[Strand]:
+        return strands(piece.sequence, self._options.dilation, piece.heads.start, piece.queries)
+
+    def _query_tile(self, piece: Piece, found: Iterable[Strand]) -> QueryTile:
         options = self._options
         axes = {"batch": piece.batch, "heads": piece.heads, "queries": piece.queries}
         where = {"grid": options.grid} | {name: _ends(span) for name, span in axes.items()}
         runs: list[Run] = []
         slots = 0
-        found = strands(piece.sequence, options.dilation, piece.heads.start, piece.queries)
         for _, of_pattern in itertools.groupby(found, lambda strand: strand.pattern):
             first_slot = slots
             for strand in of_pattern:

@@ -13,6 +13,7 @@ from startile.runtime.devices import Device, Link
 from startile.runtime.errors import (
     ArgumentError,
     ArgumentTypeError,
+    ClusterError,
     FileError,
     StartileError,
     StartileWarning,
@@ -33,6 +34,7 @@ __all__ = [
     "ArgumentTypeError",
     "Bucket",
     "CapturedGraph",
+    "ClusterError",
     "Codelet",
     "Device",
     "FileError",

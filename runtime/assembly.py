@@ -13,6 +13,7 @@ from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Topology
 from startile.runtime.models import Models
 from startile.runtime.settings import Settings
+from startile.runtime.signature import Signatures
 from startile.runtime.trace import Trace
 
 
@@ -30,11 +31,24 @@ def observed_core(settings: Settings, models: Models) -> tuple[Core, Trace]:
     return core, trace
 
 
-def start_engine(settings: Settings, core: Core) -> Engine:
+def start_engine(settings: Settings, models: Models) -> tuple[Engine, Trace]:
+    if settings.cluster is None:
+        core, trace = observed_core(settings, models)
+        return _local_engine(settings, core, models), trace
+    from startile.runtime.cluster.engine import ClusterEngine  # Dask is slow to import.
+
+    trace = Trace.observing(settings, None, epoch=perf_counter())
+    return ClusterEngine(settings, models, trace), trace
+
+
+def _local_engine(settings: Settings, core: Core, models: Models) -> Engine:
     cache = settings.home and settings.home / "kernels"
     spill = None if settings.spill_dir is None else SpillFile(settings.spill_dir)
     if settings.virtual:
-        return VirtualEngine(core, cache, spill, settings.compute)
-    cpu_workers = sum(device.workers for device in settings.devices if device.kind == "cpu")
-    blas = BlasLimit(threads=max(1, usable_cores() // max(1, cpu_workers)))
-    return ThreadEngine(core, cache, spill, blas)
+        engine: Engine = VirtualEngine(core, cache, spill, settings.compute)
+    else:
+        cpu_workers = sum(device.workers for device in settings.devices if device.kind == "cpu")
+        blas = BlasLimit(threads=max(1, usable_cores() // max(1, cpu_workers)))
+        engine = ThreadEngine(core, cache, spill, blas)
+    engine.signatures = Signatures(settings.devices, models, settings.described)
+    return engine

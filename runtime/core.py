@@ -111,15 +111,7 @@ class Core:
         if error is not None:
             self.failures.add(job, f"raised {describe(error)}", error)
         elif not job.compiled and not self._models.frozen:
-            seconds, unsaved = job.end - job.start, self._models.unsaved
-            option._model.learn(option._size, seconds)
-            unsaved.add(option._model)
-            if job.metered_joules is not None and option._energy_model is not None:
-                option._energy_model.learn(option._size, job.metered_joules)
-                unsaved.add(option._energy_model)
-            if len(job.scores) > 1:
-                for model in {other._model for other in job.options} - {option._model}:
-                    model.neglected_seconds += seconds
+            self._learn(job, option, job.end - job.start)
         self._complete(job)
 
     def arrive(self, transfer: Transfer, error: BaseException | None) -> None:
@@ -327,6 +319,16 @@ class Core:
         view.busy_until[worker.device][worker.index] = 0.0
         option._model.in_flight -= 1
         return option
+
+    def _learn(self, job: TaskJob, option: Option, seconds: float) -> None:
+        option._model.learn(option._size, seconds)
+        self._models.unsaved.add(option._model)
+        if job.metered_joules is not None and option._energy_model is not None:
+            option._energy_model.learn(option._size, job.metered_joules)
+            self._models.unsaved.add(option._energy_model)
+        if len(job.scores) > 1:
+            for model in {other._model for other in job.options} - {option._model}:
+                model.neglected_seconds += seconds
 
     def _complete(self, job: Job) -> None:
         graph = self.graph

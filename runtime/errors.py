@@ -25,6 +25,10 @@ class StateError(StartileError, RuntimeError):
     """The call cannot be served now: the runtime is closed, or waiting would never end."""
 
 
+class ClusterError(StateError):
+    """A cluster cannot be reached or used, or has lost more than can be made good."""
+
+
 class TaskError(StartileError):
     """A task failed or was cancelled. `__cause__` is what it raised."""
 

@@ -34,7 +34,7 @@ class Lease:
         root = self.root
         if root.referenced:
             root.referenced = False
-            if root.owned or root.directory is not None:
+            if root.owned or self.runtime._moves_data:
                 self.runtime._release(root)
 
     __del__ = end
@@ -172,6 +172,13 @@ class Handle:
         for key in self._slabs():
             with self[key].acquire("w") as destination:
                 destination[...] = values[key]
+
+    def to_dask(self, chunks: Any = "auto") -> Any:
+        """Wait for the tasks that write this data, and return a copy of it as a `dask.array`. On a
+        cluster, its chunks stay on the workers."""
+        from startile.runtime.dask_arrays import export  # That imports this module.
+
+        return export(self, chunks)
 
     def discard(self) -> None:
         """Give up the whole root: its memory is freed once the submitted tasks are through."""

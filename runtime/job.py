@@ -14,7 +14,7 @@ and then the garbage collector's time.
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from startile.runtime.codelet import Codelet
 from startile.runtime.data.root import Root, View
@@ -26,6 +26,7 @@ from startile.runtime.option import Option
 from startile.runtime.signature import Signature
 
 if TYPE_CHECKING:
+    from startile.runtime.cluster.atlas import Use
     from startile.runtime.memory.needs import Needs
     from startile.runtime.memory.stay import Stay
 
@@ -39,6 +40,16 @@ DONE: Final = "done"
 Score = tuple[float | None, str | None, float, float, float, float | None, float | None]
 """A policy's terms for one option, in seconds and joules: (duration, its source, wait, transfer,
 the rest of the group, energy, fitness)."""
+
+
+class Near(NamedTuple):
+    """A `group=` whose first home is a worker on this memory node of a cluster."""
+
+    node: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.name}, near {self.node}"
 
 
 @dataclass(slots=True, eq=False)
@@ -88,6 +99,8 @@ class Job:
     needs: "Needs | None" = field(default=None, init=False)
     stay: "Stay | None" = field(default=None, init=False)
     """Those two are for a runtime that has more than one memory node."""
+    uses: "Sequence[Use | None]" = field(default=(), init=False)
+    """On a cluster, one for each view. None for scratch, and for a view of no elements."""
 
 
 @dataclass(slots=True, eq=False)
@@ -107,6 +120,8 @@ class TaskJob(Job):
     """Whether running it included compiling, which makes its duration no sample."""
     metered_joules: float | None = field(default=None, init=False)
     critical_seconds: float = field(default=0.0, init=False)
+    cargo: Any = field(default=None, init=False)
+    """On a cluster, its implementations and its args as they travel."""
 
     @property
     def codelet(self) -> Codelet:
@@ -136,4 +151,6 @@ class HostJob(Job):
     """Of that graph: when a task last ended, and those that are running."""
     takes_all_back: bool = False
     """Whether it also waits for every registered array to be brought up to date."""
+    loan: Any = field(default=None, init=False)
+    """On a cluster, the array that it borrows."""
     thread: int = field(default_factory=threading.get_ident)

@@ -43,12 +43,12 @@ class Lifetime:
                     engine.wait_for_all()
                     break
         except StateError as error:
-            if error.__cause__ is None:  # The thread holds data that tasks wait for.
+            if engine.refusal is not None:  # The engine broke, and `close` is to say so.
+                engine.refusal.seen = False
+            elif error.__cause__ is None:  # The thread holds data that tasks wait for.
                 raise
-            if engine.refusal is None:  # A device cannot give its data back. Close all the same.
+            else:  # A device cannot give its data back. Close all the same.
                 self._failures.append(Failure(str(error), error.__cause__, error_type=StateError))
-            else:
-                engine.refusal.seen = False  # The scheduler broke, and `close` is to say so.
         engine.stop()
         engine.join()
         if threading.current_thread() is self._keeper:
@@ -85,7 +85,7 @@ class Lifetime:
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     for lifetime in list(_open):
         if interrupted:

@@ -9,18 +9,19 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from threading import get_ident
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import numpy as np
 
-from startile.runtime import builtin, current
+from startile.runtime import builtin, current, dask_arrays
 from startile.runtime.arguments import (
     as_ndarray,
     check_operands,
     parse_shape_and_dtype,
 )
-from startile.runtime.assembly import observed_core, start_engine
+from startile.runtime.assembly import start_engine
 from startile.runtime.codelet import Codelet
+from startile.runtime.dask_arrays import is_dask_array
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import Registrations
 from startile.runtime.data.root import Root, View
@@ -36,9 +37,11 @@ from startile.runtime.policies import Policy
 from startile.runtime.replay.captured import CapturedGraph
 from startile.runtime.replay.recording import Recording
 from startile.runtime.settings import Settings
-from startile.runtime.signature import Signatures
 from startile.runtime.submission import Request, make_job, submit_or_record
 from startile.runtime.task import Task
+
+if TYPE_CHECKING:
+    from startile.runtime.cluster.engine import ClusterEngine
 
 
 class Runtime:
@@ -47,7 +50,8 @@ class Runtime:
     Args:
         cpu: CPU workers. By default, the cores that this process may use.
         devices: more devices, each a `Device` or the name of an installed one.
-        cluster: takes only its default in this version.
+        cluster: run the tasks on Dask workers: those of a `distributed.Client`, those of the
+            scheduler at an address, or this many processes started on this machine.
         policy: "dmdas", "dmda", "dm", "eager", "lws", "heteroprio" or "random", or an object.
         clock: "wall" measures time. "virtual" advances it by the cost models.
         machine: on the virtual clock, a TOML file that describes the devices.
@@ -58,6 +62,7 @@ class Runtime:
             the user's cache folder. False keeps everything in memory.
         trace_limit: how many of the latest tasks the trace keeps.
         watchdog: warn when no task has ended for this many seconds. None never does.
+        cluster_timeout: the seconds of silence after which a worker or scheduler is given up.
     """
 
     def __init__(
@@ -75,23 +80,21 @@ class Runtime:
         *,
         trace_limit: int = 100_000,
         watchdog: float | None = 60.0,
+        cluster_timeout: float = 20.0,
     ) -> None:
         self._settings = settings = Settings.parse(
             cpu, devices, cluster, policy, clock, machine, compute, memory_limit, spill_dir, home,
-            trace_limit, watchdog,
+            trace_limit, watchdog, cluster_timeout,
         )  # fmt: skip
         self.home: Path | None = settings.home
-        self.devices: tuple[Device, ...] = settings.devices
         self.memory_limit: int | None = settings.limit_bytes
         self.compute: bool = settings.compute
 
         models = Models(Store(self.home) if self.home else None, frozen=settings.virtual)
-        core, self.trace = observed_core(settings, models)
-        self._failures = core.failures.unraised
-        self._topology = core.topology
-        self._engine = start_engine(settings, core)
+        self._engine, self.trace = start_engine(settings, models)
+        self._failures = self._engine.core.failures.unraised
+        self._topology, self._moves_data = self._engine.core.topology, settings.moves_data
         self._lifetime = Lifetime(self._engine, models, settings.watchdog_seconds)
-        self._signatures = Signatures(self.devices, models, settings.described)
         self._recordings: dict[int, Recording] = {}
         """Of the threads that are inside `capture`."""
         self._registrations = Registrations()
@@ -100,11 +103,27 @@ class Runtime:
         """Until a `Watch` sets this, there is no need to note writes."""
         weakref.finalize(self, self._lifetime.abandon).atexit = False
 
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """On a cluster they change as workers come and go."""
+        return tuple(self._engine.signatures.devices)
+
+    @property
+    def client(self) -> Any:
+        """The `distributed.Client` of its cluster, or None."""
+        return self._cluster.connection.client if self._cluster else None
+
     # Data
 
     def register(self, array: Any) -> Handle:
-        """A handle on `array`, with no copy. Leave the array alone while tasks may use it."""
+        """A handle on `array`, with no copy. Leave the array alone while tasks may use it.
+
+        A `dask.array` is computed now: on the cluster if there is one, else into this process.
+        Tasks that write its handle do not change it.
+        """
         self._engine.check_usable()
+        if type(array) is not np.ndarray and is_dask_array(array):
+            return dask_arrays.register(self, array)
         view = as_ndarray(array)
         root = Root(next(self._root_ids), view.shape, view.dtype, view)
         self._registrations.add(root, view)
@@ -258,6 +277,10 @@ class Runtime:
         workers = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
         return f"<Runtime {workers}, {self.trace.policy}{', closed' * self.closed}>"
 
+    @property
+    def _cluster(self) -> "ClusterEngine | None":
+        return cast("ClusterEngine", self._engine) if self._settings.cluster else None
+
     def _label(self) -> str | None:
         return current.labels.get().get(self)
 
@@ -271,7 +294,7 @@ class Runtime:
 
     def _own(self, shape: tuple[int, ...], dtype: Any, initial: np.ndarray | None) -> Handle:
         recording = self._recording() if self._recordings else None
-        root = Root(next(self._root_ids), shape, dtype, initial=initial)
+        root = self._new_root(shape, dtype, initial)
         handle = self._handle(root)
         if recording is not None:
             recording.created(handle)
@@ -279,6 +302,9 @@ class Runtime:
             for key in handle._slabs():
                 self.submit(builtin.fill, handle[key], args={"value": initial.tobytes()})
         return handle
+
+    def _new_root(self, shape: tuple[int, ...], dtype: Any, initial: Any = None) -> Root:
+        return Root(next(self._root_ids), shape, dtype, initial=initial)
 
     def _handle(self, root: Root) -> Handle:
         return Handle(Lease(self, root), View(root, Layout.whole(root.shape), root.array))
@@ -295,9 +321,11 @@ class Runtime:
         if mode.writes:
             view.note_write()
         with self._engine.borrow([view], [mode], self._label(), needs) as job:
-            yield job.stay.arrays()[0] if job.stay else view.ndarray(mode)
             if job.stay:
+                yield job.stay.arrays()[0]
                 job.stay.drop_mapped_pages()
+            else:
+                yield view.ndarray(mode) if job.loan is None else job.loan
 
     def _wait_for(self, view: View) -> None:
         self._check_may_wait()
@@ -321,4 +349,4 @@ def is_capturing(runtime: Runtime) -> bool:
 
 def moves_data(runtime: Runtime) -> bool:
     """Whether it has more than one memory node."""
-    return runtime._topology is not None
+    return runtime._moves_data

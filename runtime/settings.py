@@ -1,8 +1,10 @@
 """The arguments of `Runtime`, checked once."""
 
 import os
+import sys
 import tempfile
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,29 @@ from startile.runtime.devices import HOST, Device, plugins
 from startile.runtime.devices.cpu import cpu_device, usable_cores
 from startile.runtime.devices.device import MAX_WORKERS
 from startile.runtime.devices.machine import TASK_OVERHEAD_SECONDS, Machine
-from startile.runtime.errors import ArgumentError, ArgumentTypeError, FileError, UnsupportedError
+from startile.runtime.errors import ArgumentError, ArgumentTypeError, FileError
 from startile.runtime.policies import BY_NAME, Policy
+
+MAX_PROCESSES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterSettings:
+    target: Any
+    """A `distributed.Client`, a scheduler's address, or a number of processes to start."""
+    timeout_seconds: float
+    devices: tuple[Device | str, ...]
+    """That each worker starts, besides its own."""
+    threads: int = 1
+    limit_bytes: int | None = None
+    spill_dir: Path | None = None
+    """Those three are for each process that is started."""
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     devices: tuple[Device, ...]
+    """Empty on a cluster, whose workers report their own."""
     policy: Policy
     virtual: bool = False
     described: bool = False
@@ -31,6 +49,7 @@ class Settings:
     home: Path | None = None
     trace_limit: int = 0
     watchdog_seconds: float | None = None
+    cluster: ClusterSettings | None = None
 
     @classmethod
     def parse(
@@ -47,10 +66,11 @@ class Settings:
         home: Any,
         trace_limit: Any,
         watchdog: Any,
+        cluster_timeout: Any,
     ) -> "Settings":
-        if cluster is not None:
-            raise UnsupportedError(f"cluster={cluster!r} is not supported in this version")
         virtual = _is_virtual(clock, machine, compute)
+        if virtual and cluster is not None:
+            raise ArgumentError("a cluster runs on the wall clock: to model one, pass machine=")
         if machine is not None and (cpu is not None or devices is not None):
             raise ArgumentError("machine describes all the devices: leave out cpu and devices")
         described = None if machine is None else Machine.load(checks.path("machine", machine))
@@ -58,18 +78,21 @@ class Settings:
         limit = None if memory_limit is None else checks.byte_count("memory_limit", memory_limit)
         folder = _home(home)
         seconds = None if watchdog is None else checks.amount("watchdog", watchdog, positive=True)
+        spill_dir = _spill_dir(spill_dir, limit, folder)
+        remote = _cluster(cluster, cluster_timeout, cpu, devices, limit, spill_dir)
         return cls(
-            described.devices if described else _devices(cpu, devices),
+            described.devices if described else () if remote else parse_devices(cpu, devices),
             parse_policy(policy),
             virtual,
             described is not None,
             overhead_seconds if virtual else 0.0,
             compute,
             limit,
-            _spill_dir(spill_dir, limit, folder),
+            spill_dir,
             folder,
             checks.integer("trace_limit", trace_limit, 0, 1 << 62),
             None if virtual else seconds,
+            remote,
         )
 
     @property
@@ -95,7 +118,8 @@ class Settings:
 
     @property
     def moves_data(self) -> bool:
-        return self.limit_bytes is not None or any(device.link for device in self.devices)
+        has_nodes = self.limit_bytes is not None or any(device.link for device in self.devices)
+        return has_nodes or self.cluster is not None
 
 
 def default_home() -> Path:
@@ -126,13 +150,48 @@ def _is_virtual(clock: Any, machine: Any, compute: Any) -> bool:
     return clock == "virtual"
 
 
-def _devices(cpu: Any, given: Any) -> tuple[Device, ...]:
+def _cluster(
+    target: Any, timeout: Any, cpu: Any, devices: Any, limit: int | None, spill_dir: Path | None
+) -> ClusterSettings | None:
+    seconds = checks.amount("cluster_timeout", timeout, positive=True)
+    if target is None:
+        return None
+    if isinstance(target, Integral):
+        count = checks.integer("cluster", target, 1, MAX_PROCESSES)
+        threads = max(1, usable_cores() // count) if cpu is None else cpu
+        threads = checks.integer("cpu", threads, 1, MAX_WORKERS)
+        share = limit and max(1, limit // count)
+        return ClusterSettings(count, seconds, _listed(devices), threads, share, spill_dir)
+    distributed = sys.modules.get("distributed")  # Whoever has a client has imported it.
+    is_client = distributed is not None and isinstance(target, distributed.Client)
+    if not is_client and not (isinstance(target, str) and target.strip()):
+        raise ArgumentTypeError(
+            "cluster must be a distributed.Client, a scheduler's address, or a number of "
+            f"processes to start, not {target!r}"
+        )
+    for name, value, flag in (
+        ("cpu", cpu, "--nthreads"),
+        ("memory_limit", limit, "--memory-limit"),
+    ):
+        if value is not None:
+            raise ArgumentError(
+                f"{name} cannot change workers that are running: give `dask worker` {flag}"
+            )
+    return ClusterSettings(target if is_client else target.strip(), seconds, _listed(devices))
+
+
+def _listed(given: Any) -> tuple[Device | str, ...]:
     if not isinstance(given, list | tuple | None):
         raise ArgumentTypeError(f"devices must be a list of devices or their names, not {given!r}")
-    devices: list[Device] = []
     for item in given or ():
         if not isinstance(item, str | Device):
             raise ArgumentTypeError(f"devices has {item!r}, which is neither a Device nor a name")
+    return tuple(given or ())
+
+
+def parse_devices(cpu: Any, given: Any) -> tuple[Device, ...]:
+    devices: list[Device] = []
+    for item in _listed(given):
         devices += plugins.load(item) if isinstance(item, str) else [item]
     least = 0 if devices else 1
     if workers := usable_cores() if cpu is None else checks.integer("cpu", cpu, least, MAX_WORKERS):

@@ -43,6 +43,13 @@ class Signature:
     options: tuple[Option, ...]
     outline: tuple[Any, ...]
     """What the trace keeps of all this. See `trace/entries.py`."""
+    devices: Sequence[Device] = ()
+    """All those that were considered. A cluster's change."""
+
+    @property
+    def on(self) -> str | None:
+        kind: str | None = self.outline[-1]
+        return kind
 
 
 class SpecList(tuple[Spec, ...]):
@@ -56,9 +63,16 @@ Misfits = tuple[tuple[str, str], ...]
 class Signatures:
     """The cache of signatures for one runtime's devices and models."""
 
-    def __init__(self, devices: Sequence[Device], models: Models, described: bool = False) -> None:
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        models: Models,
+        described: bool = False,
+        option_type: type[Option] = Option,
+    ) -> None:
         """On a `described` machine, only CPU implementations can really be called."""
-        self._devices, self._models, self._described = devices, models, described
+        self.devices, self._models, self._described = devices, models, described
+        self._option_type = option_type
         self._cache: dict[Any, Signature] = {}
         self._cache_limit = max(256, _CACHED_OPTIONS // max(4, len(devices)))
 
@@ -103,7 +117,8 @@ class Signatures:
             refusals, on,
         )  # fmt: skip
         nested = lengths if lengths.count(None) < len(lengths) else ()
-        return Signature(codelet, question.dtypes, (*declared,), nested, options, outline)
+        modes = (*declared,)
+        return Signature(codelet, question.dtypes, modes, nested, options, outline, self.devices)
 
     def _option(
         self, question: "_Question", index: int, implementation: Implementation, device: Device
@@ -121,7 +136,7 @@ class Signatures:
             prior = seconds, "prior"
         elif models.frozen:  # Nothing will ever be measured, and the clock must advance.
             prior = device.prior_seconds(Work(bytes=size)), "guess"
-        option = Option(
+        option = self._option_type(
             index, implementation, device, models.get(key, question.footprint, question.text),
             prior, size, question.joules(implementation.energy or codelet.energy),
         )  # fmt: skip
@@ -140,7 +155,7 @@ class Signatures:
         eligible: list[tuple[Implementation, Device]] = []
         refusals: list[tuple[Place, str]] = []
         for implementation in codelet.implementations:
-            devices = [d for d in self._devices if codelet.kind_for(d) == implementation.kind]
+            devices = [d for d in self.devices if codelet.kind_for(d) == implementation.kind]
             if not devices:
                 refusals.append(
                     (place_of(implementation, None), f"no {implementation.kind} worker")

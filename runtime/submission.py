@@ -55,11 +55,12 @@ def make_job(
         args = copy_args(args)
     if type(priority) is not int or on is not None or group is not None or tag is not None:
         priority = check_hints(priority, on, group, tag)
-    signature, needs = runtime._signatures.get(codelet, specs, args, on), None
+    signatures = runtime._engine.signatures
+    signature, needs = signatures.get(codelet, specs, args, on), None
     if (topology := runtime._topology) is not None:
         needs = Needs.of(views, signature.modes, topology)
         if needs and (misfits := needs.misfits(topology)):
-            signature = runtime._signatures.get(codelet, specs, args, on, misfits)
+            signature = signatures.get(codelet, specs, args, on, misfits)
     if runtime._watched:
         for view, mode in zip(views, signature.modes, strict=True):
             if mode.writes:

@@ -201,7 +201,9 @@ def expecting(failure):
 def program(seed, tight=False, compiled=False, **settings):
     rng = random.Random(seed)
     settings |= several_nodes(rng) if tight else {}
-    if "machine" not in settings:
+    if "cluster" in settings:
+        settings.pop("memory_limit", None)
+    elif "machine" not in settings:
         settings["cpu"] = rng.randint(1, 4)
     else:
         settings.pop("devices", None)
@@ -214,7 +216,12 @@ def program(seed, tight=False, compiled=False, **settings):
 
 def check_memory(rt, made):
     """No node was ever over its size, and all that was taken is given back."""
-    if (topology := rt._topology) is not None:
+    if rt.client is not None:
+        for handle in (*made.handles, made.constant_handle):
+            handle.discard()
+        rt.wait()
+        assert rt._engine.core.atlases.of == {}
+    elif (topology := rt._topology) is not None:
         for handle in (*made.handles, made.constant_handle):
             handle.discard()
         rt.wait()

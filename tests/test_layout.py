@@ -60,7 +60,7 @@ def test_public_names():
         "Runtime", "get_runtime", "Handle", "Task", "Trace", "policies",
         "codelet", "Codelet", "Work", "Bucket", "Reduce", "CapturedGraph", "Device", "Link",
         "StartileError", "ArgumentError", "ArgumentTypeError", "UnsupportedError", "FileError",
-        "StateError", "TaskError", "StartileWarning",
+        "StateError", "ClusterError", "TaskError", "StartileWarning",
     }  # fmt: skip
     assert all(hasattr(startile, name) for name in startile.__all__)
 
@@ -70,7 +70,7 @@ def test_attention_loads_no_heavy_library(dtype):
     result = python(f"""
         import sys, numpy as np, startile
         startile.attention(*np.ones((3, 4, 4), "{dtype}"))
-        heavy = "dask scipy torch jax cupy numba ml_dtypes typer rich".split()
+        heavy = "dask distributed scipy torch jax cupy numba ml_dtypes typer rich".split()
         print([name for name in heavy if name in sys.modules])
     """)
     assert result.stdout == "[]\n", result.stderr

@@ -9,7 +9,15 @@ import numpy as np
 import typer
 
 from startile import Runtime, attention
-from startile.cli.output import JsonFlag, duration, print_json, print_table, printable
+from startile.cli import values
+from startile.cli.output import (
+    ClusterOption,
+    JsonFlag,
+    duration,
+    print_json,
+    print_table,
+    printable,
+)
 from startile.runtime.atomic import check_writable
 
 _SHAPE = (1, 12, 1024, 64)
@@ -22,12 +30,13 @@ def demo(
         "startile-demo.json"
     ),
     cpu: Annotated[int | None, typer.Option(help="CPU workers. Default: every core.")] = None,
+    cluster: ClusterOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run one causal attention layer of GPT-2's size, staged and fused, and check it."""
     check_writable(trace)
     q, k, v = np.random.default_rng(0).standard_normal((3, *_SHAPE), np.float32)
-    with Runtime(cpu=cpu) as runtime:
+    with Runtime(cpu=cpu, cluster=values.cluster(cluster)) as runtime:
         forms = {"staged": False, "fused": True}
         seconds = {name: _time(q, k, v, fuse) for name, fuse in forms.items()}
         runtime.trace.clear()  # Keep one run of each, placed by what the timed runs taught.

@@ -7,6 +7,12 @@ from typing import Annotated, Any
 import typer
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ClusterOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="N|ADDRESS", help="Run on N new worker processes, or on a Dask scheduler's workers."
+    ),
+]
 DeviceOption = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME", help="Also use this installed device. Repeatable."),

@@ -17,7 +17,14 @@ from startile._call import Call
 from startile._files import destinations, writing
 from startile.cli import values
 from startile.cli.inputs import Inputs
-from startile.cli.output import DeviceOption, JsonFlag, duration, print_json, printable
+from startile.cli.output import (
+    ClusterOption,
+    DeviceOption,
+    JsonFlag,
+    duration,
+    print_json,
+    printable,
+)
 from startile.kernels.tile import state_dtype
 from startile.runtime.atomic import check_writable
 from startile.runtime.policies import BY_NAME
@@ -71,6 +78,7 @@ def run(
     tile: Annotated[str | None, _text("QUERIES,KEYS", "Tile size.")] = None,
     fuse: Annotated[bool, typer.Option(help="One flash task a tile, or three stages.")] = True,
     cpu: Annotated[int | None, typer.Option(help="CPU workers. Default: every core.")] = None,
+    cluster: ClusterOption = None,
     policy: Annotated[str, typer.Option(help=f"One of {', '.join(BY_NAME)}.")] = "dmdas",
     device: DeviceOption = None,
     memory_limit: Annotated[
@@ -113,7 +121,9 @@ def run(
     files = destinations(output, ["out", "lse"] if lse else ["out"])
     _check_destinations(inputs.files, output, files, trace)
 
-    with Runtime(cpu=cpu, devices=device, policy=policy, memory_limit=memory_limit) as runtime:
+    with Runtime(
+        cpu, device, values.cluster(cluster), policy, memory_limit=memory_limit
+    ) as runtime:
         call = Call(q, k, v, runtime=runtime, **options)
         if q_offset is not None and not call.needs_positions:
             raise _no_effect("--q-offset", "--causal, --window, --dilation or --alibi")

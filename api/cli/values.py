@@ -42,3 +42,8 @@ def _items(text: str) -> list[str]:
     """The parts between commas. Brackets around them all are fine, as Python prints them."""
     bare = re.sub(r"^[(\[](.*)[)\]]$", r"\1", text.strip())
     return [item.strip() for item in bare.split(",")]
+
+
+def cluster(text: str | None) -> int | str | None:
+    """A number of processes, or an address."""
+    return int(text) if text and re.fullmatch(r"\s*[-+]?[0-9]{1,9}\s*", text) else text

@@ -1,5 +1,7 @@
 """The kernels that join partial results, each in an order that its operands fix."""
 
+from typing import Any
+
 from startile.kernels.cpu import stages
 from startile.kernels.cpu.arrays import Array, add, copy
 from startile.kernels.cpu.blocks import each_block, load_block, store_block
@@ -10,6 +12,8 @@ from startile.kernels.tile import STATS
 
 _TOTAL_BLOCK = 16, 256
 
+_State = tuple[Array, Array]
+
 
 def merge(partials: Array, stats: Array, out: Array, final_stats: Array, sinks: Array) -> None:
     """Join the states along the first axis, and the sinks, into finished rows."""
@@ -18,10 +22,7 @@ def merge(partials: Array, stats: Array, out: Array, final_stats: Array, sinks: 
         for rows in each_block(out, space.lanes):
             total.fill(0.0)
             stages.clear(total_stats)
-            for run in loop(0, partials.shape[0]):
-                load_block(rows.of(partials[run]), one)
-                load_block(rows.of(stats[run]), one_stats)
-                stages.join(total, total_stats, one, one_stats)
+            _join_all(rows, (partials, stats), (total, total_stats), (one, one_stats))
             with when(sinks.given):
                 one.fill(0.0)
                 load_block(rows.of(sinks.broadcast()), one_stats)
@@ -30,6 +31,20 @@ def merge(partials: Array, stats: Array, out: Array, final_stats: Array, sinks: 
             stages.finish(total, total_stats)
             store_block(total, rows.of(out))
             store_block(total_stats, rows.of(final_stats))
+
+
+def absorb(partials: Array, stats: Array, joined: Array, joined_stats: Array) -> None:
+    """Join the states along the first axis into another, which stays open for more."""
+    with workspace(joined_stats) as space:
+        (total, total_stats), one = _state(space, joined), _state(space, joined)
+        for rows in each_block(joined, space.lanes):
+            total.fill(0.0)
+            stages.clear(total_stats)
+            load_block(rows.of(joined), total)
+            load_block(rows.of(joined_stats), total_stats)
+            _join_all(rows, (partials, stats), (total, total_stats), one)
+            store_block(total, rows.of(joined))
+            store_block(total_stats, rows.of(joined_stats))
 
 
 def reopen(out: Array, lse: Array, partial: Array, stats: Array) -> None:
@@ -58,5 +73,12 @@ def total(parts: Array, out: Array) -> None:
                         copy(block[: length(rows), : length(columns)], out[b, h, rows, columns])
 
 
-def _state(space: Workspace, out: Array) -> tuple[Array, Array]:
+def _join_all(rows: Any, states: _State, total: _State, one: _State) -> None:
+    for run in loop(0, states[0].shape[0]):
+        for source, block in zip(states, one, strict=True):
+            load_block(rows.of(source[run]), block)
+        stages.join(*total, *one)
+
+
+def _state(space: Workspace, out: Array) -> _State:
     return space.array(out.shape[3], space.lanes), space.array(STATS, space.lanes)

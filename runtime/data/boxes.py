@@ -7,6 +7,7 @@ be larger than the view.
 
 import functools
 import math
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from startile.runtime.data.layout import Layout
@@ -37,6 +38,31 @@ def meet(one: Box, other: Box) -> bool:
 
 def hull(one: Box, other: Box) -> Box:
     return tuple([(min(a, c), max(b, d)) for (a, b), (c, d) in zip(one, other, strict=True)])
+
+
+def entangled(boxes: Sequence[Box], written: Sequence[bool]) -> list[tuple[Box, list[int]]]:
+    """Groups of boxes that must lie in one array, since they overlap and one is written: for each
+    its hull, and the places of its members."""
+    groups = [[i] for i in range(len(boxes))]
+    for i, j in _overlapping(boxes) if any(written) else ():
+        if (written[i] or written[j]) and groups[i] is not groups[j]:
+            smaller, larger = sorted((groups[i], groups[j]), key=len)
+            larger += smaller
+            for member in smaller:
+                groups[member] = larger
+    distinct = [group for i, group in enumerate(groups) if group[0] == i]
+    return [(functools.reduce(hull, [boxes[i] for i in group]), group) for group in distinct]
+
+
+def _overlapping(boxes: Sequence[Box]) -> Iterator[tuple[int, int]]:
+    """By a sweep along the axis on which they differ most."""
+    by_axis = zip(*boxes, strict=True)
+    spans = max(by_axis, key=lambda found: len({*found}), default=((0, 1),) * len(boxes))
+    begun: list[int] = []
+    for i in sorted(range(len(boxes)), key=spans.__getitem__):
+        begun = [j for j in begun if spans[j][1] > spans[i][0]]
+        yield from ((j, i) for j in begun if meet(boxes[j], boxes[i]))
+        begun.append(i)
 
 
 def digits(number: int, frame: tuple[int, ...]) -> list[int]:

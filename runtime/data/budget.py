@@ -16,12 +16,15 @@ class Budget:
     def __init__(self, budget_bytes: int, workers: int) -> None:
         self.reserved_bytes = 0
         self.waiting: deque[Job] = deque()
-        self._budget_bytes, self._workers = budget_bytes, workers
+        self.resize(budget_bytes, workers)
         self._released: set[Root] = set()
         self._temporaries = self._temporary_bytes = 0
         self._needed_bytes = 0
         """Temporaries that were still in use when all earlier tasks had finished. They belong to
         the sequential program, so the budget starts above them."""
+
+    def resize(self, budget_bytes: int, workers: int) -> None:
+        self._budget_bytes, self._workers = budget_bytes, workers
 
     def enlist(self, job: Job) -> bool:
         """Count a new job as a user of its roots. True if it has to queue for memory."""

@@ -52,6 +52,8 @@ class Root:
         self.watches: WeakSet[Watch] | None = None
         self.directory: Directory | None = None
         """Where its copies are, in a runtime that has more than one memory node."""
+        self.chunks: tuple[tuple[int, ...], ...] | None = None
+        """Of the `dask.array` that it was made of, on a cluster."""
         self._buffers: list[np.ndarray] = []
 
     def buffer(self) -> np.ndarray:

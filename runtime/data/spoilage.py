@@ -24,6 +24,20 @@ class Spoilage:
         self._map: np.ndarray | None = None
         self._mapped_elements = 0
 
+    @classmethod
+    def of(cls, spoiled: np.ndarray, failure: Failure) -> "Spoilage":
+        """From what `elements` gave."""
+        spoilage = cls(spoiled.size)
+        spoilage._codes[failure] = 1
+        spoilage._causes.append(failure)
+        spoilage._map = spoiled.astype(np.uint8).ravel()
+        spoilage._mapped_elements = int(np.count_nonzero(spoiled))
+        return spoilage
+
+    def elements(self, shape: tuple[int, ...]) -> np.ndarray:
+        """True for each spoiled element of the root."""
+        return self._mapped(Layout.whole(shape)).astype(bool)
+
     def spoil(self, layout: Layout, failure: Failure) -> None:
         if layout.size:
             self._unmapped.setdefault(layout, failure)

@@ -25,6 +25,7 @@ from startile.runtime.job import DONE, HostJob, Job, TaskJob
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.needs import Needs
 from startile.runtime.modes import READ, Mode
+from startile.runtime.signature import Signatures
 
 _BATCH = 192
 """Short tasks go to the core this many at a time: few enough to still be in the cache."""
@@ -32,6 +33,8 @@ _BATCH = 192
 
 class Engine(ABC):
     now: Callable[[], float]
+    signatures: Signatures
+    """For the devices that tasks may be submitted to."""
 
     def __init__(self, core: Core, cache: Path | None, spill: SpillFile | None) -> None:
         self.core, self.cache, self.ids = core, cache, itertools.count()

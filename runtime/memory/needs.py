@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from startile.runtime.data import boxes
@@ -92,21 +92,8 @@ def _share_rooms(needs: list[Need]) -> None:
     for need in needs:
         by_root.setdefault(need.directory, []).append(need)
     for siblings in by_root.values():
-        if len(siblings) > 1 and any(need.writes for need in siblings):
-            groups = {need: [need] for need in siblings}
-            for one, other in _overlapping(siblings):
-                if (one.writes or other.writes) and groups[one] is not groups[other]:
-                    room, group = boxes.hull(one.room, other.room), groups[one] + groups[other]
-                    for member in group:
-                        member.room, groups[member] = room, group
-
-
-def _overlapping(needs: list[Need]) -> Iterator[tuple[Need, Need]]:
-    """By a sweep along the axis on which they differ most."""
-    spans = [[need.box[axis] for need in needs] for axis in range(len(needs[0].box))]
-    axis_spans = max(spans, key=lambda found: len({*found}), default=[(0, 1)] * len(needs))
-    begun: list[tuple[int, Need]] = []
-    for (low, high), need in sorted(zip(axis_spans, needs, strict=True), key=lambda pair: pair[0]):
-        begun = [pair for pair in begun if pair[0] > low]
-        yield from ((other, need) for _, other in begun if boxes.meet(other.box, need.box))
-        begun.append((high, need))
+        if len(siblings) > 1:
+            given = [need.box for need in siblings], [need.writes for need in siblings]
+            for hull, members in boxes.entangled(*given):
+                for i in members:
+                    siblings[i].room = hull

@@ -142,14 +142,15 @@ class Dmda:
     ) -> Option:
         """Score all the task's options, and return the best of `among`, with the reason set."""
         task.scores = scores = self._scores(task, view)
-        if probe := self._probes.wanted(among):
-            task.reason = "probe"
-            return probe
 
         def fitness(option: Option) -> float:
             known = scores[option.index][-1]
             return math.inf if known is None else known
 
+        if probe := self._probes.wanted(among):
+            task.reason = "probe"
+            alike = [option for option in among if option.model is probe.model]
+            return min(alike, key=lambda option: (option.device is not home, fitness(option)))
         best = min(among, key=fitness)
         task.reason = "lowest fitness" if fitness(best) < math.inf else "nothing measured"
         if best.device is not home and (at_home := [o for o in among if o.device is home]):

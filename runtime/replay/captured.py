@@ -71,6 +71,8 @@ class CapturedGraph:
 
     def _obstacle(self) -> str | None:
         runtime, jobs = self._runtime, self._recording.jobs
+        if runtime._cluster is not None:
+            return "the runtime has a cluster"
         if not isinstance(runtime._engine, ThreadEngine):
             return "the clock is virtual"
         if runtime._topology is not None:
@@ -140,7 +142,7 @@ class CapturedGraph:
                 engine.release(root)
         if stopped is not None and stopped.interruption is not None:
             raise stopped.interruption
-        engine.wait(jobs, takes_all_back=topology is not None)
+        engine.wait(jobs, takes_all_back=runtime._moves_data)
         for job in jobs:
             job.raise_failure()
 

@@ -3,6 +3,7 @@
 from startile.runtime.trace.records import (
     AcquireRecord,
     Candidate,
+    RecoveryRecord,
     RegionRecord,
     TaskRecord,
     TransferRecord,
@@ -13,6 +14,7 @@ from startile.runtime.trace.trace import Trace
 __all__ = [
     "AcquireRecord",
     "Candidate",
+    "RecoveryRecord",
     "RegionRecord",
     "Summary",
     "TaskRecord",

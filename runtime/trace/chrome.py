@@ -17,12 +17,23 @@ from typing import Any
 from startile.runtime.atomic import replacing
 from startile.runtime.devices import Device
 from startile.runtime.errors import FileError, StartileError
-from startile.runtime.trace.records import AcquireRecord, Record, TaskRecord, TransferRecord
+from startile.runtime.trace.records import (
+    AcquireRecord,
+    Record,
+    RecoveryRecord,
+    TaskRecord,
+    TransferRecord,
+)
 from startile.runtime.trace.summary import Total, TotalKey
 
 FORMAT_VERSION = 1
 
-_CATEGORIES = {"task": TaskRecord, "acquire": AcquireRecord, "transfer": TransferRecord}
+_CATEGORIES = {
+    "task": TaskRecord,
+    "acquire": AcquireRecord,
+    "transfer": TransferRecord,
+    "recovery": RecoveryRecord,
+}
 _PROGRAM_ROW = "program"
 
 
@@ -110,6 +121,8 @@ def _events(contents: Contents) -> Iterator[dict[str, Any]]:
         elif isinstance(record, TransferRecord):
             route = f"{record.source or 'new'} to {record.destination}"
             category, name, row = "transfer", record.reason, route
+        elif isinstance(record, RecoveryRecord):
+            category, name, row = "recovery", record.action, f"recovery on {record.node}"
         else:
             category, name, row = "acquire", "acquire", _PROGRAM_ROW
         if row not in rows:

@@ -107,7 +107,7 @@ class TransferRecord:
     destination: str
     bytes: int
     reason: str
-    """"fetch", "prefetch", "evict" or "write back"."""
+    """"fetch", "prefetch", "evict", "write back" or, on a cluster, "checkpoint"."""
     task: int | None
     """The task, or with a negative id the thread, for whose sake it was started."""
     start: float
@@ -115,4 +115,17 @@ class TransferRecord:
     predicted: float
 
 
-Record = TaskRecord | AcquireRecord | TransferRecord
+@dataclass(frozen=True, slots=True)
+class RecoveryRecord:
+    """Something that a cluster did about a fault."""
+
+    action: str
+    """"lost": a worker was given up, at `end`. "redone": tasks ran again."""
+    node: str
+    cause: str
+    tasks: tuple[int, ...]
+    start: float
+    end: float
+
+
+Record = TaskRecord | AcquireRecord | TransferRecord | RecoveryRecord

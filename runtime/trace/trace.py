@@ -8,9 +8,11 @@ import dataclasses
 import itertools
 import os
 from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from startile.runtime import checks
+from startile.runtime.devices import Device
 from startile.runtime.devices.device import description
 from startile.runtime.errors import ArgumentError
 from startile.runtime.job import HostJob, Job, TaskJob
@@ -19,7 +21,13 @@ from startile.runtime.memory.transfer import Transfer
 from startile.runtime.policies import Policy, settings_of
 from startile.runtime.trace import bound, chrome, entries
 from startile.runtime.trace.chrome import Contents
-from startile.runtime.trace.records import AcquireRecord, Record, TaskRecord, TransferRecord
+from startile.runtime.trace.records import (
+    AcquireRecord,
+    Record,
+    RecoveryRecord,
+    TaskRecord,
+    TransferRecord,
+)
 from startile.runtime.trace.replays import Replay
 from startile.runtime.trace.summary import Summary, Total, TotalKey, summarise
 
@@ -78,6 +86,11 @@ class Trace:
     @property
     def transfers(self) -> list[TransferRecord]:
         return [record for record in self._materialise()[0] if isinstance(record, TransferRecord)]
+
+    @property
+    def recoveries(self) -> list[RecoveryRecord]:
+        """On a cluster: the workers that were lost, and the tasks that ran again."""
+        return [record for record in self._materialise()[0] if isinstance(record, RecoveryRecord)]
 
     @property
     def peak_bytes(self) -> dict[str, int]:
@@ -160,11 +173,23 @@ class Trace:
             total = self._totals.get(key) or self._new_total(key, start)
             total.tasks += 1
             total.busy += end - start
-            total.last_end = end - self._epoch  # One worker's tasks end in order.
+            if (end := end - self._epoch) > total.last_end:
+                total.last_end = end
+            else:  # A cluster's tasks may be reported out of order.
+                total.first_start = min(total.first_start, start - self._epoch)
             if total.joules is not None:
                 total.joules = None if joules is None else total.joules + joules
         self._entries.append(entries.task_entry(job, joules))
         self._added += 1
+
+    def _add_record(self, record: TransferRecord | RecoveryRecord) -> None:
+        """Its times are as the engine's clock gave them."""
+        times = {"start": record.start - self._epoch, "end": record.end - self._epoch}
+        self._entries.append(dataclasses.replace(record, **times))  # type: ignore[arg-type]
+        self._added += 1
+
+    def _add_devices(self, devices: Sequence[Device]) -> None:
+        self.devices += tuple(map(description, devices))
 
     def _add_replay(self, replay: Replay, totals: list[tuple[tuple[Any, ...], Total]]) -> None:
         """It stands among the entries once for each of its tasks, so it is dropped as they are."""
@@ -189,6 +214,7 @@ class Trace:
     def _contents(self) -> Contents:
         return dataclasses.replace(
             self._run,
+            devices=self.devices,
             records=self._materialise()[0],
             totals=self._keyed_totals(),
             dropped=self.dropped,

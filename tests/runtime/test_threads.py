@@ -191,7 +191,9 @@ def test_ctrl_c_ends_a_run_that_would_take_minutes(program):
     assert later.count("running") <= 2
 
 
-def test_the_runtime_works_after_ctrl_c_at_any_moment(rt):
+def test_the_runtime_works_after_ctrl_c_at_any_moment(rt, request):
+    callbacks, gc.callbacks[:] = gc.callbacks.copy(), []  # A signal may land in Hypothesis's.
+    request.addfinalizer(lambda: gc.callbacks.extend(callbacks))
     gc.collect()  # Or a signal may land in the finalizer of what an earlier test left.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     x, q = rt.zeros(1), np.ones((40, 4), "f4")

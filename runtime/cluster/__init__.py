@@ -1,0 +1,12 @@
+"""Running on Dask distributed. Startile places and recovers; Dask runs pure, pinned tasks, and
+moves their data.
+
+    core -> batch -> courier -> wire ~~ Dask ~~> agent
+     ^  \\      |        ^
+     |  outlook-atlas   roster
+     +------ reports ---+
+
+`engine.py` is the front door. The left half is synchronous, and runs under the engine's lock.
+`courier`, `roster` and `wire` are coroutines on the Dask client's event loop. `agent` runs in the
+workers. Nothing here is imported until a runtime has a cluster.
+"""

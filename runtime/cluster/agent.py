@@ -1,0 +1,211 @@
+"""What runs in a worker process: the Dask tasks, and one *agent* for each runtime that uses it.
+
+An agent is a thread engine on the worker's devices, which runs each task where the client planned
+it. The Dask tasks are pure: a batch copies what it will write, and returns new values.
+"""
+
+import os
+import pickle
+import threading
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import cloudpickle
+import dask
+import numpy as np
+from distributed import get_worker, secede
+from distributed.metrics import time as dask_time
+from distributed.system import MEMORY_LIMIT
+from distributed.utils import sync
+
+from startile.runtime.cluster.program import Bundle, Call, Receipt, Slot
+from startile.runtime.cluster.unpacked import Unpacked
+from startile.runtime.core import Core
+from startile.runtime.data.boxes import Box
+from startile.runtime.data.budget import Budget
+from startile.runtime.devices import Device
+from startile.runtime.devices.device import description
+from startile.runtime.engines.blas import BlasLimit
+from startile.runtime.engines.threads import ThreadEngine
+from startile.runtime.errors import StateError
+from startile.runtime.failure import Failure, describe
+from startile.runtime.job import RUNNING, TaskJob
+from startile.runtime.memory.nodes import Topology
+from startile.runtime.models import Models
+from startile.runtime.policies import Dmdas
+from startile.runtime.settings import default_home, parse_devices
+
+TOPIC = "startile"
+"""Of the scheduler's event log, where a careful batch names each step before it runs."""
+_LEASE_SECONDS = 600.0
+"""An agent ends once its client has been silent for so long."""
+_CANCELLED = Failure("cancelled")
+
+_agents: dict[str, "Agent"] = {}
+
+
+class Hello(NamedTuple):
+    devices: list[Device]
+    room_bytes: int
+
+
+class Agent:
+    def __init__(self, devices: Sequence[Device], caches: bool) -> None:
+        self.devices, self.heard = devices, perf_counter()
+        topology = Topology(devices, None, {}) if any(d.link for d in devices) else None
+        models, budget = Models(None, frozen=True), Budget(0, 0)
+        core = Core(devices, Dmdas(), models, budget, 1 << 62, lambda _: None, topology)
+        cache = default_home() / "kernels" if caches else None
+        self.engine = ThreadEngine(core, cache, None, BlasLimit(threads=1))
+        self.functions: dict[bytes, Any] = {}
+        self.running: dict[int, list[TaskJob]] = {}
+        self.cancelled: set[int] = set()
+        """Batches that were cancelled before they began."""
+        self._careful = threading.Lock()
+        self._logging = threading.Lock()
+        self._last_arrival: Any = None
+
+    def run(self, call: Call, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        engine = self.engine
+        batch = Unpacked(call, arguments, self.devices[call.device], engine, self.functions)
+        try:
+            self.running[call.batch] = batch.jobs
+            if call.batch in self.cancelled:
+                self.cancelled.remove(call.batch)
+                _cancel(batch.jobs)
+            if call.careful:
+                self._run_carefully(call, batch.jobs)
+            else:
+                engine.atomically(partial(batch.submit, engine.core))
+            engine.wait(batch.jobs)
+            batch.bring_home()
+        finally:
+            self.running.pop(call.batch, None)
+            batch.release()
+        errors = {i: _pickle_error(error) for i, error in batch.errors().items()}
+        engine.core.failures.unraised.clear()
+        return pickle.dumps(Receipt(batch.runs(), errors, self._arrivals())), *batch.bundles()
+
+    def _run_carefully(self, call: Call, jobs: list[TaskJob]) -> None:
+        worker = get_worker()
+
+        def announce(step: int | None) -> None:
+            message = {"session": call.session, "batch": call.batch, "step": step}
+            sync(worker.loop, worker.scheduler.log_event, topic=TOPIC, msg=message)
+
+        for step, job in enumerate(jobs):
+            with self._careful:
+                announce(step)
+                self.engine.submit(job)
+                self.engine.wait([job])
+        announce(None)
+
+    def _arrivals(self) -> list[tuple[Any, float, float, int]]:
+        """What is new in Dask's log of transfers, on our clock."""
+        worker, found = get_worker(), []
+        shift = perf_counter() - dask_time() - worker.scheduler_delay
+        with self._logging:
+            log = list(worker.transfer_incoming_log)
+            for entry in reversed(log):
+                if entry is self._last_arrival:
+                    break
+                times = entry["start"] + shift, entry["stop"] + shift
+                found += [(key, *times, entry["total"]) for key in entry["keys"] if _is_ours(key)]
+            self._last_arrival = log[-1] if log else None
+        return found
+
+
+# Dask tasks
+
+
+def run_batch(call: Call, *arguments: Any) -> tuple[Any, ...]:
+    """A pickled `Receipt`, and then the bundles of outputs."""
+    if (agent := _agents.get(call.session)) is None:
+        raise StateError("this worker has ended its part in the runtime")
+    secede()  # The agent has the threads. Dask's stay free to cut parcels for other workers.
+    return agent.run(call, arguments)
+
+
+def cut(parts: list[tuple[Slot, Box]], *arguments: Any) -> Bundle:
+    """A parcel: just what another process needs."""
+    values = (slot.take(arguments, box) for slot, box in parts)
+    return tuple([(np.asarray(elements, order="C"), spoiled) for elements, spoiled in values])
+
+
+def orphan(name: bytes, dtype: np.dtype[Any] | None) -> Any:
+    """The value of a key on this worker, in a task that has no ancestors for the scheduler to keep
+    or to run again. With a `dtype`, its one array as a chunk. The name is pickled, or Dask
+    might take it for a dependency."""
+    if (value := get_worker().data.get(pickle.loads(name))) is None:
+        raise StateError(
+            "this result of a Startile runtime was lost with the worker that held it: "
+            "compute it again"
+        )
+    return value if dtype is None else value[0][0].view(dtype)
+
+
+# Calls on the worker's event loop
+
+
+def greet(worker: Any, session: str, devices: bytes, caches: bool) -> Hello:
+    own = os.environ.get("STARTILE_DEVICES", "").replace(",", " ").split()
+    agent = _agents[session] = Agent(
+        parse_devices(worker.state.nthreads, [*own, *pickle.loads(devices)]), caches
+    )
+    worker.loop.call_later(_LEASE_SECONDS, _check_lease, worker, session)
+    spills_at = dask.config.get("distributed.worker.memory.target") or 0.6
+    limit = worker.memory_manager.memory_limit or MEMORY_LIMIT
+    return Hello([*map(description, agent.devices)], int(limit * spills_at / 3))
+
+
+def clock(worker: Any, session: str) -> float:
+    """Also renews the lease."""
+    _agents[session].heard = perf_counter()
+    return perf_counter()
+
+
+def cancel(worker: Any, session: str, batches: list[int]) -> None:
+    agent = _agents[session]
+    agent.cancelled.update(batches)
+    for number in batches:
+        if (jobs := agent.running.get(number)) is not None:
+            agent.cancelled.discard(number)
+            agent.engine.atomically(partial(_cancel, jobs))
+
+
+def farewell(worker: Any, session: str) -> None:
+    if (agent := _agents.pop(session, None)) is not None:
+        agent.engine.stop()
+        if agent.running:  # The event loop must not wait for a task.
+            threading.Thread(target=agent.engine.join, daemon=True).start()
+        else:
+            agent.engine.join()
+
+
+def _check_lease(worker: Any, session: str) -> None:
+    if (agent := _agents.get(session)) and perf_counter() - agent.heard < _LEASE_SECONDS:
+        worker.loop.call_later(_LEASE_SECONDS, _check_lease, worker, session)
+    else:
+        farewell(worker, session)
+
+
+def _cancel(jobs: list[TaskJob]) -> None:
+    for job in jobs:
+        if job.state is not RUNNING and not job.end:
+            job.failure = job.failure or _CANCELLED
+
+
+def _is_ours(key: Any) -> bool:
+    return isinstance(key, tuple) and key[0] == "startile-parcel"
+
+
+def _pickle_error(error: BaseException) -> bytes:
+    """The error if it can travel, its description in case it cannot, and its traceback as text."""
+    data = None
+    with suppress(Exception):
+        data = cloudpickle.dumps(error)
+    return pickle.dumps((data, describe(error), "".join(traceback.format_tb(error.__traceback__))))

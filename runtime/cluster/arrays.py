@@ -1,0 +1,115 @@
+"""`dask.array` in and out of a cluster's runtime. The chunks stay on the workers."""
+
+import asyncio
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import dask.array
+import numpy as np
+from dask.core import flatten
+from dask.task_spec import Alias
+from distributed import futures_of
+
+from startile.runtime import builtin
+from startile.runtime.cluster.atlas import Atlas, State
+from startile.runtime.cluster.engine import ClusterEngine
+from startile.runtime.cluster.versions import Holding, Place
+from startile.runtime.cluster.wire import Key, Setback
+from startile.runtime.data import boxes
+from startile.runtime.data.boxes import Box
+from startile.runtime.data.layout import Layout
+from startile.runtime.data.root import Root, View
+from startile.runtime.errors import ArgumentError, ClusterError
+from startile.runtime.failure import describe
+from startile.runtime.handle import Handle
+from startile.runtime.modes import READ
+
+
+def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:
+    """Compute the array's chunks on the cluster, and make them the root's first versions."""
+    client = engine.connection.client
+    if any(f.client.scheduler.address != client.scheduler.address for f in futures_of(array)):
+        raise ArgumentError("this dask.array is persisted on another cluster than the runtime's")
+    persisted = client.persist(array)
+    futures = {future.key: future for future in futures_of(persisted)}
+    names = [*flatten(persisted.__dask_keys__())]
+    keys = [Key(name, None, 0, futures[name], is_ours=False) for name in names]
+    engine.await_on_loop(_locate(engine, keys))
+    atlas = Atlas(root, Layout.whole(root.shape))
+    for key, box in zip(keys, _boxes(array.chunks), strict=True):
+        if boxes.volume(box):
+            version = atlas.version(box)
+            version.kept, version.stays_away = (Place(key, root.dtype, box),), True
+            atlas.set(box, State(version.hold(key.member)))
+    engine.atomically(lambda: engine.core.atlases.of.update({root: atlas}))
+
+
+def export(engine: ClusterEngine, handle: Handle, chunks: Any) -> Any:
+    """A task copies each chunk out, so the policy puts it where most of its data is."""
+    runtime, dtype = handle.runtime, handle.dtype
+    parts = [handle[(*[slice(*ends) for ends in box], ...)] for box in _boxes(chunks)]
+    copies = [runtime.empty(part.shape, dtype) for part in parts]
+    tasks = [runtime.submit(builtin.copy, *pair) for pair in zip(parts, copies, strict=True)]
+    for task in tasks:
+        task.wait()
+    holdings: list[Holding | None] = []
+
+    def look_up() -> None:
+        for copy in copies:
+            atlas = engine.core.atlases.of.get(copy._view.root)
+            found = atlas.pieces(atlas.whole) if atlas and copy._view.layout.size else []
+            holdings.append(found[0][1].holding if found else None)
+
+    async def hand_over(holding: Holding | None, copy: Handle) -> Any:
+        return (
+            await engine.courier.checkpoints.export(holding, dtype)
+            if holding
+            else np.empty(copy.shape, dtype)
+        )
+
+    async def hand_over_all() -> list[Any]:
+        return await asyncio.gather(*map(hand_over, holdings, copies))
+
+    engine.atomically(look_up)
+    values = engine.await_on_loop(hand_over_all())
+    name = f"startile-result-{dask.base.tokenize([getattr(v, 'key', None) for v in values])}"
+    graph = {value.key: value for value in values if not isinstance(value, np.ndarray)}
+    for index, value in zip(np.ndindex(*map(len, chunks)), values, strict=True):
+        is_empty = isinstance(value, np.ndarray)
+        graph[name, *index] = value if is_empty else Alias((name, *index), value.key)
+    return dask.array.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+
+
+def holder_of(engine: ClusterEngine, view: View) -> str | None:
+    nbytes: Counter[str] = Counter()
+
+    def look_up() -> None:
+        use = engine.core.atlases.of[view.root].use(view.layout, READ)
+        for part, state in use.atlas.states.items(use.box):
+            if state.holding and (member := state.holding.member) and not member.loss:
+                nbytes[member.name] += boxes.volume(part)
+
+    if view.layout.size:
+        engine.atomically(look_up)
+    return max(nbytes, key=nbytes.__getitem__, default=None)
+
+
+async def _locate(engine: ClusterEngine, keys: list[Key]) -> None:
+    wire = engine.wire
+    wire.keys.update({("chunk", id(key)): key for key in keys})
+    try:
+        await wire.finish(keys)
+    except Setback as setback:
+        cause = setback.__cause__ or setback
+        raise ClusterError(f"Dask could not compute this array: {describe(cause)}") from cause
+    where = await wire.scheduler.who_has(keys=[key.name for key in keys])
+    members = {member.address: member for member in engine.roster.members}
+    for key in keys:
+        key.member = next((members[a] for a in sorted(where[key.name]) if a in members), None)
+
+
+def _boxes(chunks: Sequence[Sequence[int]]) -> Iterator[Box]:
+    edges = [itertools.pairwise(itertools.accumulate(lengths, initial=0)) for lengths in chunks]
+    return itertools.product(*edges)

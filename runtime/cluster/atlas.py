@@ -1,0 +1,150 @@
+"""The client's map of a root: which version each part of it has, once all planned tasks have run.
+
+A write never changes a version. It makes a new one, so a batch can always be run again.
+"""
+
+import weakref
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from startile.runtime.cluster.members import Member
+from startile.runtime.cluster.program import raw, within
+from startile.runtime.cluster.versions import Holding, Replica, Version
+from startile.runtime.data import boxes
+from startile.runtime.data.boxes import Box
+from startile.runtime.data.layout import Layout
+from startile.runtime.data.root import Root
+from startile.runtime.memory.boxmap import BoxMap
+from startile.runtime.memory.mapped import Mapping
+from startile.runtime.modes import Mode
+
+_CACHED_USES = 1 << 14
+_MOST_REPLICAS = 1 << 14
+
+
+class State(NamedTuple):
+    """With no holding and not at home, a part has yet to be written."""
+
+    holding: Holding | None = None
+    is_home: bool = False
+    """Whether the registered array has these values."""
+    replicas: frozenset[Replica] = frozenset()
+    expected: frozenset[Member] = frozenset()
+    """Where tasks that a policy has placed are going to bring it."""
+
+
+class Use(NamedTuple):
+    atlas: "Atlas"
+    box: Box
+    reads: bool
+    """Also true of a write that leaves gaps in its box, since the gaps must be kept."""
+    writes: bool
+
+
+class Atlas:
+    def __init__(self, root: Root, first_use: Layout) -> None:
+        self.root, self.frame = root, root.usage.fix_frame(first_use)
+        self.array = None if root.array is None else root.array.reshape(self.frame, copy=False)
+        self.whole = self._unexpanded(boxes.whole(self.frame))
+        self.states = BoxMap(boxes.lengths(self.whole), State(is_home=not root.owned))
+        self.users = 0
+        """Jobs that will yet look at it."""
+        self.is_released = False
+        self._uses: dict[tuple[Layout, Mode], Use] = {}
+
+    def use(self, layout: Layout, mode: Mode) -> Use:
+        if (use := self._uses.get((layout, mode))) is None:
+            if len(self._uses) >= _CACHED_USES:
+                self._uses.clear()
+            box = self._unexpanded(boxes.bounding_box(layout, self.frame))
+            reads = mode.reads or boxes.volume(box) > layout.size
+            use = self._uses[layout, mode] = Use(self, box, reads, mode.writes)
+        return use
+
+    def nbytes(self, box: Box) -> int:
+        return boxes.volume(box) * self.root.dtype.itemsize
+
+    def version(self, box: Box) -> Version:
+        return Version(self.root.identity[0], box, self.root.dtype.itemsize)
+
+    def pieces(self, box: Box) -> list[tuple[Box, State]]:
+        """The parts of `box` that have values, each with a holding."""
+        found = self.states.items(box)
+        for _, state in found:
+            if state.holding is None:
+                break
+        else:
+            return found
+        for part, state in found:
+            if state.holding is None and state.is_home:
+                self._snapshot(part)
+        return [piece for piece in self.states.items(box) if piece[1].holding is not None]
+
+    def home(self, box: Box) -> np.ndarray:
+        assert self.array is not None
+        elements: np.ndarray = raw(self.array)[within(box, self.whole)]
+        return elements
+
+    def set(self, box: Box, state: State) -> None:
+        self.states.update(box, lambda _: state)
+
+    def came_home(self, box: Box) -> None:
+        self.states.update(box, lambda s: State(s.holding, True, s.replicas, s.expected))
+
+    def expect(self, box: Box, member: Member) -> None:
+        self.states.update(box, lambda s: State(*s[:3], s.expected | {member}))
+
+    def add_replica(self, replica: Replica) -> None:
+        self.states.update(replica.box, lambda s: State(*s[:2], s.replicas | {replica}, s.expected))
+
+    def drop_replica(self, replica: Replica) -> None:
+        gone, member = {replica}, {replica.member}
+        self.states.update(
+            replica.box, lambda s: State(*s[:2], s.replicas - gone, s.expected - member)
+        )
+
+    def trust_only_home(self) -> None:
+        """The user may now change the array unseen."""
+        if self.array is not None and self.array.flags.writeable:
+            self.states.update(self.whole, lambda s: State(is_home=True) if s.is_home else s)
+
+    def dissolve(self) -> None:
+        self._uses.clear()
+        self.states = BoxMap(boxes.lengths(self.whole), State())
+
+    def _snapshot(self, box: Box) -> None:
+        """Recovery may need these values after the user has changed the array. A file that is
+        mapped for reading is trusted to stay as it is, since it may be larger than memory."""
+        assert self.array is not None
+        is_file = not self.array.flags.writeable and Mapping.of(self.array) is not None
+        version = self.version(box)
+        version.value = self.home(box) if is_file else self.home(box).copy(), None
+        holding = version.hold()
+        self.states.update(box, lambda s: State(holding, *s[1:]))
+
+    def _unexpanded(self, box: Box) -> Box:
+        if self.array is None or not self.root.broadcast:
+            return box
+        return tuple(
+            [x if step else (0, 1) for x, step in zip(box, self.array.strides, strict=True)]
+        )
+
+
+class Replicas:
+    """Those of one worker. Past its room, the oldest go."""
+
+    def __init__(self, room_bytes: int) -> None:
+        self._room_bytes, self._bytes = room_bytes, 0
+        self._queue: deque[tuple[weakref.ref[Atlas], weakref.ref[Replica], int]] = deque()
+
+    def add(self, atlas: Atlas, replica: Replica) -> None:
+        atlas.add_replica(replica)
+        self._queue.append((weakref.ref(atlas), weakref.ref(replica), atlas.nbytes(replica.box)))
+        self._bytes += self._queue[-1][2]
+        while self._bytes > self._room_bytes or len(self._queue) > _MOST_REPLICAS:
+            its_atlas, oldest, nbytes = self._queue.popleft()
+            self._bytes -= nbytes
+            if (owner := its_atlas()) is not None and (evicted := oldest()) is not None:
+                owner.drop_replica(evicted)

@@ -1,0 +1,266 @@
+"""Cutting the plan into batches. A batch is tasks for one device, which Dask runs as one task.
+
+A batch only reads versions that were sealed before it was begun. So batches form no cycle, none
+waits for a later one, and none needs two versions of one element.
+"""
+
+import itertools
+import pickle
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from startile.runtime.cluster import versions
+from startile.runtime.cluster.atlas import Atlas, Replicas, State, Use
+from startile.runtime.cluster.cargo import Function
+from startile.runtime.cluster.members import Member, RemoteDevice
+from startile.runtime.cluster.program import Buffer, Form, Program
+from startile.runtime.cluster.versions import Holding, Load, Replica, Version
+from startile.runtime.data import boxes
+from startile.runtime.data.boxes import Box
+from startile.runtime.data.layout import Layout
+from startile.runtime.devices import Worker
+from startile.runtime.failure import Failure
+from startile.runtime.job import TaskJob
+from startile.runtime.option import Option
+from startile.runtime.signature import Signature
+
+BATCH_SECONDS = 0.05
+"""A Dask task costs a few milliseconds."""
+_MOST_STEPS = 2048
+_BUNDLE_BYTES = 4 << 20
+"""Small outputs share a key, which stays in memory as long as any of them is needed."""
+_SCRAPS, _SCRAP_BYTES = 32, 1 << 16
+"""A box that is read from this many small versions is stored again as one."""
+
+Region = tuple[Atlas, Box]
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """A pure function of versions, kept for as long as it may have to run again."""
+
+    number: int
+    device: RemoteDevice
+    seconds: float
+    ids: tuple[int, ...]
+    program: Holding
+    choices: list[list[tuple[Option, Function]]]
+    """For each form, its planned option and then one for each other kind of device."""
+    inputs: list[tuple[Version, Box]]
+    outputs: list[list[weakref.ref[Version]]]
+    bundle_bytes: list[int]
+    doomed: frozenset[int] = frozenset()
+    """The steps that failed."""
+    has_run: bool = False
+
+    def choose(self, device: RemoteDevice) -> list[tuple[Option, Function]] | None:
+        """None if the device cannot run all of it."""
+        chosen = [[c for c in form if c[0].device.kind == device.kind] for form in self.choices]
+        return [form[0] for form in chosen] if all(chosen) else None
+
+
+@dataclass(slots=True, eq=False)
+class Order:
+    """A batch until it reports, with all that must live that long."""
+
+    batch: Batch
+    jobs: list[TaskJob]
+    loads: list[Load]
+    outputs: list[weakref.ref[Holding]]
+    ends: dict[Worker, float]
+    """When each worker is predicted to be through with its part."""
+    transfer_seconds: float
+    cancellation: Failure | None = None
+
+
+@dataclass(slots=True, eq=False)
+class _Draft:
+    device: RemoteDevice
+    begun_at: int
+    seconds: float = 0.0
+    transfer_seconds: float = 0.0
+    nbytes: int = 0
+    jobs: list[TaskJob] = field(default_factory=list)
+    ends: dict[Worker, float] = field(default_factory=dict)
+    regions: dict[Region, bool] = field(default_factory=dict)
+    """Each with whether it is written."""
+    loads: dict[tuple[Region, Holding, Box], Load] = field(default_factory=dict)
+    outputs: dict[Region, weakref.ref[Holding]] = field(default_factory=dict)
+    sources: set[Member | None] = field(default_factory=set)
+    views: dict[tuple[Use | None, Layout, Any], int] = field(default_factory=dict)
+    forms: dict[tuple[Signature, int, int], tuple[int, TaskJob]] = field(default_factory=dict)
+    steps: list[tuple[int, list[int], Any]] = field(default_factory=list)
+
+
+class Drafts:
+    """The batches that are being filled, one for each device."""
+
+    def __init__(self) -> None:
+        self.sealed: list[Order] = []
+        self._open: dict[RemoteDevice, _Draft] = {}
+        self._count = itertools.count(1)
+        self._replicas: weakref.WeakKeyDictionary[Member, Replicas] = weakref.WeakKeyDictionary()
+
+    def add(self, job: TaskJob, device: RemoteDevice, now: float, seconds: float) -> float:
+        """Bind the job to the current versions, and return when it is predicted to end."""
+        assert job.option is not None
+        assert job.worker is not None
+        reads = [(use, use.atlas.pieces(use.box)) for use in job.uses if use and use.reads]
+        draft = self._draft_for(device, reads)
+        transfer_seconds = draft.transfer_seconds
+        for read in reads:
+            self._load(draft, *read)
+        views, regions = [], draft.regions
+        for view, use in zip(job.views, job.uses):  # noqa: B905, since the keyword is slow.
+            views.append(draft.views.setdefault((use, view.layout, view.spec), len(draft.views)))
+            if use is not None and (region := use[:2]) not in regions:
+                regions[region] = False
+                draft.nbytes += use.atlas.nbytes(use.box)
+            if use is not None and use.writes:
+                self._write(draft, region)
+        functions, args = job.cargo
+        form = job.signature, job.option.index, id(functions)
+        draft.steps.append((draft.forms.setdefault(form, (len(draft.forms), job))[0], views, args))
+        draft.jobs.append(job)
+        draft.seconds += seconds / device.workers
+        end = draft.ends[job.worker] = now + draft.transfer_seconds - transfer_seconds + seconds
+        return end
+
+    def seal_all(self) -> None:
+        for draft in list(self._open.values()):
+            self._seal(draft)
+
+    def _draft_for(
+        self, device: RemoteDevice, reads: list[tuple[Use, list[tuple[Box, State]]]]
+    ) -> _Draft:
+        draft, latest = self._open.get(device), 0
+        for _, pieces in reads:
+            for _, state in pieces:
+                holding: Any = state.holding
+                if holding.draft is not None and holding.draft is not draft:
+                    self._seal(holding.draft)
+                latest = max(latest, holding.sealed_at)
+        if draft is not None and (
+            latest > draft.begun_at
+            or draft.seconds >= BATCH_SECONDS
+            or len(draft.jobs) >= _MOST_STEPS
+            or draft.nbytes >= device.member.room_bytes // 4
+        ):
+            self._seal(draft)
+            draft = None
+        return draft or self._open.setdefault(device, _Draft(device, next(self._count)))
+
+    def _load(self, draft: _Draft, use: Use, pieces: list[tuple[Box, State]]) -> None:
+        region, scraps = use[:2], 0
+        for part, state in pieces:
+            holding: Any = state.holding
+            if holding.draft is draft or (region, holding, part) in draft.loads:
+                continue
+            replica = self._replica(draft, use.atlas, part, state)
+            draft.loads[region, holding, part] = Load(holding, part, replica)
+            scraps += not state.is_home and holding.version.nbytes() < _SCRAP_BYTES
+        if scraps >= _SCRAPS and not any(state.is_home for _, state in pieces):
+            self._write(draft, region)
+
+    def _replica(self, draft: _Draft, atlas: Atlas, part: Box, state: State) -> Replica | None:
+        assert state.holding is not None
+        member, source = draft.device.member, state.holding.member
+        if source is member:
+            return None
+        for replica in state.replicas:
+            if replica.member is member:
+                return replica
+        if member not in self._replicas:
+            self._replicas[member] = Replicas(member.room_bytes)
+        self._replicas[member].add(atlas, replica := Replica(part, member))
+        shared = member.seconds_from(source, 1) if source in draft.sources else 0.0
+        draft.transfer_seconds += member.seconds_from(source, atlas.nbytes(part)) - shared
+        draft.sources.add(source)
+        return replica
+
+    def _write(self, draft: _Draft, region: Region) -> None:
+        atlas, box = region
+        if (holding := draft.outputs[region]() if region in draft.outputs else None) is None:
+            holding = atlas.version(box).hold(draft.device.member)
+            holding.draft, holding.is_pending = draft, True
+            draft.outputs[region], draft.regions[region] = weakref.ref(holding), True
+        atlas.set(box, State(holding))
+
+    def _seal(self, draft: _Draft) -> None:
+        del self._open[draft.device]
+        number = next(self._count)
+        buffers, buffer_of = _buffers(draft.regions)
+        # What was overwritten, or belongs to a temporary that has no user left, is gone by now.
+        live = [(r, holding) for r, ref in draft.outputs.items() if (holding := ref()) is not None]
+        bundles, bundle_bytes = _bundles(live)
+        models = [job for _, job in draft.forms.values()]
+        program = Program(
+            buffers,
+            [(buffer_of[region], part) for region, _, part in draft.loads],
+            [(use and buffer_of[use[:2]], layout, spec[1]) for use, layout, spec in draft.views],
+            [*map(_form, models)],
+            draft.steps,
+            [[(buffer_of[region], region[1]) for region, _ in bundle] for bundle in bundles],
+        )
+        loads = [*draft.loads.values()]
+        batch = Batch(
+            number, draft.device, draft.seconds, tuple([job.id for job in draft.jobs]),
+            versions.of_bytes(pickle.dumps(program, protocol=5)), [*map(_choices, models)],
+            [(load.holding.version, load.box) for load in loads],
+            [[weakref.ref(holding.version) for _, holding in bundle] for bundle in bundles],
+            bundle_bytes,
+        )  # fmt: skip
+        stays_away = any(version.stays_away for version, _ in batch.inputs)
+        for _, holding in live:
+            holding.draft, holding.sealed_at = None, number
+            holding.version.origin, holding.version.stays_away = batch, stays_away
+        outputs = [weakref.ref(holding) for _, holding in live]
+        order = Order(batch, draft.jobs, loads, outputs, draft.ends, draft.transfer_seconds)
+        self.sealed.append(order)
+
+
+def _buffers(regions: dict[Region, bool]) -> tuple[list[Buffer], dict[Region, int]]:
+    """Regions that overlap share a buffer if either is written."""
+    by_atlas: dict[Atlas, list[Box]] = defaultdict(list)
+    for atlas, box in regions:
+        by_atlas[atlas].append(box)
+    buffers: list[Buffer] = []
+    buffer_of: dict[Region, int] = {}
+    for atlas, its_boxes in by_atlas.items():
+        written = [regions[atlas, box] for box in its_boxes]
+        for hull, members in boxes.entangled(its_boxes, written):
+            buffer_of |= {(atlas, its_boxes[i]): len(buffers) for i in members}
+            is_written, root = any(written[i] for i in members), atlas.root
+            buffers.append(Buffer(atlas.frame, hull, root.dtype, root.initial, is_written))
+    return buffers, buffer_of
+
+
+def _bundles(
+    outputs: list[tuple[Region, Holding]],
+) -> tuple[list[list[tuple[Region, Holding]]], list[int]]:
+    bundles: list[list[tuple[Region, Holding]]] = []
+    sizes: list[int] = []
+    for output in sorted(outputs, key=lambda output: output[1].version.root):
+        nbytes = output[1].version.nbytes()
+        if not bundles or sizes[-1] + nbytes > _BUNDLE_BYTES:
+            bundles.append([])
+            sizes.append(0)
+        bundles[-1].append(output)
+        sizes[-1] += nbytes
+    return bundles, sizes
+
+
+def _form(job: TaskJob) -> Form:
+    signature, modes = job.signature, tuple([mode.name for mode in job.modes])
+    return Form(job.codelet.name, signature.dtypes, modes, signature.list_lengths)
+
+
+def _choices(job: TaskJob) -> list[tuple[Option, Function]]:
+    assert job.option is not None
+    by_kind: dict[str, Option] = {}
+    for option in (job.option, *job.options):
+        by_kind.setdefault(option.device.kind, option)
+    pairs = [(option, job.cargo[0][option.implementation]) for option in by_kind.values()]
+    return [pair for pair in pairs if isinstance(pair[1], Function)]

@@ -1,0 +1,83 @@
+"""A task's implementations and args, pickled for the workers when it is submitted."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from startile.runtime.cluster import versions
+from startile.runtime.cluster.members import Member
+from startile.runtime.cluster.versions import Holding, Load, Replica
+from startile.runtime.codelet import Codelet, Implementation
+from startile.runtime.errors import ArgumentTypeError
+from startile.runtime.failure import describe
+from startile.runtime.footprint import PLAIN
+from startile.runtime.job import TaskJob
+
+_CACHED_CODELETS = 1024
+
+
+class Function(NamedTuple):
+    digest: bytes
+    compiles: bool
+    pickle: Holding
+    replicas: dict[Member, Replica]
+
+    def load(self, member: Member) -> Load:
+        box = self.pickle.version.box
+        return Load(self.pickle, box, self.replicas.setdefault(member, Replica(box, member)))
+
+
+Functions = dict[Implementation, Function | str]
+"""Or why an implementation cannot travel."""
+
+
+class Packer:
+    """A function is pickled with the globals that it uses. That is done again after each wait, so
+    that what a notebook changes in between has its effect."""
+
+    def __init__(self) -> None:
+        self._functions: dict[tuple[Implementation, ...], Functions] = {}
+        self._earlier = self._functions.copy()
+
+    def pack(self, job: TaskJob) -> None:
+        codelet, args = job.signature.codelet, job.args
+        functions = self._functions.get(codelet.implementations) or self._pickle(codelet)
+        for option in job.signature.options if len(functions) > 1 else job.signature.options[:1]:
+            if isinstance(reason := functions[option.implementation], str):
+                raise ArgumentTypeError(f"{codelet.name} cannot be sent to a cluster: {reason}")
+        for view in job.views:
+            if view.root.dtype.hasobject:
+                raise ArgumentTypeError("an array of Python objects cannot be sent to a cluster")
+        is_plain = not args or PLAIN.issuperset(map(type, args.values()))
+        job.cargo = functions, args if is_plain else _pickle_args(args)
+
+    def refresh(self) -> None:
+        if self._functions:
+            self._earlier, self._functions = self._functions, {}
+
+    def _pickle(self, codelet: Codelet) -> Functions:
+        if len(self._functions) >= _CACHED_CODELETS:
+            self.refresh()
+        earlier = self._earlier.get(codelet.implementations, {})
+        functions = {one: _function(one, earlier.get(one)) for one in codelet.implementations}
+        self._functions[codelet.implementations] = functions
+        return functions
+
+
+def _function(implementation: Implementation, earlier: Function | str | None) -> Function | str:
+    try:
+        data = cloudpickle.dumps(implementation.function)
+    except Exception as error:
+        return describe(error)
+    digest = hashlib.blake2b(data, digest_size=16).digest()
+    if isinstance(earlier, Function) and earlier.digest == digest:  # The workers may have it.
+        return earlier
+    return Function(digest, implementation.compiles, versions.of_bytes(data), {})
+
+
+def _pickle_args(args: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(args))
+    except Exception as error:
+        raise ArgumentTypeError(f"args cannot be sent to a cluster: {describe(error)}") from None

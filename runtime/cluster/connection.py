@@ -1,0 +1,84 @@
+"""From `cluster=` to a Dask client. What was started here is ended here, and nothing else is."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import distributed
+
+from startile.runtime.cluster.local import START_SECONDS, LocalProcesses
+from startile.runtime.cluster.wire import within
+from startile.runtime.errors import ArgumentError, ClusterError
+from startile.runtime.settings import ClusterSettings
+
+
+class Connection:
+    def __init__(self, settings: ClusterSettings, home: Path | None) -> None:
+        given, seconds = settings.target, settings.timeout_seconds
+        self.processes: LocalProcesses | None = None
+        self.expected_workers = 1, seconds
+        """How many to wait for at the start, and for how long."""
+        with ExitStack() as undo:
+            if isinstance(given, int):
+                self.processes = LocalProcesses(
+                    given, settings.threads, settings.limit_bytes, settings.spill_dir, home
+                )
+                undo.callback(self.processes.close)
+                self.expected_workers = given, max(seconds, START_SECONDS)
+                given = self.processes.address
+            self.client = _connect(given, seconds) if isinstance(given, str) else _check(given)
+            if isinstance(given, str):
+                undo.callback(_close, self.client)
+            self._undo = undo.pop_all()
+        self.loop: asyncio.AbstractEventLoop = self.client.loop.asyncio_loop
+        self.ends_the_cluster = self.processes is not None
+        self.is_direct = self.ends_the_cluster
+
+    def supervise(self) -> None:
+        if self.processes is not None:
+            self.processes.replace_the_dead()
+
+    def close(self) -> None:
+        self._undo.close()
+
+
+def _connect(address: str, seconds: float) -> Any:
+    """Unless the program has a default client, this becomes it, so that `dask.array` uses it."""
+    is_first = True
+    with suppress(ValueError):
+        is_first = distributed.default_client() is None
+    try:
+        with ThreadPoolExecutor(1) as pool:  # This thread may have an event loop of its own.
+            pool.submit(asyncio.run, _knock(address, seconds)).result()
+        return distributed.Client(
+            address, timeout=seconds, set_as_default=is_first, name="startile"
+        )
+    except (ValueError, TypeError) as error:
+        raise ArgumentError(f"cluster={address!r} is not a scheduler's address: {error}") from None
+    except Exception as error:
+        cause = error.__cause__ or error
+        raise ClusterError(f"cannot reach a scheduler at {address}: {cause}") from error
+
+
+async def _knock(address: str, seconds: float) -> None:
+    """A `Client` would wait for ever on a port that accepts it and says nothing."""
+    arguments = distributed.Security().get_connection_args("client")
+    async with distributed.rpc(address, timeout=seconds, connection_args=arguments) as server:
+        identity = await within(1.25 * seconds, server.identity())
+    if identity["type"] in ("Worker", "Nanny"):
+        raise ValueError(f"it is a {identity['type'].lower()}'s")
+
+
+def _check(client: Any) -> Any:
+    if client.asynchronous:
+        raise ArgumentError("cluster is an asynchronous Client, and a runtime needs a blocking one")
+    if client.status != "running":
+        raise ClusterError(f"cluster is a Client that is {client.status}, not running")
+    return client
+
+
+def _close(client: Any) -> None:
+    with suppress(OSError):
+        client.close(timeout=3)

@@ -1,0 +1,365 @@
+"""The core, for workers that are too far away to be asked for one task at a time.
+
+It places tasks *ahead*: a round of planning runs the policy on a modelled clock, some 150 ms past
+the present, and a task is ready as soon as those that it depends on have been placed. A task still
+ends only when it has been reported and those have ended. So waiting, failures and the trace work as
+they do on one machine.
+
+A plan is never undone. The courier makes good what a lost worker had, and workers skip the readers
+of a failed task themselves. Only a task that might read data which is known to be spoiled is not
+placed ahead.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from heapq import heapify, heappop, heappush
+from typing import NamedTuple
+
+from startile.runtime.cluster.atlases import Atlases, Fetch, WriteBack
+from startile.runtime.cluster.batch import Drafts, Order
+from startile.runtime.cluster.fitting import Fitter, drain
+from startile.runtime.cluster.members import RemoteDevice, learn_pace
+from startile.runtime.cluster.outlook import Backlog, Outlook
+from startile.runtime.core import Action, Core
+from startile.runtime.data.budget import Budget
+from startile.runtime.data.root import Root
+from startile.runtime.devices import Worker
+from startile.runtime.errors import ArgumentError, ClusterError
+from startile.runtime.failure import Failure, describe
+from startile.runtime.job import QUEUED, RUNNING, STAGING, WAITING, HostJob, Job, TaskJob
+from startile.runtime.models import Models
+from startile.runtime.modes import COMMUTE, READ_WRITE
+from startile.runtime.option import Option
+from startile.runtime.policies import Policy
+
+_LOW_SECONDS, _HIGH_SECONDS = 0.075, 0.15
+"""Once some worker has less than the first in hand, all are given up to the second."""
+_UNPROVEN_SECONDS = 5e-3
+"""The least that a plan allows for a task that has never been measured, whatever it declares."""
+
+
+class Report(NamedTuple):
+    """How an order went. Times are by the client's clock."""
+
+    order: Order
+    device: RemoteDevice
+    options: dict[Option, Option]
+    """Where the device is not the planned one, what it used in place of each option."""
+    runs: list[tuple[int, float, float, bool, float | None] | None]
+    errors: dict[int, BaseException]
+
+
+class Cancel(NamedTuple):
+    orders: list[Order]
+
+
+Errand = Order | Fetch | Cancel
+
+
+class ClusterCore(Core):
+    def __init__(self, policy: Policy, models: Models, observe: Callable[[Action], None]) -> None:
+        super().__init__((), policy, models, Budget(0, 0), 0, observe)
+        self.errands: list[Errand] = []
+        """For the courier. The engine takes them from here."""
+        self.atlases = Atlases()
+        self.unplaced = 0
+        self.stranded: list[tuple[TaskJob, str]] = []
+        """Tasks that no present worker can run, each with the reason."""
+        self._devices: tuple[RemoteDevice, ...] = ()
+        self._drafts, self._backlog = Drafts(), Backlog()
+        self._fitter = Fitter((), self.view, models)
+        self._unpushed: list[TaskJob] = []
+        self._ends: list[tuple[float, int, Worker]] = []
+        self._last: dict[Worker, TaskJob] = {}
+        """Placed, but not ended by the planner's clock, so its successors still wait."""
+        self._ahead: set[int] = set()
+        """Ended by that clock, but not in fact."""
+        self._outcomes: dict[int, BaseException | Failure | None] = {}
+        self._turns = itertools.count()
+        self._now = 0.0
+
+    # Events
+
+    def regroup(self, devices: tuple[RemoteDevice, ...]) -> None:
+        """Workers have come or gone. Whatever the policy holds is placed anew."""
+        self._take_back_from_policy()
+        for worker in list(self._last):
+            self._pass_ahead(self._last.pop(worker))
+        self._unpushed += [job for job, _ in self.stranded]
+        self.stranded = []
+        for group in self._groups.values():
+            group.home = None
+        self._devices, self.view = devices, Outlook(devices, self._backlog)
+        self._fitter = Fitter(devices, self.view, self._models)
+        workers = sum(device.workers for device in devices)
+        self.budget.resize(sum(m.room_bytes for m in {d.member for d in devices}), workers)
+        self.window = max(4096, 512 * workers)
+
+    def submit(self, job: Job, after: Sequence[int] = ()) -> None:
+        if aliases := self.atlases.written_aliases(job):
+            self._write_back(aliases)
+        if COMMUTE in job.modes:  # The order of submission is as good a serial order as any.
+            job.modes = [READ_WRITE if mode is COMMUTE else mode for mode in job.modes]
+        self.atlases.enlist(job)
+        super().submit(job, after)
+        if type(job) is TaskJob:
+            self.unplaced += 1
+            for id in job.dependencies:
+                if id in self._ahead:
+                    self.graph.unfinished[id].successors.pop()  # type: ignore[union-attr]
+                    self.graph.unblock(job)
+
+    def wait(self, job: HostJob, after: Sequence[int] = ()) -> None:
+        if job.takes_all_back:
+            self._write_back(None)
+            others = self.graph.unfinished.items()
+            after = [*after, *(id for id, other in others if type(other) is WriteBack)]
+        super().wait(job, after)
+
+    def report(self, report: Report, now: float) -> None:
+        order, device = report.order, report.device
+        self._backlog.remove(order, now)
+        for reference in order.outputs:
+            if (holding := reference()) is not None:
+                holding.is_pending = False
+        workers = self.view.workers.get(device) or _workers_of(device)
+        actual = predicted = 0.0
+        for step, (job, run) in enumerate(zip(order.jobs, report.runs, strict=True)):
+            assert job.option is not None
+            job.option._model.in_flight -= 1
+            outcome: BaseException | Failure | None = report.errors.get(step)
+            if run is None:
+                job.worker = job.option = None
+                job.start = job.end = now
+                outcome = outcome or order.cancellation or _ORPHANED
+            else:
+                thread, job.start, job.end, job.compiled, job.metered_joules = run
+                job.worker, job.ready = workers[thread], min(job.ready, job.start)
+                if device is not order.batch.device:
+                    job.option = report.options[job.option]
+                    job.reason = f"moved, since {order.batch.device.member.name} was lost"
+                elif outcome is None and not job.compiled:
+                    seconds, source = job.option.predict()
+                    if source == "history":
+                        actual, predicted = actual + job.end - job.start, predicted + (seconds or 0)
+                    pace = device.member.paces[device.index]
+                    self._learn(job, job.option, (job.end - job.start) / pace)
+            self._outcomes[job.id] = outcome
+            self.graph.ready.append(job)
+        if predicted > _UNPROVEN_SECONDS:
+            learn_pace(device, actual / predicted, self._devices)
+
+    def fetched(self, fetch: Fetch) -> None:
+        self.running -= 1
+        self.progress += 1
+        self.atlases.fetched(fetch)
+        self._conclude(fetch.job, self._now)
+
+    def give_back(self, job: HostJob, completed: bool) -> None:
+        if job in self.borrowers:
+            self.atlases.take_back(job, was_lent=True)
+        super().give_back(job, completed)
+
+    def release(self, root: Root) -> None:
+        super().release(root)
+        self._write_back([root])
+        self.atlases.release(root)
+
+    def cancel(self) -> None:
+        super().cancel()
+        if orders := [order for order in self._backlog if order.cancellation is None]:
+            failure = self.failures.cancellation()
+            for order in orders:
+                order.cancellation = failure
+            self.errands.append(Cancel(orders))
+        self._take_back_from_policy()
+        self.graph.ready += [*self._unpushed, *(job for job, _ in self.stranded)]
+        self._unpushed, self.stranded = [], []
+
+    # Actions
+
+    def dispatch(self, now: float) -> list[Action]:
+        """Only wakes threads. Tasks go out by `plan`."""
+        self._now = now
+        return super().dispatch(now)
+
+    def plan(self, now: float) -> None:
+        """A round of planning, unless every worker has enough in hand."""
+        self._now, view = now, self.view
+        if not self.unplaced or not self._devices:
+            return
+        free_at, start = self._backlog.free_at(now), now + self._backlog.lead_seconds()
+        everyone = (worker for workers in view.workers.values() for worker in workers)
+        ends = self._ends = [
+            (max(now, free_at.get(w, 0.0)), next(self._turns), w) for w in everyone
+        ]
+        heapify(ends)
+        if ends[0][0] > start + _LOW_SECONDS:
+            return
+        for when, _, worker in ends:
+            view.busy_until[worker.device][worker.index] = when
+        while ends and (clock := ends[0][0]) <= start + _HIGH_SECONDS:
+            view.now = clock
+            while ends and ends[0][0] <= clock:
+                self._set_idle(heappop(ends)[2])
+            self._place(clock)
+        view.idle.clear()
+        view.last_finisher = None
+        self._drafts.seal_all()
+        for order in self._drafts.sealed:
+            self._backlog.add(order)
+        self.errands += self._drafts.sealed
+        self._drafts.sealed.clear()
+        if self._queued and not self.running:
+            raise ArgumentError(f"the policy holds {self._queued} tasks, and every worker is idle")
+
+    def _place(self, clock: float) -> None:
+        ready, view = self.graph.ready, self.view
+        for job in self.budget.admitted() if self.budget.waiting else ():
+            self.graph.unblock(job)
+        while ready:
+            self._route(ready.popleft(), self._now)
+        jobs, self._unpushed = self._unpushed, []
+        for job in jobs:
+            if (problem := self._fitter.fit(job)) is not None:
+                self.stranded.append((job, problem))
+            else:
+                job.state = QUEUED
+                self._queued += 1
+                self._policy.push(job, view)
+        while self._queued and view.idle and self._assign(clock):
+            pass
+
+    def _route(self, job: Job, now: float) -> None:
+        """A task comes here when it may be placed, and again when it has been reported."""
+        if type(job) is not TaskJob:
+            self._route_to_host(job, now)
+        elif job.state is RUNNING:
+            if not self._waits(job):
+                self._settle(job)
+        elif job.failure is None and not (self.graph.ever_spoiled and _is_in_doubt(job)):
+            job.ready = now
+            self._unpushed.append(job)
+        elif not self._waits(job):
+            job.ready = now
+            if self._is_doomed(job):
+                self._conclude(job, now)
+            else:
+                self._unpushed.append(job)
+
+    def _route_to_host(self, job: Job, now: float) -> None:
+        job.ready = now
+        if type(job) is WriteBack:
+            job.submitted, job.failure = now, None
+        if not self._is_doomed(job) and (fetch := self.atlases.fetch_for(job)):
+            job.state = STAGING
+            self.running += 1
+            self.errands.append(fetch)
+        else:
+            self._conclude(job, now)
+
+    def _break_stall(self) -> bool:
+        return not (self._queued or self._unpushed or self.stranded) and super()._break_stall()
+
+    # Transitions
+
+    def _start(self, job: TaskJob) -> None:
+        worker, view = job.worker, self.view
+        assert worker is not None
+        assert job.option is not None
+        assert isinstance(worker.device, RemoteDevice)
+        seconds, source = job.option.predict()
+        seconds = (seconds or 0.0) + view.overhead_seconds
+        seconds = max(seconds, _UNPROVEN_SECONDS) if source == "prior" else seconds
+        end = self._drafts.add(job, worker.device, view.now, seconds)
+        view.busy_until[worker.device][worker.index] = end
+        heappush(self._ends, (end, next(self._turns), worker))
+        self.atlases.dismiss(job)
+        self._last[worker], job.state = job, RUNNING
+        self.running += 1
+        self.unplaced -= 1
+
+    def _set_idle(self, worker: Worker) -> None:
+        view = self.view
+        view.idle[worker] = None
+        view.busy_until[worker.device][worker.index] = 0.0
+        if (job := self._last.pop(worker, None)) is not None:
+            view.last_finisher = worker
+            self._pass_ahead(job)
+
+    def _pass_ahead(self, job: TaskJob) -> None:
+        if job.state is RUNNING:
+            self._ahead.add(job.id)
+            successors, job.successors = job.successors or (), []
+            for successor in successors:
+                if type(successor) is TaskJob:
+                    self.graph.unblock(successor)
+                else:
+                    job.successors.append(successor)
+
+    def _waits(self, job: TaskJob) -> bool:
+        """Make the job wait for those of its dependencies that it was let ahead of. True if any."""
+        for id in job.dependencies:
+            if id in self._ahead:
+                self.graph.unfinished[id].successors.append(job)  # type: ignore[union-attr]
+                job.blockers += 1
+        return job.blockers > 0
+
+    def _is_doomed(self, job: Job) -> bool:
+        if self.graph.ever_spoiled and job.failure is None:
+            job.failure = self.graph.spoiled_input(job)
+            self.failures.note_skipped(job)
+        return job.failure is not None
+
+    def _settle(self, job: TaskJob) -> None:
+        outcome = self._outcomes.pop(job.id)
+        self._ahead.discard(job.id)
+        self.running -= 1
+        self.progress += 1
+        if isinstance(outcome, Failure) and outcome is not _ORPHANED:
+            job.failure = outcome
+        elif not self._is_doomed(job) and outcome is not None:
+            error = ClusterError(outcome.message) if isinstance(outcome, Failure) else outcome
+            verb = "raised" if job.worker is not None else "could not run:"
+            self.failures.add(job, f"{verb} {describe(error)}", error)
+        self._complete(job)
+
+    def _conclude(self, job: Job, now: float) -> None:
+        if type(job) is TaskJob:
+            self.unplaced -= 1
+        elif type(job) is HostJob and job.failure is None:
+            self.atlases.lend(job)
+            if job.takes_all_back:
+                self.atlases.trust_only_homes()
+        super()._conclude(job, self._now)
+
+    def _complete(self, job: Job) -> None:
+        if job.uses:
+            self.atlases.take_back(job, was_lent=False)
+            self.atlases.dismiss(job)
+        if type(job) is TaskJob:
+            job.cargo = None
+        super()._complete(job)
+
+    def _write_back(self, roots: list[Root] | None) -> None:
+        for job in self.atlases.write_backs(self.graph.negative_ids, roots):
+            self.atlases.enlist(job)
+            Core.submit(self, job)
+
+    def _take_back_from_policy(self) -> None:
+        for job in drain(self._policy, self.view, self._queued):
+            job.state, job.scores = WAITING, ()
+            self._unpushed.append(job)
+        self._queued = 0
+        self._unpushed.sort(key=lambda job: job.id)
+
+
+_ORPHANED = Failure("a task before it failed on one worker and not on another")
+
+
+def _is_in_doubt(job: Job) -> bool:
+    return any(view.root.spoilage is not None for view in job.views)
+
+
+def _workers_of(device: RemoteDevice) -> list[Worker]:
+    return [Worker(f"{device.name}:{i}", device, i) for i in range(device.workers)]

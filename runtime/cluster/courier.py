@@ -1,0 +1,300 @@
+"""Getting batches run, and their results fetched, whatever befalls the workers.
+
+Each order is a coroutine that makes *attempts*. An attempt finds the batch's inputs, sends it under
+fresh keys, and waits for its receipt. It is abandoned as soon as a key that it needs is no longer
+sound. An input that is nowhere to be found is made again, by running the batch that is its origin
+in the same way.
+"""
+
+import asyncio
+import operator
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from startile.runtime.cluster import agent, checkpoints
+from startile.runtime.cluster.atlases import Fetch
+from startile.runtime.cluster.batch import Batch, Order
+from startile.runtime.cluster.checkpoints import Checkpoints
+from startile.runtime.cluster.core import Report
+from startile.runtime.cluster.members import Member, RemoteDevice
+from startile.runtime.cluster.parcels import Parcels, Shipment
+from startile.runtime.cluster.program import Call, Receipt, Value
+from startile.runtime.cluster.retries import Retries
+from startile.runtime.cluster.roster import Roster
+from startile.runtime.cluster.versions import Holding, Load, Place
+from startile.runtime.cluster.wire import Key, Setback, Wire
+from startile.runtime.errors import ClusterError
+from startile.runtime.failure import describe
+from startile.runtime.trace import RecoveryRecord
+
+MOST_DEATHS = 3
+"""A task is given up once its batch has seen this many workers die, the last while it ran."""
+_FETCH_BYTES = 256 << 20
+
+
+@dataclass(slots=True, eq=False)
+class _Run:
+    """A batch that is being run, for the first time or again."""
+
+    batch: Batch
+    loads: list[Load]
+    order: Order | None
+    device: RemoteDevice | None = None
+    bundles: list[Key] | None = None
+    """Of the attempt under way, once it has been sent."""
+    sent: asyncio.Event = field(default_factory=asyncio.Event)
+    deaths: int = 0
+    killers: dict[int, BaseException] = field(default_factory=dict)
+
+
+class Courier:
+    def __init__(
+        self, wire: Wire, roster: Roster, retries: Retries, record: Callable[[Any], None]
+    ) -> None:
+        self._wire, self._roster, self._retries, self._record = wire, roster, retries, record
+        self._parcels = Parcels(wire, record)
+        self._runs: dict[Batch, _Run] = {}
+        self.checkpoints = Checkpoints(self, wire, roster, retries)
+
+    def send(self, order: Order, then: Callable[[Report], None]) -> None:
+        run = self._runs[order.batch] = _Run(order.batch, order.loads, order)
+        self._retries.spawn(self._see_through(run, then))
+
+    async def fetch(self, fetch: Fetch, then: Callable[[Fetch], None]) -> None:
+        """The array is only written once all of it, or a large part, has come."""
+        loads, nbytes = [], 0
+        for i, load in enumerate(fetch.loads, 1):
+            loads.append(load)
+            nbytes += load.holding.version.nbytes(load.box)
+            if nbytes >= _FETCH_BYTES or i == len(fetch.loads):
+                values = await self._retries.persist(
+                    self.download, loads, fetch.reason, fetch.job.id
+                )
+                for one, value in zip(loads, values, strict=True):
+                    fetch.deliver(one.box, value)
+                loads, nbytes = [], 0
+        then(fetch)
+
+    def cancel(self, orders: Iterable[Order]) -> None:
+        """Ask the workers to skip what has not begun. Later attempts skip everything."""
+        numbers: dict[Member, list[int]] = {}
+        for order in orders:
+            if (run := self._runs.get(order.batch)) and run.device and run.bundles is not None:
+                numbers.setdefault(run.device.member, []).append(order.batch.number)
+        for member, batches in numbers.items():
+            self._roster.spawn(
+                self._wire.call(member.address, agent.cancel, member.session, batches)
+            )
+
+    # Batches
+
+    async def _see_through(self, run: _Run, then: Callable[[Report], None] | None) -> None:
+        batch, start = run.batch, perf_counter()
+        receipt = await self._retries.persist(self._attempt, run)
+        del self._runs[batch]
+        device = run.device
+        assert device is not None
+        errors = {i: _unpickle_error(data, device) for i, data in receipt.errors.items()}
+        if run.order is None or then is None:
+            if errors:
+                step, error = errors.popitem()
+                raise ClusterError(
+                    f"task {batch.ids[step]} had to run again after a worker was lost, "
+                    f"and this time raised {describe(error)}"
+                ) from error
+            cause = "their results were lost"
+            self._record(
+                RecoveryRecord(
+                    "redone", device.member.name, cause, batch.ids, start, perf_counter()
+                )
+            )
+            return
+        batch.doomed = frozenset(
+            [i for i, ran in enumerate(receipt.runs) if not ran or i in errors]
+        )
+        offset = device.member.clock_offset
+        runs = [r and (r[0], r[1] - offset, r[2] - offset, r[3], r[4]) for r in receipt.runs]
+        chosen = zip(batch.choices, batch.choose(device) or (), strict=True)
+        options = {form[0][0]: option for form, (option, _) in chosen}
+        then(Report(run.order, device, options, runs, errors | run.killers))
+
+    async def _attempt(self, run: _Run) -> Receipt:
+        batch, start, is_first = run.batch, perf_counter(), run.device is None
+        holdings = [load.holding for load in run.loads]
+        for holding in holdings:
+            if holding.place is None and holding.version.origin in self._runs:
+                await self._find(holding, None)  # Its depth is known once it has been sent.
+        await self.checkpoints.make_safe(holdings)
+        run.device = device = await self._device_for(batch)
+        member, functions = device.member, [f for _, f in batch.choose(device) or ()]
+        code = [
+            Load(batch.program, batch.program.version.box),
+            *(f.load(member) for f in functions),
+        ]
+        shipment, made = Shipment(member), []
+        try:
+            slots = await self.ship(shipment, code + run.loads, batch.ids[0])
+            is_cancelled = run.order is not None and run.order.cancellation is not None
+            call = Call(
+                member.session, batch.number, device.index, slots[0],
+                [(f.digest, f.compiles, s) for f, s in zip(functions, slots[1:], strict=False)],
+                slots[len(code) :],
+                frozenset(range(len(batch.ids))) if is_cancelled else batch.doomed,
+                careful=run.deaths >= MOST_DEATHS - 1,
+            )  # fmt: skip
+            task = self._wire.task
+            whole = task("batch", member, 0, agent.run_batch, call, *shipment.arguments)
+            sizes = enumerate([0, *batch.bundle_bytes])
+            made = [task("output", member, n, operator.getitem, whole, i) for i, n in sizes]
+            made.append(whole)
+            self._publish(run, made[1:-1])
+            receipt = await self._retries.guard(
+                self._receipt(made), made + shipment.needed, shipment
+            )
+        except Setback:
+            run.bundles = None
+            run.sent.clear()
+            self._wire.abandon(made + shipment.made)
+            self._roster.stir()
+            if made and member.loss is not None:
+                await self._blame(run, member)
+            raise
+        self._parcels.note_arrivals(member, receipt.arrivals, batch.ids[0])
+        if run.order is not None and (not is_first or device is not batch.device):
+            cause = "a worker was lost before they were reported"
+            self._record(
+                RecoveryRecord("redone", member.name, cause, batch.ids, start, perf_counter())
+            )
+        return receipt
+
+    async def _receipt(self, made: list[Key]) -> Receipt:
+        receipt: Receipt = pickle.loads(await self._wire.gather(made[0]))
+        await self._wire.finish(made[1:-1])
+        return receipt
+
+    def _publish(self, run: _Run, bundles: list[Key]) -> None:
+        """Let later batches refer to the outputs, so that Dask starts them without the client."""
+        batch = run.batch
+        kept_bytes = sum([v.nbytes() for v in {v for v, _ in batch.inputs} if v.value is not None])
+        depth = max([version.depth for version, _ in batch.inputs], default=0.0)
+        depth += checkpoints.weight(len(batch.ids), kept_bytes)
+        for key, references in zip(bundles, batch.outputs, strict=True):
+            for item, reference in enumerate(references):
+                if (version := reference()) is not None and version.origin is batch:
+                    version.depth = depth
+                    if (holding := version.held()) and not _is_sound(holding.place):
+                        holding.place, holding.member = Place(key, item, version.box), key.member
+        run.bundles = bundles
+        run.sent.set()
+
+    async def _device_for(self, batch: Batch) -> RemoteDevice:
+        """The planned one, or else the least busy that can stand in for it."""
+        deadline = perf_counter() + self._roster.patience_seconds
+        while batch.device.member.loss is not None:
+            busy: Counter[Any] = Counter()
+            for run in self._runs.values():
+                busy[run.device] += run.batch.seconds  # type: ignore[assignment]
+            devices = [d for member in self._roster.members for d in member.devices]
+            if able := [device for device in devices if batch.choose(device) is not None]:
+                return min(able, key=lambda d: (d.kind != batch.device.kind, busy[d]))
+            if perf_counter() > deadline:
+                raise ClusterError(
+                    f"no worker is left that can run task {batch.ids[0]}, and none has joined in "
+                    f"{self._roster.patience_seconds:g} s. It was on {batch.device.name}, "
+                    f"which was given up since {batch.device.member.loss}"
+                )
+            await asyncio.wait([self._roster.changed], timeout=0.25)
+        return batch.device
+
+    async def _blame(self, run: _Run, member: Member) -> None:
+        run.deaths += 1
+        if run.deaths < MOST_DEATHS:
+            return
+        events = [event for _, event in await self._wire.scheduler.events(topic=agent.TOPIC)]
+        last = next((e for e in reversed(events) if e["session"] == member.session), None)
+        if last is not None and last["batch"] == run.batch.number and last["step"] is not None:
+            error = ClusterError(
+                f"{MOST_DEATHS} workers were lost while it was under way. "
+                f"The last was {member.name}: {member.loss}"
+            )
+            if run.order is None:
+                raise ClusterError(f"task {run.batch.ids[last['step']]} cannot run again: {error}")
+            run.killers[last["step"]] = error
+            run.batch.doomed |= {last["step"]}
+
+    # Finding data
+
+    async def _find(self, holding: Holding, near: Member | None) -> Place | None:
+        """None if the client has the value. Runs batches again as needed."""
+        version = holding.version
+        while version.value is None:
+            if sound := [p for p in (*version.kept, holding.place) if p and p.key.is_sound]:
+                return next((place for place in sound if place.key.member is near), sound[0])
+            if (batch := version.origin) is None:
+                raise ClusterError(_why_lost(version.kept))
+            if (run := self._runs.get(batch)) is None:
+                loads = [Load(source.hold(), box) for source, box in batch.inputs]
+                run = self._runs[batch] = _Run(batch, loads, None)
+                self._retries.spawn(self._see_through(run, None))
+            if run.bundles is not None and all(key.is_sound for key in run.bundles):
+                self._publish(run, run.bundles)
+            else:
+                run.sent.clear()
+                await run.sent.wait()
+        return None
+
+    async def find_all(self, loads: Sequence[Load], near: Member | None) -> list[Place | None]:
+        while True:
+            places = [await self._find(load.holding, near) for load in loads]
+            if all(place is None or place.key.is_sound for place in places):
+                return places
+
+    async def ship(self, shipment: Shipment, loads: Sequence[Load], task: int | None) -> list[Any]:
+        member = shipment.member
+        cached = [self._parcels.cached(load, member) for load in loads]
+        wanted = [load for load, place in zip(loads, cached, strict=True) if place is None]
+        found = iter(await self.find_all(wanted, member))
+        places = [place or next(found) for place in cached]
+        if member.loss is not None or not all(p is None or p.key.is_sound for p in places):
+            raise Setback("a worker was lost")
+        slots = self._parcels.ship(shipment, loads, places, task)
+        for key in shipment.needed:
+            if key.upload is not None and (key.future is None or not key.upload.done()):
+                await self._retries.guard(asyncio.shield(key.upload), shipment.needed)
+        if not all(key.is_sound for key in shipment.needed):
+            raise Setback("a worker was lost")
+        return slots
+
+    async def download(self, loads: Sequence[Load], reason: str, task: int | None) -> list[Value]:
+        places = await self.find_all(loads, None)
+        needed = [*{place.key: None for place in places if place is not None}]
+        download = self._parcels.download(loads, places, self._retries.any_member, reason, task)
+        return await self._retries.guard(download, needed)
+
+
+def _is_sound(place: Place | None) -> bool:
+    return place is not None and place.key.is_sound
+
+
+def _why_lost(kept: Sequence[Place]) -> str:
+    if kept[0].key.is_ours:
+        holders = " and ".join(str(place.key.member and place.key.member.name) for place in kept)
+        return f"both copies of a checkpoint were lost at once, with {holders}"
+    return (
+        f"Dask has lost the chunk {kept[0].key.name} of a dask.array, and cannot compute it again"
+    )
+
+
+def _unpickle_error(data: bytes, device: RemoteDevice) -> BaseException:
+    pickled, description, frames = pickle.loads(data)
+    try:
+        error = pickle.loads(pickled)
+    except Exception:
+        error = RuntimeError(description)
+    assert isinstance(error, BaseException)
+    error.add_note(f"on {device.name}:\n{frames.rstrip()}")
+    return error

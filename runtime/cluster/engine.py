@@ -1,0 +1,222 @@
+"""The cluster engine: a thread that plans, between the program's threads and the Dask client's
+event loop. Errands go to that loop, and what comes of them returns as events for the core."""
+
+import asyncio
+import atexit
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from queue import Empty
+from time import perf_counter
+from typing import Any, TypeVar
+
+from startile.runtime import lifetime
+from startile.runtime.cluster.atlases import Fetch
+from startile.runtime.cluster.batch import Order
+from startile.runtime.cluster.cargo import Packer
+from startile.runtime.cluster.connection import Connection
+from startile.runtime.cluster.core import ClusterCore, Errand, Report
+from startile.runtime.cluster.courier import Courier
+from startile.runtime.cluster.members import Member, PacedOption
+from startile.runtime.cluster.retries import Retries
+from startile.runtime.cluster.roster import Roster
+from startile.runtime.cluster.wire import Wire, within
+from startile.runtime.core import Action
+from startile.runtime.engines.engine import Engine
+from startile.runtime.errors import ClusterError
+from startile.runtime.failure import Failure
+from startile.runtime.job import HostJob, Job, TaskJob
+from startile.runtime.models import Models
+from startile.runtime.settings import Settings
+from startile.runtime.signature import Signatures
+from startile.runtime.trace import Trace
+
+T = TypeVar("T")
+
+_LINGER_SECONDS = 0.025
+"""While no thread waits, tasks gather for this long before they are planned."""
+_GOODBYE_SECONDS = 3.0
+
+# Handlers run latest first, and a runtime has to finish before Dask closes its clients.
+atexit.register(lifetime.close_all)
+
+
+class ClusterEngine(Engine):
+    core: ClusterCore
+
+    def __init__(self, settings: Settings, models: Models, trace: Trace) -> None:
+        super().__init__(ClusterCore(settings.policy, models, trace._add), None, None)
+        assert settings.cluster is not None
+        self.now, self._trace, self._models = perf_counter, trace, models
+        self.signatures = Signatures((), models)
+        self._patience_seconds = settings.cluster.timeout_seconds
+        self._packer = Packer()
+        self._events: deque[Callable[[], None]] = deque()
+        self._hurry = threading.Event()
+        self._stranded_since: float | None = None
+        self._bell.acquire()
+        self._planner = threading.Thread(target=self._plan, name="startile planner", daemon=True)
+        self.connection = Connection(settings.cluster, settings.home)
+        try:
+            self.await_on_loop(self._connect(settings))
+            self._step(self._advance)
+        except BaseException:
+            self._disconnect()
+            raise
+        self._planner.start()
+
+    def submit(self, job: TaskJob) -> None:
+        self._packer.pack(job)
+        super().submit(job)
+
+    def stop(self) -> None:
+        super().stop()
+        self._wake_planner()
+
+    def join(self) -> None:
+        self._planner.join()
+        self._events.clear()
+        self.core.atlases.clear()
+        self._disconnect()
+
+    def await_on_loop(self, request: Awaitable[T]) -> T:
+        """For the program's threads. Raises if the runtime breaks meanwhile."""
+        future = asyncio.run_coroutine_threadsafe(request, self.connection.loop)  # type: ignore[arg-type, var-annotated]
+        try:
+            while not future.done():
+                with suppress(TimeoutError):
+                    future.exception(timeout=0.1)
+                self.check_usable()
+            result: T = future.result()
+            return result
+        finally:
+            future.cancel()
+
+    def _carry_out(self, actions: list[Action]) -> None:
+        for action in actions:
+            assert isinstance(action, Job)
+            action.signal.put(action)
+        errands, self.core.errands = self.core.errands, []
+        if errands and not self._stopped:
+            self.connection.loop.call_soon_threadsafe(self._run_errands, errands)
+        if self.core.unplaced and self._bell.locked():
+            self._ring()
+
+    def _pass_time(self, job: HostJob) -> bool:
+        if job.signal.empty():
+            self._wake_planner()
+        try:
+            job.signal.get(timeout=0.1)
+        except Empty:
+            return False
+        if job.borrows or job.takes_all_back or not self.core.unplaced:
+            self._packer.refresh()
+        return True
+
+    # The planner's thread
+
+    def _plan(self) -> None:
+        while self._bell.acquire() and not self._stopped:
+            self._hurry.wait(_LINGER_SECONDS)
+            self._hurry.clear()
+            self._step(self._advance)
+
+    def _wake_planner(self) -> None:
+        self._hurry.set()
+        self._ring()
+
+    def _advance(self) -> None:
+        core = self.core
+        while self._events:
+            self._events.popleft()()
+        self._carry_out(core.dispatch(self.now()))
+        core.plan(self.now())
+        if not core.stranded and (self.core.view.workers or not core.unplaced):
+            self._stranded_since = None
+        elif self._stranded_since is None:
+            self._stranded_since = self.now()
+        elif self.now() - self._stranded_since > self._patience_seconds:
+            problem = "no worker is left"
+            if core.stranded:
+                problem = "no worker is left that can run {} ({})".format(*core.stranded[0])
+            self._fail(
+                ClusterError(f"{problem}, and none has joined in {self._patience_seconds:g} s")
+            )
+
+    def _regroup(self, members: list[Member]) -> None:
+        present = tuple([device for member in members for device in member.devices])
+        known = self.signatures.devices
+        self._trace._add_devices([device for device in present if device not in known])
+        kinds = {device.kind for device in present}
+        # Tasks are still accepted for a kind that is gone, since another such worker may come.
+        gone = {device.kind: device for device in known if device.kind not in kinds}
+        devices = (*present, *gone.values()) if gone else present
+        self.signatures = Signatures(devices, self._models, option_type=PacedOption)
+        self.core.regroup(present)
+
+    def _fail(self, error: BaseException) -> None:
+        is_expected = isinstance(error, ClusterError)
+        message = str(error) if is_expected else f"the cluster engine broke: {error!r}"
+        self._break(Failure(message, error.__cause__ if is_expected else error, None, ClusterError))
+        self._wake_planner()
+
+    # The client's event loop
+
+    def _post(self, event: Callable[..., None], *args: Any) -> None:
+        self._events.append(partial(event, *args))
+        if self.core.sleepers:
+            self._hurry.set()
+        self._ring()
+
+    def _report(self, report: Report) -> None:
+        self._post(self.core.report, report, self.now())
+
+    def _run_errands(self, errands: list[Errand]) -> None:
+        for errand in errands if not self._stopped else ():
+            if isinstance(errand, Order):
+                self.courier.send(errand, self._report)
+            elif isinstance(errand, Fetch):
+                self._retries.spawn(
+                    self.courier.fetch(errand, partial(self._post, self.core.fetched))
+                )
+            else:
+                self.courier.cancel(errand.orders)
+
+    async def _connect(self, settings: Settings) -> None:
+        assert settings.cluster is not None
+        connection, record = self.connection, partial(self._post, self._trace._add_record)
+
+        def regroup(members: list[Member]) -> None:
+            self._post(self._regroup, members)
+            self._retries.spawn(self.courier.checkpoints.mend())
+
+        self.wire = Wire(connection.client, connection.is_direct)
+        devices, caches = settings.cluster.devices, settings.home is not None
+        self.roster = Roster(self.wire, self._patience_seconds, devices, caches, regroup, record)
+        self._retries = Retries(self.roster, self._fail)
+        self.courier = Courier(self.wire, self.roster, self._retries, record)
+        await self.roster.start(*connection.expected_workers)
+        self._retries.spawn(self.roster.watch(connection.supervise))
+
+    def _disconnect(self) -> None:
+        async def leave() -> None:
+            await self._retries.close()
+            is_reachable = self.connection.client.status == "running"
+            if is_reachable and not self.connection.ends_the_cluster:
+                await asyncio.gather(self.wire.release_all(), self.roster.say_farewell())
+
+        async def leave_in_time() -> None:
+            try:
+                await within(_GOODBYE_SECONDS, leave())
+            finally:
+                await self.roster.close()
+
+        try:
+            if hasattr(self, "courier") and self.connection.loop.is_running():
+                future = asyncio.run_coroutine_threadsafe(leave_in_time(), self.connection.loop)
+                with suppress(Exception):  # What cannot be reached cannot be tidied.
+                    future.result(_GOODBYE_SECONDS + 1)
+        finally:
+            self.connection.close()

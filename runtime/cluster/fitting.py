@@ -1,0 +1,84 @@
+"""Fitting tasks to the workers that are there when they are placed, which need not be those that
+were there when they were submitted."""
+
+import itertools
+import math
+from collections import defaultdict
+from typing import Any
+
+from startile.runtime.cluster.atlas import Atlas, Use
+from startile.runtime.cluster.members import PacedOption, RemoteDevice
+from startile.runtime.data import boxes
+from startile.runtime.errors import ArgumentError
+from startile.runtime.job import Near, TaskJob
+from startile.runtime.machine_state import MachineState
+from startile.runtime.models import Models
+from startile.runtime.modes import SCRATCH
+from startile.runtime.policies import Policy
+from startile.runtime.signature import Misfits, Signatures, SpecList
+
+
+class Fitter:
+    def __init__(self, devices: tuple[RemoteDevice, ...], view: MachineState, models: Models):
+        self._devices, self._view, self._turns = devices, view, itertools.count()
+        self._signatures = Signatures(devices, models, option_type=PacedOption)
+        self._capacities = {d.node: d.memory_bytes or 0 for d in devices if d.has_own_memory}
+
+    def fit(self, job: TaskJob) -> str | None:
+        """Give the job its options, and its group a home. Returns why nothing can run it, if so."""
+        if job.signature.devices is not self._devices and (problem := self._sign(job, ())):
+            return problem
+        if self._capacities and (misfits := self._misfits(job)):
+            self._sign(job, misfits)  # If it fits nowhere, it fails on the worker, which says why.
+        if type(job.group_key) is Near and job.group is not None and job.group.home is None:
+            there = [o.device for o in job.options if o.device.node == job.group_key.node]
+            if workers := self._view.workers[there[0]] if there else None:
+                job.group.home = workers[next(self._turns) % len(workers)]
+        return None
+
+    def _sign(self, job: TaskJob, misfits: Misfits) -> str | None:
+        old, specs = job.signature, (view.spec for view in job.views)
+        nested = [
+            next(specs) if length is None else SpecList(itertools.islice(specs, length))
+            for length in old.list_lengths or [None] * len(job.views)
+        ]
+        try:
+            job.signature = self._signatures.get(old.codelet, nested, job.args, old.on, misfits)
+        except ArgumentError as error:
+            return str(error)
+        if job.group is not None:
+            job.group.add(job.signature)
+            job.group.remove(old)
+        return None
+
+    def _misfits(self, job: TaskJob) -> Misfits:
+        by_atlas: dict[Atlas, list[Use]] = defaultdict(list)
+        for use in filter(None, job.uses):
+            by_atlas[use.atlas].append(use)
+        scratch = [v.spec for v, mode in zip(job.views, job.modes, strict=True) if mode is SCRATCH]
+        nbytes = sum([math.prod(shape) * dtype.itemsize for shape, dtype in scratch])
+        for atlas, uses in by_atlas.items():
+            groups = boxes.entangled([use.box for use in uses], [use.writes for use in uses])
+            nbytes += sum(map(atlas.nbytes, {hull for hull, _ in groups}))
+        return tuple(
+            (node, f"it needs {nbytes:,} bytes, and {node} holds {capacity:,}")
+            for node, capacity in self._capacities.items()
+            if nbytes > capacity
+        )
+
+
+def drain(policy: Policy, view: MachineState, held: int) -> list[TaskJob]:
+    """A policy cannot be reset, so every worker is offered tasks until it holds none."""
+    everyone = [worker for workers in view.workers.values() for worker in workers]
+    view.idle = dict.fromkeys(everyone)
+    view.busy_until = {device: [0.0] * device.workers for device in view.workers}
+    jobs: list[TaskJob] = []
+    while (before := len(jobs)) < held:
+        for worker in everyone:
+            choice: Any = policy.pop(worker, view) if len(jobs) < held else None
+            if choice is not None:
+                jobs.append(choice[0] if type(choice) is tuple else choice)
+        if len(jobs) == before:
+            raise ArgumentError(f"the policy holds {held - before} tasks, and every worker is idle")
+    view.idle.clear()
+    return jobs

@@ -1,0 +1,149 @@
+"""What passes between the client and the workers.
+
+Data is immutable there. A Dask key holds a *bundle* of values, and a value is a box of a root. Its
+elements travel as unsigned integers of the same size, since Dask hangs on a dtype that a worker
+cannot import.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from startile.runtime.data import boxes
+from startile.runtime.data.boxes import Box
+from startile.runtime.data.layout import Layout
+
+Value = tuple[np.ndarray, np.ndarray | None]
+"""Elements, and which of them a failed task left unwritten. That follows the data, so that workers
+skip the readers of a failure without asking the client."""
+Bundle = tuple[Value, ...]
+
+
+class Slot(NamedTuple):
+    """Where a task finds a value among its Dask arguments."""
+
+    argument: int
+    item: int | np.dtype[Any]
+    """Its place in a bundle. A dtype stands for a chunk of a `dask.array`, which is bare."""
+    box: Box
+
+    def take(self, arguments: Sequence[Any], box: Box) -> Value:
+        """Part of the value, with no copy."""
+        bundle, key = arguments[self.argument], within(box, self.box)
+        if isinstance(self.item, np.dtype):
+            chunk = np.asarray(bundle, self.item)
+            if chunk.shape != boxes.lengths(self.box):
+                raise ValueError(
+                    f"a chunk of a dask.array is {chunk.shape}, "
+                    f"where its chunks say {boxes.lengths(self.box)}"
+                )
+            part = raw(chunk)[key]
+            return part if chunk.flags.c_contiguous else part.copy(), None
+        elements, spoiled = bundle[self.item]
+        return elements[key], None if spoiled is None else spoiled[key]
+
+
+class Buffer(NamedTuple):
+    """A box of a root, as a batch's tasks share it."""
+
+    frame: tuple[int, ...]
+    box: Box
+    dtype: np.dtype[Any]
+    initial: np.ndarray | None
+    is_written: bool
+
+
+class Form(NamedTuple):
+    """What tasks of one signature have in common."""
+
+    name: str
+    dtypes: tuple[Any, ...]
+    modes: tuple[str, ...]
+    list_lengths: tuple[int | None, ...]
+
+
+class Program(NamedTuple):
+    """A batch of tasks, in an order that they may run in. Integers index the other fields."""
+
+    buffers: list[Buffer]
+    loads: list[tuple[int, Box]]
+    """Into which buffer each input goes, and where."""
+    views: list[tuple[int | None, Layout, np.dtype[Any]]]
+    forms: list[Form]
+    steps: list[tuple[int, list[int], dict[str, Any] | bytes | None]]
+    """A form, views, and args. Those that are not plain are pickled."""
+    bundles: list[list[tuple[int, Box]]]
+    """The outputs."""
+
+
+class Call(NamedTuple):
+    """One attempt to run a program."""
+
+    session: str
+    batch: int
+    device: int
+    program: Slot
+    functions: list[tuple[bytes, bool, Slot]]
+    """For each form: its pickled implementation's digest, whether that compiles, and the pickle."""
+    loads: list[Slot]
+    doomed: frozenset[int]
+    """Steps that fail without running."""
+    careful: bool
+    """Whether to run one step at a time, and tell the scheduler of each first."""
+
+
+class Receipt(NamedTuple):
+    """Times are by the worker's `perf_counter`."""
+
+    runs: list[tuple[int, float, float, bool, float | None] | None]
+    """For each step that ran: its thread, start and end, whether it compiled, and its joules."""
+    errors: dict[int, bytes]
+    arrivals: list[tuple[Any, float, float, int]]
+    """Keys that Dask has brought to the worker: start, end, and the bytes that came at once."""
+
+
+def raw_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(f"{'u' if dtype.itemsize in (1, 2, 4, 8) else 'V'}{dtype.itemsize}")
+
+
+def raw(array: np.ndarray) -> np.ndarray:
+    return array.view(raw_dtype(array.dtype))
+
+
+def within(box: Box, outer: Box) -> tuple[Any, ...]:
+    """The index of `box` in an array that holds `outer`."""
+    return (*[slice(a - c, b - c) for (a, b), (c, _) in zip(box, outer, strict=True)], ...)
+
+
+def blank(box: Box, dtype: np.dtype[Any], initial: np.ndarray | None) -> np.ndarray:
+    """Raw elements for a box that no task has written."""
+    elements = np.empty(boxes.lengths(box), raw_dtype(dtype))
+    if initial is not None:
+        elements[...] = raw(initial)
+    return elements
+
+
+def view_in(
+    elements: np.ndarray, box: Box, frame: tuple[int, ...], layout: Layout
+) -> tuple[Layout, np.ndarray]:
+    """A view of a root, in an array that holds `box` of it: its layout there, and its elements.
+    A broadcast axis has one element in the box, which serves for all."""
+    lengths = boxes.lengths(box)
+    first = [
+        digit - low if high - low > 1 else 0
+        for digit, (low, high) in zip(boxes.digits(layout.offset, frame), box, strict=True)
+    ]
+    moves = [
+        [digit if step > 0 else -digit for digit in boxes.digits(abs(step), frame)]
+        for step in layout.strides
+    ]
+
+    def dot(index: Sequence[int], steps: Sequence[int]) -> int:
+        return sum([i * s for i, s, n in zip(index, steps, lengths, strict=True) if n > 1])
+
+    compact = Layout.whole(lengths).strides
+    local = Layout(dot(first, compact), layout.shape, tuple([dot(m, compact) for m in moves]))
+    corner = elements[(*[slice(i, None) for i in first], ...)]  # type: ignore[arg-type]
+    strides = [dot(move, elements.strides) for move in moves]
+    return local, np.lib.stride_tricks.as_strided(corner, layout.shape, strides)

@@ -1,0 +1,315 @@
+"""Who is in the cluster. The roster polls the scheduler, greets newcomers, and gives up on workers
+far sooner than Dask would. A worker that was given up may be greeted again, as a new member."""
+
+import asyncio
+import pickle
+import random
+import uuid
+import warnings
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import cloudpickle
+
+from startile.runtime.cluster import agent, greeting
+from startile.runtime.cluster.members import Member
+from startile.runtime.cluster.wire import Wire, end, within
+from startile.runtime.errors import ClusterError, StartileWarning
+from startile.runtime.failure import describe
+from startile.runtime.trace import RecoveryRecord
+
+_POLL_SECONDS = 0.2
+_WORKERS_PER_SECOND = 200
+"""A large cluster is polled less often."""
+_SYNC_SECONDS = 30.0
+"""Clocks are compared this often, which also renews the agents' leases."""
+_MEASURED_PEERS = 8
+
+
+@dataclass(slots=True)
+class _Seen:
+    """A process that the scheduler lists."""
+
+    incarnation: Any
+    last_seen: float = 0.0
+    heard_at: float = 0.0
+    silent_seconds: float = 0.0
+    paused_seconds: float = 0.0
+    """Those two grow only while polls are answered on time."""
+    member: Member | None = None
+    greeting: "asyncio.Task[None] | None" = None
+    refusal: str | None = None
+    """Why it will never be used."""
+    cut_off_from: Member | None = None
+
+
+class Roster:
+    def __init__(
+        self,
+        wire: Wire,
+        patience_seconds: float,
+        devices: Any,
+        caches: bool,
+        on_change: Callable[[list[Member]], None],
+        record: Callable[[RecoveryRecord], None],
+    ) -> None:
+        self.members: list[Member] = []
+        self.patience_seconds = patience_seconds
+        self.changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Is done, and replaced, whenever a member or a key has come or gone."""
+        self.polls = 0
+        self._wire, self._on_change, self._record = wire, on_change, record
+        self._greeting = cloudpickle.dumps(devices), caches
+        self._seen: dict[str, _Seen] = {}
+        self._names: Counter[str] = Counter()
+        self._sessions: set[tuple[str, str]] = set()
+        self._errands: set[asyncio.Task[Any]] = set()
+        self._scheduler_id: str | None = None
+        self._is_starting = True
+
+    async def start(self, least: int, seconds: float) -> None:
+        """Greet the workers that are there, once there are `least` of them or `seconds` are up."""
+        await self._check_scheduler()
+        deadline = perf_counter() + seconds
+        while await self._poll(0.0) < least and perf_counter() < deadline:
+            await asyncio.sleep(0.02)
+        if greetings := [seen.greeting for seen in self._seen.values() if seen.greeting]:
+            await asyncio.wait(greetings)
+        for address, seen in self._seen.items():
+            if seen.refusal is not None:
+                raise ClusterError(f"the worker at {address} cannot be used: {seen.refusal}")
+        if not self.members:
+            raise ClusterError(
+                f"the cluster at {self._wire.scheduler.address} has had no worker that answers for "
+                f"{seconds:g} s: start one, or wait with client.wait_for_workers"
+            )
+        await asyncio.gather(*map(self._measure_links, self.members))
+        self._is_starting = False
+        self._announce()
+
+    async def watch(self, supervise: Callable[[], None]) -> None:
+        """Raises once the scheduler is lost."""
+        synced = perf_counter()
+        while True:
+            period = max(_POLL_SECONDS, len(self._seen) / _WORKERS_PER_SECOND)
+            before = perf_counter()
+            await asyncio.sleep(period)
+            supervise()
+            await self._poll(period, before)
+            if perf_counter() - synced > _SYNC_SECONDS:
+                synced = perf_counter()
+                for member in self.members:
+                    self.spawn(self._sync_again(member))
+
+    async def settle(self) -> None:
+        """Wait until a loss that has just happened would be known."""
+        polls = self.polls
+        while self.polls < polls + 2:
+            await asyncio.sleep(_POLL_SECONDS / 4)
+
+    async def check_link(self, source: Member, target: Member) -> None:
+        """Of two workers that are both alive and cannot reach each other, give one up."""
+        call = self._wire.call(target.address, greeting.reach_peer, source.address)
+        try:
+            await within(self.patience_seconds * 0.75, call)
+        except Exception:
+            await self.settle()
+            ends = [self._seen.get(member.address) for member in (source, target)]
+            is_heard = all(s and s.silent_seconds < self.patience_seconds / 2 for s in ends)
+            if is_heard and not source.loss and not target.loss and ends[1] is not None:
+                ends[1].cut_off_from = source
+                self.give_up(target, f"it could not reach {source.name}", evicts=True)
+
+    def give_up(self, member: Member, cause: str, evicts: bool = False) -> None:
+        if member.loss is not None:
+            return
+        member.loss, seen, now = cause, self._seen[member.address], perf_counter()
+        seen.member, self.members = None, [other for other in self.members if other is not member]
+        self._record(RecoveryRecord("lost", member.name, cause, (), seen.heard_at, now))
+        self._wire.abandon([key for key in self._wire.keys_of(member) if key.is_ours])
+        if evicts:
+            self._evict(member.address)
+        self._announce()
+
+    def stir(self) -> None:
+        changed, self.changed = self.changed, asyncio.get_running_loop().create_future()
+        changed.set_result(None)
+
+    def spawn(self, errand: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """For a request whose failure the polls will notice, if it matters."""
+        task = asyncio.ensure_future(errand)
+        self._errands.add(task)
+        task.add_done_callback(self._errands.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return task
+
+    async def close(self) -> None:
+        await end(self._errands)
+
+    async def say_farewell(self) -> None:
+        await self.close()
+        silent = {a for a, seen in self._seen.items() if seen.silent_seconds > 2}
+        sessions = [s for s in self._sessions if s[0] in self._seen and s[0] not in silent]
+        farewells = [self._wire.call(address, agent.farewell, name) for address, name in sessions]
+        await asyncio.gather(*farewells, return_exceptions=True)
+
+    # Polling
+
+    async def _poll(self, period: float, since: float = 0.0) -> int:
+        """Returns how many workers the scheduler lists."""
+        identity = await self._ask(self._wire.scheduler.identity(n_workers=-1))
+        if identity["id"] != (self._scheduler_id or identity["id"]):
+            raise self._lost_scheduler("it was restarted")
+        self._scheduler_id, listed = identity["id"], identity["workers"]
+        passed = min(perf_counter() - since, 2 * period)
+        for address, seen in list(self._seen.items()):
+            if address not in listed or listed[address]["local_directory"] != seen.incarnation:
+                if seen.member is not None:
+                    self.give_up(seen.member, "it died, or left the cluster")
+                if seen.greeting is not None:
+                    seen.greeting.cancel()
+                del self._seen[address]
+        for address, info in listed.items():
+            self._update(address, info, passed)
+        self.polls += 1
+        return len(listed)
+
+    def _update(self, address: str, info: dict[str, Any], passed: float) -> None:
+        seen = self._seen.setdefault(address, _Seen(info["local_directory"]))
+        if info["last_seen"] == seen.last_seen:
+            seen.silent_seconds += passed
+        else:
+            seen.last_seen, seen.heard_at = info["last_seen"], perf_counter()
+            seen.silent_seconds = 0.0
+        counts = info["metrics"].get("task_counts", {})
+        is_working = counts.get("executing") or counts.get("long-running")
+        is_stuck = info["status"] != "running" and not is_working
+        seen.paused_seconds = seen.paused_seconds + passed if is_stuck else 0.0
+
+        member, patience = seen.member, self.patience_seconds
+        if seen.silent_seconds > patience:
+            if member is not None:
+                self.give_up(member, f"it was silent for {patience:g} s")
+            self._evict(address)
+        elif member is not None and seen.paused_seconds > patience / 2:
+            self.give_up(member, f"it was {info['status']} for {patience / 2:g} s")
+        elif member is None and seen.greeting is None and seen.refusal is None:
+            is_cut_off = seen.cut_off_from is not None and not seen.cut_off_from.loss
+            if info["status"] == "running" and not seen.silent_seconds and not is_cut_off:
+                seen.greeting = self.spawn(self._admit(address, info["name"], seen))
+
+    def _evict(self, address: str) -> None:
+        """Dask computes a chunk of the user's again only once it has dropped the worker itself."""
+        if any(not key.is_ours for key in list(self._wire.keys.values())):
+            scheduler = self._wire.scheduler
+            self.spawn(scheduler.unregister(address=address, stimulus_id="startile", close=False))
+
+    async def _ask(self, request: Coroutine[Any, Any, Any]) -> Any:
+        if (status := self._wire.client.status) != "running":
+            request.close()
+            closed = status in ("closed", "closing")
+            raise self._lost_scheduler("its client was closed" if closed else "it hung up")
+        try:
+            return await within(self.patience_seconds, request)
+        except (OSError, RuntimeError) as error:
+            raise self._lost_scheduler(str(error)) from None
+
+    def _lost_scheduler(self, cause: str) -> ClusterError:
+        return ClusterError(f"lost the scheduler at {self._wire.scheduler.address}: {cause}")
+
+    # Greeting
+
+    async def _check_scheduler(self) -> None:
+        try:
+            answer = self._wire.client.run_on_scheduler(greeting.versions)
+            problem = greeting.mismatch(await self._ask(answer))
+        except ClusterError:
+            raise
+        except Exception as error:
+            problem = _cannot_import(error)
+        if problem is not None:
+            address = self._wire.scheduler.address
+            raise ClusterError(f"the scheduler at {address} cannot be used: {problem}")
+
+    async def _admit(self, address: str, name: Any, seen: _Seen) -> None:
+        try:
+            member = await within(self.patience_seconds, self._greet(address, name))
+            if not self._is_starting:
+                await self._measure_links(member)
+        except ClusterError as error:
+            seen.refusal = str(error)
+            with suppress(Warning):
+                if not self._is_starting:
+                    message = f"the worker at {address} will not be used: {error}"
+                    warnings.warn(message, StartileWarning, stacklevel=1)
+        except (OSError, KeyError):  # It is stopped, or has just gone. The polls will tell.
+            await asyncio.sleep(0.0 if self._is_starting else 1.0)
+        else:
+            seen.member, self.members = member, [*self.members, member]
+            if not self._is_starting:
+                self._announce()
+        finally:
+            seen.greeting = None
+
+    async def _greet(self, address: str, given_name: Any) -> Member:
+        session = uuid.uuid4().hex
+        try:
+            if problem := greeting.mismatch(await self._wire.call(address, greeting.versions)):
+                raise ClusterError(problem)
+        except (ImportError, AttributeError, pickle.PickleError) as error:
+            raise ClusterError(_cannot_import(error)) from error
+        self._sessions.add((address, session))
+        try:
+            hello = await self._wire.call(address, agent.greet, session, *self._greeting)
+        except (OSError, KeyError):
+            raise
+        except Exception as error:
+            raise ClusterError(f"its devices did not start: {describe(error)}") from error
+        link = await greeting.measure(partial(self._wire.echo, address))
+        name = str(given_name).rpartition("://")[2]
+        name = f"worker{name}" if name.isdigit() else name
+        self._names[name] += 1
+        name += f"#{self._names[name]}" if self._names[name] > 1 else ""
+        member = Member(name, address, session, hello.room_bytes, 0.0, {None: link})
+        member.adopt(hello.devices)
+        await self._sync(member)
+        return member
+
+    async def _sync(self, member: Member) -> None:
+        """The error is at most half of the quickest round trip."""
+        readings = []
+        for _ in range(3):
+            before = perf_counter()
+            theirs = await self._wire.call(member.address, agent.clock, member.session)
+            after = perf_counter()
+            readings.append((after - before, theirs - (before + after) / 2))
+        member.clock_offset = min(readings)[1]
+
+    async def _sync_again(self, member: Member) -> None:
+        try:
+            await self._sync(member)
+        except KeyError:
+            self.give_up(member, "its lease ran out")
+
+    async def _measure_links(self, member: Member) -> None:
+        """Each pair is measured once, by the later of the two. In a large cluster, a sample is."""
+        peers = self.members[: self.members.index(member)] if self._is_starting else self.members
+        for peer in random.Random(0).sample(peers, min(len(peers), _MEASURED_PEERS)):
+            call = self._wire.call(member.address, greeting.measure_peer, peer.address)
+            with suppress(Exception):  # `check_link` deals with it, if it is ever needed.
+                link = await within(self.patience_seconds / 4, call)
+                member.links[peer] = peer.links[member] = link
+
+    def _announce(self) -> None:
+        if not self._is_starting:
+            self._on_change(sorted(self.members, key=lambda member: member.name))
+        self.stir()
+
+
+def _cannot_import(error: BaseException) -> str:
+    return f"it cannot import this version of Startile ({describe(error)})"

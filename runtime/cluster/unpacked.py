@@ -1,0 +1,186 @@
+"""A batch in a worker: its buffers as registered roots, and its steps as ordinary jobs."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from startile.runtime.cluster.program import (
+    Buffer,
+    Bundle,
+    Call,
+    Form,
+    Program,
+    Slot,
+    Value,
+    blank,
+    raw,
+    view_in,
+    within,
+)
+from startile.runtime.codelet import Codelet, Implementation
+from startile.runtime.core import Core
+from startile.runtime.data.boxes import Box
+from startile.runtime.data.layout import Layout
+from startile.runtime.data.root import Root, View
+from startile.runtime.data.spoilage import Spoilage
+from startile.runtime.devices import Device
+from startile.runtime.engines.engine import Engine
+from startile.runtime.failure import Failure
+from startile.runtime.job import TaskJob
+from startile.runtime.memory.directory import Directory
+from startile.runtime.memory.needs import Needs
+from startile.runtime.modes import MODES, READ
+from startile.runtime.option import Option
+from startile.runtime.signature import Signature
+
+_CACHED_FUNCTIONS = 256
+_ELSEWHERE = Failure("it failed in another batch")
+
+
+class Unpacked:
+    def __init__(
+        self,
+        call: Call,
+        arguments: Sequence[Any],
+        device: Device,
+        engine: Engine,
+        functions: dict[bytes, Any],
+    ) -> None:
+        """`functions` are those that have been unpickled, with what Numba has compiled for them."""
+        self._arguments, self._device, self._engine = arguments, device, engine
+        self._functions = functions
+        self._program = program = Program(*self._unpickle(call.program))
+        loads: list[list[tuple[Box, Value]]] = [[] for _ in program.buffers]
+        for (buffer, box), slot in zip(program.loads, call.loads, strict=True):
+            loads[buffer].append((box, slot.take(arguments, box)))
+        self._roots = [*map(self._root, program.buffers, loads)]
+        views = [self._view(*view) for view in program.views]
+        signatures = [*map(self._signature, program.forms, call.functions)]
+        self.jobs = [
+            self._job(signatures[f], [views[i] for i in used], args)
+            for f, used, args in program.steps
+        ]
+        for step in call.doomed:
+            self.jobs[step].failure = _ELSEWHERE
+
+    def submit(self, core: Core) -> None:
+        for job in self.jobs:
+            core.submit(job)
+
+    def bring_home(self) -> None:
+        """From a device's own memory."""
+        if (topology := self._engine.core.topology) is not None:
+            for root, buffer in zip(self._roots, self._program.buffers, strict=True):
+                if buffer.is_written:
+                    view = View(root, Layout.whole(root.shape), root.array)
+                    spoilage, root.spoilage = root.spoilage, None
+                    self._engine.wait_for_data(view, None, Needs.of([view], [READ], topology))
+                    root.spoilage = spoilage
+
+    def release(self) -> None:
+        for root in self._roots if self._engine.core.topology is not None else ():
+            self._engine.release(root)
+
+    def runs(self) -> list[tuple[int, float, float, bool, float | None] | None]:
+        return [
+            None
+            if job.worker is None
+            else (job.worker.index, job.start, job.end, job.compiled, job.metered_joules)
+            for job in self.jobs
+        ]
+
+    def errors(self) -> dict[int, BaseException]:
+        return {
+            step: job.failure.cause
+            for step, job in enumerate(self.jobs)
+            if job.failure and job.failure.task == job.id and job.failure.cause
+        }
+
+    def bundles(self) -> list[Bundle]:
+        spoiled = [r.spoilage.elements(r.shape) if r.spoilage else None for r in self._roots]
+
+        def value(index: int, box: Box) -> Value:
+            array, mask = self._roots[index].array, spoiled[index]
+            assert array is not None
+            key = within(box, self._program.buffers[index].box)
+            elements = raw(array)[key]
+            elements = elements if elements.size == array.size else elements.copy()
+            return elements, None if mask is None or not mask[key].any() else mask[key].copy()
+
+        return [tuple([value(*output) for output in bundle]) for bundle in self._program.bundles]
+
+    def _root(self, buffer: Buffer, loads: list[tuple[Box, Value]]) -> Root:
+        if not buffer.is_written and len(loads) == 1 and loads[0][0] == buffer.box:
+            elements = loads[0][1][0]
+        else:
+            elements = blank(buffer.box, buffer.dtype, buffer.initial)
+            for box, (values, _) in loads:
+                elements[within(box, buffer.box)] = values
+        root = Root(0, elements.shape, buffer.dtype, elements.view(buffer.dtype))
+        if (topology := self._engine.core.topology) is not None:  # The frame is the client's.
+            root.directory = Directory(root, Layout.whole(root.shape), topology.host)
+        if masks := [(box, mask) for box, (_, mask) in loads if mask is not None]:
+            spoiled = np.zeros(root.shape, bool)
+            for box, mask in masks:
+                spoiled[within(box, buffer.box)] = mask
+            root.spoilage = Spoilage.of(spoiled, _ELSEWHERE)
+            self._engine.core.graph.ever_spoiled = True
+        return root
+
+    def _view(self, index: int | None, layout: Layout, dtype: np.dtype[Any]) -> View:
+        if index is None:  # Scratch, or no elements.
+            array = np.empty(layout.shape, dtype)
+            return View(Root(0, layout.shape, dtype, array), Layout.whole(layout.shape), array)
+        root, buffer = self._roots[index], self._program.buffers[index]
+        assert root.array is not None
+        local, elements = view_in(raw(root.array), buffer.box, buffer.frame, layout)
+        return View(root, local, elements.view(dtype))
+
+    def _signature(self, form: Form, pickled: tuple[bytes, bool, Slot]) -> Signature:
+        digest, compiles, slot = pickled
+        if (function := self._functions.get(digest)) is None:
+            try:
+                function = self._unpickle(slot)
+            except Exception as error:
+                function, compiles = _raising(error), False
+            else:
+                if len(self._functions) >= _CACHED_FUNCTIONS:
+                    self._functions.clear()
+                self._functions[digest] = function
+        implementation = Implementation(form.name, self._device.kind, "", function, None, compiles)
+        options = (Option.taking(0.0, 0, implementation, self._device),)
+        modes = tuple([MODES[name] for name in form.modes])
+        return Signature(Codelet(form.name, ()), form.dtypes, modes, form.list_lengths, options, ())
+
+    def _job(self, signature: Signature, views: list[View], args: Any) -> TaskJob:
+        engine = self._engine
+        job = TaskJob(
+            next(engine.ids), views, signature.modes, None, 0.0, signature, args, 0, None, None
+        )
+        try:
+            if type(args) is bytes:
+                job.args = pickle.loads(args)
+            if (topology := engine.core.topology) is not None:
+                job.needs = Needs.of(views, job.modes, topology)
+                if job.needs and (
+                    reason := job.needs.lack_of_room(topology.nodes[self._device.node])
+                ):
+                    raise MemoryError(f"it {reason}")
+        except Exception as error:
+            job.failure = Failure("", error, job.id)
+        return job
+
+    def _unpickle(self, slot: Slot) -> Any:
+        return pickle.loads(slot.take(self._arguments, slot.box)[0].data)
+
+
+def _raising(error: Exception) -> Any:
+    def function(*arrays: Any, **args: Any) -> None:
+        raise ImportError(
+            f"the worker could not load the codelet ({error}): install there what it uses, "
+            "or see cloudpickle.register_pickle_by_value"
+        )
+
+    return function

@@ -1,0 +1,95 @@
+"""Versions: what a box of a root held at one point of the program, and where that is now.
+
+Two lifetimes are kept apart, and both end by reference counting. A `Version` says how to make the
+value again, and lives as long as anything that was computed from it. A `Holding` keeps the value in
+a worker's memory, and lives only while it is current, or some batch has yet to read it.
+"""
+
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from startile.runtime.cluster.program import Value
+from startile.runtime.data import boxes
+from startile.runtime.data.boxes import Box
+
+if TYPE_CHECKING:
+    from startile.runtime.cluster.batch import Batch
+    from startile.runtime.cluster.members import Member
+    from startile.runtime.cluster.wire import Key
+
+
+class Place(NamedTuple):
+    """A value in a Dask key. The other fields are those of a `Slot`."""
+
+    key: "Key"
+    item: int | np.dtype[Any]
+    box: Box
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Version:
+    """It has one of three sources: a `value` on the client, keys that are `kept` for good, or the
+    batch that is its `origin`."""
+
+    root: int
+    box: Box
+    itemsize: int
+    value: Value | None = None
+    kept: tuple[Place, ...] = ()
+    origin: "Batch | None" = None
+    depth: float = 0.0
+    """Of the lineage behind it, in batches."""
+    stays_away: bool = False
+    """Whether it comes of a `dask.array`, and so goes to the client only when asked for."""
+    _holding: "weakref.ref[Holding] | None" = None
+
+    def nbytes(self, box: Box | None = None) -> int:
+        return boxes.volume(self.box if box is None else box) * self.itemsize
+
+    def held(self) -> "Holding | None":
+        return None if self._holding is None else self._holding()
+
+    def hold(self, member: "Member | None" = None) -> "Holding":
+        if (holding := self.held()) is None:
+            holding = Holding(self, member)
+            self._holding = weakref.ref(holding)
+        return holding
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Holding:
+    version: Version
+    member: "Member | None"
+    """Where the planner takes it to be. None is the client."""
+    place: Place | None = None
+    draft: Any = None
+    """The batch that writes it, until that is sealed."""
+    sealed_at: int = 0
+    """By the count of `Drafts`."""
+    is_pending: bool = False
+    """Whether that batch has yet to report."""
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Replica:
+    """A box of a version, brought to another worker. It is only a cache."""
+
+    box: Box
+    member: "Member"
+    place: Place | None = None
+
+
+class Load(NamedTuple):
+    """An input of a batch."""
+
+    holding: Holding
+    box: Box
+    replica: Replica | None = None
+
+
+def of_bytes(data: bytes) -> Holding:
+    """Pickles travel as data does, so that a large one stays out of the scheduler's graph."""
+    return Version(-1, ((0, len(data)),), 1, (np.frombuffer(data, np.uint8), None)).hold()

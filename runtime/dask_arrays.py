@@ -1,0 +1,83 @@
+"""`dask.array` in and out of any runtime. A cluster's part in it is in `cluster/arrays.py`."""
+
+import itertools
+import math
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from startile.runtime.arguments import parse_shape_and_dtype
+from startile.runtime.data.boxes import digits
+from startile.runtime.data.layout import Layout
+from startile.runtime.errors import ArgumentError, ArgumentTypeError
+from startile.runtime.handle import Handle
+
+if TYPE_CHECKING:
+    from startile.runtime.runtime import Runtime
+
+
+def is_dask_array(value: Any) -> bool:
+    module = sys.modules.get("dask.array")
+    return module is not None and isinstance(value, module.Array)
+
+
+def register(runtime: "Runtime", array: Any) -> Handle:
+    if any(map(math.isnan, array.shape)):
+        raise ArgumentError(
+            "this dask.array has chunks of unknown size: call compute_chunk_sizes()"
+        )
+    if type(array._meta) is not np.ndarray:
+        raise ArgumentTypeError(f"a dask.array's chunks must be NumPy's, not {type(array._meta)}")
+    if (cluster := runtime._cluster) is None:
+        return runtime.register(np.array(array.compute()))
+    from startile.runtime.cluster import arrays
+
+    root = runtime._new_root(*parse_shape_and_dtype(array.shape, array.dtype))
+    root.chunks = array.chunks
+    arrays.adopt(cluster, root, array)
+    return runtime._handle(root)
+
+
+def export(handle: Handle, chunks: Any) -> Any:
+    import dask.array
+
+    runtime = handle.runtime
+    runtime._check_may_wait()
+    try:
+        chunks = dask.array.core.normalize_chunks(chunks, handle.shape, dtype=handle.dtype)
+    except (ValueError, TypeError, ArithmeticError) as error:
+        raise ArgumentError(f"chunks={chunks!r} does not suit {handle!r}: {error}") from None
+    if runtime._cluster is None or 0 in handle.shape:
+        return dask.array.from_array(handle.read(), chunks, name=False)
+    from startile.runtime.cluster import arrays
+
+    return arrays.export(runtime._cluster, handle, chunks)
+
+
+def chunk_edges(handle: Handle) -> list[list[int]]:
+    """For each axis, where it passes from one chunk into the next, if it is an axis of the root."""
+    root, (offset, shape, strides) = handle._view.root, handle._view.layout
+    if root.chunks is None or 0 in shape:
+        return [[] for _ in shape]
+    axes = zip(
+        Layout.whole(root.shape).strides, digits(offset, root.shape), root.chunks, strict=True
+    )
+    of_root = {
+        stride: [edge - start for edge in itertools.accumulate(lengths)]
+        for stride, start, lengths in axes
+        if sum(lengths) > 1
+    }
+    return [
+        sorted({edge for edge in of_root.get(stride, ()) if 0 < edge < length})
+        for length, stride in zip(shape, strides, strict=True)
+    ]
+
+
+def holder_of(handle: Handle) -> str | None:
+    """The memory node of a cluster that has most of a `dask.array`'s handle."""
+    if (cluster := handle.runtime._cluster) is None or handle._view.root.chunks is None:
+        return None
+    from startile.runtime.cluster import arrays
+
+    return arrays.holder_of(cluster, handle._view)

@@ -1,0 +1,18 @@
+import contextlib
+
+import pytest
+
+from clusters import Cluster
+
+
+@pytest.fixture(scope="module")
+def cluster(request):
+    """One for each file, which may set CLUSTER to other arguments."""
+    with contextlib.closing(Cluster(**getattr(request.module, "CLUSTER", {}))) as made:
+        yield made
+
+
+@pytest.fixture
+def rt(cluster):
+    with cluster.runtime() as runtime:
+        yield runtime

@@ -1,0 +1,210 @@
+"""The three things that `cluster=` takes, and that each is left as it was found."""
+
+import contextlib
+import gc
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import dask.array as da
+import distributed
+import numpy as np
+import psutil
+import pytest
+import trustme
+
+import startile
+from clusters import until
+from harness import command, increment, python
+from startile.cli import main
+
+
+@contextlib.contextmanager
+def stock_cluster(folder, *flags):
+    """`dask scheduler` and `dask worker`, and a function that starts another worker."""
+    started, file = [], folder / "scheduler.json"
+    common = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
+
+    def start(*arguments, **environment):
+        line = [Path(sys.executable).with_name("dask"), *arguments, *common, *flags]
+        line += ["--scheduler-file", file]
+        environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "DASK_TEMPORARY_DIRECTORY": folder}
+        started.append(psutil.Popen(line, env=os.environ | environment, stderr=subprocess.DEVNULL))
+
+    try:
+        start("scheduler", "--port", "0")
+        start("worker", "--nthreads", "2", "--name", "first")
+        until(lambda: file.exists() and file.read_text().endswith("}"))
+        yield json.loads(file.read_text())["address"], start
+    finally:
+        for process in [p for parent in started for p in (parent, *parent.children(True))]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        for process in started:
+            process.wait()
+
+
+def state_of(client):
+    def on_scheduler(dask_scheduler):
+        s = dask_scheduler
+        return [*s.tasks], [*s.plugins], [*s.worker_plugins], [*s.workers], [*s.task_metadata]
+
+    def on_worker(dask_worker):
+        threads = [t.name for t in threading.enumerate() if t.name.startswith("startile")]
+        return [*dask_worker.data], [*dask_worker.plugins], threads
+
+    return client.run_on_scheduler(on_scheduler), client.run(on_worker), [*client.futures]
+
+
+def test_a_stock_cluster_with_tls_and_a_worker_that_joins(tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(ca := str(tmp_path / "ca.pem"))
+    certificate = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
+    certificate.write_to_path(pem := str(tmp_path / "both.pem"))
+    security = distributed.Security(tls_ca_file=ca, tls_client_cert=pem, require_encryption=True)
+    flags = "--protocol", "tls", "--tls-ca-file", ca, "--tls-cert", pem
+
+    with (
+        stock_cluster(tmp_path, *flags) as (address, start),
+        distributed.Client(address, security=security, timeout=60) as client,
+    ):
+        client.wait_for_workers(1)
+        theirs = client.submit(np.ones, 3)
+        theirs.result()
+        with startile.Runtime(cluster=client, home=False) as rt:
+            assert [(device.name, device.workers) for device in rt.devices] == [("first/cpu", 2)]
+            start("worker", "--nthreads", "1", "--name", "second", "--no-nanny")
+            until(lambda: len(rt.devices) == 2)
+            before = state_of(client)
+            q = np.random.default_rng(0).standard_normal((1, 6, 1024, 64), np.float32)
+            out = startile.attention(q, q, q, causal=True)
+            kept = rt.register(da.ones(5, chunks=2)).to_dask(2)
+        assert {task.worker.split("/")[0] for task in rt.trace.tasks} == {"first", "second"}
+        np.testing.assert_allclose(out, startile.attention(q, q, q, causal=True), atol=1e-5)
+        assert kept.sum().compute() == 5  # It outlives the runtime.
+        del kept
+        untouched = {
+            address: (keys, plugins, []) for address, (keys, plugins, _) in before[1].items()
+        }
+        until(lambda: state_of(client) == (before[0], untouched, before[2]))
+        assert theirs.result().sum() == 3
+
+
+def test_local_processes_listen_on_loopback_only_and_leave_nothing(tmp_path):
+    def threads():  # Dask keeps one pool for the whole process.
+        return {thread for thread in threading.enumerate() if "Offload" not in thread.name}
+
+    me = psutil.Process()
+    before = threads(), set(me.children(True)), me.net_connections()
+    with startile.Runtime(cluster=2, cpu=2, memory_limit="1GiB", spill_dir=tmp_path) as rt:
+        assert repr(rt) == "<Runtime 4 cpu, dmdas>"
+        rt.submit(increment, x := rt.register(da.zeros(3)))
+        assert x.to_dask().compute().tolist() == [1, 1, 1]
+        children = set(me.children(True)) - before[1]
+        sockets = [s for process in (me, *children) for s in process.net_connections()]
+        listening = [s.laddr.ip for s in sockets if s.status == "LISTEN" and s not in before[2]]
+        assert (len(children), set(listening)) == (3, {"127.0.0.1"})
+        assert len(listening) >= 3
+    assert threads() <= before[0]
+    assert set(me.children(True)) <= before[1]
+    assert [*tmp_path.iterdir()] == []
+
+
+def test_a_script_needs_no_guard_and_may_end_without_closing():
+    result = python("""
+        import atexit, numpy as np, startile
+
+        class Step:
+            size = 2
+
+        @startile.codelet(modes=("rw",))
+        def step(x):
+            x += Step.size
+
+        array = np.zeros(2)
+        atexit.register(lambda: print(array))
+        rt = startile.Runtime(cluster=1)
+        handle = rt.register(array)
+        rt.submit(step, handle)
+    """)
+    assert (result.stdout, result.stderr) == ("[2. 2.]\n", "")
+
+
+def test_local_processes_end_with_a_client_that_is_killed():
+    program = """
+        from startile.runtime.cluster.local import LocalProcesses
+        processes = LocalProcesses(1, 1, None, None, None)
+        print(flush=True)
+        input()
+    """
+    with psutil.Popen(command(program), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
+        client.stdout.readline()
+        children = client.children()
+        client.kill()
+    assert len(children) == 2
+
+    def has_ended(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    until(lambda: all(map(has_ended, children)))
+
+
+def test_addresses_that_lead_nowhere():
+    with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as mute:
+        closed.bind(("127.0.0.1", 0))
+        for listener in (closed, mute):
+            address = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
+            with pytest.raises(
+                startile.ClusterError, match=f"cannot reach a scheduler at {address}"
+            ):
+                startile.Runtime(cluster=address, cluster_timeout=0.3)
+    with pytest.raises(ValueError, match="is not a scheduler's address"):
+        startile.Runtime(cluster="pigeon://127.0.0.1:1", cluster_timeout=0.3)
+
+
+def test_the_commands_take_a_cluster(cluster, tmp_path, capsys):
+    q = np.random.default_rng(0).standard_normal((1, 2, 64, 16), np.float32)
+    np.savez(source := tmp_path / "in.npz", q=q, k=q, v=q)
+    where = ["--cluster", cluster.processes.address, "--trace", str(trace := tmp_path / "t.json")]
+    out = tmp_path / "out.npz"
+    assert main(["run", str(source), "-o", str(out), *where]) == 0
+    np.testing.assert_allclose(np.load(out)["out"], startile.attention(q, q, q), atol=1e-6)
+    assert startile.Trace.load(trace).tasks[0].worker.startswith("worker")
+    capsys.readouterr()
+    assert main(["demo", "--json", *where]) == 0
+    assert (
+        "worker0/cpu:0" in json.loads(capsys.readouterr().out)["runs"]["fused"]["tasks_per_worker"]
+    )
+    assert main(["demo", "--cluster", "0", *where[2:]]) == 2
+    assert "cluster must be" in capsys.readouterr().err
+    assert cluster.keys() == []
+
+
+def test_memory_is_flat_over_100000_tasks(cluster, monkeypatch):
+    monkeypatch.setattr("startile.runtime.data.usage.HISTORY", 1000)
+
+    def on_scheduler(dask_scheduler):
+        return len(dask_scheduler.tasks), psutil.Process().memory_info().rss
+
+    samples = []
+    with cluster.runtime(trace_limit=100) as rt:
+        chains = [rt.zeros(4), rt.zeros(4)]
+        for _ in range(10):
+            for i in range(10_000):
+                rt.submit(increment, chains[i % 2])
+            rt.wait()
+            gc.collect()
+            samples.append(
+                (sys.getallocatedblocks(), *cluster.client.run_on_scheduler(on_scheduler))
+            )
+        assert [chain.read()[0] for chain in chains] == [50_000] * 2
+    blocks, keys, resident = np.array(samples).T
+    assert blocks[5:].min() - blocks[1:5].max() < 2000  # Less than one for 20 tasks.
+    assert keys.max() <= 2 * 3 * 49
+    assert resident[-1] - resident[4] < 8 << 20

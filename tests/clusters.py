@@ -1,0 +1,93 @@
+"""Real worker processes on loopback, for tests to share, and the means to harm them."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+
+import distributed
+import numpy as np
+
+import startile
+from startile.runtime.cluster.local import LocalProcesses
+
+
+class Cluster:
+    """Like a user's own, with a nanny: a worker that dies is started again, if `heals`."""
+
+    def __init__(self, workers=2, threads=1, limit_bytes=None, heals=True):
+        self.size, self.heals = workers, heals
+        self.processes = LocalProcesses(workers, threads, limit_bytes, None, None)
+        self.client = distributed.Client(self.processes.address, set_as_default=False)
+        self._closed = threading.Event()
+        self._nanny = threading.Thread(target=self._look_after, daemon=True)
+        self._nanny.start()
+        self.client.wait_for_workers(workers, timeout=60)
+
+    def runtime(self, **settings):
+        return startile.Runtime(cluster=self.client, **{"home": False} | settings)
+
+    def signal(self, number, which=signal.SIGKILL):
+        os.kill(self.processes.workers[number].pid, which)
+
+    def address(self, number):
+        workers = self.client.scheduler_info()["workers"]
+        return next(a for a, info in workers.items() if info["name"] == f"worker{number}")
+
+    def keys(self):
+        return self.client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.tasks))
+
+    def restore(self):
+        """Wait until all its workers are there again."""
+        self.heals = True
+
+        def all_there():
+            pids = {worker.pid for worker in self.processes.workers if worker.poll() is None}
+            answers = self.client.run(os.getpid, on_error="ignore")
+            return len(pids) == self.size and pids == set(answers.values())
+
+        until(all_there)
+
+    def close(self):
+        self._closed.set()
+        self._nanny.join()
+        with contextlib.suppress(OSError):
+            self.client.close(timeout=2)
+        self.processes.close()
+
+    def _look_after(self):
+        while not self._closed.wait(0.05):
+            if self.heals:
+                self.processes.replace_the_dead()
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def persisted(cluster, array, chunks, place):
+    """A dask.array whose chunk at each index is scattered to the worker `place(index)`."""
+    import dask.array
+
+    lazy = dask.array.from_array(array, chunks, name=False)
+    addresses = [cluster.address(number) for number in range(cluster.size)]
+    graph = {}
+    for index, key in zip(
+        np.ndindex(lazy.numblocks), dask.array.core.slices_from_chunks(lazy.chunks), strict=True
+    ):
+        name, workers = (lazy.name, *index), [addresses[place(index)]]
+        graph |= cluster.client.scatter({name: array[key].copy()}, workers=workers)
+    return dask.array.Array(graph, lazy.name, lazy.chunks, array.dtype)
+
+
+def moved(trace, source=None, destination=None):
+    """Bytes, between the nodes whose names start so."""
+    return sum(
+        t.bytes
+        for t in trace.transfers
+        if t.source.startswith(source or "") and t.destination.startswith(destination or "")
+    )
