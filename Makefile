@@ -27,6 +27,8 @@ bench: .venv/dev-$(STAMP)
 	$(BIN)/python benchmarks/factorisation.py
 	$(BIN)/python benchmarks/prediction.py
 	$(BIN)/python benchmarks/policies.py
+	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/cluster_scaling.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/startup.py
 

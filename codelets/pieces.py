@@ -85,6 +85,8 @@ class Cutter:
         automatic = self._queries_in(rows) if rows else shapes.queries
         fitting = self.room.most_queries(self._unit)
         self._most_queries = options.tile[0] if options.tile else max(1, min(automatic, fitting))
+        self._most_rows = min(fitting, automatic) if rows else fitting
+        """Of one unit, or of several together."""
         self._query_step = min(fitting, self._queries_in(min(_ROW_STEP * rate, _STAGED_ROWS)))
 
         self._sequences = [one for one in options.sequences if one.visible.queries]
@@ -123,7 +125,9 @@ class Cutter:
         shards of keys is worth a task."""
         batch_edges, head_edges, query_edges = axes
         per_task = self.seconds / (_PIECES_BETWEEN_EDGES * self.workers * shards)
-        seconds = shards * min(max(per_task, self._shortest), LONGEST_SECONDS)
+        # One client places the tasks of all the workers, so with more of them tasks are longer.
+        least, most = self._shortest * self.workers / 2, LONGEST_SECONDS * max(1, self.workers / 8)
+        seconds = shards * min(max(per_task, least), most)
         head_edges = sorted({edge // self._unit * self._unit for edge in head_edges})
         for sequence in self._sequences:
             edges = [edge - sequence.query_start for edge in query_edges]
@@ -138,7 +142,7 @@ class Cutter:
         sequence, queries, tile = piece.sequence, piece.queries, self._options.tile
         units = piece.head_count // self._unit
         seconds = units * self._seconds(sequence, queries)
-        fits = units == 1 or units <= self._units_in(most_seconds * 1e3, sequence)
+        fits = not self._heads_differ and units * len(queries) <= self._most_rows
         step = tile[0] if tile else min(self._query_step, self._most_queries)
         if units > 1 and (seconds > most_seconds or not fits):
             axis, step = ("batch", 1) if len(piece.batch) > 1 else ("heads", self._unit)

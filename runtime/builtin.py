@@ -1,9 +1,9 @@
-"""The codelets that the runtime submits on its own account.
+"""The two codelets that the runtime submits on its own account.
 
 A task in a `reduce` mode works on a temporary, which a `reduce` task then folds into the handle.
 Those follow each other in order of submission, so the result does not depend on placement.
 
-The first two have a `lower`, for replay: see `replay/calls.py`.
+Each function has a `lower`, for replay: see `replay/calls.py`.
 """
 
 import functools
@@ -80,10 +80,3 @@ def _fill_words(x: np.ndarray, words: np.ndarray) -> None:
 
 fill = Codelet("fill", ("w",), cost=_passes(1))
 fill.implementation("cpu", name="fill")(_Fill())
-
-copy = Codelet("copy", ("r", "w"), cost=_passes(2))
-
-
-@copy.implementation("cpu", name="copy")
-def _copy(source: np.ndarray, destination: np.ndarray) -> None:
-    destination[...] = source

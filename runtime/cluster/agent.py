@@ -8,7 +8,7 @@ import os
 import pickle
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
@@ -22,7 +22,7 @@ from distributed.metrics import time as dask_time
 from distributed.system import MEMORY_LIMIT
 from distributed.utils import sync
 
-from startile.runtime.cluster.program import Bundle, Call, Receipt, Slot
+from startile.runtime.cluster.program import Bundle, Call, Chunk, Receipt, Slot, view_in
 from startile.runtime.cluster.unpacked import Unpacked
 from startile.runtime.core import Core
 from startile.runtime.data.boxes import Box
@@ -88,7 +88,9 @@ class Agent:
             batch.release()
         errors = {i: _pickle_error(error) for i, error in batch.errors().items()}
         engine.core.failures.unraised.clear()
-        return pickle.dumps(Receipt(batch.runs(), errors, self._arrivals())), *batch.bundles()
+        receipt = pickle.dumps(Receipt(batch.runs(), errors, self._arrivals()))
+        bundles = batch.bundles()
+        return (*bundles[0], receipt) if call.is_homeward else (*bundles, (receipt,))
 
     def _run_carefully(self, call: Call, jobs: list[TaskJob]) -> None:
         worker = get_worker()
@@ -123,7 +125,7 @@ class Agent:
 
 
 def run_batch(call: Call, *arguments: Any) -> tuple[Any, ...]:
-    """A pickled `Receipt`, and then the bundles of outputs."""
+    """The bundles of outputs, and last one that ends with a pickled `Receipt`. Or that alone."""
     if (agent := _agents.get(call.session)) is None:
         raise StateError("this worker has ended its part in the runtime")
     secede()  # The agent has the threads. Dask's stay free to cut parcels for other workers.
@@ -136,16 +138,27 @@ def cut(parts: list[tuple[Slot, Box]], *arguments: Any) -> Bundle:
     return tuple([(np.asarray(elements, order="C"), spoiled) for elements, spoiled in values])
 
 
-def orphan(name: bytes, dtype: np.dtype[Any] | None) -> Any:
-    """The value of a key on this worker, in a task that has no ancestors for the scheduler to keep
-    or to run again. With a `dtype`, its one array as a chunk. The name is pickled, or Dask
-    might take it for a dependency."""
-    if (value := get_worker().data.get(pickle.loads(name))) is None:
+def gather_chunk(chunk: Chunk, parts: list[tuple[Slot, Box]], *arguments: Any) -> np.ndarray:
+    buffer, layout = chunk
+    elements = buffer.assemble([(box, slot.take(arguments, box)) for slot, box in parts])
+    view = view_in(elements, buffer.box, buffer.frame, layout)[1].view(buffer.dtype)
+    return view if view.flags.c_contiguous and elements.flags.owndata else view.copy()
+
+
+def orphan(function: Callable[..., Any], given: bytes, names: bytes) -> Any:
+    """Call a function on keys that this worker has, in a task that has no ancestors for the
+    scheduler to keep or to run again. Unpickled, Dask might take the names for dependencies."""
+    values = [get_worker().data.get(name) for name in pickle.loads(names)]
+    if any(value is None for value in values):
         raise StateError(
             "this result of a Startile runtime was lost with the worker that held it: "
             "compute it again"
         )
-    return value if dtype is None else value[0][0].view(dtype)
+    return function(*pickle.loads(given), (), *values)
+
+
+def only(literal: Any, value: Any) -> Any:
+    return value
 
 
 # Calls on the worker's event loop

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,10 +13,10 @@ from dask.core import flatten
 from dask.task_spec import Alias
 from distributed import futures_of
 
-from startile.runtime import builtin
 from startile.runtime.cluster.atlas import Atlas, State
 from startile.runtime.cluster.engine import ClusterEngine
-from startile.runtime.cluster.versions import Holding, Place
+from startile.runtime.cluster.program import Buffer, Chunk
+from startile.runtime.cluster.versions import Load, Place
 from startile.runtime.cluster.wire import Key, Setback
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
@@ -32,9 +33,11 @@ def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:
     client = engine.connection.client
     if any(f.client.scheduler.address != client.scheduler.address for f in futures_of(array)):
         raise ArgumentError("this dask.array is persisted on another cluster than the runtime's")
-    persisted = client.persist(array)
-    futures = {future.key: future for future in futures_of(persisted)}
-    names = [*flatten(persisted.__dask_keys__())]
+    futures = {future.key: future for future in futures_of(array) if future.client is client}
+    if not futures.keys() >= {*flatten(array.__dask_keys__())}:
+        array = client.persist(array)
+        futures = {future.key: future for future in futures_of(array)}
+    names = [*flatten(array.__dask_keys__())]
     keys = [Key(name, None, 0, futures[name], is_ours=False) for name in names]
     engine.await_on_loop(_locate(engine, keys))
     atlas = Atlas(root, Layout.whole(root.shape))
@@ -47,39 +50,30 @@ def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:
 
 
 def export(engine: ClusterEngine, handle: Handle, chunks: Any) -> Any:
-    """A task copies each chunk out, so the policy puts it where most of its data is."""
-    runtime, dtype = handle.runtime, handle.dtype
-    parts = [handle[(*[slice(*ends) for ends in box], ...)] for box in _boxes(chunks)]
-    copies = [runtime.empty(part.shape, dtype) for part in parts]
-    tasks = [runtime.submit(builtin.copy, *pair) for pair in zip(parts, copies, strict=True)]
-    for task in tasks:
-        task.wait()
-    holdings: list[Holding | None] = []
+    """Each chunk is put together on the worker that has most of it."""
+    handle.wait()
+    views = [handle[(*[slice(*ends) for ends in box], ...)]._view for box in _boxes(chunks)]
+    filled = [view for view in views if view.layout.size]
+    wanted: list[tuple[list[Load], Chunk]] = []
 
     def look_up() -> None:
-        for copy in copies:
-            atlas = engine.core.atlases.of.get(copy._view.root)
-            found = atlas.pieces(atlas.whole) if atlas and copy._view.layout.size else []
-            holdings.append(found[0][1].holding if found else None)
+        for view in filled:
+            atlas, root = engine.core.atlases.get(view), view.root
+            box = atlas.use(view.layout, READ).box
+            loads = [Load(s.holding, part) for part, s in atlas.pieces(box) if s.holding]
+            buffer = Buffer(atlas.frame, box, root.dtype, root.initial, is_written=False)
+            wanted.append((loads, Chunk(buffer, view.layout)))
 
-    async def hand_over(holding: Holding | None, copy: Handle) -> Any:
-        return (
-            await engine.courier.checkpoints.export(holding, dtype)
-            if holding
-            else np.empty(copy.shape, dtype)
-        )
-
-    async def hand_over_all() -> list[Any]:
-        return await asyncio.gather(*map(hand_over, holdings, copies))
+    async def hand_over() -> list[Any]:
+        return await asyncio.gather(*itertools.starmap(engine.courier.checkpoints.export, wanted))
 
     engine.atomically(look_up)
-    values = engine.await_on_loop(hand_over_all())
-    name = f"startile-result-{dask.base.tokenize([getattr(v, 'key', None) for v in values])}"
-    graph = {value.key: value for value in values if not isinstance(value, np.ndarray)}
-    for index, value in zip(np.ndindex(*map(len, chunks)), values, strict=True):
-        is_empty = isinstance(value, np.ndarray)
-        graph[name, *index] = value if is_empty else Alias((name, *index), value.key)
-    return dask.array.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+    futures = dict(zip(filled, engine.await_on_loop(hand_over()), strict=True))
+    name, graph = f"startile-result-{uuid.uuid4().hex}", {f.key: f for f in futures.values()}
+    for index, view in zip(np.ndindex(*map(len, chunks)), views, strict=True):
+        key = name, *index
+        graph[key] = Alias(key, futures[view].key) if view in futures else np.empty(*view.spec)
+    return dask.array.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), handle.dtype))
 
 
 def holder_of(engine: ClusterEngine, view: View) -> str | None:

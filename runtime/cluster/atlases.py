@@ -49,6 +49,11 @@ class Atlases:
     _buffers: dict[Job, np.ndarray] = field(default_factory=dict)
     """Of the threads that borrow owned data."""
 
+    def get(self, view: View) -> Atlas:
+        if view.root not in self.of:
+            self.of[view.root] = Atlas(view.root, view.layout)
+        return self.of[view.root]
+
     def enlist(self, job: Job) -> None:
         """Before the graph hears of the job, so that both see a root in the same frame."""
         uses: list[Use | None] = []
@@ -58,7 +63,7 @@ class Atlases:
             if mode is SCRATCH or 0 in view.layout.shape:
                 uses.append(None)
                 continue
-            atlas = self.of.get(root) or self.of.setdefault(root, Atlas(root, view.layout))
+            atlas = self.of.get(root) or self.get(view)
             # What a thread leaves unwritten, as when it raises, must keep its value.
             uses.append(atlas.use(view.layout, READ_WRITE if is_host_job and mode.writes else mode))
             atlas.users += 1

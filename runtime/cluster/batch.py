@@ -26,11 +26,11 @@ from startile.runtime.job import TaskJob
 from startile.runtime.option import Option
 from startile.runtime.signature import Signature
 
-BATCH_SECONDS = 0.05
-"""A Dask task costs a few milliseconds."""
 _MOST_STEPS = 2048
-_BUNDLE_BYTES = 4 << 20
-"""Small outputs share a key, which stays in memory as long as any of them is needed."""
+_LARGE_BYTES = 1 << 18
+_BUNDLE_BYTES = 2 << 20, 16 << 20
+"""Of small outputs, and of large ones. Those only share a key with others of their root."""
+_HOMEWARD_BYTES = 1 << 14
 _SCRAPS, _SCRAP_BYTES = 32, 1 << 16
 """A box that is read from this many small versions is stored again as one."""
 
@@ -51,9 +51,10 @@ class Batch:
     inputs: list[tuple[Version, Box]]
     outputs: list[list[weakref.ref[Version]]]
     bundle_bytes: list[int]
+    is_homeward: bool
+    """Whether its outputs are so small that they come to the client with its receipt."""
     doomed: frozenset[int] = frozenset()
     """The steps that failed."""
-    has_run: bool = False
 
     def choose(self, device: RemoteDevice) -> list[tuple[Option, Function]] | None:
         """None if the device cannot run all of it."""
@@ -99,6 +100,7 @@ class Drafts:
 
     def __init__(self) -> None:
         self.sealed: list[Order] = []
+        self.batch_seconds = 0.0
         self._open: dict[RemoteDevice, _Draft] = {}
         self._count = itertools.count(1)
         self._replicas: weakref.WeakKeyDictionary[Member, Replicas] = weakref.WeakKeyDictionary()
@@ -144,7 +146,7 @@ class Drafts:
                 latest = max(latest, holding.sealed_at)
         if draft is not None and (
             latest > draft.begun_at
-            or draft.seconds >= BATCH_SECONDS
+            or draft.seconds >= self.batch_seconds
             or len(draft.jobs) >= _MOST_STEPS
             or draft.nbytes >= device.member.room_bytes // 4
         ):
@@ -194,7 +196,11 @@ class Drafts:
         buffers, buffer_of = _buffers(draft.regions)
         # What was overwritten, or belongs to a temporary that has no user left, is gone by now.
         live = [(r, holding) for r, ref in draft.outputs.items() if (holding := ref()) is not None]
-        bundles, bundle_bytes = _bundles(live)
+        loads = [*draft.loads.values()]
+        stays_away = any(load.holding.version.stays_away for load in loads)
+        nbytes = sum([holding.version.nbytes() for _, holding in live])
+        is_homeward = nbytes <= _HOMEWARD_BYTES and not (stays_away and live)
+        bundles, bundle_bytes = ([live], [nbytes]) if is_homeward else _bundles(live)
         models = [job for _, job in draft.forms.values()]
         program = Program(
             buffers,
@@ -204,15 +210,13 @@ class Drafts:
             draft.steps,
             [[(buffer_of[region], region[1]) for region, _ in bundle] for bundle in bundles],
         )
-        loads = [*draft.loads.values()]
         batch = Batch(
             number, draft.device, draft.seconds, tuple([job.id for job in draft.jobs]),
             versions.of_bytes(pickle.dumps(program, protocol=5)), [*map(_choices, models)],
             [(load.holding.version, load.box) for load in loads],
             [[weakref.ref(holding.version) for _, holding in bundle] for bundle in bundles],
-            bundle_bytes,
+            bundle_bytes, is_homeward,
         )  # fmt: skip
-        stays_away = any(version.stays_away for version, _ in batch.inputs)
         for _, holding in live:
             holding.draft, holding.sealed_at = None, number
             holding.version.origin, holding.version.stays_away = batch, stays_away
@@ -240,15 +244,22 @@ def _buffers(regions: dict[Region, bool]) -> tuple[list[Buffer], dict[Region, in
 def _bundles(
     outputs: list[tuple[Region, Holding]],
 ) -> tuple[list[list[tuple[Region, Holding]]], list[int]]:
+    """Outputs of like size share a key. A key stays in memory while any of them is needed, so a
+    scalar that is kept must not lie beside an array that is about to be overwritten."""
     bundles: list[list[tuple[Region, Holding]]] = []
     sizes: list[int] = []
-    for output in sorted(outputs, key=lambda output: output[1].version.root):
-        nbytes = output[1].version.nbytes()
-        if not bundles or sizes[-1] + nbytes > _BUNDLE_BYTES:
+    open_bundles: dict[tuple[int, int], int] = {}
+    for output in outputs:
+        version = output[1].version
+        nbytes = version.nbytes()
+        is_large = nbytes >= _LARGE_BYTES
+        kind = (0, version.root) if is_large else (max(nbytes, 255).bit_length() // 4, -1)
+        if kind not in open_bundles or sizes[open_bundles[kind]] + nbytes > _BUNDLE_BYTES[is_large]:
+            open_bundles[kind] = len(bundles)
             bundles.append([])
             sizes.append(0)
-        bundles[-1].append(output)
-        sizes[-1] += nbytes
+        bundles[open_bundles[kind]].append(output)
+        sizes[open_bundles[kind]] += nbytes
     return bundles, sizes
 
 

@@ -5,13 +5,17 @@ other in keys without ancestors, on two workers.
 """
 
 import asyncio
+import itertools
 import pickle
 import weakref
+from collections import Counter
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from startile.runtime.cluster import agent
 from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.parcels import Shipment
+from startile.runtime.cluster.program import Chunk
 from startile.runtime.cluster.retries import Retries
 from startile.runtime.cluster.roster import Roster
 from startile.runtime.cluster.versions import Holding, Load, Place, Version
@@ -34,7 +38,7 @@ class Checkpoints:
         self._courier, self._wire, self._roster = weakref.proxy(courier), wire, roster
         self._persist, self._retries = retries.persist, retries
         self._under_way: dict[Holding, asyncio.Task[None]] = {}
-        self._mending = asyncio.Lock()
+        self._mending, self._turns = asyncio.Lock(), itertools.count()
         self.twinned: weakref.WeakSet[Version] = weakref.WeakSet()
 
     async def make_safe(self, holdings: list[Holding]) -> None:
@@ -51,13 +55,13 @@ class Checkpoints:
             for version in list(self.twinned):
                 sound = [place for place in version.kept if place.key.is_sound]
                 if len(sound) == 1 and len(self._roster.members) > 1:
-                    key = await self._persist(self._orphan, version.hold(), sound[0].key.member)
+                    key = await self._twin(version.hold(), sound[0].key.member)
                     if key.member is not sound[0].key.member:
                         version.kept = (sound[0], Place(key, 0, version.box))
 
-    async def export(self, holding: Holding, dtype: Any) -> Any:
-        """A future for a whole version. If its worker is lost it fails, and does not hang."""
-        key = await self._persist(self._orphan, holding, None, dtype)
+    async def export(self, loads: list[Load], chunk: Chunk) -> Any:
+        """A future for the user. If its worker is lost it fails, and does not hang."""
+        key = await self._persist(self._orphan, loads, None, chunk)
         await self._wire.scheduler.set_restrictions(worker={key.name: None})
         future, key.future = key.future, None
         return future
@@ -70,7 +74,8 @@ class Checkpoints:
         values = await self._persist(self._courier.download, small, "checkpoint", None)
         for (holding, *_), (elements, spoiled) in zip(small, values, strict=True):
             holding.version.value = elements.copy(), spoiled
-            holding.version.origin, holding.version.depth, holding.place = None, 0.0, None
+            holding.version.origin = holding.place = holding.member = None
+            holding.version.depth = 0.0
         await asyncio.gather(*[self._keep_twice(h) for h in holdings if not is_small(h)])
         for holding in holdings:
             del self._under_way[holding]
@@ -78,38 +83,55 @@ class Checkpoints:
     async def _keep_twice(self, holding: Holding) -> None:
         """With one worker there is one copy, and the client keeps the lineage."""
         version = holding.version
-        keys = [await self._persist(self._orphan, holding, None)]
+        keys = [await self._twin(holding, None)]
         holding.place, holding.member = Place(keys[0], 0, version.box), keys[0].member
         if len(self._roster.members) > 1:
-            keys.append(await self._persist(self._orphan, holding, keys[0].member))
+            keys.append(await self._twin(holding, keys[0].member))
             if keys[0].member is not keys[1].member and keys[0].is_sound:
                 version.kept = tuple([Place(key, 0, version.box) for key in keys])
                 version.origin = None
                 self.twinned.add(version)
         version.depth = 0.0
 
-    async def _orphan(self, holding: Holding, avoided: Member | None, dtype: Any = None) -> Key:
-        """A copy of a version in a key that has no ancestors: where it is, unless `avoided`."""
-        load, wire, guard = Load(holding, holding.version.box), self._wire, self._retries.guard
-        (place,) = await self._courier.find_all([load], None)
-        member = place.key.member if place else None
-        if member is None or member.loss is not None or member is avoided:
-            others = [other for other in self._roster.members if other is not avoided]
-            member = (
-                others[load.holding.sealed_at % len(others)]
-                if others
-                else self._retries.any_member()
-            )
-        shipment, made, nbytes = Shipment(member, "checkpoint"), [], holding.version.nbytes()
+    async def _twin(self, holding: Holding, avoided: Member | None) -> Key:
+        return await self._persist(self._orphan, [Load(holding, holding.version.box)], avoided)
+
+    async def _orphan(
+        self, loads: list[Load], avoided: Member | None, chunk: Chunk | None = None
+    ) -> Key:
+        """A key that has no ancestors, where most of the loads are unless that is `avoided`.
+        It holds them as a bundle, or as a chunk."""
+        wire, guard = self._wire, self._retries.guard
+        held: Counter[Member | None] = Counter()
+        for load, place in zip(loads, await self._courier.find_all(loads, None), strict=True):
+            held[place.key.member if place else None] += load.holding.version.nbytes(load.box)
+        others = [m for m in self._roster.members if m is not avoided] or [
+            self._retries.any_member()
+        ]
+        turn = next(self._turns) % len(others)
+        member = max(others[turn:] + others[:turn], key=held.__getitem__)
+        shipment, made = Shipment(member, "fetch" if chunk else "checkpoint"), []
         try:
-            (slot,) = await self._courier.ship(shipment, [load], None)
-            parts = [(slot, load.box)]
-            made.append(wire.task("copy", member, nbytes, agent.cut, parts, *shipment.arguments))
-            await guard(wire.finish(made), made + shipment.needed, shipment)
-            name = pickle.dumps(made[0].name)
-            made.append(wire.task("kept", member, nbytes, agent.orphan, name, dtype))
-            await guard(wire.finish(made), made)
+            slots = await self._courier.ship(shipment, loads, None)
+            parts = [(slot, load.box) for slot, load in zip(slots, loads, strict=True)]
+            function: Any
+            function, *given = (agent.gather_chunk, chunk, parts) if chunk else (agent.cut, parts)
+            literal, *keys = shipment.arguments
+            start, is_here = perf_counter(), all(_lies_only_on(member, key) for key in keys)
+            # Only a task that depends on a key brings it here, and is sure to find it.
+            if shipment.literal or not is_here:
+                made.append(wire.task("copy", member, 0, function, *given, literal, *keys))
+                function, given, keys = agent.only, [], made[:]
+            await guard(wire.finish(keys), made + shipment.needed, shipment)
+            self._courier.parcels.note_parcels(shipment, start)
+            call = function, pickle.dumps(given), pickle.dumps([key.name for key in keys])
+            made.append(wire.task("kept", member, held.total(), agent.orphan, *call))
+            await guard(wire.finish(made), made + keys)
         except Setback:
             wire.abandon(made + shipment.made)
             raise
-        return made[1]
+        return made[-1]
+
+
+def _lies_only_on(member: Member, key: Key) -> bool:
+    return key.is_ours and key.member is member and key.target is None

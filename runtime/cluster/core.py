@@ -1,6 +1,6 @@
 """The core, for workers that are too far away to be asked for one task at a time.
 
-It places tasks *ahead*: a round of planning runs the policy on a modelled clock, some 150 ms past
+It places tasks *ahead*: a round of planning runs the policy on a modelled clock, a little way past
 the present, and a task is ready as soon as those that it depends on have been placed. A task still
 ends only when it has been reported and those have ended. So waiting, failures and the trace work as
 they do on one machine.
@@ -16,10 +16,11 @@ from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
 from startile.runtime.cluster.atlases import Atlases, Fetch, WriteBack
+from startile.runtime.cluster.backlog import Backlog
 from startile.runtime.cluster.batch import Drafts, Order
 from startile.runtime.cluster.fitting import Fitter, drain
 from startile.runtime.cluster.members import RemoteDevice, learn_pace
-from startile.runtime.cluster.outlook import Backlog, Outlook
+from startile.runtime.cluster.outlook import Outlook
 from startile.runtime.core import Action, Core
 from startile.runtime.data.budget import Budget
 from startile.runtime.data.root import Root
@@ -32,8 +33,10 @@ from startile.runtime.modes import COMMUTE, READ_WRITE
 from startile.runtime.option import Option
 from startile.runtime.policies import Policy
 
-_LOW_SECONDS, _HIGH_SECONDS = 0.075, 0.15
-"""Once some worker has less than the first in hand, all are given up to the second."""
+_LOW, _HIGH = 1.0, 2.0
+"""Once some worker has less than the first in hand, all are given up to the second. In spans."""
+_LATENCY_SECONDS = 0.04
+"""From the end of a round until its batches can start."""
 _UNPROVEN_SECONDS = 5e-3
 """The least that a plan allows for a task that has never been measured, whatever it declares."""
 
@@ -57,6 +60,8 @@ Errand = Order | Fetch | Cancel
 
 
 class ClusterCore(Core):
+    view: Outlook
+
     def __init__(self, policy: Policy, models: Models, observe: Callable[[Action], None]) -> None:
         super().__init__((), policy, models, Budget(0, 0), 0, observe)
         self.errands: list[Errand] = []
@@ -67,6 +72,7 @@ class ClusterCore(Core):
         """Tasks that no present worker can run, each with the reason."""
         self._devices: tuple[RemoteDevice, ...] = ()
         self._drafts, self._backlog = Drafts(), Backlog()
+        self.view = Outlook((), self._backlog)
         self._fitter = Fitter((), self.view, models)
         self._unpushed: list[TaskJob] = []
         self._ends: list[tuple[float, int, Worker]] = []
@@ -146,6 +152,7 @@ class ClusterCore(Core):
                     self._learn(job, job.option, (job.end - job.start) / pace)
             self._outcomes[job.id] = outcome
             self.graph.ready.append(job)
+        self._backlog.learn(device, [run[2] - run[1] for run in report.runs if run and not run[3]])
         if predicted > _UNPROVEN_SECONDS:
             learn_pace(device, actual / predicted, self._devices)
 
@@ -194,11 +201,13 @@ class ClusterCore(Core):
             (max(now, free_at.get(w, 0.0)), next(self._turns), w) for w in everyone
         ]
         heapify(ends)
-        if ends[0][0] > start + _LOW_SECONDS:
+        span = self._backlog.span_seconds(self.unplaced / len(ends))
+        self._drafts.batch_seconds = _HIGH * span
+        if ends[0][0] > start + _LOW * span + _LATENCY_SECONDS:
             return
         for when, _, worker in ends:
             view.busy_until[worker.device][worker.index] = when
-        while ends and (clock := ends[0][0]) <= start + _HIGH_SECONDS:
+        while ends and (clock := ends[0][0]) <= start + _HIGH * span + _LATENCY_SECONDS:
             view.now = clock
             while ends and ends[0][0] <= clock:
                 self._set_idle(heappop(ends)[2])
@@ -290,18 +299,18 @@ class ClusterCore(Core):
     def _pass_ahead(self, job: TaskJob) -> None:
         if job.state is RUNNING:
             self._ahead.add(job.id)
-            successors, job.successors = job.successors or (), []
+            successors, job.successors = job.successors or (), None
             for successor in successors:
                 if type(successor) is TaskJob:
                     self.graph.unblock(successor)
                 else:
-                    job.successors.append(successor)
+                    _follow(job, successor)
 
     def _waits(self, job: TaskJob) -> bool:
         """Make the job wait for those of its dependencies that it was let ahead of. True if any."""
         for id in job.dependencies:
             if id in self._ahead:
-                self.graph.unfinished[id].successors.append(job)  # type: ignore[union-attr]
+                _follow(self.graph.unfinished[id], job)
                 job.blockers += 1
         return job.blockers > 0
 
@@ -355,6 +364,12 @@ class ClusterCore(Core):
 
 
 _ORPHANED = Failure("a task before it failed on one worker and not on another")
+
+
+def _follow(job: Job, successor: Job) -> None:
+    if job.successors is None:
+        job.successors = []
+    job.successors.append(successor)
 
 
 def _is_in_doubt(job: Job) -> bool:

@@ -56,7 +56,7 @@ class Courier:
         self, wire: Wire, roster: Roster, retries: Retries, record: Callable[[Any], None]
     ) -> None:
         self._wire, self._roster, self._retries, self._record = wire, roster, retries, record
-        self._parcels = Parcels(wire, record)
+        self.parcels = Parcels(wire, record)
         self._runs: dict[Batch, _Run] = {}
         self.checkpoints = Checkpoints(self, wire, roster, retries)
 
@@ -144,17 +144,18 @@ class Courier:
                 [(f.digest, f.compiles, s) for f, s in zip(functions, slots[1:], strict=False)],
                 slots[len(code) :],
                 frozenset(range(len(batch.ids))) if is_cancelled else batch.doomed,
-                careful=run.deaths >= MOST_DEATHS - 1,
+                batch.is_homeward, careful=run.deaths >= MOST_DEATHS - 1,
             )  # fmt: skip
             task = self._wire.task
             whole = task("batch", member, 0, agent.run_batch, call, *shipment.arguments)
-            sizes = enumerate([0, *batch.bundle_bytes])
-            made = [task("output", member, n, operator.getitem, whole, i) for i, n in sizes]
-            made.append(whole)
-            self._publish(run, made[1:-1])
-            receipt = await self._retries.guard(
-                self._receipt(made), made + shipment.needed, shipment
-            )
+            sizes = enumerate([] if batch.is_homeward else [*batch.bundle_bytes, 0])
+            made = [
+                whole,
+                *(task("output", member, n, operator.getitem, whole, i) for i, n in sizes),
+            ]
+            self._publish(run, made if batch.is_homeward else made[1:-1])
+            waiting = self._receipt(made)
+            *values, pickled = await self._retries.guard(waiting, made + shipment.needed, shipment)
         except Setback:
             run.bundles = None
             run.sent.clear()
@@ -163,7 +164,9 @@ class Courier:
             if made and member.loss is not None:
                 await self._blame(run, member)
             raise
-        self._parcels.note_arrivals(member, receipt.arrivals, batch.ids[0])
+        receipt: Receipt = pickle.loads(pickled)
+        self._keep(run, values, member)
+        self.parcels.note_arrivals(member, receipt.arrivals, batch.ids[0])
         if run.order is not None and (not is_first or device is not batch.device):
             cause = "a worker was lost before they were reported"
             self._record(
@@ -171,10 +174,18 @@ class Courier:
             )
         return receipt
 
-    async def _receipt(self, made: list[Key]) -> Receipt:
-        receipt: Receipt = pickle.loads(await self._wire.gather(made[0]))
+    async def _receipt(self, made: list[Key]) -> Any:
+        last = await self._wire.gather(made[-1])
         await self._wire.finish(made[1:-1])
-        return receipt
+        return last
+
+    def _keep(self, run: _Run, values: list[Value], member: Member) -> None:
+        """Values that came with a receipt. Their lineage is no longer needed."""
+        versions = [reference() for reference in run.batch.outputs[0]] if values else []
+        for version, value in zip(versions, values, strict=True):
+            if version is not None:
+                version.value, version.origin = value, None
+        self.parcels.note_homeward([*filter(None, versions)], member, run.batch.ids[-1])
 
     def _publish(self, run: _Run, bundles: list[Key]) -> None:
         """Let later batches refer to the outputs, so that Dask starts them without the client."""
@@ -229,7 +240,7 @@ class Courier:
     # Finding data
 
     async def _find(self, holding: Holding, near: Member | None) -> Place | None:
-        """None if the client has the value. Runs batches again as needed."""
+        """None if it is best taken from the client. Runs batches again as needed."""
         version = holding.version
         while version.value is None:
             if sound := [p for p in (*version.kept, holding.place) if p and p.key.is_sound]:
@@ -245,7 +256,8 @@ class Courier:
             else:
                 run.sent.clear()
                 await run.sent.wait()
-        return None
+        place = holding.place
+        return place if near and place and place.key.member is near and place.key.is_sound else None
 
     async def find_all(self, loads: Sequence[Load], near: Member | None) -> list[Place | None]:
         while True:
@@ -255,13 +267,13 @@ class Courier:
 
     async def ship(self, shipment: Shipment, loads: Sequence[Load], task: int | None) -> list[Any]:
         member = shipment.member
-        cached = [self._parcels.cached(load, member) for load in loads]
+        cached = [self.parcels.cached(load, member) for load in loads]
         wanted = [load for load, place in zip(loads, cached, strict=True) if place is None]
         found = iter(await self.find_all(wanted, member))
         places = [place or next(found) for place in cached]
         if member.loss is not None or not all(p is None or p.key.is_sound for p in places):
             raise Setback("a worker was lost")
-        slots = self._parcels.ship(shipment, loads, places, task)
+        slots = self.parcels.ship(shipment, loads, places, task)
         for key in shipment.needed:
             if key.upload is not None and (key.future is None or not key.upload.done()):
                 await self._retries.guard(asyncio.shield(key.upload), shipment.needed)
@@ -272,7 +284,7 @@ class Courier:
     async def download(self, loads: Sequence[Load], reason: str, task: int | None) -> list[Value]:
         places = await self.find_all(loads, None)
         needed = [*{place.key: None for place in places if place is not None}]
-        download = self._parcels.download(loads, places, self._retries.any_member, reason, task)
+        download = self.parcels.download(loads, places, self._retries.any_member, reason, task)
         return await self._retries.guard(download, needed)
 
 

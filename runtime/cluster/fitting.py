@@ -7,7 +7,8 @@ from collections import defaultdict
 from typing import Any
 
 from startile.runtime.cluster.atlas import Atlas, Use
-from startile.runtime.cluster.members import PacedOption, RemoteDevice
+from startile.runtime.cluster.members import Member, PacedOption, RemoteDevice
+from startile.runtime.cluster.outlook import Outlook
 from startile.runtime.data import boxes
 from startile.runtime.errors import ArgumentError
 from startile.runtime.job import Near, TaskJob
@@ -15,26 +16,60 @@ from startile.runtime.machine_state import MachineState
 from startile.runtime.models import Models
 from startile.runtime.modes import SCRATCH
 from startile.runtime.policies import Policy
-from startile.runtime.signature import Misfits, Signatures, SpecList
+from startile.runtime.signature import Misfits, Signature, Signatures, SpecList
+
+_BRIEF_SECONDS = 50e-6
+"""A worker gets through tasks this short faster than the client can place them. Spreading them
+gains nothing, so one whose inputs are all on one worker is offered no other."""
+_NEIGHBOURS = 4
+"""In a large cluster, a group that has a home is offered only so many workers. Scoring them all
+would be most of the client's work."""
+_CACHED_SIGNATURES = 1 << 14
 
 
 class Fitter:
-    def __init__(self, devices: tuple[RemoteDevice, ...], view: MachineState, models: Models):
+    def __init__(self, devices: tuple[RemoteDevice, ...], view: Outlook, models: Models):
         self._devices, self._view, self._turns = devices, view, itertools.count()
         self._signatures = Signatures(devices, models, option_type=PacedOption)
         self._capacities = {d.node: d.memory_bytes or 0 for d in devices if d.has_own_memory}
+        self._confined: dict[tuple[Signature, Member, int], Signature] = {}
+        self._members = [*{device.member: None for device in devices}]
 
     def fit(self, job: TaskJob) -> str | None:
         """Give the job its options, and its group a home. Returns why nothing can run it, if so."""
         if job.signature.devices is not self._devices and (problem := self._sign(job, ())):
             return problem
-        if self._capacities and (misfits := self._misfits(job)):
-            self._sign(job, misfits)  # If it fits nowhere, it fails on the worker, which says why.
-        if type(job.group_key) is Near and job.group is not None and job.group.home is None:
+        group = job.group
+        if type(job.group_key) is Near and group is not None and group.home is None:
             there = [o.device for o in job.options if o.device.node == job.group_key.node]
             if workers := self._view.workers[there[0]] if there else None:
-                job.group.home = workers[next(self._turns) % len(workers)]
+                group.home = workers[next(self._turns) % len(workers)]
+        if self._capacities and (misfits := self._misfits(job)):
+            self._sign(job, misfits)  # If it fits nowhere, it fails on the worker, which says why.
+        elif group is None and _is_brief(free := job.signature):
+            if (member := self._view.sole_holder(job)) is not None and member.loss is None:
+                self._confine(job, member, 1, "it is too brief to be worth taking from")
+                job.signature = job.signature if _is_brief(job.signature) else free
+        elif group is not None and group.home is not None and len(self._members) > 2 * _NEIGHBOURS:
+            device: Any = group.home.device
+            self._confine(
+                job, device.member, _NEIGHBOURS, "it is no neighbour of its group's home,"
+            )
         return None
+
+    def _confine(self, job: TaskJob, member: Member, count: int, reason: str) -> None:
+        """Offer the job only this member and those after it, unless none of them can run it."""
+        key = job.signature, member, count
+        if (confined := self._confined.get(key)) is not None:
+            _resign(job, confined)
+            return
+        place = self._members.index(member)
+        offered = (self._members * 2)[place : place + count]
+        others = [device.node for device in self._devices if device.member not in offered]
+        self._sign(job, tuple([(node, f"{reason} {member.name}") for node in others]))
+        if len(self._confined) >= _CACHED_SIGNATURES:
+            self._confined.clear()
+        self._confined[key] = job.signature
 
     def _sign(self, job: TaskJob, misfits: Misfits) -> str | None:
         old, specs = job.signature, (view.spec for view in job.views)
@@ -43,12 +78,9 @@ class Fitter:
             for length in old.list_lengths or [None] * len(job.views)
         ]
         try:
-            job.signature = self._signatures.get(old.codelet, nested, job.args, old.on, misfits)
+            _resign(job, self._signatures.get(old.codelet, nested, job.args, old.on, misfits))
         except ArgumentError as error:
             return str(error)
-        if job.group is not None:
-            job.group.add(job.signature)
-            job.group.remove(old)
         return None
 
     def _misfits(self, job: TaskJob) -> Misfits:
@@ -65,6 +97,18 @@ class Fitter:
             for node, capacity in self._capacities.items()
             if nbytes > capacity
         )
+
+
+def _resign(job: TaskJob, signature: Signature) -> None:
+    if job.group is not None:
+        job.group.add(signature)
+        job.group.remove(job.signature)
+    job.signature = signature
+
+
+def _is_brief(signature: Signature) -> bool:
+    seconds, source = signature.options[0].predict()
+    return source == "history" and (seconds or 0.0) < _BRIEF_SECONDS
 
 
 def drain(policy: Policy, view: MachineState, held: int) -> list[TaskJob]:

@@ -16,7 +16,7 @@ HOP_SECONDS = 5e-3
 GUESS_SECONDS = 0.025
 """What a task of unknown duration is taken to need. It keeps the first batches short."""
 
-_SMOOTHING = 0.3
+_SMOOTHING = 0.5
 
 
 @dataclass(eq=False, repr=False)
@@ -55,9 +55,9 @@ class Member:
 
     def link_from(self, source: "Member | None") -> Link:
         """One that has not been measured is like the median of those that have."""
-        if (link := self.links.get(source)) is None:
+        if (link := self.links.get(source, self._typical_link)) is None:
             peers = [x for other, x in self.links.copy().items() if other] or [self.links[None]]
-            link = self._typical_link = self._typical_link or Link(
+            link = self._typical_link = Link(
                 statistics.median([one.latency_seconds for one in peers]),
                 statistics.median([one.bytes_per_second for one in peers]),
             )

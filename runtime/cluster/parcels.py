@@ -162,6 +162,17 @@ class Parcels:
                 self._note(key.manifest, key.member, member, "fetch", task, *times)
                 member.learn_link(key.member, nbytes, end - start)
 
+    def note_homeward(self, versions: list[Version], member: Member, task: int) -> None:
+        manifest = _manifest([(version, version.box) for version in versions])
+        self._note(manifest, member, None, "checkpoint", task, perf_counter())
+
+    def note_parcels(self, shipment: Shipment, start: float) -> None:
+        """For a task that gives no receipt. The times are those of the task."""
+        for key in shipment.made:
+            if key.manifest is not None:
+                self._note(key.manifest, key.member, key.target, shipment.reason, None, start)
+                key.manifest = None
+
     def _cut(self, source: Member, parts: list[tuple[Place, Box]], nbytes: int) -> Key:
         inputs = Shipment(source)
         slots = [(inputs.slot(place), box) for place, box in parts]

@@ -53,6 +53,22 @@ class Buffer(NamedTuple):
     initial: np.ndarray | None
     is_written: bool
 
+    def assemble(self, loads: Sequence[tuple[Box, Value]]) -> np.ndarray:
+        """Its raw elements. They are copied unless one value has them all, and stays as it is."""
+        if not self.is_written and len(loads) == 1 and loads[0][0] == self.box:
+            return loads[0][1][0]
+        elements = blank(self.box, self.dtype, self.initial)
+        for box, (values, _) in loads:
+            elements[within(box, self.box)] = values
+        return elements
+
+
+class Chunk(NamedTuple):
+    """A view, to be handed to the user as part of a `dask.array`."""
+
+    buffer: Buffer
+    layout: Layout
+
 
 class Form(NamedTuple):
     """What tasks of one signature have in common."""
@@ -89,6 +105,8 @@ class Call(NamedTuple):
     loads: list[Slot]
     doomed: frozenset[int]
     """Steps that fail without running."""
+    is_homeward: bool
+    """Whether its one bundle and its receipt are to share a key."""
     careful: bool
     """Whether to run one step at a time, and tell the scheduler of each first."""
 

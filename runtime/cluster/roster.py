@@ -23,7 +23,7 @@ from startile.runtime.errors import ClusterError, StartileWarning
 from startile.runtime.failure import describe
 from startile.runtime.trace import RecoveryRecord
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.5
 _WORKERS_PER_SECOND = 200
 """A large cluster is polled less often."""
 _SYNC_SECONDS = 30.0
@@ -96,7 +96,8 @@ class Roster:
         """Raises once the scheduler is lost."""
         synced = perf_counter()
         while True:
-            period = max(_POLL_SECONDS, len(self._seen) / _WORKERS_PER_SECOND)
+            period = min(_POLL_SECONDS, self.patience_seconds / 10)
+            period = max(period, len(self._seen) / _WORKERS_PER_SECOND)
             before = perf_counter()
             await asyncio.sleep(period)
             supervise()
@@ -110,7 +111,7 @@ class Roster:
         """Wait until a loss that has just happened would be known."""
         polls = self.polls
         while self.polls < polls + 2:
-            await asyncio.sleep(_POLL_SECONDS / 4)
+            await asyncio.sleep(0.05)
 
     async def check_link(self, source: Member, target: Member) -> None:
         """Of two workers that are both alive and cannot reach each other, give one up."""

@@ -14,7 +14,6 @@ from startile.runtime.cluster.program import (
     Program,
     Slot,
     Value,
-    blank,
     raw,
     view_in,
     within,
@@ -112,12 +111,7 @@ class Unpacked:
         return [tuple([value(*output) for output in bundle]) for bundle in self._program.bundles]
 
     def _root(self, buffer: Buffer, loads: list[tuple[Box, Value]]) -> Root:
-        if not buffer.is_written and len(loads) == 1 and loads[0][0] == buffer.box:
-            elements = loads[0][1][0]
-        else:
-            elements = blank(buffer.box, buffer.dtype, buffer.initial)
-            for box, (values, _) in loads:
-                elements[within(box, buffer.box)] = values
+        elements = buffer.assemble(loads)
         root = Root(0, elements.shape, buffer.dtype, elements.view(buffer.dtype))
         if (topology := self._engine.core.topology) is not None:  # The frame is the client's.
             root.directory = Directory(root, Layout.whole(root.shape), topology.host)

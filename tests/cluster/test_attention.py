@@ -59,7 +59,8 @@ def test_every_option_with_every_operand_in_ragged_chunks(rt, compute, seed):
     assert_accurate(compute(out), compute(lse), *call.qkv, **call.meaning)
     gradients = type(gradients)(*map(compute, gradients))
     assert_gradients_accurate(gradients, call.dout, *call.qkv, **call.meaning)
-    assert [t for t in rt.trace.transfers if t.destination == "host"] == []
+    # Rows that see no key owe nothing to the inputs, and may come with a receipt.
+    assert {t.reason for t in rt.trace.transfers if t.destination == "host"} <= {"checkpoint"}
 
 
 def sharded(cluster, arrays, shard):

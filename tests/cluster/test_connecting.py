@@ -75,7 +75,7 @@ def test_a_stock_cluster_with_tls_and_a_worker_that_joins(tmp_path):
         client.wait_for_workers(1)
         theirs = client.submit(np.ones, 3)
         theirs.result()
-        with startile.Runtime(cluster=client, home=False) as rt:
+        with startile.Runtime(cluster=client, home=False, policy="eager") as rt:
             assert [(device.name, device.workers) for device in rt.devices] == [("first/cpu", 2)]
             start("worker", "--nthreads", "1", "--name", "second", "--no-nanny")
             until(lambda: len(rt.devices) == 2)

@@ -17,14 +17,15 @@ from clusters import Cluster, persisted, until
 from harness import increment
 from own_device import Card
 from programs import program
-from startile.runtime.cluster import checkpoints
+from startile.runtime.cluster import batch, checkpoints
 
 CLUSTER = {"workers": 3}
 PATIENCE = 2.0
 
 
 @pytest.fixture(autouse=True)
-def restored(cluster):
+def restored(cluster, monkeypatch):
+    monkeypatch.setattr(batch, "_HOMEWARD_BYTES", 0)  # Or small results would be safe at once.
     cluster.restore()
 
 
@@ -57,6 +58,7 @@ def losses(rt):
 @pytest.mark.parametrize("seed", range(4))
 def test_seeded_kills_at_any_moment(cluster, seed, monkeypatch):
     monkeypatch.setattr(checkpoints, "_DEPTH", [48, 6][seed // 2])
+    monkeypatch.setattr(batch, "_HOMEWARD_BYTES", 64 * (seed == 1))
     rng = random.Random(seed)
     policy = ["dmdas", "random", "eager", "lws"][seed]
     with program(seed + 500, policy=policy, cluster=cluster.client) as made:

@@ -13,7 +13,7 @@ import startile
 from clusters import moved, until
 from harness import copy, explode, fill, increment, look
 from programs import program
-from startile.runtime.cluster import checkpoints
+from startile.runtime.cluster import batch, checkpoints
 from startile.runtime.policies import BY_NAME
 
 CLUSTER = {"workers": 2, "threads": 2}
@@ -24,6 +24,7 @@ def test_random_programs(cluster, seed, policy, monkeypatch):
     if seed % 4 < 2:  # Checkpoint all the time, to the client or to a second worker.
         monkeypatch.setattr(checkpoints, "_DEPTH", 4)
         monkeypatch.setattr(checkpoints, "_CLIENT_BYTES", 64)
+        monkeypatch.setattr(batch, "_HOMEWARD_BYTES", 32)
     with program(seed, tight=seed % 3 == 0, policy=policy, cluster=cluster.client) as made:
         made.run(70)
         graph = made.run_captured(12, runs=2)
@@ -68,6 +69,23 @@ def test_a_slow_worker_gets_less(cluster):
     assert set(predicted) == {"worker0", "worker1"}
     paces = [device.member.paces[0] for device in rt.devices]
     assert paces[0] > 1.5 * paces[1]
+
+
+def test_placement_avoids_a_slow_link(cluster):
+    nap = startile.codelet(("r",), name="nap", cost=lambda *_: 0.02)(lambda x: time.sleep(0.02))
+
+    def nodes_used(link):
+        with cluster.runtime() as rt:
+            rt.submit(increment, x := rt.zeros(1 << 17)).wait()
+            first, second = (device.member for device in rt.devices)
+            assert second.links[first].latency_seconds > 0  # It was measured.
+            first.links[second] = second.links[first] = link
+            for _ in range(20):
+                rt.submit(nap, x)
+        return len({task.worker.split("/")[0] for task in rt.trace.tasks})
+
+    assert nodes_used(startile.Link(1e-4, 1e9)) == 2
+    assert nodes_used(startile.Link(1e-4, 1e4)) == 1
 
 
 def test_any_codelet_travels(rt):

@@ -1,0 +1,142 @@
+"""Ring attention on 2 to 256 modelled one-core workers, and what planning it costs the client.
+
+The client's side is the real one, and its processor time is measured. Dask and the workers are
+replaced by a model: a batch starts once its worker is free and its inputs have come over the link,
+and takes its tasks' nominal times. The model's client is infinitely fast. So the real run could be
+no quicker than the larger of the two times.
+
+The problem is causal attention with 16 heads of 131,072 tokens, sharded evenly by tokens.
+"""
+
+import argparse
+import itertools
+import time
+from collections import defaultdict
+from functools import partial
+from heapq import heappop, heappush
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import startile
+from startile.runtime.cluster.atlas import State
+from startile.runtime.cluster.batch import Order
+from startile.runtime.cluster.cargo import Packer
+from startile.runtime.cluster.core import ClusterCore, Report
+from startile.runtime.cluster.members import Member, PacedOption
+from startile.runtime.engines.engine import Engine
+from startile.runtime.job import HostJob, TaskJob
+from startile.runtime.signature import Signatures
+from startile.runtime.trace import Trace
+
+SHAPE = (1, 16, 131072, 64)
+CORE = startile.Device("cpu", "cpu", "modelled core", 1, 70e9, 20e9)
+LINK = startile.Link(latency_seconds=100e-6, bytes_per_second=1.25e9)
+DASK_SECONDS = 0.01
+"""From one batch's end until a batch that waits for it starts, or the client hears of it."""
+
+
+class ModelledCluster(Engine):
+    core: ClusterCore
+
+    def __init__(self, workers: int, models: Any, trace: Trace) -> None:
+        super().__init__(ClusterCore(startile.policies.Dmdas(), models, trace._add), None, None)
+        self.members = [Member(f"w{i}", "", "", 1 << 30, 0.0, {None: LINK}) for i in range(workers)]
+        for member in self.members:
+            member.adopt([CORE])
+        devices = tuple(member.devices[0] for member in self.members)
+        self.signatures = Signatures(devices, models, option_type=PacedOption)
+        self.core.regroup(devices)
+        self.clock, self.batches, self.moved_bytes = 0.0, 0, 0
+        self.now, self._packer = lambda: self.clock, Packer()
+        self._free_at: dict[Member, float] = defaultdict(float)
+        self._ended: dict[int, float] = {}
+        self._reports: list[tuple[float, int, Report]] = []
+
+    def submit(self, job: TaskJob) -> None:
+        self._packer.pack(job)
+        super().submit(job)
+
+    def _carry_out(self, actions: list[Any]) -> None:
+        for action in actions:
+            action.signal.put(action)
+        errands, self.core.errands = self.core.errands, []
+        for order in errands:
+            if isinstance(order, Order):
+                self._model(order)
+
+    def _model(self, order: Order) -> None:
+        member = order.batch.device.member
+        origins = [load.holding.version.origin for load in order.loads]
+        ready = max([self.clock, *(self._ended[batch.number] for batch in origins if batch)])
+        start = max(self._free_at[member], ready + DASK_SECONDS + order.transfer_seconds)
+        for holding, _, replica in order.loads:
+            if replica is not None and replica.place is None:
+                replica.place = True  # type: ignore[assignment]
+                self.moved_bytes += holding.version.nbytes(replica.box)
+        seconds = [job.option._prior[0] for job in order.jobs]  # type: ignore[union-attr]
+        edges = [*itertools.accumulate(seconds, initial=start)]
+        runs = [(0, *ends, False, None) for ends in itertools.pairwise(edges)]
+        self._free_at[member] = self._ended[order.batch.number] = edges[-1]
+        report = Report(order, order.batch.device, {}, runs, {})  # type: ignore[arg-type]
+        heappush(self._reports, (edges[-1] + DASK_SECONDS, order.batch.number, report))
+        self.batches += 1
+
+    def _pass_time(self, job: HostJob) -> bool:
+        self._step(partial(self.core.plan, self.clock))
+        if job.signal.empty():
+            self.clock += 0.025
+            while self._reports and self._reports[0][0] <= self.clock:
+                when, _, report = heappop(self._reports)
+                self._step(partial(self.core.report, report, when))
+        return not job.signal.empty()
+
+
+def sharded(rt: startile.Runtime, engine: ModelledCluster) -> startile.Handle:
+    handle, shard = rt.empty(SHAPE, np.float32), SHAPE[2] // len(engine.members)
+    handle._view.root.chunks = (1,), SHAPE[1:2], (shard,) * len(engine.members), SHAPE[3:]
+    atlas = engine.core.atlases.get(handle._view)
+    for i, member in enumerate(engine.members):
+        box = (0, 1), (0, SHAPE[1]), (i * shard, (i + 1) * shard), (0, SHAPE[3])
+        atlas.set(box, State(atlas.version(box).hold(member)))
+    return handle
+
+
+def run(workers: int) -> None:
+    def start_engine(settings: Any, models: Any) -> tuple[Engine, Trace]:
+        trace = Trace.observing(settings, None, epoch=0.0)
+        return ModelledCluster(workers, models, trace), trace
+
+    with mock.patch("startile.runtime.runtime.start_engine", start_engine):
+        rt = startile.Runtime(cluster=workers, home=False, trace_limit=0, watchdog=None)
+    engine: Any = rt._engine
+    q, k, v = (sharded(rt, engine) for _ in range(3))
+    start = time.process_time()
+    out = startile.attention(q, k, v, causal=True)
+    out.wait()
+    planning, summary = time.process_time() - start, rt.trace.summary(by="codelet")
+    busy, tasks = summary["flash"].busy, rt.trace.tasks_run
+    print(
+        f"| {workers} | {engine.clock:.1f} | {busy / workers / engine.clock:.0%} "
+        f"| {engine.moved_bytes / 2**30:.1f} | {tasks:,} | {engine.batches:,} "
+        f"| {planning:.1f} | {1e6 * planning / tasks:,.0f} |",
+        flush=True,
+    )
+    rt.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workers", type=int, nargs="*", default=[2, 8, 16, 32, 64, 128, 256])
+    counts = parser.parse_args().workers
+    print(
+        "| workers | seconds, modelled | efficiency, modelled | GiB moved | tasks | batches "
+        "| client's seconds, measured | µs a task |\n|---|---|---|---|---|---|---|---|"
+    )
+    for workers in counts:
+        run(workers)
+
+
+if __name__ == "__main__":
+    main()
