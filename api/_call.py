@@ -134,7 +134,7 @@ class Call:
         # A captured graph reads the mask anew in each run, so it cannot leave out what that hides.
         prunes = isinstance(mask, np.ndarray) and not is_capturing(self.runtime)
         given = self._options, form, self._resources, mask if prunes else None
-        if is_sharded(inputs["q"], inputs["k"]):
+        if self.runtime.client is not None and is_sharded(inputs["q"], inputs["k"]):
             return RingPlan(*given, inputs["q"], inputs["k"], self._tables.page_table is not None)
         return plan(*given)
 

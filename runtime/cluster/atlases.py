@@ -24,6 +24,10 @@ class WriteBack(Job):
     """Brings a registered array up to date. As a writer in the graph, it keeps the users of every
     registration of that memory away meanwhile. It cannot be cancelled."""
 
+    def __str__(self) -> str:
+        shape, dtype = self.views[0].spec
+        return f"the write-back of {dtype}{list(shape)}"
+
 
 @dataclass(slots=True, eq=False)
 class Fetch:

@@ -19,6 +19,7 @@ import cloudpickle
 from startile.runtime.cluster import agent, greeting
 from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.wire import Wire, end, within
+from startile.runtime.devices import Link
 from startile.runtime.errors import ClusterError, StartileWarning
 from startile.runtime.failure import describe
 from startile.runtime.trace import RecoveryRecord
@@ -29,6 +30,7 @@ _WORKERS_PER_SECOND = 200
 _SYNC_SECONDS = 30.0
 """Clocks are compared this often, which also renews the agents' leases."""
 _MEASURED_PEERS = 8
+_UNMEASURABLE_BYTES_PER_SECOND = 1e6
 
 
 @dataclass(slots=True)
@@ -43,6 +45,7 @@ class _Seen:
     """Those two grow only while polls are answered on time."""
     member: Member | None = None
     greeting: "asyncio.Task[None] | None" = None
+    freeing: "asyncio.Task[None] | None" = None
     refusal: str | None = None
     """Why it will never be used."""
     cut_off_from: Member | None = None
@@ -124,17 +127,15 @@ class Roster:
             is_heard = all(s and s.silent_seconds < self.patience_seconds / 2 for s in ends)
             if is_heard and not source.loss and not target.loss and ends[1] is not None:
                 ends[1].cut_off_from = source
-                self.give_up(target, f"it could not reach {source.name}", evicts=True)
+                self.give_up(target, f"it could not reach {source.name}")
 
-    def give_up(self, member: Member, cause: str, evicts: bool = False) -> None:
+    def give_up(self, member: Member, cause: str) -> None:
         if member.loss is not None:
             return
         member.loss, seen, now = cause, self._seen[member.address], perf_counter()
         seen.member, self.members = None, [other for other in self.members if other is not member]
         self._record(RecoveryRecord("lost", member.name, cause, (), seen.heard_at, now))
         self._wire.abandon([key for key in self._wire.keys_of(member) if key.is_ours])
-        if evicts:
-            self._evict(member.address)
         self._announce()
 
     def stir(self) -> None:
@@ -193,22 +194,32 @@ class Roster:
         seen.paused_seconds = seen.paused_seconds + passed if is_stuck else 0.0
 
         member, patience = seen.member, self.patience_seconds
-        if seen.silent_seconds > patience:
-            if member is not None:
-                self.give_up(member, f"it was silent for {patience:g} s")
-            self._evict(address)
+        is_silent = seen.silent_seconds > patience
+        is_cut_off = seen.cut_off_from is not None and not seen.cut_off_from.loss
+        if (is_silent or is_cut_off) and (seen.freeing is None or seen.freeing.done()):
+            seen.freeing = self.spawn(self._free_chunks(address, is_silent))
+        if member is not None and is_silent:
+            self.give_up(member, f"it was silent for {patience:g} s")
         elif member is not None and seen.paused_seconds > patience / 2:
             self.give_up(member, f"it was {info['status']} for {patience / 2:g} s")
-        elif member is None and seen.greeting is None and seen.refusal is None:
-            is_cut_off = seen.cut_off_from is not None and not seen.cut_off_from.loss
-            if info["status"] == "running" and not seen.silent_seconds and not is_cut_off:
-                seen.greeting = self.spawn(self._admit(address, info["name"], seen))
+        is_welcome = info["status"] == "running" and not (seen.silent_seconds or is_cut_off)
+        if is_welcome and not (member or seen.greeting or seen.refusal):
+            seen.greeting = self.spawn(self._admit(address, info["name"], seen))
 
-    def _evict(self, address: str) -> None:
-        """Dask computes a chunk of the user's again only once it has dropped the worker itself."""
-        if any(not key.is_ours for key in list(self._wire.keys.values())):
-            scheduler = self._wire.scheduler
-            self.spawn(scheduler.unregister(address=address, stimulus_id="startile", close=False))
+    async def _free_chunks(self, address: str, is_silent: bool) -> None:
+        """Dask computes a chunk of the user's again only once it has dropped its worker. So if this
+        one holds a chunk up, do what Dask would in five minutes."""
+        scheduler = self._wire.scheduler
+        chunks = [key.name for key in list(self._wire.keys.values()) if not key.is_ours]
+        where = await scheduler.who_has(keys=chunks) if chunks else {}
+        usable = {member.address for member in self.members}
+        is_holding = any(address in held and usable.isdisjoint(held) for held in where.values())
+        if is_holding or (is_silent and not all(where.values())):
+            how = {"stimulus_id": "startile", "wait_for_workers": False, "on_error": "return"}
+            with suppress(Exception):  # Its nanny may be out of reach too.
+                restart = scheduler.restart_workers(workers=[address], timeout=2, **how)
+                await within(2.5, restart)
+            await scheduler.unregister(address=address, stimulus_id="startile", close=False)
 
     async def _ask(self, request: Coroutine[Any, Any, Any]) -> Any:
         if (status := self._wire.client.status) != "running":
@@ -302,9 +313,10 @@ class Roster:
         peers = self.members[: self.members.index(member)] if self._is_starting else self.members
         for peer in random.Random(0).sample(peers, min(len(peers), _MEASURED_PEERS)):
             call = self._wire.call(member.address, greeting.measure_peer, peer.address)
-            with suppress(Exception):  # `check_link` deals with it, if it is ever needed.
-                link = await within(self.patience_seconds / 4, call)
-                member.links[peer] = peer.links[member] = link
+            link = Link(self.patience_seconds / 4, _UNMEASURABLE_BYTES_PER_SECOND)
+            with suppress(Exception):
+                link = await within(link.latency_seconds, call)
+            member.links[peer] = peer.links[member] = link
 
     def _announce(self) -> None:
         if not self._is_starting:

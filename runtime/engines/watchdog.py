@@ -58,7 +58,7 @@ def _is_on_time(job: Job, now: float) -> bool:
         return now - latest < _OVERDUE * max(predicted, default=0.0)
     if not isinstance(job, TaskJob) or job.state is not RUNNING or job.option is None:
         return False
-    return now - job.start < _OVERDUE * (job.scores[job.option.index][0] or 0.0)
+    return now - (job.start or job.ready) < _OVERDUE * (job.scores[job.option.index][0] or 0.0)
 
 
 def _lines(core: Core, now: float) -> Iterator[str]:
@@ -91,6 +91,8 @@ def _doing(job: Job, core: Core, now: float) -> str:
         worker = job.worker if isinstance(job, TaskJob) else None
         spent = f"for {now - (job.start or job.ready):.3g} s"
         return f"has run on {worker.name} {spent}" if worker else f"has held its data {spent}"
+    if job.state is STAGING and job.stay is None:
+        return "waits for its data to come from the cluster"
     if job.state is QUEUED:
         return "waits for a worker"
     if job.stay is not None:
@@ -100,7 +102,7 @@ def _doing(job: Job, core: Core, now: float) -> str:
         return f"waits for {', '.join(map(_name, before[:3]))}{' and others' * (len(before) > 3)}"
     if holders := [turn.holder for turn in job.turns if turn.holder is not None]:
         return f"waits for its turn after {holders[0]}, with which it commutes"
-    return "waits for earlier temporaries to be freed"
+    return "waits for earlier temporaries to be freed" if job.blockers else "waits to be placed"
 
 
 def _awaited(job: Job, core: Core) -> Iterator[Job]:

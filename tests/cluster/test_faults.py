@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 
+import dask.array as da
 import distributed
 import numpy as np
 import pytest
@@ -115,6 +116,19 @@ def test_a_stopped_worker_is_given_up_and_used_again_when_it_wakes(cluster):
     assert len(cluster.client.scheduler_info()["workers"]) == 3
 
 
+def test_chunks_on_a_stopped_worker_are_computed_again(cluster):
+    with cluster.runtime(cluster_timeout=1) as rt:
+        handle = rt.register(da.arange(6, chunks=1))
+        holder = next(iter(cluster.client.who_has().values()))[0]
+        number = int(cluster.client.scheduler_info()["workers"][holder]["name"][6])
+        cluster.signal(number, signal.SIGSTOP)
+        try:
+            rt.submit(increment, handle)
+            assert handle.read().tolist() == [1, 2, 3, 4, 5, 6]
+        finally:
+            cluster.signal(number)
+
+
 def test_a_worker_that_is_out_of_memory_is_given_up(cluster):
     def hoard(nbytes, dask_worker):
         dask_worker.monitor.get_process_memory = lambda: nbytes
@@ -171,8 +185,6 @@ def test_large_checkpoints_stay_on_two_workers_and_outlive_each_in_turn(cluster,
 
 
 def test_attention_on_sharded_arrays_gives_the_same_bits_after_a_kill(cluster):
-    import dask.array as da
-
     chunks = (1, 2, 1024, 64)
     qkv = [da.random.default_rng(i).normal(size=(1, 2, 3072, 64), chunks=chunks) for i in range(3)]
     with cluster.runtime() as rt:

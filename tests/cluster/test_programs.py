@@ -233,6 +233,7 @@ def test_cancel_reaches_tasks_that_have_been_sent(rt, tmp_path):
     x = rt.zeros(1)
     tasks = [rt.submit(slow, x) for _ in range(100)]
     until((tmp_path / "begun").exists)
+    assert "task 0 (slow) has run on worker" in rt.status()
     rt.cancel()
     assert all(task.done for task in tasks)
     assert 1 <= rt.trace.tasks_run <= 5
