@@ -43,8 +43,9 @@ def as_input(name: str, value: Any) -> Any:
     if type(value) is not np.ndarray and is_dask_array(value):
         if any(map(math.isnan, value.shape)):
             raise ArgumentError(f"{name} has chunks of unknown size: call compute_chunk_sizes()")
-        return value
-    operand = as_operand(name, value)
+        operand = value
+    else:
+        operand = as_operand(name, value)
     if isinstance(operand, Handle) or operand.dtype.isnative:
         return operand
     return operand.astype(operand.dtype.newbyteorder("="))

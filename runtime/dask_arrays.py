@@ -29,8 +29,13 @@ def register(runtime: "Runtime", array: Any) -> Handle:
         )
     if type(array._meta) is not np.ndarray:
         raise ArgumentTypeError(f"a dask.array's chunks must be NumPy's, not {type(array._meta)}")
+    if 0 in array.shape:
+        return runtime.empty(array.shape, array.dtype)
     if (cluster := runtime._cluster) is None:
-        return runtime.register(np.array(array.compute()))
+        distributed = sys.modules.get("distributed")
+        futures = distributed.futures_of(array) if distributed else []
+        values = array.compute(scheduler=futures[0].client if futures else None)
+        return runtime.register(np.array(values))
     from startile.runtime.cluster import arrays
 
     root = runtime._new_root(*parse_shape_and_dtype(array.shape, array.dtype))

@@ -125,6 +125,8 @@ class Runtime:
         if type(array) is not np.ndarray and is_dask_array(array):
             return dask_arrays.register(self, array)
         view = as_ndarray(array)
+        if view.dtype.hasobject and self._cluster:
+            raise ArgumentTypeError("an array of Python objects cannot be sent to a cluster")
         root = Root(next(self._root_ids), view.shape, view.dtype, view)
         self._registrations.add(root, view)
         return self._handle(root)

@@ -19,6 +19,7 @@ from startile.runtime.errors import ArgumentError, ArgumentTypeError, FileError
 from startile.runtime.policies import BY_NAME, Policy
 
 MAX_PROCESSES = 1024
+_LEAST_SHARE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,7 +161,8 @@ def _cluster(
         count = checks.integer("cluster", target, 1, MAX_PROCESSES)
         threads = max(1, usable_cores() // count) if cpu is None else cpu
         threads = checks.integer("cpu", threads, 1, MAX_WORKERS)
-        share = limit and max(1, limit // count)
+        if (share := limit and limit // count) is not None and share < _LEAST_SHARE_BYTES:
+            raise ArgumentError(f"memory_limit={limit:,} is under 16 MiB for each of the processes")
         return ClusterSettings(count, seconds, _listed(devices), threads, share, spill_dir)
     distributed = sys.modules.get("distributed")  # Whoever has a client has imported it.
     is_client = distributed is not None and isinstance(target, distributed.Client)

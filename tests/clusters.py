@@ -62,6 +62,11 @@ class Cluster:
                 self.processes.replace_the_dead()
 
 
+def hoard(nbytes, dask_worker):
+    """Make a worker believe that it uses so much memory."""
+    dask_worker.monitor.get_process_memory = lambda: nbytes
+
+
 def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():

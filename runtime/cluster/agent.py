@@ -8,8 +8,8 @@ import os
 import pickle
 import threading
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from distributed.metrics import time as dask_time
 from distributed.system import MEMORY_LIMIT
 from distributed.utils import sync
 
-from startile.runtime.cluster.program import Bundle, Call, Chunk, Receipt, Slot, view_in
+from startile.runtime.cluster.program import Bundle, Call, Chunk, Receipt, Slot, compact, view_in
 from startile.runtime.cluster.unpacked import Unpacked
 from startile.runtime.core import Core
 from startile.runtime.data.boxes import Box
@@ -65,7 +65,7 @@ class Agent:
         self.running: dict[int, list[TaskJob]] = {}
         self.cancelled: set[int] = set()
         """Batches that were cancelled before they began."""
-        self._careful = threading.Lock()
+        self._turns, self._sharing, self._is_taken = threading.Condition(), 0, False
         self._logging = threading.Lock()
         self._last_arrival: Any = None
 
@@ -77,11 +77,12 @@ class Agent:
             if call.batch in self.cancelled:
                 self.cancelled.remove(call.batch)
                 _cancel(batch.jobs)
-            if call.careful:
-                self._run_carefully(call, batch.jobs)
-            else:
-                engine.atomically(partial(batch.submit, engine.core))
-            engine.wait(batch.jobs)
+            with self._turn(alone=call.careful):
+                if call.careful:
+                    self._run_carefully(call, batch.jobs)
+                else:
+                    engine.atomically(partial(batch.submit, engine.core))
+                    engine.wait(batch.jobs)
             batch.bring_home()
         finally:
             self.running.pop(call.batch, None)
@@ -92,6 +93,21 @@ class Agent:
         bundles = batch.bundles()
         return (*bundles[0], receipt) if call.is_homeward else (*bundles, (receipt,))
 
+    @contextmanager
+    def _turn(self, alone: bool) -> Iterator[None]:
+        """A careful batch has the process to itself, or it could be blamed for another's task."""
+        with self._turns:
+            self._turns.wait_for(lambda: not self._is_taken)
+            self._is_taken = alone
+            self._turns.wait_for(lambda: not (alone and self._sharing))
+            self._sharing += 1
+        try:
+            yield
+        finally:
+            with self._turns:
+                self._sharing, self._is_taken = self._sharing - 1, self._is_taken and not alone
+                self._turns.notify_all()
+
     def _run_carefully(self, call: Call, jobs: list[TaskJob]) -> None:
         worker = get_worker()
 
@@ -100,10 +116,9 @@ class Agent:
             sync(worker.loop, worker.scheduler.log_event, topic=TOPIC, msg=message)
 
         for step, job in enumerate(jobs):
-            with self._careful:
-                announce(step)
-                self.engine.submit(job)
-                self.engine.wait([job])
+            announce(step)
+            self.engine.submit(job)
+            self.engine.wait([job])
         announce(None)
 
     def _arrivals(self) -> list[tuple[Any, float, float, int]]:
@@ -135,14 +150,15 @@ def run_batch(call: Call, *arguments: Any) -> tuple[Any, ...]:
 def cut(parts: list[tuple[Slot, Box]], *arguments: Any) -> Bundle:
     """A parcel: just what another process needs."""
     values = (slot.take(arguments, box) for slot, box in parts)
-    return tuple([(np.asarray(elements, order="C"), spoiled) for elements, spoiled in values])
+    return tuple([(compact(elements), spoiled) for elements, spoiled in values])
 
 
 def gather_chunk(chunk: Chunk, parts: list[tuple[Slot, Box]], *arguments: Any) -> np.ndarray:
     buffer, layout = chunk
     elements = buffer.assemble([(box, slot.take(arguments, box)) for slot, box in parts])
     view = view_in(elements, buffer.box, buffer.frame, layout)[1].view(buffer.dtype)
-    return view if view.flags.c_contiguous and elements.flags.owndata else view.copy()
+    is_ours = len(parts) > 1 and view.size == elements.size
+    return view if is_ours and view.flags.c_contiguous else view.copy()
 
 
 def orphan(function: Callable[..., Any], given: bytes, names: bytes) -> Any:
@@ -179,6 +195,18 @@ def clock(worker: Any, session: str) -> float:
     """Also renews the lease."""
     _agents[session].heard = perf_counter()
     return perf_counter()
+
+
+def misfit(worker: Any, chunks: list[tuple[Any, Slot]]) -> str | None:
+    """Why one of these is not what its `dask.array` says. Those on disk are not looked at."""
+    in_memory = getattr(worker.data, "fast", worker.data)
+    for name, slot in chunks:
+        try:
+            if name in in_memory:
+                slot.take([in_memory[name]], tuple([(low, low) for low, _ in slot.box]))
+        except (ValueError, TypeError) as error:
+            return str(error)
+    return None
 
 
 def cancel(worker: Any, session: str, batches: list[int]) -> None:

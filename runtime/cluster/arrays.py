@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,11 +13,13 @@ from dask.core import flatten
 from dask.task_spec import Alias
 from distributed import futures_of
 
+from startile.runtime.cluster import agent
 from startile.runtime.cluster.atlas import Atlas, State
 from startile.runtime.cluster.engine import ClusterEngine
-from startile.runtime.cluster.program import Buffer, Chunk
+from startile.runtime.cluster.members import Member
+from startile.runtime.cluster.program import Chunk, Slot
 from startile.runtime.cluster.versions import Load, Place
-from startile.runtime.cluster.wire import Key, Setback
+from startile.runtime.cluster.wire import Key, Setback, in_time
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
@@ -40,8 +42,10 @@ def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:
     names = [*flatten(array.__dask_keys__())]
     keys = [Key(name, None, 0, futures[name], is_ours=False) for name in names]
     engine.await_on_loop(_locate(engine, keys))
+    chunks = [*zip(keys, _boxes(array.chunks), strict=True)]
+    engine.await_on_loop(_check(engine, chunks, root.dtype))
     atlas = Atlas(root, Layout.whole(root.shape))
-    for key, box in zip(keys, _boxes(array.chunks), strict=True):
+    for key, box in chunks:
         if boxes.volume(box):
             version = atlas.version(box)
             version.kept, version.stays_away = (Place(key, root.dtype, box),), True
@@ -58,17 +62,16 @@ def export(engine: ClusterEngine, handle: Handle, chunks: Any) -> Any:
 
     def look_up() -> None:
         for view in filled:
-            atlas, root = engine.core.atlases.get(view), view.root
+            atlas = engine.core.atlases.get(view)
             box = atlas.use(view.layout, READ).box
+            atlas.check_snapshots(box, None)
             loads = [Load(s.holding, part) for part, s in atlas.pieces(box) if s.holding]
-            buffer = Buffer(atlas.frame, box, root.dtype, root.initial, is_written=False)
-            wanted.append((loads, Chunk(buffer, view.layout)))
-
-    async def hand_over() -> list[Any]:
-        return await asyncio.gather(*itertools.starmap(engine.courier.checkpoints.export, wanted))
+            wanted.append((loads, Chunk(atlas.buffer(box, is_written=False), view.layout)))
 
     engine.atomically(look_up)
-    futures = dict(zip(filled, engine.await_on_loop(hand_over()), strict=True))
+    futures = dict(
+        zip(filled, engine.await_on_loop(engine.courier.checkpoints.export(wanted)), strict=True)
+    )
     name, graph = f"startile-result-{uuid.uuid4().hex}", {f.key: f for f in futures.values()}
     for index, view in zip(np.ndindex(*map(len, chunks)), views, strict=True):
         key = name, *index
@@ -94,7 +97,7 @@ async def _locate(engine: ClusterEngine, keys: list[Key]) -> None:
     wire = engine.wire
     wire.keys.update({("chunk", id(key)): key for key in keys})
     try:
-        await wire.finish(keys)
+        await engine.retries.while_staffed(wire.finish(keys))
     except Setback as setback:
         cause = setback.__cause__ or setback
         raise ClusterError(f"Dask could not compute this array: {describe(cause)}") from cause
@@ -102,6 +105,19 @@ async def _locate(engine: ClusterEngine, keys: list[Key]) -> None:
     members = {member.address: member for member in engine.roster.members}
     for key in keys:
         key.member = next((members[a] for a in sorted(where[key.name]) if a in members), None)
+
+
+async def _check(engine: ClusterEngine, chunks: list[tuple[Key, Box]], dtype: Any) -> None:
+    """Dask never compares chunks with what the array declares."""
+    by_member: dict[Member, list[tuple[Any, Slot]]] = defaultdict(list)
+    for key, box in chunks:
+        if key.member is not None and boxes.volume(box):
+            by_member[key.member].append((key.name, Slot(0, dtype, box)))
+    calls = [engine.wire.call(m.address, agent.misfit, held) for m, held in by_member.items()]
+    answers = await asyncio.gather(*[in_time(1.0, call) for call in calls], return_exceptions=True)
+    for answer in answers:
+        if isinstance(answer, str):
+            raise ArgumentError(f"this dask.array is not what it declares: {answer}")
 
 
 def _boxes(chunks: Sequence[Sequence[int]]) -> Iterator[Box]:

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from startile.runtime.cluster.members import Member
-from startile.runtime.cluster.program import raw, within
+from startile.runtime.cluster.program import Buffer, axis_order, raw, within
 from startile.runtime.cluster.versions import Holding, Replica, Version
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root
+from startile.runtime.job import DONE, Job
 from startile.runtime.memory.boxmap import BoxMap
 from startile.runtime.memory.mapped import Mapping
 from startile.runtime.modes import Mode
@@ -53,6 +54,10 @@ class Atlas:
         """Jobs that will yet look at it."""
         self.is_released = False
         self._uses: dict[tuple[Layout, Mode], Use] = {}
+        self._readers: dict[Box, Job | None] = {}
+        array = self.array
+        self._is_file = array is not None and not array.flags.writeable and _is_mapped(array)
+        self._order = None if array is None else axis_order(array)
 
     def use(self, layout: Layout, mode: Mode) -> Use:
         if (use := self._uses.get((layout, mode))) is None:
@@ -105,22 +110,35 @@ class Atlas:
             replica.box, lambda s: State(*s[:2], s.replicas - gone, s.expected - member)
         )
 
-    def trust_only_home(self) -> None:
-        """The user may now change the array unseen."""
-        if self.array is not None and self.array.flags.writeable:
-            self.states.update(self.whole, lambda s: State(is_home=True) if s.is_home else s)
+    def check_snapshots(self, box: Box, reader: Job | None) -> None:
+        """The user may change a registered array unseen, whenever no task is left to read it. So
+        the workers' copies are kept only if it still has their values."""
+        if self.array is None or self._is_file:
+            return
+        if len(self._readers) >= _CACHED_USES:
+            self._readers.clear()
+        previous, self._readers[box] = self._readers.get(box), reader
+        if previous is not None and previous.state is not DONE:
+            return
+        for part, (holding, is_home, *_) in self.states.items(box):
+            if is_home and holding is not None:
+                value, key = holding.version.value, within(part, holding.version.box)
+                if value is None or not np.array_equal(value[0][key], self.home(part)):
+                    self.set(part, State(is_home=True))
+
+    def buffer(self, box: Box, is_written: bool) -> Buffer:
+        return Buffer(self.frame, box, self.root.dtype, self.root.initial, is_written, self._order)
 
     def dissolve(self) -> None:
         self._uses.clear()
+        self._readers.clear()
         self.states = BoxMap(boxes.lengths(self.whole), State())
 
     def _snapshot(self, box: Box) -> None:
         """Recovery may need these values after the user has changed the array. A file that is
         mapped for reading is trusted to stay as it is, since it may be larger than memory."""
-        assert self.array is not None
-        is_file = not self.array.flags.writeable and Mapping.of(self.array) is not None
         version = self.version(box)
-        version.value = self.home(box) if is_file else self.home(box).copy(), None
+        version.value = self.home(box) if self._is_file else self.home(box).copy("K"), None
         holding = version.hold()
         self.states.update(box, lambda s: State(holding, *s[1:]))
 
@@ -130,6 +148,12 @@ class Atlas:
         return tuple(
             [x if step else (0, 1) for x, step in zip(box, self.array.strides, strict=True)]
         )
+
+
+def _is_mapped(array: np.ndarray) -> bool:
+    """For reading only: a read-only view of a map that can be written does not count."""
+    mapping = Mapping.of(array)
+    return mapping is not None and memoryview(mapping.pages).readonly
 
 
 class Replicas:

@@ -143,10 +143,6 @@ class Atlases:
                 version.value = buffer.copy(), None
                 use.atlas.set(use.box, State(version.hold()))
 
-    def trust_only_homes(self) -> None:
-        for atlas in self.of.values():
-            atlas.trust_only_home()
-
     def clear(self) -> None:
         while self.of:
             self.of.popitem()[1].dissolve()

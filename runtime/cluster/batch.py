@@ -1,6 +1,6 @@
 """Cutting the plan into batches. A batch is tasks for one device, which Dask runs as one task.
 
-A batch only reads versions that were sealed before it was begun. So batches form no cycle, none
+A batch only reads versions that were sealed before it was begun. So batches pattern no cycle, none
 waits for a later one, and none needs two versions of one element.
 """
 
@@ -15,7 +15,7 @@ from startile.runtime.cluster import versions
 from startile.runtime.cluster.atlas import Atlas, Replicas, State, Use
 from startile.runtime.cluster.cargo import Function
 from startile.runtime.cluster.members import Member, RemoteDevice
-from startile.runtime.cluster.program import Buffer, Form, Program
+from startile.runtime.cluster.program import Buffer, Pattern, Program
 from startile.runtime.cluster.versions import Holding, Load, Replica, Version
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
@@ -47,7 +47,7 @@ class Batch:
     ids: tuple[int, ...]
     program: Holding
     choices: list[list[tuple[Option, Function]]]
-    """For each form, its planned option and then one for each other kind of device."""
+    """For each pattern, its planned option and then one for each other kind of device."""
     inputs: list[tuple[Version, Box]]
     outputs: list[list[weakref.ref[Version]]]
     bundle_bytes: list[int]
@@ -58,8 +58,10 @@ class Batch:
 
     def choose(self, device: RemoteDevice) -> list[tuple[Option, Function]] | None:
         """None if the device cannot run all of it."""
-        chosen = [[c for c in form if c[0].device.kind == device.kind] for form in self.choices]
-        return [form[0] for form in chosen] if all(chosen) else None
+        chosen = [
+            [c for c in pattern if c[0].device.kind == device.kind] for pattern in self.choices
+        ]
+        return [pattern[0] for pattern in chosen] if all(chosen) else None
 
 
 @dataclass(slots=True, eq=False)
@@ -91,7 +93,7 @@ class _Draft:
     outputs: dict[Region, weakref.ref[Holding]] = field(default_factory=dict)
     sources: set[Member | None] = field(default_factory=set)
     views: dict[tuple[Use | None, Layout, Any], int] = field(default_factory=dict)
-    forms: dict[tuple[Signature, int, int], tuple[int, TaskJob]] = field(default_factory=dict)
+    patterns: dict[tuple[Signature, int, int], tuple[int, TaskJob]] = field(default_factory=dict)
     steps: list[tuple[int, list[int], Any]] = field(default_factory=list)
 
 
@@ -109,7 +111,11 @@ class Drafts:
         """Bind the job to the current versions, and return when it is predicted to end."""
         assert job.option is not None
         assert job.worker is not None
-        reads = [(use, use.atlas.pieces(use.box)) for use in job.uses if use and use.reads]
+        reads = []
+        for use in job.uses:
+            if use is not None and use.reads:
+                use.atlas.check_snapshots(use.box, job)
+                reads.append((use, use.atlas.pieces(use.box)))
         draft = self._draft_for(device, reads)
         transfer_seconds = draft.transfer_seconds
         for read in reads:
@@ -123,8 +129,10 @@ class Drafts:
             if use is not None and use.writes:
                 self._write(draft, region)
         functions, args = job.cargo
-        form = job.signature, job.option.index, id(functions)
-        draft.steps.append((draft.forms.setdefault(form, (len(draft.forms), job))[0], views, args))
+        pattern = job.signature, job.option.index, id(functions)
+        draft.steps.append(
+            (draft.patterns.setdefault(pattern, (len(draft.patterns), job))[0], views, args)
+        )
         draft.jobs.append(job)
         draft.seconds += seconds / device.workers
         end = draft.ends[job.worker] = now + draft.transfer_seconds - transfer_seconds + seconds
@@ -201,12 +209,12 @@ class Drafts:
         nbytes = sum([holding.version.nbytes() for _, holding in live])
         is_homeward = nbytes <= _HOMEWARD_BYTES and not (stays_away and live)
         bundles, bundle_bytes = ([live], [nbytes]) if is_homeward else _bundles(live)
-        models = [job for _, job in draft.forms.values()]
+        models = [job for _, job in draft.patterns.values()]
         program = Program(
             buffers,
             [(buffer_of[region], part) for region, _, part in draft.loads],
             [(use and buffer_of[use[:2]], layout, spec[1]) for use, layout, spec in draft.views],
-            [*map(_form, models)],
+            [*map(_pattern, models)],
             draft.steps,
             [[(buffer_of[region], region[1]) for region, _ in bundle] for bundle in bundles],
         )
@@ -236,8 +244,7 @@ def _buffers(regions: dict[Region, bool]) -> tuple[list[Buffer], dict[Region, in
         written = [regions[atlas, box] for box in its_boxes]
         for hull, members in boxes.entangled(its_boxes, written):
             buffer_of |= {(atlas, its_boxes[i]): len(buffers) for i in members}
-            is_written, root = any(written[i] for i in members), atlas.root
-            buffers.append(Buffer(atlas.frame, hull, root.dtype, root.initial, is_written))
+            buffers.append(atlas.buffer(hull, any(written[i] for i in members)))
     return buffers, buffer_of
 
 
@@ -263,9 +270,9 @@ def _bundles(
     return bundles, sizes
 
 
-def _form(job: TaskJob) -> Form:
+def _pattern(job: TaskJob) -> Pattern:
     signature, modes = job.signature, tuple([mode.name for mode in job.modes])
-    return Form(job.codelet.name, signature.dtypes, modes, signature.list_lengths)
+    return Pattern(job.codelet.name, signature.dtypes, modes, signature.list_lengths)
 
 
 def _choices(job: TaskJob) -> list[tuple[Option, Function]]:

@@ -1,6 +1,8 @@
 """A task's implementations and args, pickled for the workers when it is submitted."""
 
 import hashlib
+import importlib
+import sys
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -46,9 +48,6 @@ class Packer:
         for option in job.signature.options if len(functions) > 1 else job.signature.options[:1]:
             if isinstance(reason := functions[option.implementation], str):
                 raise ArgumentTypeError(f"{codelet.name} cannot be sent to a cluster: {reason}")
-        for view in job.views:
-            if view.root.dtype.hasobject:
-                raise ArgumentTypeError("an array of Python objects cannot be sent to a cluster")
         is_plain = not args or PLAIN.issuperset(map(type, args.values()))
         job.cargo = functions, args if is_plain else _pickle_args(args)
 
@@ -69,11 +68,37 @@ def _function(implementation: Implementation, earlier: Function | str | None) ->
     try:
         data = cloudpickle.dumps(implementation.function)
     except Exception as error:
-        return describe(error)
+        if (reference := _Reference.to(implementation)) is None:
+            return f"{describe(error)}. Define it in a module that the workers can import"
+        data = cloudpickle.dumps(reference)
     digest = hashlib.blake2b(data, digest_size=16).digest()
     if isinstance(earlier, Function) and earlier.digest == digest:  # The workers may have it.
         return earlier
     return Function(digest, implementation.compiles, versions.of_bytes(data), {})
+
+
+class _Reference(NamedTuple):
+    """An implementation that cannot be pickled, as its place in a module's codelet."""
+
+    module: str
+    codelet: str
+    place: int
+
+    @classmethod
+    def to(cls, implementation: Implementation) -> "_Reference | None":
+        module = getattr(implementation.function, "__module__", None) or "__main__"
+        names = {} if module == "__main__" else getattr(sys.modules.get(module), "__dict__", {})
+        for name, value in names.items():
+            if isinstance(value, Codelet) and implementation in value.implementations:
+                return cls(module, name, value.implementations.index(implementation))
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _look_up, (*self,)
+
+
+def _look_up(module: str, codelet: str, place: int) -> Any:
+    return getattr(importlib.import_module(module), codelet).implementations[place].function
 
 
 def _pickle_args(args: Any) -> bytes:

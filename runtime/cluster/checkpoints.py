@@ -50,35 +50,82 @@ class Checkpoints:
             await asyncio.wait({self._under_way[holding] for holding in deep})
 
     async def mend(self) -> None:
-        """After a change of members: give a second copy to each that has one left."""
+        """After a change of members: replace the copies that were lost. With one worker left, the
+        client takes the second, unless that would be of a `dask.array`."""
         async with self._mending:
             for version in list(self.twinned):
                 sound = [place for place in version.kept if place.key.is_sound]
-                if len(sound) == 1 and len(self._roster.members) > 1:
-                    key = await self._twin(version.hold(), sound[0].key.member)
-                    if key.member is not sound[0].key.member:
-                        version.kept = (sound[0], Place(key, 0, version.box))
+                safe = [place for place in sound if place.key.member in self._roster.members]
+                while sound and len(safe) < min(2, len(self._roster.members)):
+                    key = await self._twin(version.hold(), safe[0].key.member if safe else None)
+                    if safe and key.member is safe[0].key.member:
+                        break
+                    safe.append(Place(key, 0, version.box))
+                    version.kept = (*safe,) if len(safe) == 2 else (*version.kept, safe[0])
+                if len(safe) == 1 and not version.stays_away:
+                    await self._take_home([version.hold()])
 
-    async def export(self, loads: list[Load], chunk: Chunk) -> Any:
-        """A future for the user. If its worker is lost it fails, and does not hang."""
-        key = await self._persist(self._orphan, loads, None, chunk)
-        await self._wire.scheduler.set_restrictions(worker={key.name: None})
-        future, key.future = key.future, None
-        return future
+    async def await_mending(self) -> None:
+        """Give a replacement a little while to join, if some checkpoint has one copy."""
+        deadline = perf_counter() + self._roster.patience_seconds / 4
+        while True:
+            await self.mend()
+            copies = [sum(place.key.is_sound for place in v.kept) for v in list(self.twinned)]
+            if 1 not in copies or perf_counter() > deadline:
+                return
+            await asyncio.wait([self._roster.changed], timeout=0.25)
+
+    def depend_on(self, address: str) -> bool:
+        """Whether the worker there has the last copy of any."""
+        holders = (
+            {
+                place.key.member.address
+                for place in v.kept
+                if place.key.is_sound and place.key.member
+            }
+            for v in list(self.twinned)
+        )
+        return {address} in holders
+
+    async def export(self, chunks: list[tuple[list[Load], Chunk]]) -> list[Any]:
+        """Futures for the user. If the worker of one is lost later, it fails and does not hang."""
+        made: dict[int, Key] = {}
+
+        async def make(i: int) -> None:
+            made[i] = await self._persist(self._orphan, chunks[i][0], None, chunks[i][1])
+
+        async def attempt() -> list[Key]:
+            lacking = [i for i in range(len(chunks)) if i not in made or not made[i].is_sound]
+            await asyncio.gather(*map(make, lacking))
+            keys = [made[i] for i in range(len(chunks))]
+            members = {key.member for key in keys if key.member is not None}
+            await self._retries.guard(self._wire.ping(members), keys)
+            return keys
+
+        keys = await self._persist(attempt)
+        futures = [key.future for key in keys]
+        for key in keys:
+            key.future = None
+        await self._wire.scheduler.set_restrictions(worker={key.name: None for key in keys})
+        return futures
 
     async def _store(self, holdings: list[Holding]) -> None:
         def is_small(holding: Holding) -> bool:
             return holding.version.nbytes() <= _CLIENT_BYTES and not holding.version.stays_away
 
-        small = [Load(holding, holding.version.box) for holding in filter(is_small, holdings)]
-        values = await self._persist(self._courier.download, small, "checkpoint", None)
-        for (holding, *_), (elements, spoiled) in zip(small, values, strict=True):
-            holding.version.value = elements.copy(), spoiled
-            holding.version.origin = holding.place = holding.member = None
-            holding.version.depth = 0.0
+        await self._take_home([*filter(is_small, holdings)])
         await asyncio.gather(*[self._keep_twice(h) for h in holdings if not is_small(h)])
         for holding in holdings:
             del self._under_way[holding]
+
+    async def _take_home(self, holdings: list[Holding]) -> None:
+        loads = [Load(holding, holding.version.box) for holding in holdings]
+        values = await self._persist(self._courier.download, loads, "checkpoint", None)
+        for holding, (elements, spoiled) in zip(holdings, values, strict=True):
+            version = holding.version
+            version.value, version.kept, version.depth = (elements.copy("K"), spoiled), (), 0.0
+            version.origin = holding.place = holding.member = None
+            self.twinned.discard(version)
 
     async def _keep_twice(self, holding: Holding) -> None:
         """With one worker there is one copy, and the client keeps the lineage."""
@@ -94,13 +141,17 @@ class Checkpoints:
         version.depth = 0.0
 
     async def _twin(self, holding: Holding, avoided: Member | None) -> Key:
-        return await self._persist(self._orphan, [Load(holding, holding.version.box)], avoided)
+        key = await self._persist(self._orphan, [Load(holding, holding.version.box)], avoided)
+        key.is_checkpoint = key.is_sound
+        return key
 
     async def _orphan(
         self, loads: list[Load], avoided: Member | None, chunk: Chunk | None = None
     ) -> Key:
         """A key that has no ancestors, where most of the loads are unless that is `avoided`.
         It holds them as a bundle, or as a chunk."""
+        # Dask's error for a result whose client is closed gives nothing but the key's name.
+        kind = "kept" if chunk is None else "result-that-needs-its-open-client"
         wire, guard = self._wire, self._retries.guard
         held: Counter[Member | None] = Counter()
         for load, place in zip(loads, await self._courier.find_all(loads, None), strict=True):
@@ -125,7 +176,7 @@ class Checkpoints:
             await guard(wire.finish(keys), made + shipment.needed, shipment)
             self._courier.parcels.note_parcels(shipment, start)
             call = function, pickle.dumps(given), pickle.dumps([key.name for key in keys])
-            made.append(wire.task("kept", member, held.total(), agent.orphan, *call))
+            made.append(wire.task(kind, member, held.total(), agent.orphan, *call))
             await guard(wire.finish(made), made + keys)
         except Setback:
             wire.abandon(made + shipment.made)

@@ -9,7 +9,7 @@ from typing import Any
 import distributed
 
 from startile.runtime.cluster.local import START_SECONDS, LocalProcesses
-from startile.runtime.cluster.wire import within
+from startile.runtime.cluster.wire import in_time
 from startile.runtime.errors import ArgumentError, ClusterError
 from startile.runtime.settings import ClusterSettings
 
@@ -33,12 +33,6 @@ class Connection:
                 undo.callback(_close, self.client)
             self._undo = undo.pop_all()
         self.loop: asyncio.AbstractEventLoop = self.client.loop.asyncio_loop
-        self.ends_the_cluster = self.processes is not None
-        self.is_direct = self.ends_the_cluster
-
-    def supervise(self) -> None:
-        if self.processes is not None:
-            self.processes.replace_the_dead()
 
     def close(self) -> None:
         self._undo.close()
@@ -66,7 +60,7 @@ async def _knock(address: str, seconds: float) -> None:
     """A `Client` would wait for ever on a port that accepts it and says nothing."""
     arguments = distributed.Security().get_connection_args("client")
     async with distributed.rpc(address, timeout=seconds, connection_args=arguments) as server:
-        identity = await within(1.25 * seconds, server.identity())
+        identity = await in_time(1.25 * seconds, server.identity())
     if identity["type"] in ("Worker", "Nanny"):
         raise ValueError(f"it is a {identity['type'].lower()}'s")
 

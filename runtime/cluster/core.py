@@ -338,8 +338,6 @@ class ClusterCore(Core):
             self.unplaced -= 1
         elif type(job) is HostJob and job.failure is None:
             self.atlases.lend(job)
-            if job.takes_all_back:
-                self.atlases.trust_only_homes()
         super()._conclude(job, self._now)
 
     def _complete(self, job: Job) -> None:

@@ -43,6 +43,8 @@ class _Run:
     batch: Batch
     loads: list[Load]
     order: Order | None
+    is_new: bool = False
+    """Until its outputs have first been given a place."""
     device: RemoteDevice | None = None
     bundles: list[Key] | None = None
     """Of the attempt under way, once it has been sent."""
@@ -61,7 +63,7 @@ class Courier:
         self.checkpoints = Checkpoints(self, wire, roster, retries)
 
     def send(self, order: Order, then: Callable[[Report], None]) -> None:
-        run = self._runs[order.batch] = _Run(order.batch, order.loads, order)
+        run = self._runs[order.batch] = _Run(order.batch, order.loads, order, is_new=True)
         self._retries.spawn(self._see_through(run, then))
 
     async def fetch(self, fetch: Fetch, then: Callable[[Fetch], None]) -> None:
@@ -96,6 +98,7 @@ class Courier:
         batch, start = run.batch, perf_counter()
         receipt = await self._retries.persist(self._attempt, run)
         del self._runs[batch]
+        run.sent.set()  # Its keys may have just become unsound, with someone waiting for others.
         device = run.device
         assert device is not None
         errors = {i: _unpickle_error(data, device) for i, data in receipt.errors.items()}
@@ -119,16 +122,19 @@ class Courier:
         offset = device.member.clock_offset
         runs = [r and (r[0], r[1] - offset, r[2] - offset, r[3], r[4]) for r in receipt.runs]
         chosen = zip(batch.choices, batch.choose(device) or (), strict=True)
-        options = {form[0][0]: option for form, (option, _) in chosen}
+        options = {pattern[0][0]: option for pattern, (option, _) in chosen}
         then(Report(run.order, device, options, runs, errors | run.killers))
 
     async def _attempt(self, run: _Run) -> Receipt:
         batch, start, is_first = run.batch, perf_counter(), run.device is None
-        holdings = [load.holding for load in run.loads]
-        for holding in holdings:
-            if holding.place is None and holding.version.origin in self._runs:
-                await self._find(holding, None)  # Its depth is known once it has been sent.
-        await self.checkpoints.make_safe(holdings)
+        if is_first and run.order is not None:
+            holdings = [load.holding for load in run.loads]
+            for holding in holdings:
+                if holding.place is None and holding.version.origin in self._runs:
+                    await self._find(holding, None)  # Its depth is known once it has been sent.
+            await self.checkpoints.make_safe(holdings)
+        elif run.deaths:  # It may be what kills workers.
+            await self.checkpoints.await_mending()
         run.device = device = await self._device_for(batch)
         member, functions = device.member, [f for _, f in batch.choose(device) or ()]
         code = [
@@ -156,13 +162,15 @@ class Courier:
             self._publish(run, made if batch.is_homeward else made[1:-1])
             waiting = self._receipt(made)
             *values, pickled = await self._retries.guard(waiting, made + shipment.needed, shipment)
-        except Setback:
+        except Setback as setback:
             run.bundles = None
             run.sent.clear()
             self._wire.abandon(made + shipment.made)
             self._roster.stir()
             if made and member.loss is not None:
+                killers = len(run.killers)
                 await self._blame(run, member)
+                setback.is_progress = len(run.killers) > killers
             raise
         receipt: Receipt = pickle.loads(pickled)
         self._keep(run, values, member)
@@ -196,10 +204,10 @@ class Courier:
         for key, references in zip(bundles, batch.outputs, strict=True):
             for item, reference in enumerate(references):
                 if (version := reference()) is not None and version.origin is batch:
-                    version.depth = depth
+                    version.depth = depth if run.is_new else version.depth
                     if (holding := version.held()) and not _is_sound(holding.place):
                         holding.place, holding.member = Place(key, item, version.box), key.member
-        run.bundles = bundles
+        run.bundles, run.is_new = bundles, False
         run.sent.set()
 
     async def _device_for(self, batch: Batch) -> RemoteDevice:

@@ -3,9 +3,10 @@ event loop. Errands go to that loop, and what comes of them returns as events fo
 
 import asyncio
 import atexit
+import concurrent.futures
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty
@@ -22,7 +23,7 @@ from startile.runtime.cluster.courier import Courier
 from startile.runtime.cluster.members import Member, PacedOption
 from startile.runtime.cluster.retries import Retries
 from startile.runtime.cluster.roster import Roster
-from startile.runtime.cluster.wire import Wire, within
+from startile.runtime.cluster.wire import Wire, in_time
 from startile.runtime.core import Action
 from startile.runtime.engines.engine import Engine
 from startile.runtime.errors import ClusterError
@@ -71,6 +72,10 @@ class ClusterEngine(Engine):
         self._packer.pack(job)
         super().submit(job)
 
+    def wait(self, jobs: Sequence[Job], takes_all_back: bool = False) -> None:
+        self._packer.refresh()
+        super().wait(jobs, takes_all_back)
+
     def stop(self) -> None:
         super().stop()
         self._wake_planner()
@@ -81,16 +86,19 @@ class ClusterEngine(Engine):
         self.core.atlases.clear()
         self._disconnect()
 
-    def await_on_loop(self, request: Awaitable[T]) -> T:
+    def await_on_loop(self, request: Coroutine[Any, Any, T]) -> T:
         """For the program's threads. Raises if the runtime breaks meanwhile."""
-        future = asyncio.run_coroutine_threadsafe(request, self.connection.loop)  # type: ignore[arg-type, var-annotated]
+        self._check_client()
+        if self.refusal is not None:
+            request.close()
+            self.check_usable()
+        future = asyncio.run_coroutine_threadsafe(request, self.connection.loop)
         try:
             while not future.done():
-                with suppress(TimeoutError):
-                    future.exception(timeout=0.1)
+                concurrent.futures.wait([future], timeout=0.1)
+                self._check_client()
                 self.check_usable()
-            result: T = future.result()
-            return result
+            return future.result()
         finally:
             future.cancel()
 
@@ -99,6 +107,8 @@ class ClusterEngine(Engine):
             assert isinstance(action, Job)
             action.signal.put(action)
         errands, self.core.errands = self.core.errands, []
+        if errands:
+            self._check_client()
         if errands and not self._stopped:
             self.connection.loop.call_soon_threadsafe(self._run_errands, errands)
         if self.core.unplaced and self._bell.locked():
@@ -110,10 +120,18 @@ class ClusterEngine(Engine):
         try:
             job.signal.get(timeout=0.1)
         except Empty:
+            self._check_client()
             return False
-        if job.borrows or job.takes_all_back or not self.core.unplaced:
-            self._packer.refresh()
         return True
+
+    def _sleep(self, job: HostJob, event: Callable[[], None]) -> None:
+        self._packer.refresh()
+        super()._sleep(job, event)
+
+    def _check_client(self) -> None:
+        """Closing a client ends its event loop, and all that would have told of it."""
+        if self.connection.client.status in ("closing", "closed"):
+            self._fail(ClusterError("lost the cluster: its Client was closed before the runtime"))
 
     # The planner's thread
 
@@ -178,7 +196,7 @@ class ClusterEngine(Engine):
             if isinstance(errand, Order):
                 self.courier.send(errand, self._report)
             elif isinstance(errand, Fetch):
-                self._retries.spawn(
+                self.retries.spawn(
                     self.courier.fetch(errand, partial(self._post, self.core.fetched))
                 )
             else:
@@ -190,26 +208,35 @@ class ClusterEngine(Engine):
 
         def regroup(members: list[Member]) -> None:
             self._post(self._regroup, members)
-            self._retries.spawn(self.courier.checkpoints.mend())
+            self.retries.spawn(self.courier.checkpoints.mend())
 
-        self.wire = Wire(connection.client, connection.is_direct)
+        def supervise() -> None:
+            """Our own workers have no nanny. One with the last copy of a checkpoint is spared."""
+            if (processes := connection.processes) is not None:
+                for name, address in self.roster.stuck():
+                    if not self.courier.checkpoints.depend_on(address):
+                        processes.kill(name)
+                        self.roster.forget(address)
+                processes.replace_the_dead()
+
+        self.wire = Wire(connection.client, direct=connection.processes is not None)
         devices, caches = settings.cluster.devices, settings.home is not None
         self.roster = Roster(self.wire, self._patience_seconds, devices, caches, regroup, record)
-        self._retries = Retries(self.roster, self._fail)
-        self.courier = Courier(self.wire, self.roster, self._retries, record)
-        await self.roster.start(*connection.expected_workers)
-        self._retries.spawn(self.roster.watch(connection.supervise))
+        self.retries = Retries(self.roster, self._fail)
+        self.courier = Courier(self.wire, self.roster, self.retries, record)
+        await self.roster.start(*connection.expected_workers, supervise)
+        self.retries.spawn(self.roster.watch(supervise))
 
     def _disconnect(self) -> None:
         async def leave() -> None:
-            await self._retries.close()
+            await self.retries.close()
             is_reachable = self.connection.client.status == "running"
-            if is_reachable and not self.connection.ends_the_cluster:
+            if is_reachable and self.connection.processes is None:
                 await asyncio.gather(self.wire.release_all(), self.roster.say_farewell())
 
         async def leave_in_time() -> None:
             try:
-                await within(_GOODBYE_SECONDS, leave())
+                await in_time(_GOODBYE_SECONDS, leave())
             finally:
                 await self.roster.close()
 

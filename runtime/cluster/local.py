@@ -75,6 +75,12 @@ class LocalProcesses:
                     self.workers[number] = self._spawn()
                     self._tell(self.workers[number], number)
 
+    def kill(self, name: str) -> None:
+        with self._lock:
+            for number, worker in enumerate(self.workers):
+                if name == f"worker{number}":
+                    _end(worker)
+
     def close(self) -> None:
         with self._lock:
             while self.workers:

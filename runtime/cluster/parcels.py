@@ -11,11 +11,9 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from startile.runtime.cluster import agent
 from startile.runtime.cluster.members import Member
-from startile.runtime.cluster.program import Slot, Value
+from startile.runtime.cluster.program import Slot, Value, compact
 from startile.runtime.cluster.versions import Load, Place, Version
 from startile.runtime.cluster.wire import Key, Setback, Wire
 from startile.runtime.data.boxes import Box
@@ -238,4 +236,4 @@ def _of_client(version: Version, box: Box) -> Value:
 
 def _contiguous(version: Version, box: Box) -> Value:
     elements, spoiled = _of_client(version, box)
-    return np.asarray(elements, order="C"), spoiled
+    return compact(elements), spoiled

@@ -32,7 +32,7 @@ class Slot(NamedTuple):
         """Part of the value, with no copy."""
         bundle, key = arguments[self.argument], within(box, self.box)
         if isinstance(self.item, np.dtype):
-            chunk = np.asarray(bundle, self.item)
+            chunk = np.asarray(bundle).astype(self.item, casting="same_kind", copy=False)
             if chunk.shape != boxes.lengths(self.box):
                 raise ValueError(
                     f"a chunk of a dask.array is {chunk.shape}, "
@@ -52,12 +52,18 @@ class Buffer(NamedTuple):
     dtype: np.dtype[Any]
     initial: np.ndarray | None
     is_written: bool
+    order: tuple[int, ...] | None
+    """Of the axes in a registered array's memory, which a codelet may rely on. None is C's."""
 
     def assemble(self, loads: Sequence[tuple[Box, Value]]) -> np.ndarray:
         """Its raw elements. They are copied unless one value has them all, and stays as it is."""
         if not self.is_written and len(loads) == 1 and loads[0][0] == self.box:
-            return loads[0][1][0]
-        elements = blank(self.box, self.dtype, self.initial)
+            whole = loads[0][1][0]
+            if axis_order(whole if self.order is None else whole.transpose(self.order)) is None:
+                return whole
+        order = self.order or tuple(range(len(self.box)))
+        stored = blank(tuple([self.box[axis] for axis in order]), self.dtype, self.initial)
+        elements = stored.transpose(np.argsort(order).tolist())
         for box, (values, _) in loads:
             elements[within(box, self.box)] = values
         return elements
@@ -70,7 +76,7 @@ class Chunk(NamedTuple):
     layout: Layout
 
 
-class Form(NamedTuple):
+class Pattern(NamedTuple):
     """What tasks of one signature have in common."""
 
     name: str
@@ -86,9 +92,9 @@ class Program(NamedTuple):
     loads: list[tuple[int, Box]]
     """Into which buffer each input goes, and where."""
     views: list[tuple[int | None, Layout, np.dtype[Any]]]
-    forms: list[Form]
+    patterns: list[Pattern]
     steps: list[tuple[int, list[int], dict[str, Any] | bytes | None]]
-    """A form, views, and args. Those that are not plain are pickled."""
+    """A pattern, views, and args. Those that are not plain are pickled."""
     bundles: list[list[tuple[int, Box]]]
     """The outputs."""
 
@@ -101,7 +107,7 @@ class Call(NamedTuple):
     device: int
     program: Slot
     functions: list[tuple[bytes, bool, Slot]]
-    """For each form: its pickled implementation's digest, whether that compiles, and the pickle."""
+    """For each pattern: its implementation's digest, whether that compiles, and its pickle."""
     loads: list[Slot]
     doomed: frozenset[int]
     """Steps that fail without running."""
@@ -127,6 +133,19 @@ def raw_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def raw(array: np.ndarray) -> np.ndarray:
     return array.view(raw_dtype(array.dtype))
+
+
+def axis_order(array: np.ndarray) -> tuple[int, ...] | None:
+    """Outermost in memory first. None if that is C's order. An axis of no extent stays put."""
+    axes = [i for i, step in enumerate(array.strides) if step and array.shape[i] > 1]
+    if (ranked := sorted(axes, key=lambda axis: -abs(array.strides[axis]))) == axes:
+        return None
+    moved = dict(zip(axes, ranked, strict=True))
+    return tuple([moved.get(axis, axis) for axis in range(array.ndim)])
+
+
+def compact(elements: np.ndarray) -> np.ndarray:
+    return elements if elements.flags.forc else elements.copy("K")
 
 
 def within(box: Box, outer: Box) -> tuple[Any, ...]:

@@ -49,12 +49,13 @@ class Retries:
         return self._roster.members[0]
 
     async def persist(self, attempt: Callable[..., Awaitable[T]], *args: Any) -> T:
-        errors = 0
-        for _ in range(_MOST_LOSSES):
+        errors = losses = 0
+        while losses < _MOST_LOSSES:
             members = self._roster.members
             try:
                 return await attempt(*args)
             except Setback as setback:
+                losses = 0 if setback.is_progress else losses + 1
                 if (cause := setback.__cause__) is not None:
                     await self._roster.settle()
                     errors += all(member.loss is None for member in members)
@@ -63,6 +64,16 @@ class Retries:
                         raise ClusterError(message) from cause
                 await self._await_a_member()
         raise ClusterError(f"workers were lost {_MOST_LOSSES} times over one piece of work")
+
+    async def while_staffed(self, awaitable: Awaitable[T]) -> T:
+        """For work that Dask places itself, and that would wait for a worker for ever."""
+        task = asyncio.ensure_future(awaitable)
+        try:
+            while not (await asyncio.wait([task], timeout=0.25))[0]:
+                await self._await_a_member()
+            return task.result()
+        finally:
+            task.cancel()
 
     async def _await_a_member(self) -> None:
         deadline = perf_counter() + self._roster.patience_seconds

@@ -6,10 +6,11 @@ import pickle
 import random
 import uuid
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -18,7 +19,7 @@ import cloudpickle
 
 from startile.runtime.cluster import agent, greeting
 from startile.runtime.cluster.members import Member
-from startile.runtime.cluster.wire import Wire, end, within
+from startile.runtime.cluster.wire import Key, Wire, end, in_time
 from startile.runtime.devices import Link
 from startile.runtime.errors import ClusterError, StartileWarning
 from startile.runtime.failure import describe
@@ -37,6 +38,7 @@ _UNMEASURABLE_BYTES_PER_SECOND = 1e6
 class _Seen:
     """A process that the scheduler lists."""
 
+    name: Any
     incarnation: Any
     last_seen: float = 0.0
     heard_at: float = 0.0
@@ -49,6 +51,8 @@ class _Seen:
     refusal: str | None = None
     """Why it will never be used."""
     cut_off_from: Member | None = None
+    is_stuck: bool = False
+    checkpoints: list[weakref.ref[Key]] = field(default_factory=list)
 
 
 class Roster:
@@ -75,14 +79,19 @@ class Roster:
         self._scheduler_id: str | None = None
         self._is_starting = True
 
-    async def start(self, least: int, seconds: float) -> None:
+    async def start(self, least: int, seconds: float, supervise: Callable[[], None]) -> None:
         """Greet the workers that are there, once there are `least` of them or `seconds` are up."""
         await self._check_scheduler()
         deadline = perf_counter() + seconds
-        while await self._poll(0.0) < least and perf_counter() < deadline:
-            await asyncio.sleep(0.02)
-        if greetings := [seen.greeting for seen in self._seen.values() if seen.greeting]:
-            await asyncio.wait(greetings)
+        while True:
+            await self._poll(0.0)
+            greetings = [seen.greeting for seen in self._seen.values() if seen.greeting]
+            is_refused = any(seen.refusal for seen in self._seen.values())
+            is_complete = len(self.members) >= least and not greetings
+            if is_complete or is_refused or perf_counter() > deadline:
+                break
+            await (asyncio.wait(greetings, timeout=0.25) if greetings else asyncio.sleep(0.03))
+            supervise()
         for address, seen in self._seen.items():
             if seen.refusal is not None:
                 raise ClusterError(f"the worker at {address} cannot be used: {seen.refusal}")
@@ -120,7 +129,7 @@ class Roster:
         """Of two workers that are both alive and cannot reach each other, give one up."""
         call = self._wire.call(target.address, greeting.reach_peer, source.address)
         try:
-            await within(self.patience_seconds * 0.75, call)
+            await in_time(self.patience_seconds * 0.75, call)
         except Exception:
             await self.settle()
             ends = [self._seen.get(member.address) for member in (source, target)]
@@ -129,14 +138,30 @@ class Roster:
                 ends[1].cut_off_from = source
                 self.give_up(target, f"it could not reach {source.name}")
 
-    def give_up(self, member: Member, cause: str) -> None:
+    def give_up(self, member: Member, cause: str, is_paused: bool = False) -> None:
         if member.loss is not None:
             return
         member.loss, seen, now = cause, self._seen[member.address], perf_counter()
         seen.member, self.members = None, [other for other in self.members if other is not member]
         self._record(RecoveryRecord("lost", member.name, cause, (), seen.heard_at, now))
-        self._wire.abandon([key for key in self._wire.keys_of(member) if key.is_ours])
+        ours = [key for key in self._wire.keys_of(member) if key.is_ours]
+        seen.checkpoints += [weakref.ref(key) for key in ours if key.is_checkpoint and is_paused]
+        self._wire.abandon([key for key in ours if not (key.is_checkpoint and is_paused)])
         self._announce()
+
+    def stuck(self) -> list[tuple[Any, str]]:
+        """The names and addresses of the workers that were given up, and are still no use."""
+        return [
+            (s.name, address) for address, s in self._seen.items() if s.is_stuck and not s.member
+        ]
+
+    def forget(self, address: str) -> None:
+        """The checkpoints that it held while it was paused are gone too."""
+        seen = self._seen[address]
+        if keys := [key for reference in seen.checkpoints if (key := reference()) is not None]:
+            self._wire.abandon(keys)
+            self._announce()
+        seen.checkpoints, seen.is_stuck = [], False
 
     def stir(self) -> None:
         changed, self.changed = self.changed, asyncio.get_running_loop().create_future()
@@ -162,8 +187,7 @@ class Roster:
 
     # Polling
 
-    async def _poll(self, period: float, since: float = 0.0) -> int:
-        """Returns how many workers the scheduler lists."""
+    async def _poll(self, period: float, since: float = 0.0) -> None:
         identity = await self._ask(self._wire.scheduler.identity(n_workers=-1))
         if identity["id"] != (self._scheduler_id or identity["id"]):
             raise self._lost_scheduler("it was restarted")
@@ -175,14 +199,14 @@ class Roster:
                     self.give_up(seen.member, "it died, or left the cluster")
                 if seen.greeting is not None:
                     seen.greeting.cancel()
+                self.forget(address)
                 del self._seen[address]
         for address, info in listed.items():
             self._update(address, info, passed)
         self.polls += 1
-        return len(listed)
 
     def _update(self, address: str, info: dict[str, Any], passed: float) -> None:
-        seen = self._seen.setdefault(address, _Seen(info["local_directory"]))
+        seen = self._seen.setdefault(address, _Seen(info["name"], info["local_directory"]))
         if info["last_seen"] == seen.last_seen:
             seen.silent_seconds += passed
         else:
@@ -190,23 +214,28 @@ class Roster:
             seen.silent_seconds = 0.0
         counts = info["metrics"].get("task_counts", {})
         is_working = counts.get("executing") or counts.get("long-running")
-        is_stuck = info["status"] != "running" and not is_working
-        seen.paused_seconds = seen.paused_seconds + passed if is_stuck else 0.0
+        is_held_up = info["status"] != "running" and not is_working
+        seen.paused_seconds = seen.paused_seconds + passed if is_held_up else 0.0
 
         member, patience = seen.member, self.patience_seconds
-        is_silent = seen.silent_seconds > patience
+        is_silent, is_paused = seen.silent_seconds > patience, seen.paused_seconds > patience / 2
         is_cut_off = seen.cut_off_from is not None and not seen.cut_off_from.loss
-        if (is_silent or is_cut_off) and (seen.freeing is None or seen.freeing.done()):
-            seen.freeing = self.spawn(self._free_chunks(address, is_silent))
+        if is_silent:
+            self.forget(address)
+        seen.is_stuck = is_silent or is_paused
+        if (seen.is_stuck or is_cut_off) and (seen.freeing is None or seen.freeing.done()):
+            seen.freeing = self.spawn(
+                self._free_chunks(address, is_silent or is_cut_off, is_silent)
+            )
         if member is not None and is_silent:
             self.give_up(member, f"it was silent for {patience:g} s")
-        elif member is not None and seen.paused_seconds > patience / 2:
-            self.give_up(member, f"it was {info['status']} for {patience / 2:g} s")
+        elif member is not None and is_paused:
+            self.give_up(member, f"it was {info['status']} for {patience / 2:g} s", is_paused)
         is_welcome = info["status"] == "running" and not (seen.silent_seconds or is_cut_off)
         if is_welcome and not (member or seen.greeting or seen.refusal):
-            seen.greeting = self.spawn(self._admit(address, info["name"], seen))
+            seen.greeting = self.spawn(self._admit(address, seen))
 
-    async def _free_chunks(self, address: str, is_silent: bool) -> None:
+    async def _free_chunks(self, address: str, is_unreachable: bool, is_silent: bool) -> None:
         """Dask computes a chunk of the user's again only once it has dropped its worker. So if this
         one holds a chunk up, do what Dask would in five minutes."""
         scheduler = self._wire.scheduler
@@ -214,11 +243,16 @@ class Roster:
         where = await scheduler.who_has(keys=chunks) if chunks else {}
         usable = {member.address for member in self.members}
         is_holding = any(address in held and usable.isdisjoint(held) for held in where.values())
-        if is_holding or (is_silent and not all(where.values())):
+        is_awaited = not all(where.values())
+        if is_awaited and not is_silent:
+            is_awaited = not is_unreachable and bool(
+                (await scheduler.processing(workers=[address]))[address]
+            )
+        if is_awaited or (is_holding and is_unreachable):
             how = {"stimulus_id": "startile", "wait_for_workers": False, "on_error": "return"}
             with suppress(Exception):  # Its nanny may be out of reach too.
                 restart = scheduler.restart_workers(workers=[address], timeout=2, **how)
-                await within(2.5, restart)
+                await in_time(2.5, restart)
             await scheduler.unregister(address=address, stimulus_id="startile", close=False)
 
     async def _ask(self, request: Coroutine[Any, Any, Any]) -> Any:
@@ -227,7 +261,7 @@ class Roster:
             closed = status in ("closed", "closing")
             raise self._lost_scheduler("its client was closed" if closed else "it hung up")
         try:
-            return await within(self.patience_seconds, request)
+            return await in_time(self.patience_seconds, request)
         except (OSError, RuntimeError) as error:
             raise self._lost_scheduler(str(error)) from None
 
@@ -248,9 +282,9 @@ class Roster:
             address = self._wire.scheduler.address
             raise ClusterError(f"the scheduler at {address} cannot be used: {problem}")
 
-    async def _admit(self, address: str, name: Any, seen: _Seen) -> None:
+    async def _admit(self, address: str, seen: _Seen) -> None:
         try:
-            member = await within(self.patience_seconds, self._greet(address, name))
+            member = await in_time(self.patience_seconds, self._greet(address, seen.name))
             if not self._is_starting:
                 await self._measure_links(member)
         except ClusterError as error:
@@ -315,7 +349,7 @@ class Roster:
             call = self._wire.call(member.address, greeting.measure_peer, peer.address)
             link = Link(self.patience_seconds / 4, _UNMEASURABLE_BYTES_PER_SECOND)
             with suppress(Exception):
-                link = await within(link.latency_seconds, call)
+                link = await in_time(link.latency_seconds, call)
             member.links[peer] = peer.links[member] = link
 
     def _announce(self) -> None:

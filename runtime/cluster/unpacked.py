@@ -10,7 +10,7 @@ from startile.runtime.cluster.program import (
     Buffer,
     Bundle,
     Call,
-    Form,
+    Pattern,
     Program,
     Slot,
     Value,
@@ -20,6 +20,7 @@ from startile.runtime.cluster.program import (
 )
 from startile.runtime.codelet import Codelet, Implementation
 from startile.runtime.core import Core
+from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View
@@ -51,12 +52,14 @@ class Unpacked:
         self._arguments, self._device, self._engine = arguments, device, engine
         self._functions = functions
         self._program = program = Program(*self._unpickle(call.program))
-        loads: list[list[tuple[Box, Value]]] = [[] for _ in program.buffers]
+        slots: list[list[tuple[Box, Slot]]] = [[] for _ in program.buffers]
         for (buffer, box), slot in zip(program.loads, call.loads, strict=True):
-            loads[buffer].append((box, slot.take(arguments, box)))
-        self._roots = [*map(self._root, program.buffers, loads)]
+            slots[buffer].append((box, slot))
+        self._broken: dict[Root, Exception] = {}
+        """Buffers that could not be put together. Their tasks fail, and the others run."""
+        self._roots = [*map(self._root, program.buffers, slots)]
         views = [self._view(*view) for view in program.views]
-        signatures = [*map(self._signature, program.forms, call.functions)]
+        signatures = [*map(self._signature, program.patterns, call.functions)]
         self.jobs = [
             self._job(signatures[f], [views[i] for i in used], args)
             for f, used, args in program.steps
@@ -72,7 +75,7 @@ class Unpacked:
         """From a device's own memory."""
         if (topology := self._engine.core.topology) is not None:
             for root, buffer in zip(self._roots, self._program.buffers, strict=True):
-                if buffer.is_written:
+                if buffer.is_written and root not in self._broken:
                     view = View(root, Layout.whole(root.shape), root.array)
                     spoilage, root.spoilage = root.spoilage, None
                     self._engine.wait_for_data(view, None, Needs.of([view], [READ], topology))
@@ -98,20 +101,33 @@ class Unpacked:
         }
 
     def bundles(self) -> list[Bundle]:
-        spoiled = [r.spoilage.elements(r.shape) if r.spoilage else None for r in self._roots]
+        spoiled = [
+            root.spoilage.elements(root.shape)
+            if root.spoilage and root not in self._broken
+            else None
+            for root in self._roots
+        ]
 
         def value(index: int, box: Box) -> Value:
             array, mask = self._roots[index].array, spoiled[index]
             assert array is not None
             key = within(box, self._program.buffers[index].box)
             elements = raw(array)[key]
-            elements = elements if elements.size == array.size else elements.copy()
+            if self._roots[index] in self._broken:
+                return elements, np.broadcast_to(True, elements.shape)
+            elements = elements if elements.size == array.size else elements.copy("K")
             return elements, None if mask is None or not mask[key].any() else mask[key].copy()
 
         return [tuple([value(*output) for output in bundle]) for bundle in self._program.bundles]
 
-    def _root(self, buffer: Buffer, loads: list[tuple[Box, Value]]) -> Root:
-        elements = buffer.assemble(loads)
+    def _root(self, buffer: Buffer, slots: list[tuple[Box, Slot]]) -> Root:
+        try:
+            loads = [(box, slot.take(self._arguments, box)) for box, slot in slots]
+            elements = buffer.assemble(loads)
+        except Exception as error:
+            nothing = np.broadcast_to(np.zeros((), buffer.dtype), boxes.lengths(buffer.box))
+            self._broken[root := Root(0, nothing.shape, buffer.dtype, nothing)] = error
+            return root
         root = Root(0, elements.shape, buffer.dtype, elements.view(buffer.dtype))
         if (topology := self._engine.core.topology) is not None:  # The frame is the client's.
             root.directory = Directory(root, Layout.whole(root.shape), topology.host)
@@ -125,14 +141,14 @@ class Unpacked:
 
     def _view(self, index: int | None, layout: Layout, dtype: np.dtype[Any]) -> View:
         if index is None:  # Scratch, or no elements.
-            array = np.empty(layout.shape, dtype)
+            array = None if layout.size else np.empty(layout.shape, dtype)
             return View(Root(0, layout.shape, dtype, array), Layout.whole(layout.shape), array)
         root, buffer = self._roots[index], self._program.buffers[index]
         assert root.array is not None
         local, elements = view_in(raw(root.array), buffer.box, buffer.frame, layout)
         return View(root, local, elements.view(dtype))
 
-    def _signature(self, form: Form, pickled: tuple[bytes, bool, Slot]) -> Signature:
+    def _signature(self, pattern: Pattern, pickled: tuple[bytes, bool, Slot]) -> Signature:
         digest, compiles, slot = pickled
         if (function := self._functions.get(digest)) is None:
             try:
@@ -143,10 +159,14 @@ class Unpacked:
                 if len(self._functions) >= _CACHED_FUNCTIONS:
                     self._functions.clear()
                 self._functions[digest] = function
-        implementation = Implementation(form.name, self._device.kind, "", function, None, compiles)
+        implementation = Implementation(
+            pattern.name, self._device.kind, "", function, None, compiles
+        )
         options = (Option.taking(0.0, 0, implementation, self._device),)
-        modes = tuple([MODES[name] for name in form.modes])
-        return Signature(Codelet(form.name, ()), form.dtypes, modes, form.list_lengths, options, ())
+        modes = tuple([MODES[name] for name in pattern.modes])
+        return Signature(
+            Codelet(pattern.name, ()), pattern.dtypes, modes, pattern.list_lengths, options, ()
+        )
 
     def _job(self, signature: Signature, views: list[View], args: Any) -> TaskJob:
         engine = self._engine
@@ -154,6 +174,9 @@ class Unpacked:
             next(engine.ids), views, signature.modes, None, 0.0, signature, args, 0, None, None
         )
         try:
+            for view in views if self._broken else ():
+                if view.root in self._broken:
+                    raise self._broken[view.root]
             if type(args) is bytes:
                 job.args = pickle.loads(args)
             if (topology := engine.core.topology) is not None:

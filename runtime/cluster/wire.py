@@ -33,6 +33,9 @@ _GRACE_SECONDS = 0.3
 class Setback(Exception):
     """Dask did not deliver. It is worth trying again, perhaps elsewhere."""
 
+    is_progress = False
+    """Whether the next attempt will differ, so that this one should not count."""
+
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Key:
@@ -49,6 +52,8 @@ class Key:
     """Of a parcel: its bytes, by root."""
     upload: "asyncio.Future[None] | None" = None
     is_ours: bool = True
+    is_checkpoint: bool = False
+    """Such a key stays in use while its worker is merely paused."""
     is_abandoned: bool = False
 
     @property
@@ -57,7 +62,7 @@ class Key:
         if not self.is_ours:
             return self.future.status not in ("error", "cancelled")
         has_lost = any(member and member.loss for member in (self.member, self.target))
-        return not self.is_abandoned and not has_lost
+        return not self.is_abandoned and (self.is_checkpoint or not has_lost)
 
 
 class Wire:
@@ -79,14 +84,15 @@ class Wire:
         return key
 
     def scatter(self, member: Member, value: Any, nbytes: int) -> Key:
-        """No task may use the key until its `upload` is done."""
+        """No task may use the key until its `upload` is done. That is never cancelled: the
+        scheduler would finish it all the same, and leave a key that nothing could release."""
         key = self._key("upload", member, nbytes)
 
         async def upload() -> None:
             futures = await self.client.scatter(
                 {key.name: value}, workers=[member.address], direct=self._direct, asynchronous=True
             )
-            key.future = futures[key.name]
+            key.future = None if key.is_abandoned else futures[key.name]
 
         key.upload = asyncio.ensure_future(_as_setback(upload()))
         key.upload.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -126,12 +132,13 @@ class Wire:
         else:
             await self.scheduler.proxy(msg={"op": "echo", "data": data}, worker=address)
 
+    async def ping(self, members: Iterable[Member]) -> None:
+        await _as_setback(asyncio.gather(*[self.echo(member.address, b"") for member in members]))
+
     def abandon(self, keys: Iterable[Key]) -> None:
         """A hard pin on a lost worker would wait for ever."""
         for key in keys:
             key.is_abandoned, future, key.future = True, key.future, None
-            if key.upload is not None:
-                key.upload.cancel()
             if future is not None:
                 asyncio.get_running_loop().call_later(_GRACE_SECONDS, future.release)
                 self._sent_at = monotonic()
@@ -143,12 +150,13 @@ class Wire:
         """Returns once the scheduler has forgotten them."""
         keys = [key for key in list(self.keys.values()) if key.is_ours]
         self._unsent.clear()
+        if uploads := [key.upload for key in keys if key.upload and key.is_sound]:
+            await asyncio.wait(uploads, timeout=1.0)
         if any(key.future is None or not key.future.done() for key in keys if key.is_sound):
             self._sent_at = monotonic()
         await asyncio.sleep(self._sent_at + _GRACE_SECONDS + 0.01 - monotonic())
         for key in list(self.keys.values()):
-            if key.upload is not None:
-                key.upload.cancel()
+            key.is_abandoned = True
             if key.is_ours and key.future is not None:
                 key.future.release()
             key.future = None
@@ -183,7 +191,7 @@ class Wire:
                 key.future = future
 
 
-async def within(seconds: float, awaitable: Awaitable[T]) -> T:
+async def in_time(seconds: float, awaitable: Awaitable[T]) -> T:
     """Like `asyncio.wait_for`, but time in which this process could not run does not count."""
     task, tick = asyncio.ensure_future(awaitable), min(_TICK_SECONDS, seconds / 4)
     try:

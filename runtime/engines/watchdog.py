@@ -87,6 +87,8 @@ def _doing(job: Job, core: Core, now: float) -> str:
         latest, running = job.progress()
         tasks = ", ".join(map(str, running)) or "no task"
         return f"has been in its {tasks} for {now - max(latest, job.start):.3g} s"
+    if isinstance(job, TaskJob) and job.state is RUNNING and job.cargo and job.worker:
+        return f"has been sent to {job.worker.name}, which has yet to report"
     if job.state is RUNNING:
         worker = job.worker if isinstance(job, TaskJob) else None
         spent = f"for {now - (job.start or job.ready):.3g} s"

@@ -163,4 +163,9 @@ def test_bad_dask_arrays(rt):
         rt.zeros(4).to_dask((1, 2, 3))
     with pytest.raises(startile.ClusterError, match="OSError: no such file"):
         rt.register(x.map_blocks(unreadable, meta=x._meta))
+    with pytest.raises(ValueError, match="not what it declares: Cannot cast"):
+        rt.register(x.map_blocks(np.sqrt, dtype=int))
+    with pytest.raises(ValueError, match=r"is \(1, 2\), where its chunks say \(2, 2\)"):
+        rt.register(x.map_blocks(lambda block: block[:1], meta=x._meta))
+    assert rt.register(x[:0]).read().shape == (0, 4)
     assert rt.register(x).read().sum() == 16

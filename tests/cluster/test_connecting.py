@@ -18,7 +18,7 @@ import pytest
 import trustme
 
 import startile
-from clusters import until
+from clusters import hoard, until
 from harness import command, increment, python
 from startile.cli import main
 
@@ -100,7 +100,9 @@ def test_local_processes_listen_on_loopback_only_and_leave_nothing(tmp_path):
 
     me = psutil.Process()
     before = threads(), set(me.children(True)), me.net_connections()
-    with startile.Runtime(cluster=2, cpu=2, memory_limit="1GiB", spill_dir=tmp_path) as rt:
+    with startile.Runtime(
+        cluster=2, cpu=2, memory_limit="1GiB", spill_dir=tmp_path, cluster_timeout=3
+    ) as rt:
         assert repr(rt) == "<Runtime 4 cpu, dmdas>"
         rt.submit(increment, x := rt.register(da.zeros(3)))
         assert x.to_dask().compute().tolist() == [1, 1, 1]
@@ -109,6 +111,8 @@ def test_local_processes_listen_on_loopback_only_and_leave_nothing(tmp_path):
         listening = [s.laddr.ip for s in sockets if s.status == "LISTEN" and s not in before[2]]
         assert (len(children), set(listening)) == (3, {"127.0.0.1"})
         assert len(listening) >= 3
+        rt.client.run(hoard, 1 << 50, workers=[rt.devices[0].member.address])
+        until(lambda: "worker0#2/cpu" in [device.name for device in rt.devices])  # It is replaced.
     assert threads() <= before[0]
     assert set(me.children(True)) <= before[1]
     assert [*tmp_path.iterdir()] == []

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import startile
-from clusters import Cluster, persisted, until
+from clusters import Cluster, hoard, persisted, until
 from harness import increment
 from own_device import Card
 from programs import program
@@ -130,9 +130,6 @@ def test_chunks_on_a_stopped_worker_are_computed_again(cluster):
 
 
 def test_a_worker_that_is_out_of_memory_is_given_up(cluster):
-    def hoard(nbytes, dask_worker):
-        dask_worker.monitor.get_process_memory = lambda: nbytes
-
     def fill_up(number):
         cluster.client.run(hoard, 1 << 50, workers=[cluster.address(number)])
         until(lambda: len(cluster.client.sync(cluster.client.scheduler.ncores_running)) == 2)
@@ -182,6 +179,45 @@ def test_large_checkpoints_stay_on_two_workers_and_outlive_each_in_turn(cluster,
             cluster.signal(int(member.name[6]))
             until(lambda m=member: all(place.key.member is not m for place in version.kept))
         assert (x.read() == 5).all()
+
+
+def test_a_checkpoint_outlasts_a_pause_of_every_worker(cluster, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_DEPTH", 2)
+    with cluster.runtime(cluster_timeout=PATIENCE) as rt:
+        x = rt.register(da.zeros(4))
+        for _ in range(4):
+            rt.submit(increment, x).wait()
+        cluster.client.run(hoard, 1 << 50)
+        try:
+            until(lambda: len(losses(rt)) == 3)
+        finally:
+            cluster.client.run(hoard, 1)
+        assert x.read().tolist() == [4] * 4
+
+
+def test_a_result_is_made_again_if_its_worker_dies_before_it_is_handed_over(cluster, monkeypatch):
+    with cluster.runtime() as rt:
+        wire, handle = rt._engine.wire, rt.register(da.arange(4, chunks=2))
+
+        async def die_first(members):
+            monkeypatch.undo()
+            cluster.signal(int(next(iter(members)).name[6]))
+            await wire.ping(members)
+
+        monkeypatch.setattr(wire, "ping", die_first)
+        assert handle.to_dask(2).compute(scheduler=cluster.client).tolist() == [0, 1, 2, 3]
+    assert len(losses(rt)) == 1
+
+
+def test_a_client_that_is_closed_first(cluster):
+    client = distributed.Client(cluster.processes.address, set_as_default=False)
+    rt = startile.Runtime(cluster=client, home=False)
+    for _ in range(200):
+        rt.submit(mix, rt.zeros(1), rt.zeros(1), args={"salt": 0})
+    client.close()
+    with pytest.raises(startile.ClusterError, match=r"(?i)client was closed"):
+        rt.wait()
+    rt.close()
 
 
 def test_attention_on_sharded_arrays_gives_the_same_bits_after_a_kill(cluster):
@@ -234,6 +270,8 @@ def test_no_worker_left(cluster):
     rt.submit(increment, rt.register(array)).wait()
     for number in range(3):
         cluster.signal(number)
+    with pytest.raises(startile.ClusterError, match=r"no worker is left.*1 s"):
+        rt.register(da.ones(3))
     with pytest.raises(startile.ClusterError, match=r"no worker is left.*1 s"):
         rt.submit(increment, rt.zeros(1)).wait()
     rt.close()

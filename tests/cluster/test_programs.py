@@ -144,7 +144,7 @@ def test_what_cannot_travel_is_refused_at_submission(shared_rt):
     with pytest.raises(TypeError, match=r"locked cannot be sent to a cluster.*lock"):
         rt.submit(locked, rt.zeros(1))
     with pytest.raises(TypeError, match="Python objects"):
-        rt.submit(look, rt.register(np.array([{}])))
+        rt.register(np.array([{}]))
 
 
 def test_a_codelet_that_the_worker_cannot_import_fails_with_advice(
@@ -206,6 +206,51 @@ def test_the_array_is_the_users_again_after_a_wait(rt):
     assert total[:5].read().tolist() == [4] * 5
 
 
+def test_a_change_to_an_array_is_seen_once_its_tasks_are_done(shared_rt):
+    rt, base = shared_rt, np.ones(100_000)
+    result, handle = rt.empty((2, 100_000)), rt.register(np.broadcast_to(base, (2, 100_000)))
+    rt.trace.clear()
+    for value in (1, 1, 5):
+        base[...] = value
+        rt.submit(copy, handle, result, group="here")
+        assert result[1, 7].read() == value
+    assert moved(rt.trace, "host") == 2 * base.nbytes
+    handle = rt.register(array := np.zeros(3))
+    for value in (7, 2):
+        array[...] = value
+        rt.submit(increment, handle)
+        handle.wait()
+        assert array[0] == value + 1
+
+
+def test_globals_are_copied_again_after_a_wait_for_a_task_that_has_ended(shared_rt):
+    setting, x = [0], shared_rt.zeros(2)
+    store = startile.codelet(("w",), name="store")(lambda x: x.fill(setting[0]))
+    for setting[0] in range(2):
+        task = shared_rt.submit(store, x[setting[0]])
+        until(lambda: task.done)  # noqa: B023
+        task.wait()
+    assert x.read().tolist() == [0, 1]
+
+
+def test_an_allocation_that_fails_on_a_worker_fails_one_task(rt):
+    small = rt.zeros(1)
+    rt.submit(increment, rt.empty(1 << 55), group=1)
+    rt.submit(increment, small, group=1)
+    with pytest.raises(startile.TaskError, match=r"task 0 .*MemoryError"):
+        rt.wait()
+    assert small.read() == 1
+
+
+def test_the_cholesky_example_runs_by_name_and_in_fortran_order(rt):
+    import cholesky
+
+    original = cholesky.positive_definite(96)
+    cholesky.cholesky(rt.register(matrix := original.copy("F")), 48)
+    rt.wait()
+    np.testing.assert_allclose(np.tril(matrix), np.linalg.cholesky(original), atol=1e-9)
+
+
 def test_what_a_worker_has_is_not_sent_again_and_a_cache_sends_only_its_new_rows(rt):
     cache = rt.register(np.ones((64, 8192)))
     for rows in range(1, 65, 9):
@@ -233,7 +278,7 @@ def test_cancel_reaches_tasks_that_have_been_sent(rt, tmp_path):
     x = rt.zeros(1)
     tasks = [rt.submit(slow, x) for _ in range(100)]
     until((tmp_path / "begun").exists)
-    assert "task 0 (slow) has run on worker" in rt.status()
+    assert "task 0 (slow) has been sent to worker" in rt.status()
     rt.cancel()
     assert all(task.done for task in tasks)
     assert 1 <= rt.trace.tasks_run <= 5

@@ -87,6 +87,7 @@ def test_mistakes_are_raised_at_once(rt, submit, kind, message):
         {"cluster": 2, "clock": "virtual"},
         {"cpu": 2, "cluster": "tcp://127.0.0.1:1"},
         {"memory_limit": "1GiB", "cluster": "tcp://127.0.0.1:1"},
+        {"memory_limit": "1KiB", "cluster": 2},
         {"cluster_timeout": 0},
         {"watchdog": 0},
         {"machine": "m.toml"},
