@@ -26,6 +26,7 @@ from startile.runtime import (
     Runtime,
     UnsupportedError,
     is_capturing,
+    moves_data,
 )
 
 _PRECISIONS = ("auto", "float64", "float32", "tf32", "float16", "bfloat16")
@@ -134,7 +135,7 @@ class Call:
         # A captured graph reads the mask anew in each run, so it cannot leave out what that hides.
         prunes = isinstance(mask, np.ndarray) and not is_capturing(self.runtime)
         given = self._options, form, self._resources, mask if prunes else None
-        if self.runtime.client is not None and is_sharded(inputs["q"], inputs["k"]):
+        if moves_data(self.runtime) and is_sharded(inputs["q"], inputs["k"]):
             return RingPlan(*given, inputs["q"], inputs["k"], self._tables.page_table is not None)
         return plan(*given)
 

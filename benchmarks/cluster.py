@@ -81,10 +81,10 @@ def attention(client: Any, rounds: int) -> None:
             "Startile, chunked by tokens": partial(attend, *by_tokens, runtime=remote),
             "Startile, from and to NumPy arrays": partial(attend, *qkv, runtime=remote),
         }
-        # With the work balanced: nothing; a third of the later heads whole, and for the others the
-        # earlier keys and values; everything once.
+        # Nothing. For each head, either the earlier keys and values, or the later queries and their
+        # partial results. Everything once.
         half = qkv[0].nbytes / 2
-        least = [None, None, 0, 2 * half * 2 / 3 + 4 * half / 3, 8 * half]
+        least = [None, None, 0, 2 * half, 8 * half]
         expected = None
         for side in sides.values():
             result = np.asarray(side())

@@ -7,6 +7,7 @@ moves their data.
      +------ reports ---+
 
 `engine.py` is the front door. The left half is synchronous, and runs under the engine's lock.
-`courier`, `roster` and `wire` are coroutines on the Dask client's event loop. `agent` runs in the
-workers. Nothing here is imported until a runtime has a cluster.
+`courier`, `roster` and `wire` are coroutines on the Dask client's event loop, with `checkpoints`,
+`parcels` and `retries`. `agent` and `unpacked` run in the workers.
+Nothing here is imported until a runtime has a cluster.
 """

@@ -72,6 +72,7 @@ def export(engine: ClusterEngine, handle: Handle, chunks: Any) -> Any:
     futures = dict(
         zip(filled, engine.await_on_loop(engine.courier.checkpoints.export(wanted)), strict=True)
     )
+    engine.atomically(engine.take_events)  # So that the trace has the transfers.
     name, graph = f"startile-result-{uuid.uuid4().hex}", {f.key: f for f in futures.values()}
     for index, view in zip(np.ndindex(*map(len, chunks)), views, strict=True):
         key = name, *index

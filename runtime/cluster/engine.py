@@ -102,6 +102,11 @@ class ClusterEngine(Engine):
         finally:
             future.cancel()
 
+    def take_events(self) -> None:
+        """While no other thread is in the core."""
+        while self._events:
+            self._events.popleft()()
+
     def _carry_out(self, actions: list[Action]) -> None:
         for action in actions:
             assert isinstance(action, Job)
@@ -147,8 +152,7 @@ class ClusterEngine(Engine):
 
     def _advance(self) -> None:
         core = self.core
-        while self._events:
-            self._events.popleft()()
+        self.take_events()
         self._carry_out(core.dispatch(self.now()))
         core.plan(self.now())
         if not core.stranded and (self.core.view.workers or not core.unplaced):

@@ -30,6 +30,8 @@ _WORKERS_PER_SECOND = 200
 """A large cluster is polled less often."""
 _SYNC_SECONDS = 30.0
 """Clocks are compared this often, which also renews the agents' leases."""
+_GREETING_SECONDS = 5.0
+"""The least that one is allowed. The worker may have to import Startile."""
 _MEASURED_PEERS = 8
 _UNMEASURABLE_BYTES_PER_SECOND = 1e6
 
@@ -88,7 +90,8 @@ class Roster:
             greetings = [seen.greeting for seen in self._seen.values() if seen.greeting]
             is_refused = any(seen.refusal for seen in self._seen.values())
             is_complete = len(self.members) >= least and not greetings
-            if is_complete or is_refused or perf_counter() > deadline:
+            is_late = perf_counter() > deadline + (_GREETING_SECONDS if greetings else 0.0)
+            if is_complete or is_refused or is_late:
                 break
             await (asyncio.wait(greetings, timeout=0.25) if greetings else asyncio.sleep(0.03))
             supervise()
@@ -284,7 +287,8 @@ class Roster:
 
     async def _admit(self, address: str, seen: _Seen) -> None:
         try:
-            member = await in_time(self.patience_seconds, self._greet(address, seen.name))
+            seconds = max(self.patience_seconds, _GREETING_SECONDS)
+            member = await in_time(seconds, self._greet(address, seen.name))
             if not self._is_starting:
                 await self._measure_links(member)
         except ClusterError as error:
