@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := $(sort $(shell find api codelets kernels runtime -name '*.py' -o -name '*.toml'))
+SOURCES := $(sort $(shell find api codelets kernels runtime -name '*.py' -o -name '*.toml' -o -path '*/assets/*'))
 # A strict editable install links each source file, so it is redone when the list of them changes.
 STAMP := $(firstword $(shell echo $(SOURCES) | cat - pyproject.toml | cksum))
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable

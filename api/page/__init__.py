@@ -1,0 +1,1 @@
+"""The report of a trace: one page that needs no network."""
