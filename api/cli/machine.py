@@ -8,6 +8,7 @@ import typer
 
 from startile import Runtime
 from startile.cli.output import DeviceOption, JsonFlag, print_json, print_table, printable
+from startile.codelets.declarations import flash, qk
 from startile.kernels.cpu.target import host
 from startile.runtime.devices import cuda, plugins
 
@@ -22,12 +23,14 @@ def machine(
         devices, home = runtime.trace.devices, runtime.home
     vector_unit, installed = host().unit.name, sorted(plugins.installed())
     reasons = [] if file else cuda.usable()[1]
+    unused = [d.name for d in devices if not (flash.kind_for(d) or qk.kind_for(d))]
     if as_json:
         print_json(
             {
                 "devices": [dataclasses.asdict(device) for device in devices],
                 "rates": "modelled",
                 "gpus_not_used": reasons,
+                "without_attention": unused,
                 "installed": installed,
                 "vector_unit": vector_unit,
                 "home": str(home),
@@ -41,5 +44,8 @@ def machine(
     print(f"\nCPU kernels: {vector_unit}\nModels and compiled kernels: {printable(str(home))}")
     for reason in reasons:
         print(f"GPU not used: {printable(reason)}")
+    if unused:
+        names = printable(", ".join(unused[:8])) + " and more" * (len(unused) > 8)
+        print(f"Attention has no implementation for the kind or stand_in of: {names}")
     if installed:
         print(f"Installed, for --device: {printable(', '.join(installed))}")

@@ -1,6 +1,8 @@
 """A machine file: TOML that describes identical hosts, and the devices in each."""
 
 import dataclasses
+import difflib
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 from startile.runtime import checks
 from startile.runtime.devices.device import HOST, NETWORK, Device, Link
 from startile.runtime.devices.documents import check_keys, read, within
-from startile.runtime.errors import ArgumentError, FileError
+from startile.runtime.errors import ArgumentError, FileError, StartileWarning
 
 FORMAT_VERSION = 1
 TASK_OVERHEAD_SECONDS = 15e-6
@@ -16,6 +18,9 @@ TASK_OVERHEAD_SECONDS = 15e-6
 
 _MAX_DEVICES, _MAX_WORKERS = 4096, 1 << 16
 _HOST_BYTES = 1 << 62
+
+_BUILT_IN_KINDS = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "photonic": "photonic"}
+"""By what people call them."""
 
 _MACHINE_KEYS = ("format_version", "nodes", "network", "task_overhead_seconds", "device")
 _LINK_KEYS = ("latency_seconds", "bytes_per_second")
@@ -80,8 +85,25 @@ def _devices(table: Any) -> list[Device]:
         fields["memory_bytes"] = int(size)
     count = checks.integer("count", fields.pop("count", 1), 1, _MAX_DEVICES)
     device = Device(**fields)
+    _warn_of_slips(device)
     copies = (dataclasses.replace(device, name=f"{device.name}{i}", node="") for i in range(count))
     return [device] if count == 1 else [*copies]
+
+
+def _warn_of_slips(device: Device) -> None:
+    """Any word can be a kind, so one that is nearly a built-in's is suspect and not wrong."""
+    for key, kind in (("kind", device.kind), ("stand_in", device.stand_in)):
+        if kind is None or kind in _BUILT_IN_KINDS.values():
+            continue
+        word = kind.strip().lower()
+        alike = [name for name in _BUILT_IN_KINDS if sorted(name) == sorted(word)]
+        if alike := alike or difflib.get_close_matches(word, _BUILT_IN_KINDS, cutoff=0.75):
+            warnings.warn(
+                f"the device {device.name!r} has {key} = {kind!r}, for which no built-in codelet "
+                f"has an implementation: did you mean {_BUILT_IN_KINDS[alike[0]]!r}?",
+                StartileWarning,
+                stacklevel=1,
+            )
 
 
 def _link(name: str, table: Any) -> Link:
