@@ -28,11 +28,7 @@ class Route(NamedTuple):
         if on != "photonic" and (on is not None or tolerance is None):
             return None
         allowed = math.inf if tolerance is None else tolerance
-        reasons = {
-            device: next(filter(None, (objection(device, *x, allowed) for x in stages.items())), "")
-            for device in runtime.devices
-            if device.kind == "photonic"
-        }
+        reasons = objections(runtime, allowed, stages)
         chips = [d for d, reason in reasons.items() if not reason and isinstance(d, Photonic)]
         if on is None:
             return cls(allowed, _passes_that_pay(runtime, chips), None) if chips else None
@@ -49,6 +45,15 @@ class Route(NamedTuple):
     @property
     def is_checked(self) -> bool:
         return self.tolerance < math.inf
+
+
+def objections(runtime: Runtime, tolerance: float, stages: dict[str, int]) -> dict[Device, str]:
+    """For each photonic device, why it cannot take the products, or ""."""
+    return {
+        device: next(filter(None, (objection(device, *x, tolerance) for x in stages.items())), "")
+        for device in runtime.devices
+        if device.kind == "photonic"
+    }
 
 
 def _passes_that_pay(runtime: Runtime, chips: list[Photonic]) -> int:
