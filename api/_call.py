@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import difflib
 import inspect
-import weakref
 from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import numpy as np
 
 from startile._arrays import Data, as_host, as_input, as_operand, new_like, on_runtime
 from startile._loan import Loan, check, runtime_of
-from startile._rehearsal import rehearse
+from startile._routing import Routing
 from startile.codelets.backward import Saved, submit_backward
 from startile.codelets.cuda.offers import warn_if_slow
 from startile.codelets.forward import Forward, saved_columns
@@ -39,8 +38,6 @@ from startile.runtime.data.resident import GpuArray
 
 _OPERANDS = ("q", "k", "v", "mask", "bias", "sinks")
 _OPTIONS = {*inspect.signature(parse).parameters, "on", "tolerance", "runtime"}
-_MOST_VERDICTS = 256
-_verdicts: weakref.WeakKeyDictionary[Runtime, dict[Any, bool]] = weakref.WeakKeyDictionary()
 
 
 class Gradients(NamedTuple):
@@ -86,8 +83,8 @@ class Call:
         self.runtime = runtime_of(self.inputs.values(), runtime)
         if on is not None and not isinstance(on, str):
             raise ArgumentError(f"on={on!r} is not a kind of device, such as 'cpu'")
-        self._route = self._route_for(on, tolerance, options.get("fuse", "auto"))
-        on = None if self._route else on  # Only the stages of the forward pass can go optical.
+        routing = Routing.of(self.runtime, self._options, on, tolerance, options.get("fuse"))
+        on = None if routing.route else on  # Only the stages of the forward pass can go optical.
         keys = self.inputs["k"]
         on_gpu = isinstance(keys, GpuArray) or (isinstance(keys, Handle) and is_on_gpu(keys))
         self._on, self._resources = on, Resources.of(self.runtime, on, self._options, on_gpu)
@@ -96,8 +93,7 @@ class Call:
         self.inputs = dict(
             zip(self.inputs, on_runtime(self.runtime, self.inputs.values()), strict=True)
         )
-        if self._route and not self._route.on and self._options.fuse and not self._route_pays():
-            self._route = None
+        self._route, self._why_not = routing.priced(self.runtime, self._options, self._submit_to)
 
     def count_tasks(self) -> int:
         planned = self._plan(False, self.inputs)
@@ -121,7 +117,7 @@ class Call:
                             f"out overlaps {name}: give the result memory of its own"
                         )
                 check("out", out_handle, "w")
-            submit = loan.submitter(planned.is_small, self._on)
+            submit = loan.submitter(planned.is_small, on=self._on, why_not=self._why_not)
             given = self._operands(inputs), submit, out_handle, stats_handle, self._route
             Forward(*given).submit_all(planned)
             loan.wait_for([stats_handle, out_handle] if for_backward else [stats_handle])
@@ -154,7 +150,7 @@ class Call:
             planned = self._plan(True, inputs)
             held = Saved(*(loan.handle(name, x) for name, x in saved.items()))
             results = [None if x is None else loan.result("a gradient", x) for x in gradients]
-            submit = loan.submitter(planned.is_small, self._on)
+            submit = loan.submitter(planned.is_small, on=self._on)
             submit_backward(self._operands(inputs), submit, planned, held, results)
             loan.wait_for(filter(None, results))
         return Gradients(*gradients)
@@ -188,34 +184,12 @@ class Call:
             raise ArgumentError(f"{name} is {data.dtype} {data.shape}, and the result is {result}")
         return data
 
-    def _route_for(self, on: str | None, tolerance: Any, fuse: Any) -> Route | None:
-        if on is None and tolerance is None:
-            return None
-        shapes, must_fuse = self._options.shapes, self._options.fuse and not isinstance(fuse, str)
-        if on == "photonic" and must_fuse:
-            raise ArgumentError("a photonic device has only the three stages: leave out fuse=True")
-        route = Route.of(self.runtime, on, tolerance, {"qk": shapes.size, "pv": shapes.value_size})
-        return None if must_fuse else route
-
-    def _route_pays(self) -> bool:
-        """Whether stages that may go optical, with their checks, beat the fused kernels."""
-        known, key = _verdicts.setdefault(self.runtime, {}), (self._options, self._route)
-        if key not in known:
-            if len(known) >= _MOST_VERDICTS:
-                known.clear()
-            optical, digital = (
-                rehearse(self.runtime, partial(self._submit_to, route))
-                for route in (self._route, None)
-            )
-            known[key] = optical < digital
-        return known[key]
-
     def _submit_to(self, route: Route | None, twin: Runtime) -> None:
         def like(x: Any) -> Handle:
             return twin.register(np.empty(x.shape, x.dtype))
 
         inputs = {name: like(x) for name, x in self.inputs.items()}
-        self._changed(runtime=twin, inputs=inputs, _route=route).forward(like(self))
+        self._changed(runtime=twin, inputs=inputs, _route=route, _why_not=None).forward(like(self))
 
     def _changed(self, **fields: Any) -> "Call":
         vars(other := copy.copy(self)).update(fields)

@@ -47,10 +47,10 @@ class Loan:
             self._lent.append(handle)
         return handle
 
-    def submitter(self, is_small: bool, on: str | None = None) -> Callable[..., Task]:
+    def submitter(self, is_small: bool, **hints: Any) -> Callable[..., Task]:
         self._inline = is_small and bool(self._lent) and not moves_data(self._runtime)
         submit = self._runtime.run if self._inline else self._runtime.submit
-        return submit if on is None else partial(submit, on=on)
+        return partial(submit, **hints) if any(hints.values()) else submit
 
     def wait_for(self, results: Iterable[Handle]) -> None:
         """Every task of the call must lead to one of `results`."""

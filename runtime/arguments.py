@@ -10,6 +10,7 @@ import numpy as np
 
 from startile.runtime import checks
 from startile.runtime.codelet import Codelet
+from startile.runtime.devices import Device
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.footprint import PLAIN
 from startile.runtime.handle import Handle
@@ -79,6 +80,14 @@ def copy_args(args: Any) -> dict[str, Any]:
         raise ArgumentTypeError(
             f"args are copied at submission, and these cannot be: {error}"
         ) from None
+
+
+def check_reasons(why_not: Any) -> Mapping[Device, str]:
+    if not isinstance(why_not, Mapping) or not all(
+        isinstance(device, Device) and isinstance(why, str) for device, why in why_not.items()
+    ):
+        raise ArgumentTypeError(f"why_not must be a dict from devices to text, not {why_not!r}")
+    return why_not
 
 
 def check_hints(priority: Any, on: Any, group: Any, tag: Any) -> int:

@@ -170,6 +170,7 @@ class Runtime:
         on: str | None = None,
         group: Hashable = None,
         tag: str | None = None,
+        why_not: Mapping[Device, str] | None = None,
     ) -> Task:
         """Add a task to the graph and return at once, unless too many are unfinished.
 
@@ -180,14 +181,16 @@ class Runtime:
             on: the kind of device that must run it.
             group: tasks of one group prefer one worker, and are priced together.
             tag: text that the trace keeps with the task.
+            why_not: for devices that cannot run it, the reasons that the trace is to give.
         """
         engine = self._engine
         engine.check_usable()
         if type(codelet) is not Codelet or len(handles) != len(codelet.modes):
             check_operands(codelet, handles)
         if codelet.reduces or self._recordings:
-            return submit_or_record(self, Request(codelet, handles, args, priority, on, group, tag))
-        job = make_job(self, engine.ids, codelet, handles, args, priority, on, group, tag)
+            request = Request(codelet, handles, args, priority, on, group, tag, why_not)
+            return submit_or_record(self, request)
+        job = make_job(self, engine.ids, codelet, handles, args, priority, on, group, tag, why_not)
         engine.submit(job)
         return Task(job, engine)
 
@@ -200,14 +203,16 @@ class Runtime:
         on: str | None = None,
         group: Hashable = None,
         tag: str | None = None,
+        why_not: Mapping[Device, str] | None = None,
     ) -> Task:
         """`submit` and wait, on the calling thread if the task is ready and a worker is idle."""
         self._check_may_wait()
         check_operands(codelet, handles)
+        request = Request(codelet, handles, args, priority, on, group, tag, why_not)
         if codelet.reduces:
-            task = submit_or_record(self, Request(codelet, handles, args, priority, on, group, tag))
+            task = submit_or_record(self, request)
         else:
-            job = make_job(self, self._engine.ids, codelet, handles, args, priority, on, group, tag)
+            job = make_job(self, self._engine.ids, *request)
             self._engine.run(job)
             task = Task(job, self._engine)
         task.wait()

@@ -116,9 +116,25 @@ class Signatures:
             signature = self._cache[key] = self._build(question, on, misfits)
         return signature
 
+    def explained(self, signature: Signature, why_not: Mapping[Device, str]) -> Signature:
+        """With these reasons, in place of any others, why the devices cannot run its tasks."""
+        key = signature, *why_not.items()
+        if (known := self._cache.get(key)) is None:
+            *head, refusals, on = signature.outline
+            able = {option.device for option in signature.options}
+            stated = {(d.kind, d.model, d.node): why for d, why in why_not.items() if d not in able}
+            names = {place[1:]: place[0] for place, _ in refusals}
+            refusals = (
+                *(((names.get(where, where[0]), *where), why) for where, why in stated.items()),
+                *(refusal for refusal in refusals if refusal[0][1:] not in stated),
+            )
+            known = self._cache[key] = replace(signature, outline=(*head, refusals, on))
+        return known
+
     def _build(self, question: "_Question", on: str | None, misfits: Misfits) -> Signature:
         codelet, specs = question.codelet, question.specs
         eligible, refusals = self._sift(question, on, dict(misfits))
+        question.describe()
         options = tuple(self._option(question, i, *pair) for i, pair in enumerate(eligible))
         lengths = tuple(len(spec) if isinstance(spec, SpecList) else None for spec in specs)
         declared = [
@@ -161,8 +177,8 @@ class Signatures:
         if type(device).read_meter is not Device.read_meter:
             key = key._replace(unit="joules")
             option._energy_model = models.get(key, question.footprint, question.text)
-        is_on_paper = models.frozen and device.kind == "cuda" and type(device) is Device
-        if (self._described or is_on_paper) and implementation.kind != "cpu":
+        is_on_paper = self._described or (models.frozen and device.kind == "cuda")
+        if is_on_paper and type(device) is Device and implementation.kind != "cpu":
             option._function = _on_the_cpu(question, device)
         return option
 
@@ -215,14 +231,11 @@ class _Question:
         self._answers: dict[tuple[Any, ...], Any] = {}
         self._checked: set[Implementation] = set()
 
-    @functools.cached_property
-    def text(self) -> str:
+    def describe(self) -> None:
+        """Sets `text` and `footprint`. Only a task that can run may be asked for them."""
         declared = self.ask("footprint", self.codelet.footprint)
-        return footprint.describe(self.shapes, self.dtype_names, declared)
-
-    @functools.cached_property
-    def footprint(self) -> str:
-        return footprint.hash64(self.text)
+        self.text = footprint.describe(self.shapes, self.dtype_names, declared)
+        self.footprint = footprint.hash64(self.text)
 
     def ask(self, what: str, function: Callable[..., Any] | None, **about: Device) -> Any:
         key = what, id(function), *[(device.model, device.features) for device in about.values()]
@@ -240,7 +253,7 @@ class _Question:
 
     def objection(self, implementation: Implementation, device: Device) -> str | None:
         if not implementation.compiles and implementation not in self._checked:
-            self._check_parameters(implementation.function)
+            self._check_parameters(implementation)
             self._checked.add(implementation)
         about = _about(implementation, device, "can_run")
         for can_run, given in ((self.codelet.can_run, {}), (implementation.can_run, about)):
@@ -266,10 +279,8 @@ class _Question:
             )
         return float(value)
 
-    def _check_parameters(self, function: Callable[..., Any]) -> None:
-        try:
-            parameters = inspect.signature(function)
-        except ValueError:  # Some functions written in C do not say what they take.
+    def _check_parameters(self, implementation: Implementation) -> None:
+        if (parameters := _parameters(implementation)) is None:
             return
         try:
             parameters.bind(*self.specs, **self.args)
@@ -278,6 +289,14 @@ class _Question:
                 f"{self.codelet.name}{parameters} cannot take {len(self.specs)} array(s) "
                 f"and args {list(self.args)}: {error}"
             ) from None
+
+
+@functools.lru_cache(maxsize=64)
+def _parameters(implementation: Implementation) -> inspect.Signature | None:
+    try:
+        return inspect.signature(implementation.function)
+    except ValueError:  # Some functions written in C do not say what they take.
+        return None
 
 
 def _about(implementation: Implementation, device: Device, what: str) -> dict[str, Device]:

@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from startile.runtime import builtin
-from startile.runtime.arguments import check_hints, copy_args, handle_list
+from startile.runtime.arguments import check_hints, check_reasons, copy_args, handle_list
 from startile.runtime.codelet import Codelet
 from startile.runtime.current import labels
+from startile.runtime.devices import Device
 from startile.runtime.handle import Handle
 from startile.runtime.job import TaskJob
 from startile.runtime.memory.needs import Needs
@@ -27,6 +28,7 @@ class Request(NamedTuple):
     on: str | None = None
     group: Hashable = None
     tag: str | None = None
+    why_not: Mapping[Device, str] | None = None
 
 
 def make_job(
@@ -39,6 +41,7 @@ def make_job(
     on: str | None,
     group: Hashable,
     tag: str | None,
+    why_not: Mapping[Device, str] | None,
 ) -> TaskJob:
     """Takes the fields of a `Request`, which would cost more to make than to pass."""
     views, specs = [], []
@@ -61,6 +64,8 @@ def make_job(
         needs = Needs.of(views, signature.modes, topology)
         if needs and (misfits := needs.misfits(topology)):
             signature = signatures.get(codelet, specs, args, on, misfits)
+    if why_not is not None:
+        signature = signatures.explained(signature, check_reasons(why_not))
     if runtime._watched:
         for view, mode in zip(views, signature.modes, strict=True):
             if mode.writes:

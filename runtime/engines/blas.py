@@ -12,6 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from startile.runtime import forks
+
 _OPENBLAS_SETTERS = [
     f"{prefix}openblas_set_num_threads{suffix}"
     for prefix in ("", "scipy_")
@@ -26,7 +28,7 @@ class _Library:
     counts_by_thread: bool
 
 
-_lock = threading.Lock()
+_lock = forks.lock()
 _imposing: set["BlasLimit"] = set()
 _unlimited: dict[_Library, int] = {}
 """The thread count that each library had."""
@@ -93,8 +95,6 @@ def _library(controller: Any) -> _Library:
 
 
 def _forget_parents_limits() -> None:
-    global _lock
-    _lock = threading.Lock()
     for limit in list(_imposing):
         limit.lift()
 
