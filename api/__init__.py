@@ -1,5 +1,6 @@
 """Startile: a task-graph runtime in the style of StarPU, with tiled attention built on it."""
 
+import functools
 import importlib
 from types import ModuleType
 
@@ -36,6 +37,8 @@ from startile.runtime import (
 )
 
 __version__ = "0.1.0"
+
+Trace._pages = functools.partial(importlib.import_module, f"{__name__}.page")
 
 __all__ = [
     "ArgumentError",

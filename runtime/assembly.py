@@ -1,10 +1,16 @@
 """Wiring a core to its models, memory, trace and engine."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from time import perf_counter
+from typing import Any
 
+from startile.runtime import checks
 from startile.runtime.core import Core
 from startile.runtime.data.budget import Budget
 from startile.runtime.devices.cpu import usable_cores
+from startile.runtime.devices.device import description
 from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.threads import ThreadEngine
@@ -12,33 +18,60 @@ from startile.runtime.engines.virtual import VirtualEngine
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Topology
 from startile.runtime.models import Models
+from startile.runtime.policies import settings_of
 from startile.runtime.settings import Settings
 from startile.runtime.signature import Signatures
 from startile.runtime.trace import Trace
+from startile.runtime.trace.contents import Run
+from startile.runtime.trace.recorder import Recorder
 
 
-def observed_core(settings: Settings, models: Models) -> tuple[Core, Trace]:
+def new_recorder(settings: Settings, topology: Topology | None = None) -> Recorder:
+    run = Run(
+        "virtual" if settings.virtual else "wall",
+        type(settings.policy).__name__.lower(),
+        settings_of(settings.policy),
+        tuple(map(description, settings.devices)),
+        settings.limit_bytes,
+        settings.overhead_seconds,
+    )
+    epoch = 0.0 if settings.virtual else perf_counter()
+    return Recorder(run, settings.trace_limit, topology, epoch)
+
+
+def observed_core(settings: Settings, models: Models) -> tuple[Core, Recorder]:
     topology = None
     if settings.moves_data:
         links = {} if settings.described else models.links()
         topology = Topology(settings.devices, settings.limit_bytes, links)
-    trace = Trace.observing(settings, topology, epoch=0.0 if settings.virtual else perf_counter())
+    recorder = new_recorder(settings, topology)
     budget = Budget(settings.budget_bytes, settings.workers)
     core = Core(
-        settings.devices, settings.policy, models, budget, settings.window, trace._add,
+        settings.devices, settings.policy, models, budget, settings.window, recorder.add,
         topology, settings.overhead_seconds,
     )  # fmt: skip
-    return core, trace
+    return core, recorder
 
 
-def start_engine(settings: Settings, models: Models) -> tuple[Engine, Trace]:
+def start_engine(
+    settings: Settings, models: Models, trace_file: Any = None
+) -> tuple[Engine, Trace]:
     if settings.cluster is None:
-        core, trace = observed_core(settings, models)
-        return _local_engine(settings, core, models), trace
-    from startile.runtime.cluster.engine import ClusterEngine  # Dask is slow to import.
+        core, recorder = observed_core(settings, models)
+        start: Callable[[], Engine] = partial(_local_engine, settings, core, models)
+    else:
+        from startile.runtime.cluster.engine import ClusterEngine  # Dask is slow to import.
 
-    trace = Trace.observing(settings, None, epoch=perf_counter())
-    return ClusterEngine(settings, models, trace), trace
+        recorder = new_recorder(settings)
+        start = partial(ClusterEngine, settings, models, recorder)
+    with ExitStack() as undo:
+        if trace_file is not None:
+            recorder.stream_to(checks.path("trace_file", trace_file))
+            undo.callback(recorder.close)
+        engine = start()
+        undo.pop_all()
+    engine.recorder = recorder
+    return engine, Trace(recorder)
 
 
 def _local_engine(settings: Settings, core: Core, models: Models) -> Engine:

@@ -6,6 +6,7 @@ holds no thread, lock or clock: the engine says what time it is, and never calls
 at once.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -70,6 +71,8 @@ class Core:
         self._policy, self._models, self._observe = policy, models, observe
         self._groups: dict[Hashable, Group] = {}
         self._queued = self._staged = 0
+        self._refused = 0
+        """How many jobs at the head of the budget's queue have been refused memory."""
         self._actions: list[Action] = []
 
     # Events
@@ -112,7 +115,7 @@ class Core:
 
     def throttle(self, job: HostJob) -> None:
         """A thread waits for the window to half empty."""
-        self.sleepers[job] = None
+        self.sleepers[job], job.is_throttled = None, True
         self._throttled.append(job)
 
     def finish(self, job: TaskJob, error: BaseException | None) -> None:
@@ -120,6 +123,11 @@ class Core:
         self.progress += 1
         self.view.last_finisher = job.worker
         option = self._free_worker(job)
+        job.held_bytes = self.budget.reserved_bytes
+        if job.stay is not None and job.stay.node.capacity_bytes < math.inf:
+            job.held_bytes = job.stay.node.used_bytes
+        elif option.device.link is not None:
+            job.held_bytes = None
         if error is not None:
             if isinstance(error, Declined) and self._place_again(job, option, error):
                 return
@@ -174,8 +182,7 @@ class Core:
         view.now = now
         while True:
             if budget.waiting:
-                for job in budget.admitted():
-                    self.graph.unblock(job)
+                self._admit()
             while ready:
                 job = ready.popleft()
                 if not job.turns or self.graph.take_turns(job):
@@ -191,13 +198,27 @@ class Core:
         actions, self._actions = self._actions, []
         return actions
 
-    def _route(self, job: Job, now: float) -> None:
-        """Send on a job whose dependencies are met: to the policy, its thread, or its end."""
-        job.ready = now
+    def _admit(self) -> None:
+        for place, job in enumerate(self.budget.admitted()):
+            self._let_in(job, was_refused=place < self._refused)
+        self._refused = len(self.budget.waiting)
+
+    def _let_in(self, job: Job, was_refused: bool) -> None:
+        self.graph.unblock(job)
+        if was_refused and type(job) is TaskJob:
+            job.waited_for_memory = not job.blockers
+
+    def _is_doomed(self, job: Job) -> bool:
+        """Whether it has failed already, or would read what a failed task spoiled."""
         if self.graph.ever_spoiled and job.failure is None:
             job.failure = self.graph.spoiled_input(job)
             self.failures.note_skipped(job)
-        if job.failure is None:
+        return job.failure is not None
+
+    def _route(self, job: Job, now: float) -> None:
+        """Send on a job whose dependencies are met: to the policy, its thread, or its end."""
+        job.ready = now
+        if job.failure is None and not (self.graph.ever_spoiled and self._is_doomed(job)):
             if type(job) is TaskJob:
                 job.state = QUEUED
                 self._queued += 1
@@ -288,7 +309,7 @@ class Core:
         if self.staging is not None and self.staging.coherence.in_flight:
             return False
         if self._queued and not self._staged:
-            raise ArgumentError(f"the policy holds {self._queued} tasks, and every worker is idle")
+            raise withholding(self._queued)
         if not self.sleepers and not self.budget.waiting:
             return False
         asleep = {job.thread for job in self.sleepers}
@@ -297,7 +318,7 @@ class Core:
             self._unthrottle()
             return True
         if self.budget.waiting and self._memory_would_help():
-            self.graph.unblock(self.budget.force())
+            self._let_in(self.budget.force(), was_refused=True)
             return True
         if deadlocked:
             borrowing = {job.thread for job in self.borrowers}
@@ -338,6 +359,7 @@ class Core:
         if isinstance(error, Disabled):
             self.bar(declined, str(error))
         job.wasted_joules += error.joules
+        job.declined_seconds += job.end - job.start
         if len(job.options) == 1:
             return False
         old, job.signature = job.signature, job.signature.without(declined, str(error))
@@ -398,7 +420,13 @@ class Core:
 
     def _unthrottle(self) -> None:
         while self._throttled:
-            self._wake(self._throttled.pop())
+            self._wake(job := self._throttled.pop())
+            job.start = job.end = self.view.now
+            self._observe(job)
+
+
+def withholding(tasks: int) -> ArgumentError:
+    return ArgumentError(f"the policy holds {tasks} tasks, and every worker is idle")
 
 
 def _fastest(job: TaskJob, worker: Worker) -> Option:

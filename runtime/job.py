@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from startile.runtime.codelet import Codelet
-from startile.runtime.data.root import Root, View
+from startile.runtime.data.root import Region, Root, View
 from startile.runtime.data.usage import Turn
 from startile.runtime.devices import Worker
 from startile.runtime.failure import Failure
@@ -123,7 +123,14 @@ class TaskJob(Job):
     metered_joules: float | None = field(default=None, init=False)
     report: "Report | None" = field(default=None, init=False)
     wasted_joules: float = field(default=0.0, init=False)
-    """By the implementations that declined it."""
+    declined_seconds: float = field(default=0.0, init=False)
+    """Those two are of the implementations that declined it."""
+    compile_seconds: float = field(default=0.0, init=False)
+    waited_for_memory: bool = field(default=False, init=False)
+    held_bytes: int | None = field(default=None, init=False)
+    """Those three are as in its `TaskRecord`."""
+    regions: Sequence[Region] = field(default=(), init=False)
+    """For the trace, if it has no views to tell them from."""
     critical_seconds: float = field(default=0.0, init=False)
     cargo: Any = field(default=None, init=False)
     """On a cluster, its implementations and its args as they travel."""
@@ -154,6 +161,8 @@ class HostJob(Job):
     """Whether it borrows in order to run a compiled graph."""
     progress: Callable[[], tuple[float, list[TaskJob]]] | None = None
     """Of that graph: when a task last ended, and those that are running."""
+    is_throttled: bool = False
+    """Whether it waits for room in the window."""
     takes_all_back: bool = False
     """Whether it also waits for every registered array to be brought up to date."""
     loan: Any = field(default=None, init=False)

@@ -1,4 +1,4 @@
-"""The life of a runtime's threads: saving models, watching for stalls, and ending in order.
+"""The life of a runtime's threads: saving models and the trace, watching for stalls, and ending.
 
 A runtime ends when it is closed, when it is garbage collected, or when the process exits. In each
 case its submitted tasks finish first, unless Ctrl-C is the reason. It does not survive a fork.
@@ -57,6 +57,7 @@ class Lifetime:
             self._requests.put("stop")
             self._keeper.join()
         _open.discard(self)
+        engine.recorder.close()
         return [failure for failure in self._failures if not failure.seen]
 
     def abandon(self) -> None:
@@ -77,6 +78,7 @@ class Lifetime:
             with suppress(Empty):
                 request = self._requests.get(timeout=max(period, 0.01))
             with suppress(Warning):  # Under `-W error` a warning must not end this thread.
+                self._engine.recorder.flush()
                 self._models.save()
                 if watchdog is not None:
                     watchdog.look()

@@ -97,12 +97,14 @@ class Rig(Timeline):
         super().__init__(overhead_seconds=0.0)
         devices, models = tuple(devices or [device()]), Models(None)
         self.takes, self.peak_bytes = seconds or {}, 0
-        self.core, self.trace = observed_core(Settings(devices, policy, trace_limit=10_000), models)
+        self.core, recorder = observed_core(Settings(devices, policy, trace_limit=10_000), models)
         self.core.budget = self.budget = Budget(budget_bytes, sum(d.workers for d in devices))
-        self.trace._epoch = 0.0
+        self.trace, recorder.epoch = startile.Trace(recorder), 0.0
         self._signatures, self._ids = Signatures(devices, models), itertools.count()
 
     def seconds(self, job):
+        if not isinstance(job, TaskJob):
+            return super().seconds(job)
         self.peak_bytes = max(self.peak_bytes, self.budget.reserved_bytes)
         return self.takes.get(job.option.implementation.name, 1.0)
 

@@ -14,10 +14,12 @@ from startile import StartileError, TaskError, __version__
 from startile.cli import calibrate, demo, machine, models, run
 from startile.cli.output import printable
 from startile.cli.photonic import app as photonic_app
+from startile.cli.trace import app as trace_app
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (demo.demo, run.run, machine.machine, models.models, calibrate.calibrate):
     app.command()(command)
+app.add_typer(trace_app, name="trace")
 app.add_typer(photonic_app, name="photonic")
 
 

@@ -69,7 +69,7 @@ def demo(
         )
         verdict = "Both match" if correct else "MISMATCH with"
         print(f"\n{verdict} plain float64 attention, to {_TOLERANCE}.")
-        print(f"Saved the trace to {printable(str(trace))}. It opens in https://ui.perfetto.dev")
+        print(f"Saved the trace to {printable(str(trace))}. Ask it with: startile trace")
     if not correct:
         raise typer.Exit(1)
 

@@ -9,6 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from startile.runtime.trace.sections import duration as duration
+from startile.runtime.trace.sections import energy as energy
+from startile.runtime.trace.sections import printable as printable
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ClusterOption = Annotated[
     str | None,
@@ -24,11 +28,6 @@ CHIP_HELP = "A preset's name, or a TOML file."
 
 _QUIET_SECONDS = 1.0
 """Work shorter than this shows no progress bar."""
-
-
-def printable(text: str) -> str:
-    """One line, with control characters spelled out so that no terminal obeys them."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def print_json(value: Any) -> None:
@@ -48,16 +47,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     if not console.is_terminal:
         console.width = 1000
     console.print(table)
-
-
-def duration(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
-    return f"{seconds * scale:.1f} {unit}"
-
-
-def energy(joules: float) -> str:
-    unit, scale = ("J", 1) if joules >= 1 else ("mJ", 1e3) if joules >= 1e-3 else ("uJ", 1e6)
-    return f"{joules * scale:.1f} {unit}"
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.needs import Needs
 from startile.runtime.modes import READ, Mode
 from startile.runtime.signature import Signatures
+from startile.runtime.trace.recorder import Recorder
 
 _BATCH = 192
 """Short tasks go to the core this many at a time: few enough to still be in the cache."""
@@ -35,6 +36,7 @@ class Engine(ABC):
     now: Callable[[], float]
     signatures: Signatures
     """For the devices that tasks may be submitted to."""
+    recorder: Recorder
 
     def __init__(self, core: Core, cache: Path | None, spill: SpillFile | None) -> None:
         self.core, self.cache, self.ids = core, cache, itertools.count()

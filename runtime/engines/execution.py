@@ -20,7 +20,10 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
     option, signature, stay = job.option, job.signature, job.stay
     assert option is not None
     try:
-        function = option._function or option._prepare(signature.dtypes, cache)
+        if (function := option._function) is None:
+            began = perf_counter()
+            function = option._prepare(signature.dtypes, cache)
+            job.compile_seconds = perf_counter() - began
         may_call_blas = not option.implementation.compiles
         if blas and may_call_blas and blas.imposed.get(get_ident()) != len(sys.modules):
             blas.impose()

@@ -1,7 +1,9 @@
 """The virtual clock: when each task and transfer that has started will end, by the cost models."""
 
 import itertools
+import math
 from collections import defaultdict
+from collections.abc import Callable
 from heapq import heappop, heappush
 
 from startile.runtime.core import Core
@@ -20,12 +22,12 @@ class Timeline:
     def start(self, action: TaskJob | Transfer, is_open: bool = False) -> None:
         """A task whose end `is_open` comes up at its start, and again once that has been set."""
         if isinstance(action, TaskJob):
-            action.start = self.now + self._overhead_seconds
+            action.start = self.now + self.delay(action)
             action.end = action.start + (0.0 if is_open else self.seconds(action))
         else:
             lanes = action.route.lanes
             action.start = max(self.now, *map(self._free_at.__getitem__, lanes))
-            action.end = action.start + action.predicted_seconds
+            action.end = action.start + self.seconds(action)
             self._free_at.update(dict.fromkeys(lanes, action.end))
         self.end_at(action, action.end)
 
@@ -33,9 +35,15 @@ class Timeline:
         action.end = end
         heappush(self._ends, (end, next(self._order), action))
 
-    def seconds(self, job: TaskJob) -> float:
-        assert job.option is not None
-        return job.option.predict()[0] or 0.0
+    def delay(self, job: TaskJob) -> float:
+        """From when a worker has the task and its data until it starts."""
+        return self._overhead_seconds
+
+    def seconds(self, action: TaskJob | Transfer) -> float:
+        if isinstance(action, Transfer):
+            return action.predicted_seconds
+        assert action.option is not None
+        return action.option.predict()[0] or 0.0
 
     def advance(self) -> TaskJob | Transfer | None:
         """Move on to the next end, if there is one."""
@@ -44,15 +52,20 @@ class Timeline:
         self.now, _, action = heappop(self._ends)
         return action
 
-    def drive(self, core: Core, unfinished: int = 0) -> None:
-        """Run a core that no thread waits for, computing nothing, until few enough jobs remain."""
+    def drive(
+        self, core: Core, until: Callable[[], bool] = lambda: False, deadline: float = math.inf
+    ) -> None:
+        """Run a core that has no threads, computing nothing, for as long as anything is under way.
+        A `deadline` is reached even if nothing is."""
         while True:
             for action in core.dispatch(self.now):
-                assert isinstance(action, TaskJob | Transfer)
-                self.start(action)
-            if len(core.graph.unfinished) <= unfinished or (ended := self.advance()) is None:
-                return
-            if isinstance(ended, TaskJob):
+                if isinstance(action, TaskJob | Transfer):
+                    self.start(action)
+            if until() or not self._ends or self._ends[0][0] > deadline:
+                break
+            if isinstance(ended := self.advance(), TaskJob):
                 core.finish(ended, None)
-            else:
+            elif ended is not None:
                 core.arrive(ended, None)
+        if deadline < math.inf:
+            self.now = deadline

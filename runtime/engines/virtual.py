@@ -85,7 +85,7 @@ class VirtualEngine(Engine):
         self.in_codelets.add(threading.get_ident())
         if isinstance(action, TaskJob):
             error = execute_detached(action, self.cache, None)
-            action.metered_joules = None
+            action.metered_joules, action.compile_seconds, action.compiled = None, 0.0, False
         else:
             error = move(action, self._spill)
         self.in_codelets.remove(threading.get_ident())

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from startile.runtime import forks
 from startile.runtime.arguments import copy_args
 from startile.runtime.data.root import Root
 from startile.runtime.engines.threads import ThreadEngine
@@ -19,6 +20,8 @@ from startile.runtime.replay.recording import Recording, critical_seconds, twins
 if TYPE_CHECKING:
     from startile.runtime.replay.program import Program, Stopped
     from startile.runtime.runtime import Runtime
+
+_importing_numba = forks.lock()
 
 
 class CapturedGraph:
@@ -94,13 +97,14 @@ class CapturedGraph:
         return None if jobs else "it has no tasks"
 
     def _new_program(self) -> "Program | str":
-        from startile.runtime.replay.calls import NotCompilable
-        from startile.runtime.replay.program import Program
+        with _importing_numba:
+            from startile.runtime.replay.calls import NotCompilable
+            from startile.runtime.replay.program import Program
 
         runtime = self._runtime
         assert isinstance(runtime._engine, ThreadEngine)
         try:
-            return Program(self._recording, runtime._engine, runtime._settings, runtime.trace)
+            return Program(self._recording, runtime._engine, runtime._settings)
         except NotCompilable as obstacle:
             return str(obstacle)
 

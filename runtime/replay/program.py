@@ -32,9 +32,8 @@ from startile.runtime.replay.recording import Recording
 from startile.runtime.replay.run import Run
 from startile.runtime.replay.tables import Tables
 from startile.runtime.settings import Settings
-from startile.runtime.trace import Trace
 from startile.runtime.trace.replays import Replay
-from startile.runtime.trace.summary import Total
+from startile.runtime.trace.totals import Total
 
 _BEFORE, _AFTER = Mode("r", reads=False, writes=False), Mode("rw", reads=False, writes=True)
 """These order a run like the real modes, and leave spoiled data to it."""
@@ -61,12 +60,9 @@ class Stopped:
 
 
 class Program:
-    def __init__(
-        self, recording: Recording, engine: ThreadEngine, settings: Settings, trace: Trace
-    ) -> None:
+    def __init__(self, recording: Recording, engine: ThreadEngine, settings: Settings) -> None:
         assert settings.cpu is not None
-        self._recording, self._engine = recording, engine
-        self._settings, self._trace = settings, trace
+        self._recording, self._engine, self._settings = recording, engine, settings
         self._workers = engine.core.view.workers[settings.cpu]
         self._buffers, dependencies = schedule.house_temporaries(recording, settings)
         self._lowering = lowering = Lowering(self._buffers, engine.cache)
@@ -74,9 +70,12 @@ class Program:
         self._frames = np.array(lowering.frames.words, np.int64)
         self._calls[:, 1] = self._frames.ctypes.data + 8 * self._calls[:, 1]
         lowering.frames.words.clear()
+        slots = {x.ctypes.data: x.nbytes for x in sorted(self._buffers.values(), key=len)}
+        self._held_bytes = engine.core.budget.reserved_bytes + sum(slots.values())
         for job, before in zip(recording.jobs, dependencies, strict=True):
             job.option, job.dependencies = lowering.options[job.signature], before
             job.scores = engine.core.view.plain_scores(job)
+            job.held_bytes = self._held_bytes
         self._calls_blas = not all(o.implementation.compiles for o in lowering.options.values())
         self._scratch = [aligned(lowering.scratch_bytes) for _ in self._workers]
         self._locks = [primitives.new_lock() for _ in self._workers]
@@ -132,7 +131,7 @@ class Program:
                 *run.log[:2],
             )
             totals = self._totals(run.log.totals, label)
-            engine.atomically(partial(self._trace._add_replay, replay, totals))
+            engine.atomically(partial(engine.recorder.add_replay, replay, totals))
         if run.errors or stopped.cancellation:
             return self._what_is_left(run, stopped)
         self._learn(run.log.times)
@@ -212,5 +211,6 @@ class Program:
             (own_label, name), worker = self._tables.keys[k], self._workers[w]
             key = own_label or label, name, worker.name, worker.device.kind
             known = None if math.isnan(joules) else joules
-            found.append((key, Total(int(tasks), busy, known, start + _SHIFT, end + _SHIFT)))
+            span = start + _SHIFT, end + _SHIFT
+            found.append((key, Total(int(tasks), busy, known, *span, self._held_bytes)))
         return found

@@ -1,4 +1,9 @@
-"""The trace: what ran where and when, and what each alternative was predicted to cost."""
+"""The trace: what ran where and when, why, and what each alternative was predicted to cost.
+
+core -> recorder -> entries -> records -> contents <-> chrome, stream, loading
+                                             |
+                              durations, schedule, bound -> losses -> summary, explanation
+"""
 
 from startile.runtime.trace.records import (
     AcquireRecord,
@@ -7,8 +12,8 @@ from startile.runtime.trace.records import (
     RegionRecord,
     TaskRecord,
     TransferRecord,
+    WaitRecord,
 )
-from startile.runtime.trace.summary import Summary
 from startile.runtime.trace.trace import Trace
 
 __all__ = [
@@ -16,8 +21,8 @@ __all__ = [
     "Candidate",
     "RecoveryRecord",
     "RegionRecord",
-    "Summary",
     "TaskRecord",
     "Trace",
     "TransferRecord",
+    "WaitRecord",
 ]

@@ -1,198 +1,182 @@
-"""The stored trace: Chrome's Trace Event JSON.
+"""The stored trace: Chrome's Trace Event JSON, with one event to a line.
 
-Each record is a complete ("X") event on its worker's row, with the whole record in `args`. What
-belongs to the run as a whole, the format version included, is under `otherData.startile`.
+    {"otherData":{"startile":{"format_version":1,"streaming":false,"run":{...}}},"traceEvents":[
+    {"cat":"row",...}
+    ,{"cat":"task","ph":"X",...,"args":{the whole record}}
+    ]}
+
+Each record is a complete ("X") event on a row. The arrows and counters are for Perfetto alone: they
+follow from the records, and are not read back. A stream has no totals, and tells of changes to the
+run in "run" events.
 """
 
-import functools
+import gzip
+import itertools
 import json
-import os
-import types
-import typing
-from collections.abc import Callable, Iterator
-from dataclasses import MISSING, Field, dataclass, field, fields
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import numpy as np
+from msgspec import Struct
+
 from startile.runtime.atomic import replacing
-from startile.runtime.devices import Device
-from startile.runtime.errors import FileError, StartileError
+from startile.runtime.trace.contents import Contents, Run
+from startile.runtime.trace.counters import Counters
 from startile.runtime.trace.records import (
     AcquireRecord,
     Record,
     RecoveryRecord,
     TaskRecord,
     TransferRecord,
+    WaitRecord,
 )
-from startile.runtime.trace.summary import Total, TotalKey
+from startile.runtime.trace.totals import Total, TotalKey, Traffic
 
 FORMAT_VERSION = 1
+TAIL = b"\n]}\n"
 
-_CATEGORIES = {
-    "task": TaskRecord,
-    "acquire": AcquireRecord,
-    "transfer": TransferRecord,
-    "recovery": RecoveryRecord,
+CATEGORIES: dict[type, str] = {
+    TaskRecord: "task",
+    AcquireRecord: "acquire",
+    WaitRecord: "wait",
+    TransferRecord: "transfer",
+    RecoveryRecord: "recovery",
 }
-_PROGRAM_ROW = "program"
+DECORATIONS = ("row", "dependency", "counter")
+
+_MOST_ARROWS = 200_000
+_CHUNK = 4096
+_POINTS_IN_A_CHUNK = 512
+_MICROSECONDS = 1e6
+_INSIDE = 0.001
+"""An arrow's end belongs to the slice around it. So it lies this many microseconds inside."""
 
 
-@dataclass(frozen=True, slots=True)
-class Contents:
-    clock: str
-    policy: str
-    devices: tuple[Device, ...]
-    records: list[Record] = field(default_factory=list)
-    totals: dict[TotalKey, Total] = field(default_factory=dict)
-    dropped: int = 0
-    memory_limit: int | None = None
-    overhead_seconds: float = 0.0
-    peak_bytes: dict[str, int] = field(default_factory=dict)
-    policy_settings: dict[str, Any] | None = field(default_factory=dict)
-    """The arguments of a built-in policy. None for any other."""
-    link_joules: float = 0.0
+class Header(Struct, omit_defaults=True):
+    format_version: int
+    streaming: bool
+    """True until a stream has been closed."""
+    run: Run
+    totals: list[tuple[TotalKey, Total]] | None = None
+    links: list[Traffic] | None = None
 
 
-def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    run = {
-        "format_version": FORMAT_VERSION,
-        "clock": contents.clock,
-        "policy": contents.policy,
-        "devices": contents.devices,
-        "dropped": contents.dropped,
-        "memory_limit": contents.memory_limit,
-        "overhead_seconds": contents.overhead_seconds,
-        "peak_bytes": contents.peak_bytes,
-        "policy_settings": contents.policy_settings,
-        "link_joules": contents.link_joules,
-        "totals": [{**key._asdict(), "total": total} for key, total in contents.totals.items()],
-    }
-    encode = json.JSONEncoder(default=_fields, separators=(",", ":")).encode
-    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
-        file.write(f'{{"otherData":{encode({"startile": run})},"traceEvents":[')
-        for i, event in enumerate(_events(contents)):
-            file.write(f"{',' if i else ''}\n{encode(event)}")
-        file.write("\n]}\n")
+def write(path: Path, contents: Contents) -> None:
+    run, records = contents.run, contents.records
+    totals, links = [*contents.totals.items()], [*contents.links.values()]
+    events = Events(run)
+    with replacing(path) as draft, draft.open("wb") as plain:
+        is_packed = path.suffix == ".gz"
+        with gzip.GzipFile("", "wb", 3, plain, mtime=0) if is_packed else plain as file:
+            file.write(opening(Header(FORMAT_VERSION, not contents.complete, run, totals, links)))
+            file.writelines(events.encode(run, records))
+            file.write(TAIL)
 
 
-def read(path: str | os.PathLike[str]) -> Contents:
+def opening(header: Header) -> bytes:
+    """Up to and with a first event, so that each later one starts with a comma."""
+    process = {"cat": "row", "ph": "M", "name": "process_name", "pid": 1}
+    name = f"Startile, {header.run.policy}, {header.run.marking} times"
+    first = _json({**process, "args": {"name": name}})
+    return b'{"otherData":%s,"traceEvents":[\n%s' % (_json({"startile": header}), first)
+
+
+class Events:
+    """Turns records into events, any number at a time, in order of completion."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._rows: dict[str, int] = {}
+        self._row_ends: dict[str, float] = {}
+        self._counters = Counters()
+        self._sources: dict[int, tuple[int, float]] = {}
+        """Where an arrow from each task starts: its row and time."""
+        self._arrows = 0
+
+    def encode(self, run: Run, records: Sequence[Record]) -> Iterator[bytes]:
+        if run != self._run:
+            self._run = run
+            yield _lines([{"cat": "run", "ph": "M", "name": "startile", "pid": 1, "args": run}])
+        for first in range(0, len(records), _CHUNK):
+            chunk, events = records[first : first + _CHUNK], list[dict[str, Any]]()
+            for record in chunk:
+                self._add(record, events)
+            yield _lines([*events, *self._counts(chunk)])
+
+    def _add(self, record: Record, events: list[dict[str, Any]]) -> None:
+        name, title = _name_and_row(record)
+        title = self._lane(title, record)
+        if (row := self._rows.get(title)) is None:
+            row = self._rows[title] = len(self._rows) + 1
+            label = {"cat": "row", "ph": "M", "name": "thread_name", "pid": 1, "tid": row}
+            events.append({**label, "args": {"name": title}})
+        start, end = round(record.start * _MICROSECONDS, 3), round(record.end * _MICROSECONDS, 3)
+        events.append({
+            "cat": CATEGORIES[type(record)], "ph": "X", "name": name, "pid": 1, "tid": row,
+            "ts": start, "dur": round(end - start, 3), "args": record,
+        })  # fmt: skip
+        if self._arrows < _MOST_ARROWS and isinstance(record, TaskRecord | AcquireRecord):
+            inside = _INSIDE if end - start > 2 * _INSIDE else 0.0
+            for source in filter(None, map(self._sources.get, record.dependencies)):
+                self._arrows += 1
+                arrow = {"cat": "dependency", "name": "dependency", "id": self._arrows, "pid": 1}
+                events.append({**arrow, "ph": "s", "tid": source[0], "ts": source[1]})
+                target = round(start + inside, 3)
+                events.append({**arrow, "ph": "f", "bp": "e", "tid": row, "ts": target})
+            self._sources[record.id] = row, round(end - inside, 3)
+            if len(self._sources) > 2 * _MOST_ARROWS:  # A stream may go on for ever.
+                self._sources = dict(itertools.islice(self._sources.items(), _MOST_ARROWS, None))
+
+    def _lane(self, title: str, record: Record) -> str:
+        """Perfetto drops a slice that partly overlaps another on its row. Only a worker's never
+        do, so any other goes to the first of its rows that is free."""
+        if type(record) is TaskRecord:
+            return title
+        titles = itertools.chain([title], (f"{title} ({n})" for n in itertools.count(2)))
+        lane = next(one for one in titles if self._row_ends.get(one, -1e100) <= record.start)
+        self._row_ends[lane] = record.end
+        return lane
+
+    def _counts(self, chunk: Sequence[Record]) -> Iterator[dict[str, Any]]:
+        for name, unit, times, values in self._counters.advance(self._run, chunk):
+            changes = np.flatnonzero(np.diff(values, prepend=np.nan))
+            some = changes[:: -(-len(changes) // _POINTS_IN_A_CHUNK)]
+            title = name if unit == "joules" else f"memory of {name}"
+            for i in sorted({*some.tolist(), int(values.argmax()), len(values) - 1}):
+                yield {
+                    "cat": "counter", "ph": "C", "name": title, "pid": 1,
+                    "ts": round(times[i] * _MICROSECONDS, 3), "args": {unit: values[i]},
+                }  # fmt: skip
+
+
+def _name_and_row(record: Record) -> tuple[str, str]:
+    if isinstance(record, TaskRecord):
+        return record.codelet, record.worker or "never ran"
+    if isinstance(record, TransferRecord):
+        return record.reason, record.link
+    if isinstance(record, RecoveryRecord):
+        return record.action, f"recovery on {record.node}"
+    return f"wait for {record.reason}" if isinstance(record, WaitRecord) else "acquire", "program"
+
+
+def _plain(value: Any) -> Any:
+    """A policy of the user's may have scored with NumPy's numbers, or labelled with its text."""
+    return value.item() if isinstance(value, np.generic) else str.__str__(value)
+
+
+_ENCODER = msgspec.json.Encoder(enc_hook=_plain)
+
+
+def _json(value: Any) -> bytes:
     try:
-        document = json.loads(Path(path).read_bytes())
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"{path} is truncated, or is not JSON: {error}") from error
-    try:
-        run = document["otherData"]["startile"]
-        version = run["format_version"]
-    except (KeyError, TypeError):
-        raise FileError(f"{path} is not a Startile trace") from None
-    if version != FORMAT_VERSION:
-        raise FileError(
-            f"{path} has trace format version {version}, and this Startile reads {FORMAT_VERSION}"
-        )
-    try:
-        return Contents(
-            _decoder(str)(run["clock"]),
-            _decoder(str)(run["policy"]),
-            _decoder(tuple[Device, ...])(run["devices"]),
-            [
-                _decoder(_CATEGORIES[event["cat"]])(event["args"])
-                for event in document["traceEvents"]
-                if event["ph"] == "X"
-            ],
-            {
-                TotalKey(*[row[name] for name in TotalKey._fields]): _decoder(Total)(row["total"])
-                for row in run["totals"]
-            },
-            _decoder(int)(run["dropped"]),
-            _decoder(int | None)(run.get("memory_limit")),
-            _decoder(float)(run.get("overhead_seconds", 0.0)),
-            _decoder(dict)(run.get("peak_bytes", {})),
-            _decoder(dict | None)(run.get("policy_settings", {})),
-            _decoder(float)(run.get("link_joules", 0.0)),
-        )
-    except (KeyError, TypeError, StartileError) as error:
-        raise FileError(f"{path} is a damaged trace: {error!r}") from error
+        return _ENCODER.encode(value)
+    except UnicodeEncodeError:  # A lone surrogate, as in a file's name. JSON can escape it.
+        plain = msgspec.to_builtins(value, enc_hook=_plain)
+        finite = json.loads(json.dumps(plain), parse_constant=lambda _: None)
+        return json.dumps(finite, separators=(",", ":")).encode()
 
 
-def _events(contents: Contents) -> Iterator[dict[str, Any]]:
-    rows: dict[str, int] = {}
-    for record in contents.records:
-        if isinstance(record, TaskRecord):
-            category, name, row = "task", record.codelet, record.worker or "never ran"
-        elif isinstance(record, TransferRecord):
-            route = f"{record.source or 'new'} to {record.destination}"
-            category, name, row = "transfer", record.reason, route
-        elif isinstance(record, RecoveryRecord):
-            category, name, row = "recovery", record.action, f"recovery on {record.node}"
-        else:
-            category, name, row = "acquire", "acquire", _PROGRAM_ROW
-        if row not in rows:
-            rows[row] = len(rows) + 1
-            yield {
-                "ph": "M",
-                "name": "thread_name",
-                "pid": 1,
-                "tid": rows[row],
-                "args": {"name": row},
-            }
-        yield {
-            "ph": "X",
-            "cat": category,
-            "name": name,
-            "pid": 1,
-            "tid": rows[row],
-            "ts": record.start * 1e6,
-            "dur": (record.end - record.start) * 1e6,
-            "args": record,
-        }
-
-
-def _is_needed(one: Field[Any]) -> bool:
-    return one.default is MISSING and one.default_factory is MISSING
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in _field_types(record.__class__)}
-
-
-@functools.cache
-def _field_types(type_: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(type_)
-    return {one.name: hints[one.name] for one in fields(type_)}
-
-
-@functools.cache
-def _decoder(type_: Any) -> Callable[[Any], Any]:
-    """A function from JSON to `type_`, which raises TypeError or KeyError on anything else."""
-    origin, parameters = typing.get_origin(type_), typing.get_args(type_)
-    if hasattr(type_, "__dataclass_fields__"):
-        # A field that has a default may be absent from an older file.
-        parts = [
-            (one.name, _decoder(_field_types(type_)[one.name]), _is_needed(one))
-            for one in fields(type_)
-        ]
-        return lambda value: type_(
-            **{
-                name: decode(value[name])
-                for name, decode, needed in parts
-                if needed or name in value
-            }
-        )
-    if origin is tuple:
-        item, as_list = _decoder(parameters[0]), _decoder(list)
-        return lambda value: tuple(map(item, as_list(value)))
-    if origin is types.UnionType and hasattr(parameters[0], "__dataclass_fields__"):
-        present = _decoder(parameters[0])
-        return lambda value: None if value is None else present(value)
-
-    allowed = set(parameters) if origin is types.UnionType else {origin or type_}
-    allowed |= {int} if float in allowed else set()
-
-    def check(value: Any) -> Any:
-        if type(value) not in allowed:
-            raise TypeError(f"found {value!r:.40} in place of {type_}")
-        return value
-
-    return check
+def _lines(events: Sequence[dict[str, Any]]) -> bytes:
+    return b"\n,".join([b"", *map(_json, events)])

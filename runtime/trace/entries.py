@@ -1,7 +1,8 @@
-"""Entries: finished jobs in the form that is cheapest to keep, and records made from them.
+"""Entries: finished tasks in the form that is cheapest to keep, and records made from them.
 
 An entry is a tuple of numbers, text, and shared tuples of them. It keeps no data or exception
 alive, and Python's garbage collector stops visiting it, so a full trace does not slow the program.
+Whatever else the core reports is rarer, and becomes a record at once.
 """
 
 import math
@@ -9,22 +10,22 @@ from operator import attrgetter
 from typing import Any
 
 from startile.runtime.data.root import Region, region_bytes
-from startile.runtime.job import Job, Score, TaskJob
+from startile.runtime.job import HostJob, Job, TaskJob
 from startile.runtime.memory.transfer import Transfer
-from startile.runtime.signature import Place
 from startile.runtime.trace.records import (
     AcquireRecord,
     Candidate,
-    Record,
     RegionRecord,
     TaskRecord,
     TransferRecord,
+    WaitRecord,
 )
 
 Entry = tuple[Any, ...]
 
 _region = attrgetter("region")
 _MOST_CANDIDATES = 32
+_TERMS = 7
 
 
 def task_entry(job: TaskJob, joules: float | None) -> Entry:
@@ -35,39 +36,74 @@ def task_entry(job: TaskJob, joules: float | None) -> Entry:
         option and option.index, worker and worker.name, job.reason, job.priority,
         group if group is None or type(group) is int else str(group), job.tag,
         failure and (failure.task, failure.message), joules, job.metered_joules, scores,
-        job.critical_seconds, job.compiled, job.report and job.report.notes,
-        job.dependencies, *map(_region, job.views),
+        job.critical_seconds, job.compiled, job.compile_seconds, job.declined_seconds,
+        job.waited_for_memory, job.signal is not None, job.held_bytes,
+        job.report and job.report.notes, job.dependencies,
+        *(job.regions or map(_region, job.views)),
     )  # fmt: skip
 
 
-def acquire_entry(job: Job) -> Entry:
-    times = job.submitted, job.start, job.end
-    uses = tuple(
-        [(view.region, mode.name) for view, mode in zip(job.views, job.modes, strict=True)]
+def task_record(entry: Entry, epoch: float) -> TaskRecord:
+    (
+        outline, id, label, submitted, ready, start, end,
+        chosen, worker, reason, priority, group, tag, failure, joules, metered, scores,
+        critical_seconds, compiled, compile_seconds, declined_seconds,
+        waited_for_memory, awaited, held_bytes, notes, dependencies, *regions,
+    ) = entry  # fmt: skip
+    codelet, footprint, footprint_text, modes, cost, places, refusals, on = outline
+    candidates, winner = [], None
+    for index, score in enumerate(scores):  # A skipped task may never have been scored.
+        if len(score) > _TERMS:
+            *score, index = score
+        candidates.append(Candidate(*(*places[index], index == chosen, None, *score)))
+        winner = candidates[-1] if index == chosen else winner
+    omitted = len(places) - len(scores) if scores else 0
+    if refusals:
+        candidates += [Candidate(*at, ruled_out=why) for at, why in refusals[:_MOST_CANDIDATES]]
+        omitted += max(0, len(refusals) - _MOST_CANDIDATES)
+    return TaskRecord(
+        id, codelet, footprint, footprint_text,
+        submitted - epoch, ready - epoch, start - epoch, end - epoch,
+        tuple(map(_region_record, regions, modes)), tuple(candidates),
+        winner.implementation if winner else None, worker, winner.kind if winner else None, label,
+        winner.duration if winner else None, joules, None if reason is None else str(reason),
+        tuple(sorted(dependencies)), priority, group, dict(cost), tag,
+        "done" if failure is None else "failed" if failure[0] == id else "skipped",
+        failure[1] if failure else None, on, critical_seconds, compiled, compile_seconds,
+        declined_seconds, waited_for_memory, awaited, held_bytes, metered is not None, omitted,
+        dict(notes) if notes else {},
+    )  # fmt: skip
+
+
+def program_record(job: Job, epoch: float) -> AcquireRecord | WaitRecord | None:
+    """Of a job that is no task. None for a wait that was for nothing."""
+    submitted, start, end = job.submitted - epoch, job.start - epoch, job.end - epoch
+    dependencies = tuple(sorted(job.dependencies))
+    if isinstance(job, HostJob):
+        if job.replays:
+            return WaitRecord("replay", submitted, end)
+        if job.is_throttled:
+            return WaitRecord("window", submitted, end)
+        if not job.views:
+            reason: Any = "results" if job.takes_all_back else "tasks"
+            was_blocked = dependencies or job.end > job.ready
+            return WaitRecord(reason, submitted, end, dependencies) if was_blocked else None
+    regions = map(_region_record, map(_region, job.views), [mode.name for mode in job.modes])
+    borrowed = not isinstance(job, HostJob) or job.borrows
+    return AcquireRecord(
+        job.id, job.label, submitted, start, end, dependencies, (*regions,), borrowed
     )
-    return "acquire", job.id, job.label, times, job.dependencies, uses
 
 
-def transfer_entry(transfer: Transfer) -> Entry:
-    source, destination = transfer.source, transfer.destination
-    return (
-        "transfer", destination.directory.root.identity[0], source and source.node.name,
-        destination.node.name, transfer.nbytes, transfer.reason, transfer.job,
-        transfer.start, transfer.end, transfer.predicted_seconds,
+def transfer_record(transfer: Transfer, epoch: float) -> TransferRecord:
+    source, node, nbytes = transfer.source, transfer.destination.node, transfer.nbytes
+    link = transfer.route.link
+    return TransferRecord(
+        transfer.destination.directory.root.identity[0], source.node.name if source else None,
+        node.name, nbytes, transfer.reason, transfer.job, transfer.start - epoch,
+        transfer.end - epoch, link.seconds(nbytes), nbytes * link.joules_per_byte,
+        node.used_bytes if node.capacity_bytes < math.inf else None,
     )  # fmt: skip
-
-
-def record(entry: Entry, epoch: float) -> Record:
-    if entry[0] == "transfer":
-        _, root, source, destination, nbytes, reason, job, start, end, predicted = entry
-        times = start - epoch, end - epoch, predicted
-        return TransferRecord(root, source, destination, nbytes, reason, job, *times)
-    if entry[0] == "acquire":
-        _, id, label, times, dependencies, uses = entry
-        submitted, start, end = (time - epoch for time in times)
-        regions = tuple([_region_record(*use) for use in uses])
-        return AcquireRecord(id, label, submitted, start, end, tuple(sorted(dependencies)), regions)
-    return task_record(entry, epoch)
 
 
 def _short_list(job: TaskJob) -> tuple[Any, ...]:
@@ -78,61 +114,6 @@ def _short_list(job: TaskJob) -> tuple[Any, ...]:
     chosen = [] if job.option is None else [job.option.index]
     kept = {*ranked[:_MOST_CANDIDATES], *firsts.values(), *chosen}
     return tuple([(*scores[i], i) for i in sorted(kept)])
-
-
-def task_record(entry: Entry, epoch: float) -> TaskRecord:
-    (
-        outline, id, label, submitted, ready, start, end,
-        chosen, worker, reason, priority, group, tag, failure, joules, metered, scores,
-        critical_seconds, compiled, notes, dependencies, *regions,
-    ) = entry  # fmt: skip
-    codelet, footprint, footprint_text, modes, cost, options, refusals, on = outline
-    # A skipped task may never have been scored.
-    indexed = {score[7] if len(score) > 7 else i: score[:7] for i, score in enumerate(scores)}
-    scored = {i: _candidate(options[i], score, i == chosen) for i, score in indexed.items()}
-    winner = scored.get(chosen)
-    omitted = len(options) - len(scored) if scored else 0
-    return TaskRecord(
-        id=id,
-        codelet=codelet,
-        implementation=winner.implementation if winner else None,
-        worker=worker,
-        kind=winner.kind if winner else None,
-        footprint=footprint,
-        footprint_text=footprint_text,
-        label=label,
-        submitted=submitted - epoch,
-        ready=ready - epoch,
-        start=start - epoch,
-        end=end - epoch,
-        predicted=winner.duration if winner else None,
-        energy=joules,
-        candidates=(*scored.values(), *(_refusal(*one) for one in refusals[:_MOST_CANDIDATES])),
-        reason=None if reason is None else str(reason),
-        dependencies=tuple(sorted(dependencies)),
-        regions=tuple(map(_region_record, regions, modes)),
-        priority=priority,
-        group=group,
-        cost=dict(cost),
-        tag=tag,
-        status="done" if failure is None else "failed" if failure[0] == id else "skipped",
-        error=failure[1] if failure else None,
-        on=on,
-        critical_seconds=critical_seconds,
-        compiled=compiled,
-        energy_measured=metered is not None,
-        notes=dict(notes or {}),
-        candidates_omitted=omitted + max(0, len(refusals) - _MOST_CANDIDATES),
-    )
-
-
-def _candidate(place: Place, score: Score, chosen: bool) -> Candidate:
-    terms: Any = (*place, chosen, None, *score)
-    return Candidate(*terms)
-
-
-def _refusal(place: Place, reason: str) -> Candidate:
-    return Candidate(*place, ruled_out=reason)
 
 
 def _region_record(region: Region, mode: str) -> RegionRecord:

@@ -1,133 +1,173 @@
-"""The records of a trace. Times are in seconds since the runtime started, energy in joules."""
+"""The records of a trace. Times are in seconds since the runtime started, energy in joules.
 
-from dataclasses import dataclass, field
+They are also the stored form, so a field may be added, with a default, but never changed. The
+limits in their types are checked when a file is read.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Time = Annotated[float, Meta(ge=-1e100, le=1e100)]
+Amount = Annotated[float, Meta(ge=0.0, le=1e100)]
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Id = Annotated[int, Meta(ge=-(1 << 62), le=1 << 62)]
 
 
-@dataclass(frozen=True, slots=True)
-class RegionRecord:
+class _Record(Struct, frozen=True, gc=False, omit_defaults=True):
+    """It can be in no cycle, so the garbage collector need not visit a million of them."""
+
+
+class RegionRecord(_Record, frozen=True, array_like=True):
     """A view that a task used. Offset and strides count elements of the root, in C order."""
 
-    root: int
-    root_shape: tuple[int, ...]
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    root: Id
+    root_shape: tuple[Count, ...]
+    offset: Id
+    shape: tuple[Count, ...]
+    strides: tuple[Id, ...]
     mode: str
-    bytes: int
+    bytes: Count
     owned: bool = False
     """By the runtime, rather than registered."""
 
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
+class Candidate(_Record, frozen=True):
     """An implementation on a device, as the policy saw it. All its terms are modelled."""
 
     implementation: str
     kind: str
     device: str | None
+    """The device's model."""
     node: str | None
     chosen: bool = False
     ruled_out: str | None = None
     """Why it could not run the task. It then has no terms."""
-    duration: float | None = None
+    duration: Amount | None = None
     source: str | None = None
     """Of the duration: "prior", "regression" or "history"."""
-    wait: float | None = None
-    transfer: float | None = None
-    group: float | None = None
+    wait: Time | None = None
+    transfer: Time | None = None
+    group: Time | None = None
     """What the rest of the task's group would add there."""
-    energy: float | None = None
+    energy: Time | None = None
     fitness: float | None = None
     """Lowest wins. None if the duration is unknown, or the policy computes none."""
 
 
-@dataclass(frozen=True, slots=True)
-class TaskRecord:
-    id: int
+class TaskRecord(_Record, frozen=True):
+    id: Id
     codelet: str
-    implementation: str | None
-    worker: str | None
-    kind: str | None
-    """The kind of device. Like `implementation` and `worker`, None if the task never ran."""
     footprint: str
     footprint_text: str
-    label: str | None
-    submitted: float
-    ready: float
-    start: float
-    end: float
-    predicted: float | None
-    energy: float | None
-    candidates: tuple[Candidate, ...]
-    reason: str | None
-    """Why the chosen candidate won."""
-    dependencies: tuple[int, ...]
-    """Ids of tasks, and negative ids of acquires."""
+    submitted: Time
+    ready: Time
+    start: Time
+    end: Time
     regions: tuple[RegionRecord, ...]
-    priority: int
-    group: int | str | None
-    cost: dict[str, float]
-    """What the codelet declared: "flops" and "bytes", or "seconds", or nothing."""
-    tag: str | None
-    status: str
-    """"done", "failed" or "skipped"."""
-    error: str | None
+    candidates: tuple[Candidate, ...]
+    implementation: str | None = None
+    worker: str | None = None
+    kind: str | None = None
+    """The kind of device. Like `implementation` and `worker`, None if the task never ran."""
+    label: str | None = None
+    predicted: Amount | None = None
+    energy: Amount | None = None
+    reason: str | None = None
+    """Why the chosen candidate won."""
+    dependencies: tuple[Id, ...] = ()
+    """Ids of tasks, and negative ids of acquires."""
+    priority: int = 0
+    group: int | str | None = None
+    cost: dict[Literal["flops", "bytes", "seconds"], Amount] = {}
+    """What the codelet declared."""
+    tag: str | None = None
+    status: Literal["done", "failed", "skipped"] = "done"
+    error: str | None = None
     on: str | None = None
-    critical_seconds: float = 0.0
+    critical_seconds: Amount = 0.0
     """In a captured graph, the predicted length of the longest chain that starts with it."""
     compiled: bool = False
     """Whether its time includes compiling a Numba function."""
+    compile_seconds: Amount = 0.0
+    """Before its start, what its worker spent on loading or compiling the implementation."""
+    declined_seconds: Amount = 0.0
+    """Before its start, what the implementations that declined it took."""
+    waited_for_memory: bool = False
+    """Whether the budget for temporaries was the last thing to hold it back."""
+    awaited: bool = False
+    """Whether the program's own thread ran it."""
+    held_bytes: Count | None = None
+    """What its memory node held at its end."""
     energy_measured: bool = False
     """Whether `energy` comes from the device's meter. Otherwise it is modelled."""
-    candidates_omitted: int = 0
+    candidates_omitted: Count = 0
     """On a large machine, those that were neither near the best nor the best of their model."""
-    notes: dict[str, float | bool | str] = field(default_factory=dict)
+    notes: dict[str, int | float | bool | str | None] = {}
     """From the implementation's `Report`."""
 
 
-@dataclass(frozen=True, slots=True)
-class AcquireRecord:
+class AcquireRecord(_Record, frozen=True):
     """A time when the program itself held data, through `acquire`, `read` or `write`.
 
     One with no regions took no time: it stands for its dependencies, around a `commute` round.
     """
 
-    id: int
+    id: Id
     label: str | None
-    submitted: float
-    start: float
-    end: float
-    dependencies: tuple[int, ...]
+    submitted: Time
+    start: Time
+    end: Time
+    dependencies: tuple[Id, ...]
     regions: tuple[RegionRecord, ...]
+    borrowed: bool = True
+    """False if the program only waited for the data to be written."""
 
 
-@dataclass(frozen=True, slots=True)
-class TransferRecord:
-    root: int
+class WaitRecord(_Record, frozen=True):
+    """A time when the program was blocked, other than by an acquire."""
+
+    reason: Literal["tasks", "results", "window", "replay"]
+    """Until its `dependencies` had ended; that, and the registered arrays were up to date; the
+    window of unfinished tasks had room; or a compiled graph had run."""
+    start: Time
+    end: Time
+    dependencies: tuple[Id, ...] = ()
+
+
+class TransferRecord(_Record, frozen=True):
+    root: Id
     source: str | None
     """A memory node. None if the destination was filled with a new handle's initial value."""
     destination: str
-    bytes: int
+    bytes: Count
     reason: str
     """"fetch", "prefetch", "evict", "write back" or, on a cluster, "checkpoint"."""
-    task: int | None
+    task: Id | None
     """The task, or with a negative id the thread, for whose sake it was started."""
-    start: float
-    end: float
-    predicted: float
+    start: Time
+    end: Time
+    predicted: Amount
+    energy: Amount = 0.0
+    """Modelled."""
+    held_bytes: Count | None = None
+    """What the destination held at its end, if that has a limit."""
+
+    @property
+    def link(self) -> str:
+        return f"{self.source or 'new'} to {self.destination}"
 
 
-@dataclass(frozen=True, slots=True)
-class RecoveryRecord:
+class RecoveryRecord(_Record, frozen=True):
     """Something that a cluster did about a fault."""
 
     action: str
     """"lost": a worker was given up, at `end`. "redone": tasks ran again."""
     node: str
     cause: str
-    tasks: tuple[int, ...]
-    start: float
-    end: float
+    tasks: tuple[Id, ...]
+    start: Time
+    end: Time
 
 
-Record = TaskRecord | AcquireRecord | TransferRecord | RecoveryRecord
+Record = TaskRecord | AcquireRecord | WaitRecord | TransferRecord | RecoveryRecord

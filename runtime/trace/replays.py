@@ -1,10 +1,10 @@
 """A compiled run of a captured graph, as the trace keeps it: a few arrays for all its tasks."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from startile.runtime.trace.entries import Entry, task_record
 from startile.runtime.trace.records import TaskRecord
@@ -36,7 +36,7 @@ class Replay:
         planned = task_record(self.planned[self.tasks[row]], 0.0)
         worker, submitted = self.worker_names[self.workers[row]], self.submitted - epoch
         start, end = (self.times[row] - epoch).tolist()
-        return dataclasses.replace(
+        return replace(
             planned,
             id=self.first_id + planned.id,
             label=self.label if planned.label is None else planned.label,

@@ -1,31 +1,26 @@
-"""Totals of a run. They are kept apart from the records, so they outlive those that are dropped."""
+"""The figures of a run, or of a part of it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
 
-from startile.runtime.devices import Device
+import numpy as np
 
+from startile.runtime.trace import bound
+from startile.runtime.trace.contents import Contents
+from startile.runtime.trace.durations import Durations, Family
+from startile.runtime.trace.losses import Loss, losses
+from startile.runtime.trace.records import TaskRecord
+from startile.runtime.trace.schedule import Schedule
+from startile.runtime.trace.sections import Section, Worded, duration, share
+from startile.runtime.trace.summary_text import sections_of
+from startile.runtime.trace.totals import Total, Traffic, device_name, idle_joules
 
-class TotalKey(NamedTuple):
-    label: str | None
-    codelet: str
-    worker: str
-    kind: str
-
-
-@dataclass(slots=True)
-class Total:
-    """Of the tasks that ran under one `TotalKey`. `joules` is None if any task's is unknown."""
-
-    tasks: int = 0
-    busy: float = 0.0
-    joules: float | None = 0.0
-    first_start: float = 0.0
-    last_end: float = 0.0
+_NEGLIGIBLE = 0.05
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Summary:
     tasks: int
     """Those that ran, dropped records included."""
@@ -39,32 +34,195 @@ class Summary:
     """Joules inside tasks. None unless that of every task is known."""
     clock: str
     """"wall": the times are measured. "virtual": they are modelled."""
-    link_energy: float = 0.0
-    idle_energy: float = 0.0
-    """Those two are modelled, and only for a whole run: of its transfers, and of its workers while
-    they had no task."""
-
-    @property
-    def total_energy(self) -> float | None:
-        return None if self.energy is None else self.energy + self.link_energy + self.idle_energy
 
 
-def idle_joules(devices: Sequence[Device], totals: Mapping[TotalKey, Total], span: float) -> float:
-    watts = {device.name: device.idle_watts for device in devices}
-    if_all_idle = span * sum(device.idle_watts * device.workers for device in devices)
-    busy = (watts.get(key.worker.rpartition(":")[0], 0.0) * x.busy for key, x in totals.items())
-    return max(0.0, if_all_idle - sum(busy))
+@dataclass(frozen=True, slots=True)
+class WorkerTime:
+    """The four times add up to the makespan."""
+
+    worker: str
+    tasks: int
+    compute: float
+    transfer: float
+    """Its next task could have started, but for data on the way or room being made."""
+    waiting: float
+    """It had no task whose turn had come."""
+    overhead: float
+    """Its next task had all it needed. Loading kernels counts here."""
 
 
-def summarise(totals: Sequence[Total], lower_bound: float, clock: str) -> Summary:
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """Of the tasks that share a cost model. Both times are medians."""
+
+    codelet: str
+    footprint: str
+    footprint_text: str
+    implementation: str | None
+    device: str | None
+    tasks: int
+    busy: float
+    predicted: float | None
+    actual: float
+
+
+@dataclass(frozen=True)
+class RunSummary(Summary, Worded):
+    """Of a whole run. Printing it gives all of it in words.
+
+    From `span` on, its fields are of the tasks whose records were kept.
+    """
+
+    policy: str
+    link_energy: float
+    idle_energy: float
+    """Those two are modelled: of the transfers, and of the workers while they had no task."""
+    total_energy: float | None
+    bytes_moved: int
+    links: tuple[Traffic, ...] = field(repr=False)
+    peak_bytes: dict[str, int]
+    dropped: int
+    complete: bool
+    span: float
+    """The makespan of those tasks."""
+    failed: int
+    energy_measured: int
+    """How many tasks have their energy from a meter."""
+    work_bound: float
+    chain_bound: float
+    """The lower bound is the larger of those two."""
+    cause: str
+    """The chief cause of lost time, in a sentence."""
+    losses: tuple[Loss, ...] = field(repr=False)
+    workers: tuple[WorkerTime, ...] = field(repr=False)
+    predictions: tuple[Prediction, ...] = field(repr=False)
+    critical_path: tuple[int, ...] = field(repr=False)
+    """Ids of the tasks that decided the makespan, in order of time. See `schedule.py`."""
+    critical_seconds: dict[str, float] = field(repr=False)
+    """What each codelet took on that path."""
+
+    def sections(self) -> list[Section]:
+        return sections_of(self)
+
+
+def of_parts(contents: Contents, durations: Durations, by: str) -> dict[str | None, Summary]:
+    totals: dict[str | None, list[Total]] = defaultdict(list)
+    for key, total in contents.totals.items():
+        totals[getattr(key, by)].append(total)
+    records, found = bound.split(contents.records, by), {}
+    for part, its_totals in totals.items():
+        workers = _workers(contents, by, part)
+        least = bound.lower_bound(records.get(part, []), durations, workers)
+        found[part] = _basics(contents, its_totals, least, workers)
+    return found
+
+
+def of_run(contents: Contents, durations: Durations, schedule: Schedule) -> RunSummary:
+    run, workers = contents.run, _workers(contents)
+    least = bound.lower_bound(contents.records, durations, workers)
+    basics = _basics(contents, [*contents.totals.values()], least, workers)
+    links = sorted(contents.links.values(), key=lambda traffic: -traffic.seconds)
+    link_joules = sum([traffic.joules for traffic in links], 0.0)
+    idle = idle_joules(run.devices, contents.totals, basics.makespan)
+    lost = losses(schedule, least, durations)
+    path = [schedule.tasks[i] for i in schedule.critical_path.tolist()]
+    on_path: dict[str, float] = defaultdict(float)
+    for task in path:
+        on_path[task.codelet] += task.end - task.start
+    predictions = map(_prediction, durations.families, durations.families.values())
+    return RunSummary(
+        **vars(basics),
+        policy=run.policy,
+        link_energy=link_joules,
+        idle_energy=idle,
+        total_energy=None if basics.energy is None else basics.energy + link_joules + idle,
+        bytes_moved=sum([traffic.bytes for traffic in links if traffic.source is not None]),
+        links=tuple(links),
+        peak_bytes=run.peak_bytes.copy(),
+        dropped=run.dropped,
+        complete=contents.complete,
+        span=schedule.span,
+        failed=sum([task.status != "done" for task in contents.of_type(TaskRecord)]),
+        energy_measured=sum([task.energy_measured for task in schedule.tasks]),
+        work_bound=least.work_seconds,
+        chain_bound=least.chain_seconds,
+        cause=_cause(lost, schedule),
+        losses=lost,
+        workers=_worker_times(contents, schedule),
+        predictions=tuple(sorted(predictions, key=lambda one: -one.busy)),
+        critical_path=tuple([task.id for task in path]),
+        critical_seconds=dict(sorted(on_path.items(), key=lambda pair: -pair[1])),
+    )
+
+
+def _workers(contents: Contents, by: str | None = None, part: str | None = None) -> Counter[str]:
+    """Those that a part's tasks could use, by device model."""
+    workers: Counter[str] = Counter()
+    for device in contents.run.devices:
+        if by == "worker" and device_name(str(part)) == device.name:
+            workers[device.model] = 1
+        elif by != "worker" and (by != "kind" or device.kind == part):
+            workers[device.model] += device.workers
+    return workers
+
+
+def _basics(
+    contents: Contents, totals: Sequence[Total], least: bound.Bound, workers: Counter[str]
+) -> Summary:
     if not totals:
-        return Summary(0, 0.0, 0.0, 0.0, None, clock)
+        return Summary(0, 0.0, 0.0, 0.0, None, contents.run.clock)
+    busy, seconds = sum(total.busy for total in totals), least.seconds
+    if len(workers) == 1 and contents.run.dropped:  # The totals still have their work.
+        seconds = max(seconds, busy / workers.total())
     joules = [total.joules for total in totals if total.joules is not None]
     return Summary(
         tasks=sum(total.tasks for total in totals),
         makespan=max(t.last_end for t in totals) - min(t.first_start for t in totals),
-        busy=sum(total.busy for total in totals),
-        lower_bound=lower_bound,
+        busy=busy,
+        lower_bound=seconds,
         energy=sum(joules) if len(joules) == len(totals) else None,
-        clock=clock,
+        clock=contents.run.clock,
     )
+
+
+def _cause(lost: Sequence[Loss], schedule: Schedule) -> str:
+    if not schedule.tasks:
+        return "There is no record of a task that ran."
+    seconds = sum(loss.seconds for loss in lost)
+    if seconds <= _NEGLIGIBLE * schedule.span:
+        busy = share(schedule.span - seconds, schedule.span)
+        return f"Little time was lost: the tasks' own work accounts for {busy} of the makespan."
+    return (
+        f"Of {duration(seconds)} lost ({share(seconds, schedule.span)} of the makespan), "
+        f"{duration(lost[0].seconds)} went to {lost[0].text}."
+    )
+
+
+def _worker_times(contents: Contents, schedule: Schedule) -> tuple[WorkerTime, ...]:
+    def total(seconds: np.ndarray | None) -> list[float]:
+        return np.bincount(schedule.worker, seconds, len(contents.workers)).tolist()  # type: ignore[no-any-return]
+
+    delays = schedule.delays_in_span()
+    parts = (
+        schedule.end - schedule.start,
+        delays["transfer"],
+        delays["overhead"] + delays["compiling"],
+    )
+    rows = zip(contents.workers, total(None), *map(total, parts), strict=True)
+    return tuple(
+        WorkerTime(
+            name, int(tasks), compute, transfer,
+            max(0.0, schedule.span - compute - transfer - overhead), overhead,
+        )
+        for name, tasks, compute, transfer, overhead in rows
+    )  # fmt: skip
+
+
+def _prediction(family: Family, tasks: Sequence[TaskRecord]) -> Prediction:
+    codelet, footprint, implementation, device = family
+    took = [task.end - task.start for task in tasks]
+    predicted = [task.predicted for task in tasks if task.predicted is not None]
+    return Prediction(
+        codelet, footprint, tasks[0].footprint_text, implementation, device, len(tasks), sum(took),
+        median(predicted) if predicted else None, median(took),
+    )  # fmt: skip

@@ -1,0 +1,95 @@
+"""`startile trace`: why a saved run went as it did, and how else it could have gone."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from startile import ArgumentError, Trace
+from startile.cli.output import JsonFlag, print_json, printable
+from startile.runtime.atomic import check_writable, replacing
+from startile.runtime.policies import BY_NAME
+
+app = typer.Typer(help="Ask a saved trace why a run was slow.", no_args_is_help=True)
+
+TraceFile = Annotated[Path, typer.Argument(metavar="FILE", help="A saved or streamed trace.")]
+
+
+@app.command()
+def summary(file: TraceFile, as_json: JsonFlag = False) -> None:
+    """Where the time went, and the chief cause of what was lost."""
+    _show(Trace.load(file).summary(), as_json)
+
+
+@app.command()
+def explain(
+    file: TraceFile,
+    task: Annotated[int, typer.Argument(help="Its id.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """What one task waited for, where else it could have run, and why it ran where it did."""
+    _show(Trace.load(file).explain(task), as_json)
+
+
+@app.command()
+def simulate(
+    file: TraceFile,
+    policy: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"{', '.join(BY_NAME)}. Default: the run's.")
+    ] = None,
+    machine: Annotated[
+        Path | None, typer.Option(help="A machine file. Default: the run's.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the simulated trace here.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run the recorded program under another policy or on another machine, and compare."""
+    if output is not None:
+        _check_output(output, file, machine)
+    recorded = Trace.load(file)
+    simulated = recorded.simulate(policy, machine)
+    if output is not None:
+        simulated.save(output)
+    _show(recorded.compare(simulated), as_json)
+
+
+@app.command()
+def report(
+    file: TraceFile,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="PAGE.html", help="The page.")],
+) -> None:
+    """Write a page with the timeline and every task's explanation. It needs no network."""
+    _check_output(output, file)
+    page = Trace.load(file).to_html()
+    with replacing(output) as draft:
+        draft.write_text(page, "utf-8")
+    print(f"Wrote {printable(str(output))}. Open it in a browser.")
+
+
+def _check_output(output: Path, *inputs: Path | None) -> None:
+    for one in filter(None, inputs):
+        if os.path.exists(one) and os.path.exists(output) and os.path.samefile(one, output):
+            raise ArgumentError(f"-o {output} would overwrite the input {one}: choose another name")
+    check_writable(output)
+
+
+def _show(answer: Any, as_json: bool) -> None:
+    print_json(_plain(answer)) if as_json else print(answer)
+
+
+def _plain(value: Any) -> Any:
+    """With every field of every record by name, which a stored trace has no room for."""
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, tuple) and value and not isinstance(value[0], int):
+        return [*map(_plain, value)]
+    return value

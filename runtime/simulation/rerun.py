@@ -1,0 +1,195 @@
+"""Playing a script to the real core, policy and memory, on a clock that a recorded run sets."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from startile.runtime import checks
+from startile.runtime.assembly import observed_core
+from startile.runtime.core import Core
+from startile.runtime.data.layout import Layout
+from startile.runtime.data.root import Root, View
+from startile.runtime.devices.machine import Machine
+from startile.runtime.engines.timeline import Timeline
+from startile.runtime.errors import ArgumentError
+from startile.runtime.job import DONE, HostJob, Job, TaskJob
+from startile.runtime.memory.needs import Needs
+from startile.runtime.memory.transfer import Transfer
+from startile.runtime.models import Models
+from startile.runtime.modes import MODES, READ, READ_WRITE
+from startile.runtime.policies import BY_NAME
+from startile.runtime.settings import Settings, parse_policy
+from startile.runtime.simulation.costs import Costs
+from startile.runtime.simulation.script import Act, Step, script
+from startile.runtime.trace import AcquireRecord, RegionRecord, TaskRecord, WaitRecord
+from startile.runtime.trace.analysis import Analysis
+from startile.runtime.trace.contents import Contents, Run
+
+
+def simulate(analysis: Analysis, policy: Any, machine: Any) -> Contents:
+    contents, run = analysis.contents, analysis.contents.run
+    if run.dropped:
+        raise ArgumentError(
+            f"the trace dropped {run.dropped:,} records, so its graph is incomplete: "
+            "record it again with trace_file, or a higher trace_limit"
+        )
+    if machine is None:
+        where = Machine(run.devices, _overhead_seconds(analysis))
+    else:
+        where = Machine.load(checks.path("machine", machine))
+    settings = Settings(
+        where.devices, _own_policy(run) if policy is None else parse_policy(policy), virtual=True,
+        described=True, overhead_seconds=where.overhead_seconds, compute=False,
+        limit_bytes=run.memory_limit, trace_limit=1 << 62,
+    )  # fmt: skip
+    core, recorder = observed_core(settings, Models(None, frozen=True))
+    is_alike = machine is None and recorder.run.policy == run.policy
+    costs = Costs(run.devices, analysis.durations, probes=is_alike)
+    clock = _Clock(settings.overhead_seconds, contents if machine is None else None)
+    _Player(settings, core, clock, costs, analysis).play(script(contents))
+    simulated = recorder.contents()
+    simulated.complete = contents.complete
+    return simulated
+
+
+def _own_policy(run: Run) -> Any:
+    if run.policy not in BY_NAME or run.policy_settings is None:
+        raise ArgumentError(f"the run had a policy of its own, {run.policy!r}: name one to use")
+    try:
+        return BY_NAME[run.policy](**run.policy_settings)
+    except TypeError as error:
+        raise ArgumentError(f"the trace's settings do not suit {run.policy}: {error}") from None
+
+
+def _overhead_seconds(analysis: Analysis) -> float:
+    """What the run's workers lost to the runtime, on average, for each task."""
+    if analysis.contents.run.clock == "virtual" or not analysis.schedule.tasks:
+        return analysis.contents.run.overhead_seconds
+    return float(analysis.schedule.delays_in_span()["overhead"].mean())
+
+
+class _Clock(Timeline):
+    def __init__(self, overhead_seconds: float, recorded: Contents | None) -> None:
+        """The links of a `recorded` run are as much slower than predicted as they were in it."""
+        super().__init__(overhead_seconds)
+        self.durations: dict[int, list[float]] = {}
+        self._paces: dict[tuple[str | None, str], float] = defaultdict(lambda: 1.0)
+        for link in recorded.links.values() if recorded else ():
+            if link.predicted > 0:
+                self._paces[link.source, link.destination] = link.seconds / link.predicted
+
+    def delay(self, job: TaskJob) -> float:
+        return super().delay(job) + job.compile_seconds + job.declined_seconds
+
+    def seconds(self, action: TaskJob | Transfer) -> float:
+        if isinstance(action, Transfer):
+            source = action.source.node.name if action.source else None
+            return super().seconds(action) * self._paces[source, action.destination.node.name]
+        assert action.option is not None
+        return self.durations.pop(action.id)[action.option.index]
+
+
+class _Player:
+    def __init__(
+        self, settings: Settings, core: Core, clock: _Clock, costs: Costs, analysis: Analysis
+    ) -> None:
+        self._devices, self._core, self._clock, self._costs = settings.devices, core, clock, costs
+        self._took = analysis.durations.took
+        self._roots: dict[int, Root] = {}
+        self._blocked: dict[int, Job] = {}
+        """By the identity of the record, for the waits that are under way."""
+
+    def play(self, steps: list[Step]) -> None:
+        core, clock = self._core, self._clock
+        last_uses = {r.root: step for step in steps if _starts(step) for r in step.record.regions}  # type: ignore[union-attr]
+        recorded_time = clock.now = steps[0].time if steps else 0.0
+        for step in steps:
+            time, _, act, record = step
+            if act is not Act.RESUME and time > recorded_time:
+                clock.drive(core, deadline=clock.now + time - recorded_time)
+            recorded_time = time
+            if act is Act.RESUME:
+                self._resume(record)
+            elif isinstance(record, TaskRecord):
+                self._submit(record)
+            elif act is Act.BLOCK:
+                self._block(record)
+            else:
+                job = self._blocked.pop(id(record))
+                assert isinstance(job, HostJob)
+                job.end = clock.now
+                core.give_back(job, completed=True)
+            for region in record.regions if _starts(step) else ():  # type: ignore[union-attr]
+                if last_uses[region.root] is step and region.root in self._roots:
+                    core.release(self._roots.pop(region.root))
+        clock.drive(core)
+
+    def _submit(self, task: TaskRecord) -> None:
+        core, topology, unfinished = self._core, self._core.topology, self._core.graph.unfinished
+        if len(unfinished) >= core.window:
+            self._clock.drive(core, until=lambda: len(unfinished) <= core.window // 2)
+        views, modes = [*map(self._view, task.regions)], [MODES[r.mode] for r in task.regions]
+        needs = Needs.of(views, modes, topology)
+        misfits = dict(needs.misfits(topology)) if needs and topology else {}
+        signature, seconds = self._costs.of(
+            task, [d for d in self._devices if d.node not in misfits]
+        )
+        in_numba = task.end - task.start - self._took[task.id]
+        self._clock.durations[task.id] = [one + in_numba for one in seconds]
+        job = TaskJob(
+            task.id, views, modes, task.label, self._clock.now,
+            signature, None, task.priority, task.group, task.tag,
+        )  # fmt: skip
+        job.needs, job.critical_seconds, job.compiled = needs, task.critical_seconds, task.compiled
+        job.compile_seconds, job.declined_seconds = task.compile_seconds, task.declined_seconds
+        if task.awaited:
+            job.signal = self._blocked[id(task)] = job
+        core.submit(job)
+
+    def _block(self, record: AcquireRecord | WaitRecord) -> None:
+        core, now = self._core, self._clock.now
+        if isinstance(record, WaitRecord) and record.reason in ("window", "replay"):
+            return  # The first is `_submit`'s to decide, and the second's tasks are yet to come.
+        job = HostJob(next(core.graph.negative_ids), (), (), None, now)
+        job.thread, self._blocked[id(record)] = job.id, job  # No thread waits for itself.
+        if isinstance(record, AcquireRecord):
+            job.label, job.borrows = record.label, record.borrowed
+            job.views = [*map(self._view, record.regions)]
+            job.modes = [MODES[region.mode] for region in record.regions]
+            if record.borrowed or not record.regions[0].owned:
+                modes = [READ_WRITE if mode.writes else READ for mode in job.modes]
+                job.needs = Needs.of(job.views, modes, core.topology)
+            core.wait(job)
+        elif record.reason == "results":
+            core.wait_for_all(job)
+        else:
+            core.wait(job, [id for id in record.dependencies if id >= 0])
+
+    def _resume(self, record: TaskRecord | AcquireRecord | WaitRecord) -> None:
+        core = self._core
+        if isinstance(record, WaitRecord) and record.reason == "replay":
+            self._block(record := WaitRecord("results", record.start, record.end))
+        if (job := self._blocked.get(id(record))) is not None:
+            is_over = (
+                (lambda: job.state is DONE) if job.id >= 0 else (lambda: job not in core.sleepers)
+            )
+            self._clock.drive(core, until=is_over)
+            if not (isinstance(job, HostJob) and job.borrows):
+                del self._blocked[id(record)]
+
+    def _view(self, region: RegionRecord) -> View:
+        if region.root not in self._roots:
+            # Of a broadcast view only the bytes matter: fewer of them to an element serves as well.
+            dtype = np.dtype(f"V{max(1, region.bytes // max(1, math.prod(region.shape)))}")
+            array = None if region.owned else Layout.whole(region.root_shape).phantom()
+            self._roots[region.root] = Root(region.root, region.root_shape, dtype, array)
+        return View(
+            self._roots[region.root], Layout(region.offset, region.shape, region.strides), None
+        )
+
+
+def _starts(step: Step) -> bool:
+    """Whether it begins a use of data."""
+    return step.act in (Act.SUBMIT, Act.BLOCK) and not isinstance(step.record, WaitRecord)

@@ -1,0 +1,66 @@
+"""The recorded program as a script: what it did, in order, and how long it thought in between.
+
+The steps of all its threads are in one list. So a wait is two steps, and other threads' steps may
+stand between them.
+"""
+
+import enum
+import math
+from typing import NamedTuple
+
+from startile.runtime.trace import AcquireRecord, TaskRecord, WaitRecord
+from startile.runtime.trace.contents import Contents
+
+
+class Act(enum.Enum):
+    SUBMIT = enum.auto()
+    BLOCK = enum.auto()
+    RESUME = enum.auto()
+    """It takes as long as what the program is blocked on, however long that was in the run."""
+    GIVE_BACK = enum.auto()
+
+
+class Step(NamedTuple):
+    time: float
+    rank: float
+    """Orders the steps of one moment, of which the virtual clock makes many."""
+    act: Act
+    record: TaskRecord | AcquireRecord | WaitRecord
+
+
+def script(contents: Contents) -> list[Step]:
+    steps = []
+    for task in contents.tasks:
+        if task.worker is not None:
+            steps.append(Step(task.submitted, task.id, Act.SUBMIT, task))
+            if task.awaited:
+                steps.append(
+                    Step(
+                        task.end,
+                        -math.inf if task.end > task.submitted else task.id,
+                        Act.RESUME,
+                        task,
+                    )
+                )
+    ranks: dict[int, float] = {}
+    for record in contents.records:
+        if isinstance(record, WaitRecord):
+            blocked, resumed = record.start, record.end
+        elif isinstance(record, AcquireRecord):
+            blocked, resumed = record.submitted, record.start
+        else:
+            continue
+        # One that took no time belongs just after what it depends on. One that did ends its moment.
+        rank = max([ranks.get(id, id + 0.5) for id in record.dependencies], default=-1.0)
+        if isinstance(record, AcquireRecord):
+            ranks[record.id] = rank
+            if not record.regions:
+                continue
+        before, after = (math.inf, -math.inf) if resumed > blocked else (rank, rank)
+        steps += [
+            Step(blocked, before, Act.BLOCK, record),
+            Step(max(blocked, resumed), after, Act.RESUME, record),
+        ]
+        if isinstance(record, AcquireRecord) and record.borrowed:
+            steps.append(Step(max(blocked, record.end), after, Act.GIVE_BACK, record))
+    return sorted(steps, key=lambda step: step[:2])

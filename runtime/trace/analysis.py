@@ -1,0 +1,30 @@
+"""What is worked out from a trace's contents, each part once and only when it is asked for."""
+
+from functools import cached_property
+
+from startile.runtime.trace import summary
+from startile.runtime.trace.contents import Contents
+from startile.runtime.trace.durations import Durations
+from startile.runtime.trace.explanation import Explainer
+from startile.runtime.trace.schedule import Schedule
+
+
+class Analysis:
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+
+    @cached_property
+    def durations(self) -> Durations:
+        return Durations(self.contents)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule(self.contents)
+
+    @cached_property
+    def explainer(self) -> Explainer:
+        return Explainer(self.contents, self.schedule)
+
+    @cached_property
+    def summary(self) -> summary.RunSummary:
+        return summary.of_run(self.contents, self.durations, self.schedule)

@@ -1,0 +1,62 @@
+"""What a trace holds at one moment. Nothing changes it, so what is worked out from it is kept."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, Literal, TypeVar
+
+from msgspec import Struct
+
+from startile.runtime.devices import Device
+from startile.runtime.trace.records import Amount, Count, Record, TaskRecord
+from startile.runtime.trace.totals import Total, TotalKey, Traffic
+
+R = TypeVar("R", bound=Record)
+
+
+class Run(Struct, frozen=True):
+    """What belongs to the run as a whole."""
+
+    clock: Literal["wall", "virtual"]
+    policy: str
+    policy_settings: dict[str, int | float | None] | None
+    """The arguments of a built-in policy. None for any other."""
+    devices: tuple[Device, ...]
+    memory_limit: Count | None
+    overhead_seconds: Amount
+    peak_bytes: dict[str, Count] = {}
+    dropped: Count = 0
+
+    @property
+    def marking(self) -> str:
+        """What its times are."""
+        return "modelled" if self.clock == "virtual" else "measured"
+
+
+class Contents:
+    def __init__(
+        self,
+        run: Run,
+        records: Sequence[Record],
+        totals: dict[TotalKey, Total],
+        links: dict[str, Traffic],
+        complete: bool = True,
+    ) -> None:
+        """`records` are in order of completion."""
+        self.run, self.records, self.totals, self.links = run, records, totals, links
+        self.complete = complete
+        self._by_type: dict[type, list[Any]] = {}
+
+    def of_type(self, type_: type[R]) -> list[R]:
+        if type_ not in self._by_type:
+            self._by_type[type_] = [record for record in self.records if type(record) is type_]
+        return self._by_type[type_]
+
+    @cached_property
+    def tasks(self) -> list[TaskRecord]:
+        """In order of submission."""
+        return sorted(self.of_type(TaskRecord), key=attrgetter("id"))
+
+    @cached_property
+    def workers(self) -> dict[str, Device]:
+        return {f"{d.name}:{i}": d for d in self.run.devices for i in range(d.workers)}

@@ -1,0 +1,134 @@
+"""Why one task ran where and when it did."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from startile.runtime.errors import ArgumentError
+from startile.runtime.trace.contents import Contents
+from startile.runtime.trace.explanation_text import sections_of, verdict
+from startile.runtime.trace.records import AcquireRecord, TaskRecord, TransferRecord
+from startile.runtime.trace.schedule import NONE, Gate, Schedule
+from startile.runtime.trace.sections import Section, Worded, size
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    reason: str
+    """"program", "dependency", "memory", "worker", "declined", "recovery", "transfer", "compiling"
+    or "overhead"."""
+    seconds: float
+    text: str
+    task: int | None = None
+    """The task that it waited for, if any."""
+
+
+@dataclass(frozen=True)
+class Explanation(Worded):
+    """Printing it gives all of it in words."""
+
+    task: TaskRecord
+    """With its footprint, and the terms of each candidate."""
+    clock: str
+    why: str
+    """Why the winner won, in words."""
+    waits: tuple[Wait, ...]
+    """From its submission to its start, in order."""
+    dependencies: tuple[int, ...]
+    dependants: tuple[int, ...]
+    """Those two are ids of tasks that are in the trace."""
+    transfers: tuple[TransferRecord, ...] = field(repr=False)
+    """Those that were started for its sake."""
+    is_critical: bool
+
+    def sections(self) -> list[Section]:
+        return sections_of(self)
+
+
+class Explainer:
+    """Indexes a trace once, so that each explanation is quick."""
+
+    def __init__(self, contents: Contents, schedule: Schedule) -> None:
+        self._run, self._schedule = contents.run, schedule
+        self._tasks = {task.id: task for task in contents.tasks}
+        self._acquires = {one.id: one for one in contents.of_type(AcquireRecord)}
+        self._critical = {schedule.tasks[i].id for i in schedule.critical_path.tolist()}
+        self._followers: dict[int, list[int]] = defaultdict(list)
+        for step in (*contents.tasks, *self._acquires.values()):
+            for id in step.dependencies:
+                self._followers[id].append(step.id)
+        self._transfers: dict[int | None, list[TransferRecord]] = defaultdict(list)
+        for transfer in schedule.transfers:
+            self._transfers[transfer.task].append(transfer)
+
+    def explain(self, id: int) -> Explanation:
+        if (task := self._tasks.get(id)) is None:
+            ids = [*self._tasks]
+            held = f"its ids run from {ids[0]} to {ids[-1]}" if ids else "it has none"
+            dropped = f", and it dropped {self._run.dropped:,} older records" * bool(
+                self._run.dropped
+            )
+            raise ArgumentError(f"the trace has no task {id}: {held}{dropped}")
+        return Explanation(
+            task,
+            self._run.clock,
+            verdict(task, self._run),
+            () if task.worker is None else self._waits(self._schedule.index[id]),
+            self._through_acquires(task.dependencies, backwards=True),
+            self._through_acquires(self._followers.get(id, ()), backwards=False),
+            tuple(self._transfers.get(id, ())),
+            id in self._critical,
+        )
+
+    def _through_acquires(self, ids: Sequence[int], backwards: bool) -> tuple[int, ...]:
+        seen, unvisited = {*ids}, [id for id in ids if id in self._acquires]
+        while unvisited:
+            id = unvisited.pop()
+            more = {
+                *(self._acquires[id].dependencies if backwards else self._followers.get(id, ()))
+            }
+            unvisited += [other for other in more - seen if other in self._acquires]
+            seen |= more
+        return tuple(sorted([id for id in seen if id in self._tasks]))
+
+    def _waits(self, i: int) -> tuple[Wait, ...]:
+        schedule, task = self._schedule, self._schedule.tasks[i]
+        moments: list[tuple[float, str, str, int | None]] = [
+            (float(schedule.released[i]), "program", "the program to give back its data", None)
+        ]
+        freer = schedule.opener[i] if schedule.gate[i] == Gate.MEMORY else NONE
+        for reason, other in zip(
+            _GATES, (schedule.blocker[i], schedule.previous[i], freer), strict=True
+        ):
+            if other != NONE:
+                before = schedule.tasks[other]
+                text = _GATES[reason].format(f"task {before.id} ({before.codelet})")
+                moments.append((before.end, reason, text, before.id))
+        waits, now = [], task.submitted
+        for moment, reason, text, id in sorted(moments, key=lambda moment: moment[0]):
+            if (moment := min(moment, task.start)) > now:
+                waits.append(Wait(reason, moment - now, text, id))
+                now = moment
+        for reason, column in schedule.delays.items():
+            if (seconds := float(column[i])) > 0:
+                text = self._transfer(i) if reason == "transfer" else _DELAYS[reason]
+                waits.append(Wait(reason, seconds, text))
+        return tuple(waits)
+
+    def _transfer(self, i: int) -> str:
+        last = self._schedule.transfers[self._schedule.last_transfer[i]]
+        what = "room" if last.reason == "evict" else "data"
+        return f"{what}: the last transfer took {size(last.bytes)} from {last.link}"
+
+
+_GATES = {
+    "dependency": "its last dependency, {}",
+    "worker": "its worker, which was last busy with {}",
+    "memory": "memory, which {} freed",
+}
+_DELAYS = {
+    "declined": "the attempts that were declined",
+    "recovery": "the cluster to recover",
+    "compiling": "its implementation to be loaded or compiled",
+    "overhead": "the runtime to start it",
+}

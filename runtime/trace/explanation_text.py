@@ -1,0 +1,192 @@
+"""A task's explanation in words."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from startile.runtime.trace.contents import Run
+from startile.runtime.trace.records import Candidate, RegionRecord, TaskRecord
+from startile.runtime.trace.sections import Section, count, duration, energy, size
+
+if TYPE_CHECKING:
+    from startile.runtime.trace.explanation import Explanation
+
+_MOST_REGIONS = 12
+_MOST_IDS = 12
+_USES = {"r": "reads", "w": "writes", "rw": "updates", "commute": "updates", "scratch": "scratch"}
+_REASONS = {
+    "only option": "Nothing else could run it.",
+    "probe": "It was a probe: that cost model was short of samples, so it was tried regardless.",
+    "nothing measured": "No candidate had a prediction, so the first was taken.",
+    "with its group": "Its group had a home there, and a group stays together.",
+    "first idle worker": "Its worker was the first to be idle that could run it.",
+    "drawn at random": "Its worker was drawn at random, with faster ones more likely.",
+    "made ready here": "Its worker had just run the task that made it ready.",
+    "in turn": "Tasks were being dealt to the workers in turn.",
+    "its device is best at this": "Its device speeds this kind of task up the most.",
+    "helping with a backlog": "Faster devices had a backlog, so a slower one helped.",
+    "replayed as planned": "It was replayed from a compiled graph, on the planned worker.",
+    "replayed, and stolen": "It was replayed from a compiled graph, and an idle worker stole it.",
+}  # fmt: skip
+
+
+def sections_of(explanation: "Explanation") -> list[Section]:
+    marking = "modelled" if explanation.clock == "virtual" else "measured"
+    task = explanation.task
+    found = [
+        _overview(explanation, marking),
+        _footprint(task),
+        _waits(explanation, marking),
+        _candidates(task),
+        _ruled_out(task),
+    ]
+    return [section for section in found if section.lines or section.rows]
+
+
+def verdict(task: TaskRecord, run: Run) -> str:
+    """Why the winner won."""
+    if task.worker is None:
+        return f"It never ran: {task.error}."
+    reason = task.reason
+    winner = next((one for one in task.candidates if one.chosen), None)
+    rivals = [one for one in task.candidates if not one.chosen and one.fitness is not None]
+    rival = min(rivals, key=lambda one: one.fitness or 0.0, default=None)
+    against = _against(winner, rival, run) if winner and rival else ""
+    if reason == "lowest fitness":
+        return f"It had the lowest fitness.{against}"
+    if reason is not None and reason.startswith("stolen from "):
+        return f"Its worker was idle, and took it from the queue of {reason[12:]}.{against}"
+    if reason in _REASONS:
+        return f"{_REASONS[reason]}{against}"
+    return f"The reason given is: {reason}.{against}" if reason else f"{run.policy} gave no reason."
+
+
+def _against(winner: Candidate, rival: Candidate, run: Run) -> str:
+    """The term that most sets two candidates apart, in favour of the one with the lower fitness."""
+    if winner.fitness is None or rival.fitness is None:
+        return ""
+    name, margin = _name(rival), rival.fitness - winner.fitness
+    if abs(margin) <= 1e-9 * abs(winner.fitness):
+        return f" The best rival, {name}, tied with it."
+    weights = run.policy_settings or {}
+    time, joule = weights.get("time", 1.0) or 0.0, weights.get("energy") or 0.0
+    terms = {
+        "duration": (time, "running it would take"),
+        "wait": (time, "the wait for a worker would be"),
+        "transfer": (time + (weights.get("transfer") or 0.0), "bringing its data would take"),
+        "group": (time, "the rest of its group would take"),
+        "energy": (joule, "it would use"),
+    }
+    pairs = {term: (getattr(rival, term) or 0.0, getattr(winner, term) or 0.0) for term in terms}
+    term = max(terms, key=lambda t: margin * terms[t][0] * (pairs[t][0] - pairs[t][1]))
+    there, here = map(energy if term == "energy" else duration, pairs[term])
+    return (
+        f" The best rival, {name}, scored {duration(abs(margin))} "
+        f"{'worse' if margin > 0 else 'better'}, mostly because there {terms[term][1]} {there}, "
+        f"against {here} (modelled)."
+    )
+
+
+def _overview(explanation: "Explanation", marking: str) -> Section:
+    task, lines = explanation.task, []
+    if task.worker is not None:
+        predicted = "nothing" if task.predicted is None else duration(task.predicted)
+        lines.append(
+            f"It ran as {task.implementation} on {task.worker}, starting {duration(task.start)} "
+            f"into the run. It took {duration(task.end - task.start)} ({marking})"
+            f"{', compiling included' * task.compiled}, where {predicted} was predicted."
+            f"{' It is on the critical path.' * explanation.is_critical}"
+        )
+    lines.append(explanation.why)
+    if task.status == "failed" and task.worker is not None:
+        lines.append(f"It failed: {task.error}.")
+    if task.energy is not None:
+        source = "measured" if task.energy_measured else "modelled"
+        lines.append(f"It used {energy(task.energy)} ({source}).")
+    if task.notes:
+        lines.append(f"It reported {_pairs(task.notes)}.")
+    hints = {"priority": task.priority or None, "group": task.group, "on": task.on, "tag": task.tag}
+    if given := _pairs({name: value for name, value in hints.items() if value is not None}):
+        lines.append(f"It was submitted with {given}.")
+    label = "" if task.label is None else f", in {task.label}"
+    return Section(f"Task {task.id}: {task.codelet}{label}", tuple(lines))
+
+
+def _footprint(task: TaskRecord) -> Section:
+    def row(region: RegionRecord) -> tuple[str, ...]:
+        whole = f"{'data' if region.owned else 'array'} {region.root}"
+        if region.shape != region.root_shape:
+            whole += f" ({_shape(region.root_shape)}), from element {region.offset:,}"
+        return _USES.get(region.mode, region.mode), _shape(region.shape), size(region.bytes), whole
+
+    read = sum([one.bytes for one in task.regions if one.mode not in ("w", "scratch")])
+    written = sum([one.bytes for one in task.regions if one.mode not in ("r", "scratch")])
+    units = {"flops": "{:,.0f} flops".format, "bytes": size, "seconds": duration}
+    cost = " and ".join([units[name](amount) for name, amount in task.cost.items()])  # type: ignore[operator]
+    lines = [
+        f"It reads {size(read)} and writes {size(written)}, in {count(len(task.regions), 'view')}. "
+        f"It declares {cost or 'no cost'}.",
+        f"It shares a cost model with every {task.codelet} task whose dtypes, shapes and declared "
+        f"features are {task.footprint_text}. The hash of that is {task.footprint}.",
+    ]
+    if len(task.regions) > _MOST_REGIONS:
+        lines.append(f"The table has the first {_MOST_REGIONS} views.")
+    header = ("use", "shape", "bytes", "of") if task.regions else ()
+    return Section("Footprint", tuple(lines), header, (*map(row, task.regions[:_MOST_REGIONS]),))
+
+
+def _waits(explanation: "Explanation", marking: str) -> Section:
+    task, lines = explanation.task, []
+    if task.worker is not None:
+        lines.append(f"It started {duration(task.start - task.submitted)} after it was submitted.")
+    lines.append(
+        f"It depends on {_ids(explanation.dependencies)}, and is needed by "
+        f"{_ids(explanation.dependants)}."
+    )
+    if moves := explanation.transfers:
+        nbytes = size(sum([one.bytes for one in moves]))
+        lines.append(f"For its sake {nbytes} moved, in {count(len(moves), 'transfer')}.")
+    rows = tuple([(duration(wait.seconds), wait.text) for wait in explanation.waits])
+    header = ("time", "waiting for") if rows else ()
+    return Section(f"What it waited for ({marking})", tuple(lines), header, rows)
+
+
+def _candidates(task: TaskRecord) -> Section:
+    def row(one: Candidate) -> tuple[str, ...]:
+        times = map(duration, (one.wait, one.transfer, one.group))
+        return (
+            "chosen" if one.chosen else "", _name(one), duration(one.duration),
+            one.source or "none", *times, energy(one.energy), duration(one.fitness),
+        )  # fmt: skip
+
+    able = [one for one in task.candidates if one.ruled_out is None]
+    able.sort(key=lambda one: (not one.chosen, one.fitness is None, one.fitness or 0.0))
+    omitted = task.candidates_omitted
+    lines = (f"{omitted:,} more were far from the best, and not recorded.",) if omitted else ()
+    header = "", "candidate", "duration", "source", "wait", "transfer", "group", "energy", "fitness"
+    return Section("Candidates (modelled)", lines, header if able else (), (*map(row, able),))
+
+
+def _ruled_out(task: TaskRecord) -> Section:
+    rows = [(_name(one), one.ruled_out) for one in task.candidates if one.ruled_out is not None]
+    return Section("Ruled out", (), ("candidate", "why"), tuple(rows))
+
+
+def _name(candidate: Candidate) -> str:
+    if candidate.device is None:
+        return f"{candidate.implementation} ({candidate.kind})"
+    where = "" if candidate.node in (candidate.device, "host") else f" at {candidate.node}"
+    return f"{candidate.implementation} on {candidate.device}{where}"
+
+
+def _shape(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape)) or "a scalar"
+
+
+def _pairs(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{k} = {f'{v:.4g}' if type(v) is float else v}" for k, v in values.items())
+
+
+def _ids(ids: Sequence[int]) -> str:
+    more = f" and {len(ids) - _MOST_IDS:,} more" if len(ids) > _MOST_IDS else ""
+    listed = ", ".join(map(str, ids[:_MOST_IDS]))
+    return f"task{'s' * (len(ids) > 1)} {listed}{more}" if ids else "no task"

@@ -1,0 +1,175 @@
+"""Reading a stored trace. Whatever passes is sound enough for everything that a trace can do."""
+
+import codecs
+import gzip
+import json
+import re
+import zlib
+from pathlib import Path
+from typing import Any, NoReturn, Union
+
+import msgspec
+from msgspec import Struct
+
+from startile.runtime.errors import FileError
+from startile.runtime.trace.chrome import CATEGORIES, DECORATIONS, FORMAT_VERSION, TAIL, Header
+from startile.runtime.trace.contents import Contents, Run
+from startile.runtime.trace.records import AcquireRecord, TaskRecord, TransferRecord
+from startile.runtime.trace.totals import Traffic, count_transfer, totals_of
+
+MOST_BYTES = 4 << 30
+
+_MOST_WORKERS = 1 << 20
+_PEEK_BYTES, _BLOCK_BYTES = 4096, 1 << 24
+_ENCODINGS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+_STILL_STREAMING = re.compile(
+    rb'\{"otherData":\{"startile":\{"format_version":\d+,"streaming":true'
+)
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+
+
+def _event(category: str, *fields: tuple[str, type]) -> type:
+    return msgspec.defstruct(category, fields, tag_field="cat", tag=category, gc=False)
+
+
+_EVENTS = (
+    *(_event(category, ("args", type_)) for type_, category in {**CATEGORIES, Run: "run"}.items()),
+    *map(_event, DECORATIONS),
+)
+_Other = msgspec.defstruct("_Other", [("startile", Header)])
+_Document = msgspec.defstruct(
+    "_Document",
+    [("otherData", _Other), ("traceEvents", list[Union[_EVENTS]])],  # type: ignore[valid-type]  # noqa: UP007
+)
+
+
+class _Front(Struct):
+    """What every version of the format has."""
+
+    otherData: dict[str, Any]
+
+
+def read(path: Path) -> Contents:
+    text = _text(path)
+    if _STILL_STREAMING.match(text) and not _is_json(text):
+        text = text[: text.rfind(b"\n,")] + TAIL if b"\n," in text else text
+    try:
+        document = _decode(text, _Document)
+    except msgspec.ValidationError as error:
+        _check_version(path, _version(path, text))
+        raise FileError(f"{path} is a damaged trace: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise _not_json(path, error) from None
+    del text
+    header: Header = document.otherData.startile
+    _check_version(path, header.format_version)
+    run, records = header.run, []
+    for event in document.traceEvents:
+        if type(value := getattr(event, "args", None)) is Run:
+            run = value
+        elif value is not None:
+            records.append(value)
+    links = {f"{t.source or 'new'} to {t.destination}": t for t in header.links or ()}
+    contents = Contents(run, records, dict(header.totals or ()), links, not header.streaming)
+    if problem := _flaw(contents):
+        raise FileError(f"{path} is a damaged trace: {problem}")
+    if header.totals is None:
+        _add_up(contents, links)
+    return contents
+
+
+def _add_up(contents: Contents, links: dict[str, Traffic]) -> None:
+    contents.totals.update(totals_of(contents.of_type(TaskRecord)))
+    for transfer in contents.of_type(TransferRecord):
+        count_transfer(links, transfer)
+
+
+def _text(path: Path) -> bytes | bytearray:
+    """As UTF-8, however it was saved."""
+    too_large = FileError(f"{path} is too large: a trace may have up to {MOST_BYTES >> 30} GiB")
+    try:
+        with path.open("rb") as plain:
+            if path.stat().st_size > MOST_BYTES:
+                raise too_large
+            file = gzip.GzipFile(fileobj=plain) if plain.peek(2)[:2] == b"\x1f\x8b" else plain
+            text = bytearray(file.read(_PEEK_BYTES))
+            if text.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")[:2].strip(b"\0")[:1] not in b"{":
+                raise FileError(f"{path} is not a Startile trace")
+            while block := file.read(_BLOCK_BYTES):
+                text += block
+                if len(text) > MOST_BYTES:
+                    raise too_large
+        for mark, encoding in _ENCODINGS:
+            if text.startswith(mark):
+                return text.decode(encoding).encode()
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        raise FileError(f"{path} is truncated or damaged: {error}") from None
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror or error}") from error
+    if text.startswith(codecs.BOM_UTF8):
+        del text[: len(codecs.BOM_UTF8)]
+    return text
+
+
+def _decode(text: bytes | bytearray, type_: Any) -> Any:
+    try:
+        return msgspec.json.decode(text, type=type_)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        if not _SURROGATE.search(text):
+            raise
+    # Only the standard library's slower parser takes a lone surrogate.
+    return msgspec.convert(json.loads(text, parse_constant=_refuse), type_)
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is no number")
+
+
+def _is_json(text: bytes | bytearray) -> bool:
+    """A torn write may have left the old closing brackets in place after part of a line."""
+    last_line = text[text.rfind(b"\n,") + 2 :].rstrip()
+    if b"\n," not in text or not last_line.endswith(b"]}"):
+        return b"\n," not in text
+    try:
+        json.loads(last_line[:-2])
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _version(path: Path, text: bytes | bytearray) -> Any:
+    try:
+        return _decode(text, _Front).otherData["startile"]["format_version"]
+    except (msgspec.ValidationError, KeyError, TypeError):
+        raise FileError(f"{path} is not a Startile trace") from None
+    except (ValueError, RecursionError) as error:
+        raise _not_json(path, error) from None
+
+
+def _not_json(path: Path, error: Exception) -> FileError:
+    return FileError(f"{path} is truncated, or is not JSON: {error}")
+
+
+def _check_version(path: Path, version: Any) -> None:
+    if version != FORMAT_VERSION:
+        raise FileError(
+            f"{path} has trace format version {version!r:.20}, and this Startile reads "
+            f"{FORMAT_VERSION}: upgrade Startile"
+        )
+
+
+def _flaw(contents: Contents) -> str | None:
+    """What the types alone cannot tell."""
+    if sum(device.workers for device in contents.run.devices) > _MOST_WORKERS:
+        return f"it has over {_MOST_WORKERS:,} workers"
+    if late := next((record for record in contents.records if record.end < record.start), None):
+        return f"a {CATEGORIES[type(late)]} ends before its start, at {late.start}"
+    tasks, acquires = contents.of_type(TaskRecord), contents.of_type(AcquireRecord)
+    ids = {task.id for task in tasks}
+    if len(ids) < len(tasks) or min(ids, default=0) < 0 or any(one.id >= 0 for one in acquires):
+        return "its ids repeat, or have the wrong sign"
+    if unknown := {task.worker for task in tasks} - {None, *contents.workers}:
+        return f"none of its devices has the worker {unknown.pop()!r}"
+    return None

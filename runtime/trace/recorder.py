@@ -1,0 +1,186 @@
+"""The observer of a live run. It keeps an entry and adds to a total, and nothing more.
+
+Only the thread that steps the core adds to it. Any thread may ask for its contents.
+"""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from startile.runtime.devices import Device
+from startile.runtime.devices.device import description
+from startile.runtime.job import Job, TaskJob
+from startile.runtime.memory.nodes import Topology
+from startile.runtime.memory.transfer import Transfer
+from startile.runtime.trace import entries
+from startile.runtime.trace.contents import Contents, Run
+from startile.runtime.trace.records import Record, RecoveryRecord, TransferRecord
+from startile.runtime.trace.replays import Replay
+from startile.runtime.trace.stream import Stream
+from startile.runtime.trace.totals import (
+    Total,
+    TotalKey,
+    Traffic,
+    count_transfer,
+    device_name,
+    idle_joules,
+)
+
+_MAX_TOTALS = 16_384
+_OTHER_LABELS = "(other labels)"
+_MOST_UNWRITTEN = 50_000
+"""Entries that a stream may lag by, before the run is made to wait for it."""
+
+
+class Recorder:
+    def __init__(self, run: Run, limit: int, topology: Topology | None, epoch: float) -> None:
+        self.epoch, self.run, self._limit, self._topology = epoch, run, limit, topology
+        self._entries: deque[Any] = deque(maxlen=limit)
+        self._stream: Stream | None = None
+        self._unwritten: deque[Any] = deque()
+        self.clear()
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self._totals: dict[tuple[Any, ...], Total] = {}
+        self._links: dict[str, Traffic] = {}
+        self.added = 0
+        self._contents: tuple[int, Contents] | None = None
+
+    # Observing
+
+    def add(self, job: Job | Transfer) -> None:
+        if type(job) is not TaskJob:
+            if isinstance(job, Transfer):
+                self._keep(entries.transfer_record(job, self.epoch))
+            elif (record := entries.program_record(job, self.epoch)) is not None:
+                self._keep(record)
+            return
+        joules = job.metered_joules
+        if (worker := job.worker) is not None and job.option is not None:
+            start, seconds = job.start - self.epoch, job.end - job.start
+            if joules is None and job.report is not None:
+                joules = job.report.joules
+            if joules is None:
+                joules = job.option.joules(seconds)
+            if joules is not None:
+                joules += job.wasted_joules
+            key = (job.label, job.signature.codelet.name, worker.name, worker.device.kind)
+            total = self._totals.get(key) or self._new_total(key, start)
+            total.add(1, seconds, joules, start, job.end - self.epoch, job.held_bytes)
+        self._entries.append(entry := entries.task_entry(job, joules))
+        self.added += 1
+        if self._stream is not None:
+            self._pass_on([entry])
+
+    def add_record(self, record: TransferRecord | RecoveryRecord) -> None:
+        """Its times are as the engine's clock gave them."""
+        self._keep(replace(record, start=record.start - self.epoch, end=record.end - self.epoch))
+
+    def add_devices(self, devices: Sequence[Device]) -> None:
+        self.run = replace(self.run, devices=(*self.run.devices, *map(description, devices)))
+        self._contents = None
+
+    def add_replay(self, replay: Replay, totals: list[tuple[tuple[Any, ...], Total]]) -> None:
+        """It stands among the entries once for each of its tasks, so it is dropped as they are."""
+        for key, more in totals:
+            start, end = more.first_start - self.epoch, more.last_end - self.epoch
+            total = self._totals.get(key) or self._new_total(key, start)
+            total.add(more.tasks, more.busy, more.joules, start, end, more.peak_bytes)
+        count = sum([more.tasks for _, more in totals])
+        self._entries.extend(itertools.repeat(replay, count))
+        self.added += count
+        if self._stream is not None:
+            self._pass_on(itertools.repeat(replay, count))
+
+    _add, _add_record, _add_devices = add, add_record, add_devices  # TEMPORARY
+
+    # Streaming
+
+    def stream_to(self, path: Path) -> None:
+        self._stream = Stream(path, self.run)
+
+    def flush(self) -> None:
+        if (stream := self._stream) is not None:
+            with stream.lock:
+                count = len(self._unwritten)
+                unwritten = [self._unwritten.popleft() for _ in range(count)]
+                run = replace(self.run, peak_bytes=self.peak_bytes())
+                stream.append(run, self._records(unwritten))
+
+    def close(self) -> None:
+        self.flush()
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            stream.close()
+
+    # Reading
+
+    @property
+    def dropped(self) -> int:
+        return max(0, self.added - self._limit)
+
+    @property
+    def totals(self) -> dict[TotalKey, Total]:
+        return {TotalKey(*key): copy.copy(total) for key, total in self._totals.copy().items()}
+
+    def peak_bytes(self) -> dict[str, int]:
+        peaks = {} if self._topology is None else self._topology.peak_bytes()
+        totals, nodes = self.totals, {device.name: device.node for device in self.run.devices}
+        for key, total in totals.items():
+            if total.peak_bytes is not None:
+                node = nodes[device_name(key.worker)]
+                peaks[node] = max(peaks.get(node, 0), total.peak_bytes)
+        return peaks
+
+    def contents(self) -> Contents:
+        if (known := self._contents) is None or known[0] != self.added:
+            added, records = self.added, self._records(self._entries.copy())
+            links = {link: copy.copy(traffic) for link, traffic in self._links.copy().items()}
+            run = replace(self.run, peak_bytes=self.peak_bytes(), dropped=self.dropped)
+            known = self._contents = added, Contents(run, records, self.totals, links)
+        return known[1]
+
+    def joules_by(self, seconds: float) -> float | None:
+        """All that has been used by then, if it is known. Far quicker than a summary."""
+        totals = self.totals
+        known = [total.joules for total in totals.values() if total.joules is not None]
+        if len(known) < len(totals):
+            return None
+        on_links = sum([traffic.joules for traffic in self._links.copy().values()])
+        return sum(known) + on_links + idle_joules(self.run.devices, totals, seconds)
+
+    def _keep(self, record: Record) -> None:
+        if isinstance(record, TransferRecord):
+            count_transfer(self._links, record)
+        self._entries.append(record)
+        self.added += 1
+        if self._stream is not None:
+            self._pass_on([record])
+
+    def _pass_on(self, more: Iterable[Any]) -> None:
+        self._unwritten.extend(more)
+        if len(self._unwritten) > _MOST_UNWRITTEN:
+            self.flush()
+
+    def _new_total(self, key: tuple[Any, ...], start: float) -> Total:
+        if len(self._totals) >= _MAX_TOTALS:
+            key = (_OTHER_LABELS, *key[1:])
+        return self._totals.setdefault(key, Total(first_start=start))
+
+    def _records(self, kept: Iterable[Any]) -> list[Record]:
+        records: list[Record] = []
+        for type_, alike in itertools.groupby(kept, type):
+            if type_ is tuple:
+                records += map(entries.task_record, alike, itertools.repeat(self.epoch))
+            elif type_ is Replay:
+                for replay, repeats in itertools.groupby(alike):
+                    records += replay.records(sum(1 for _ in repeats), self.epoch)
+            else:
+                records += alike
+        return records

@@ -1,0 +1,81 @@
+"""Answers in words. A terminal, a notebook and the report page all show the same sections."""
+
+import textwrap
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+_WIDTH = 100
+
+
+class Section(NamedTuple):
+    """All of it is plain text."""
+
+    title: str
+    lines: tuple[str, ...] = ()
+    header: tuple[str, ...] = ()
+    """Of its table. Empty if it has none."""
+    rows: tuple[tuple[str, ...], ...] = ()
+
+
+class Worded(ABC):
+    """An answer that prints in words, and shows so in IPython."""
+
+    @abstractmethod
+    def sections(self) -> list[Section]: ...
+
+    def __str__(self) -> str:
+        return _as_text(self.sections())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def _as_text(sections: Iterable[Section]) -> str:
+    blocks = []
+    for title, lines, header, rows in sections:
+        body = [part for line in lines for part in textwrap.wrap(printable(line), _WIDTH - 2)]
+        body += _table([header, *rows]) if rows else ()
+        blocks.append("\n  ".join([printable(title), *body]))
+    return "\n\n".join(blocks)
+
+
+def printable(text: str) -> str:
+    """One line, with control characters spelled out so that no terminal obeys them."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def duration(seconds: float | None) -> str:
+    return _scaled(seconds, ((1, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns")))
+
+
+def energy(joules: float | None) -> str:
+    return _scaled(joules, ((1, "J"), (1e-3, "mJ"), (1e-6, "uJ"), (1e-9, "nJ")))
+
+
+def size(nbytes: float | None) -> str:
+    return _scaled(nbytes, ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")))
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole > 0 else "-"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _scaled(value: float | None, units: Sequence[tuple[float, str]]) -> str:
+    if value is None or abs(value) < units[-1][0] / 100:
+        return "-" if value is None else "0"
+    for scale, unit in units:  # noqa: B007, since the last unit serves if none is small enough.
+        if abs(value) >= 0.9995 * scale:
+            break
+    number = value / scale
+    return f"{number:,.0f} {unit}" if 100 <= abs(number) < 1e9 else f"{number:.3g} {unit}"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -1,0 +1,59 @@
+"""A trace that is written while it grows.
+
+Each batch of events takes the place of the file's closing brackets, and ends with new ones. So the
+file is whole JSON between writes, and a crash within one tears only its last line.
+"""
+
+import threading
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from startile.runtime.atomic import replacing
+from startile.runtime.errors import FileError, StartileWarning
+from startile.runtime.trace import chrome
+from startile.runtime.trace.contents import Run
+from startile.runtime.trace.records import Record
+
+_OPEN, _CLOSED = b'"streaming":true ', b'"streaming":false'
+
+
+class Stream:
+    def __init__(self, path: Path, run: Run) -> None:
+        self.lock = threading.Lock()
+        """For whoever appends, from taking the records until they are written."""
+        self._path, self._events = path, chrome.Events(run)
+        header = chrome.Header(chrome.FORMAT_VERSION, False, run)
+        opening = chrome.opening(header).replace(_CLOSED, _OPEN, 1)
+        self._flag_at, self._tail_at = opening.index(_OPEN), len(opening)
+        self._error: OSError | None = None
+        with replacing(path) as draft:
+            draft.write_bytes(opening + chrome.TAIL)
+        try:
+            self._file = path.open("r+b", buffering=0)
+        except OSError as error:
+            raise FileError(f"cannot write {path}: {error.strerror}") from error
+
+    def append(self, run: Run, records: Sequence[Record]) -> None:
+        """A failure to write ends the stream, and never the run."""
+        for lines in () if self._error else self._events.encode(run, records):
+            self._write(self._tail_at, lines + chrome.TAIL)
+            self._tail_at += len(lines)
+
+    def close(self) -> None:
+        with self.lock:
+            self._write(self._flag_at, _CLOSED)
+            self._file.close()
+        if self._error is not None:
+            reason = self._error.strerror or self._error
+            message = f"the trace in {self._path} stops early, since writing failed: {reason}"
+            warnings.warn(message, StartileWarning, stacklevel=1)
+
+    def _write(self, offset: int, data: bytes) -> None:
+        left = memoryview(data)
+        try:
+            self._file.seek(offset)
+            while left and self._error is None:
+                left = left[self._file.write(left) :]
+        except OSError as error:
+            self._error = error

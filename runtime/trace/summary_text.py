@@ -1,0 +1,151 @@
+"""A run's summary in words. Long tables keep their weightiest rows, and say what is left out."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from startile.runtime.trace.durations import is_off
+from startile.runtime.trace.sections import Section, count, duration, energy, share, size
+
+if TYPE_CHECKING:
+    from startile.runtime.trace.summary import Prediction, RunSummary, WorkerTime
+
+T = TypeVar("T")
+Row = tuple[str, ...]
+
+_MOST_ROWS = 16
+_MOST_IDS = 8
+_LONGEST_FOOTPRINT = 72
+
+
+def sections_of(summary: "RunSummary") -> list[Section]:
+    marking = "modelled" if summary.clock == "virtual" else "measured"
+    parts = _losses, _workers, _predictions, _transfers, _memory_and_energy, _critical_path
+    found = [part(summary, marking) for part in parts] if summary.tasks else []
+    return [_overview(summary, marking), *(one for one in found if one.lines or one.rows)]
+
+
+def _overview(summary: "RunSummary", marking: str) -> Section:
+    lines = [summary.cause]
+    if summary.tasks:
+        bound = summary.lower_bound
+        times = f", {summary.makespan / bound:,.2f} times" if bound > 0 else ", against"
+        lines.append(
+            f"{count(summary.tasks, 'task')} ran on {count(len(summary.workers), 'worker')} under "
+            f"{summary.policy}. The makespan is {duration(summary.makespan)} ({marking}){times} "
+            f"the lower bound of {duration(bound)} (modelled)."
+        )
+    if summary.failed:
+        lines.append(f"{count(summary.failed, 'task')} failed or never ran.")
+    if summary.dropped:
+        lines.append(
+            f"The trace dropped its {count(summary.dropped, 'oldest record')}. Totals may "
+            "include them, but causes, workers, predictions and the critical path cover only the "
+            f"last {duration(summary.span)}. To keep all, raise trace_limit or use trace_file."
+        )
+    if not summary.complete:
+        lines.append("The trace is incomplete: its run was still going, or did not close.")
+    return Section("Summary", tuple(lines))
+
+
+def _losses(summary: "RunSummary", marking: str) -> Section:
+    parts = [("the work itself, evenly shared", summary.work_bound)]
+    parts += [(loss.cause, loss.seconds) for loss in summary.losses]
+    rows = [(name, duration(seconds), share(seconds, summary.span)) for name, seconds in parts]
+    also = [
+        f"Another {duration(loss.seconds)} went to {loss.text}."
+        for loss in summary.losses[1:3]
+        if loss.seconds > 0.1 * summary.span
+    ]
+    title = f"Where the time went (estimated from {marking} times)"
+    return Section(
+        title, tuple(also), ("part", "time", "share"), tuple(rows) if summary.span else ()
+    )
+
+
+def _workers(summary: "RunSummary", marking: str) -> Section:
+    def row(one: "WorkerTime") -> Row:
+        times = one.compute, one.transfer, one.waiting, one.overhead
+        cells = [f"{duration(x)} ({share(x, summary.span)})" if x else "0" for x in times]
+        return one.worker, f"{one.tasks:,}", *cells
+
+    workers, lines = summary.workers, list[str]()
+    if len(workers) > _MOST_ROWS:
+        ranked, half = sorted(workers, key=lambda one: -one.compute), _MOST_ROWS // 2
+        workers = (*ranked[:half], *ranked[-half:])
+        lines.append(f"The {half} busiest and the {half} idlest, of {len(ranked):,}.")
+    header = "worker", "tasks", "compute", "transfer", "waiting", "overhead"
+    return Section(f"Workers ({marking})", tuple(lines), header, tuple(map(row, workers)))
+
+
+def _predictions(summary: "RunSummary", marking: str) -> Section:
+    def row(one: "Prediction") -> Row:
+        ratio = f"{one.actual / one.predicted:,.2f}" if one.predicted else "-"
+        text = one.footprint_text
+        return (
+            one.codelet, f"{one.implementation} on {one.device}", f"{one.tasks:,}",
+            duration(one.predicted), duration(one.actual), ratio,
+            text if len(text) <= _LONGEST_FOOTPRINT else f"{text[: _LONGEST_FOOTPRINT - 3]}...",
+        )  # fmt: skip
+
+    wrong = [one for one in summary.predictions if is_off(one.predicted, one.actual)]
+    lines = [
+        f"The cost model of {one.codelet} on {one.device} was wrong: it predicted "
+        f"{duration(one.predicted)}, and the tasks took {duration(one.actual)}."
+        for one in wrong[:1]
+        if one.busy > 0.1 * sum(other.busy for other in summary.predictions)
+    ]
+    header = "codelet", "implementation", "tasks", "predicted", "actual", "ratio", "footprint"
+    title = f"Predicted (modelled) against actual ({marking}), as medians"
+    return _capped(title, lines, header, summary.predictions, row)
+
+
+def _transfers(summary: "RunSummary", marking: str) -> Section:
+    lines = [f"{size(summary.bytes_moved)} moved." if summary.bytes_moved else "No data moved."]
+    header = "from", "to", "transfers", "bytes", "predicted", "actual"
+    return _capped(
+        f"Transfers ({marking})", lines, header, [t for t in summary.links if t.source is not None],
+        lambda t: (
+            str(t.source), t.destination, f"{t.transfers:,}", size(t.bytes), duration(t.predicted),
+            duration(t.seconds),
+        ),
+    )  # fmt: skip
+
+
+def _memory_and_energy(summary: "RunSummary", marking: str) -> Section:
+    if summary.total_energy is None:
+        line = "The energy is unknown, since some task has no meter, energy model or power."
+    else:
+        metered = summary.energy_measured
+        source = f"measured for {count(metered, 'task')}, else modelled" if metered else "modelled"
+        line = (
+            f"Energy: {energy(summary.total_energy)} ({source}), of which {energy(summary.energy)} "
+            f"in tasks, {energy(summary.link_energy)} in links and {energy(summary.idle_energy)} "
+            "in idle workers."
+        )
+    peaks = sorted(summary.peak_bytes.items(), key=lambda pair: -pair[1])
+    header = "memory node", "peak held by the runtime"
+    return _capped("Memory and energy", [line], header, peaks, lambda x: (x[0], size(x[1])))
+
+
+def _critical_path(summary: "RunSummary", marking: str) -> Section:
+    ids, half = [*map(str, summary.critical_path[: _MOST_IDS + 1])], _MOST_IDS // 2
+    if len(ids) > _MOST_IDS:
+        ids = [*ids[:half], "...", *map(str, summary.critical_path[-half:])]
+    computing = sum(summary.critical_seconds.values())
+    line = (
+        f"{count(len(summary.critical_path), 'task')}, computing for {duration(computing)} "
+        f"({share(computing, summary.span)} of the makespan): {', '.join(ids)}. Dependencies alone "
+        f"allow no less than {duration(summary.chain_bound)} (modelled)."
+    )
+    return _capped(
+        f"Critical path ({marking})", [line] if ids else [], ("codelet", "time on the path"),
+        [*summary.critical_seconds.items()], lambda x: (x[0], duration(x[1])),
+    )  # fmt: skip
+
+
+def _capped(
+    title: str, lines: list[str], header: Row, items: Sequence[T], row: Callable[[T], Row]
+) -> Section:
+    if len(items) > _MOST_ROWS:
+        lines = [*lines, f"The table has the first {_MOST_ROWS} of {len(items):,}."]
+    return Section(title, tuple(lines), header if items else (), (*map(row, items[:_MOST_ROWS]),))
