@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--out", action="store_true", help="reuse one array for the output")
     args = parser.parse_args()
 
-    method.begin(args.rounds)
+    method.begin()
     print(f"Batch 1, {args.heads} heads of size {SIZE}, float32, causal.")
     print(f"The window is {WIDTH} keys, and the dilation {PATTERNS}.")
     print("Microseconds per token, and their growth since the shortest length.")

@@ -1,0 +1,133 @@
+"""The rows of the suite. A name is the row's kind, and then its mask, length and head size."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import startile
+from speed import ceilings, ort, pytorch
+from speed.contest import ORT, PYTORCH, Contest
+from speed.problem import Form, Forms, Problem, end_to_end, in_a_loop
+
+HEADS = 8
+LENGTHS = (1024, 2048, 4096, 8192, 16_384)
+SIZES = (64, 128)
+MASKS = {"unmasked": False, "causal": True}
+STAGED, ARRAYS = "fuse=False", "on NumPy arrays"
+
+LEGEND = f"""\
+Batch 1, float32 and {HEADS} heads, with as few as one head to a core above 4,096 tokens.
+decode: one query of 32 heads on 8. window: the last 256 keys. packed: 64 causal sequences of 16 to
+1,024 tokens. Backward is that pass alone, and counts as five products where forward has two.
+16-bit rows are held to the float32 ceiling, and decode to a read of its own keys and values."""
+
+
+def forward(causal: bool, length: int, size: int) -> Contest:
+    heads = HEADS if length <= 4096 else min(HEADS, max(2, torch.get_num_threads()))
+    problem = Problem(*torch.randn(3, 1, heads, length, size), causal)
+    return _plain(problem, {STAGED: _ours(problem, fuse=False)})
+
+
+def in_dtype(dtype: torch.dtype, causal: bool, length: int, size: int) -> Contest:
+    return _plain(Problem(*torch.randn(3, 1, HEADS, length, size, dtype=dtype), causal), {})
+
+
+def window(length: int, size: int) -> Contest:
+    return _plain(Problem(*torch.randn(3, 1, HEADS, length, size), causal=True, window=256), {})
+
+
+def small(queries: int, keys: int) -> Contest:
+    problem = Problem(torch.randn(1, HEADS, queries, 64), *torch.randn(2, 1, HEADS, keys, 64))
+    arrays = (x.numpy() for x in (problem.q, problem.k, problem.v))
+    return _plain(problem, {ARRAYS: Form(partial(startile.attention, *arrays), torch.from_numpy)})
+
+
+def backward(causal: bool, length: int, size: int) -> Contest:
+    q, k, v, dout = torch.randn(4, 1, HEADS, length, size)
+    problem = Problem(q, k, v, causal)
+    _, vjp = startile.attention_vjp(q, k, v, causal=causal)
+    return Contest(
+        Form(partial(vjp, dout), lambda d: end_to_end([d.dq, d.dk, d.dv])),
+        {PYTORCH: pytorch.backward(problem, dout)},
+        2.5 * problem.flops,
+        ceilings.matmul(q.dtype),
+    )
+
+
+def decode(keys: int, size: int) -> Contest:
+    """One new token over a long cache, which takes as long as reading that cache."""
+    q, cache = torch.randn(1, 4 * HEADS, 1, size), torch.randn(2, 1, HEADS, keys, size)
+    problem = Problem(q, *cache)
+
+    def paged(page_size: int) -> Form:
+        table = torch.randperm(keys // page_size)
+        pages = torch.empty(2, len(table), HEADS, page_size, size)
+        pages[:, table] = cache.view(2, HEADS, -1, page_size, size).transpose(1, 2)
+        return _ours(Problem(q, *pages), page_table=table[None].numpy(), kv_lens=[keys])
+
+    variants = {f"in shuffled pages of {page_size}": paged(page_size) for page_size in (16, 256)}
+    return Contest(_ours(problem), _peers(problem), cache.nbytes, ceilings.memory(cache), variants)
+
+
+def packed(size: int) -> Contest:
+    """No peer has packed sequences on a CPU, short of a mask, so each loops over them."""
+    lengths = np.random.default_rng(0).integers(16, 1024, 64, endpoint=True).tolist()
+    bounds = np.cumsum([0, *lengths])
+    qkv = torch.randn(3, sum(lengths), HEADS, size)
+    sequences = [part.transpose(1, 2)[:, None] for part in qkv.split(lengths, dim=1)]
+    views = [Problem(*part, causal=True) for part in sequences]
+    copies = [Problem(*part.contiguous(), causal=True) for part in sequences]
+
+    def by_sequence(out: Tensor) -> Tensor:
+        return end_to_end([part.transpose(0, 1) for part in out.split(lengths)])
+
+    ours = partial(startile.attention, *qkv, layout="thd", cu_seqlens=(bounds, bounds), causal=True)
+    peers = {
+        PYTORCH: {
+            "SDPA on views": in_a_loop([*map(pytorch.sdpa, views)]),
+            "SDPA on ready copies": in_a_loop([*map(pytorch.sdpa, copies)]),
+        },
+        ORT: {"GroupQueryAttention": in_a_loop([*map(ort.group_query, copies)])},
+    }
+    flops = sum(problem.flops for problem in views)
+    return Contest(Form(ours, by_sequence), peers, flops, ceilings.matmul(qkv.dtype))
+
+
+def _plain(problem: Problem, variants: Forms) -> Contest:
+    ceiling = ceilings.matmul(torch.promote_types(problem.q.dtype, torch.float32))
+    return Contest(_ours(problem), _peers(problem), problem.flops, ceiling, variants)
+
+
+def _ours(p: Problem, **options: object) -> Form:
+    if p.causal:
+        options |= {"window": (p.window - 1, 0)} if p.window else {"causal": True}
+    return Form(partial(startile.attention, p.q, p.k, p.v, **options))
+
+
+def _peers(problem: Problem) -> dict[str, Forms]:
+    return {PYTORCH: pytorch.forward(problem), ORT: ort.forward(problem)}
+
+
+def _grid(prefix: str, case: Callable[..., Contest], lengths: tuple[int, ...]) -> dict:
+    return {
+        f"{prefix}{mask}-{length}-{size}": partial(case, MASKS[mask], length, size)
+        for mask, length, size in itertools.product(MASKS, lengths, SIZES)
+    }
+
+
+CASES: dict[str, Callable[[], Contest]] = {
+    **_grid("", forward, LENGTHS),
+    **_grid("backward-", backward, (1024, 4096)),
+    "decode-16384-128": partial(decode, 16_384, 128),
+    "small-64-tokens": partial(small, 64, 64),
+    "small-1-on-256": partial(small, 1, 256),
+    "window-4096-64": partial(window, 4096, 64),
+    "packed-64": partial(packed, 64),
+    **_grid("float16-", partial(in_dtype, torch.float16), (2048,)),
+    **_grid("bfloat16-", partial(in_dtype, torch.bfloat16), (2048,)),
+    **_grid("float64-", partial(in_dtype, torch.float64), (2048,)),
+}
