@@ -1,1 +1,52 @@
-"""The report of a trace: one page that needs no network."""
+"""The report of a trace: one page that needs no network.
+
+Everything that the page says is worked out here, in Python. The scripts in `assets/` only draw it.
+"""
+
+import html
+
+from startile.page import details, document, heading, tiles, timeline
+from startile.page.items import Items
+from startile.runtime.trace import Trace
+
+__all__ = ["for_notebook", "render"]
+
+MOST_TASKS = 200_000
+"""Of a larger run, the page draws the tasks that started first. Its summary is of them all."""
+MOST_NOTEBOOK_TASKS = 1_000
+"""A notebook stores what it displays, so a larger trace shows only its summary there."""
+
+
+def render(trace: Trace) -> str:
+    """The whole report, as HTML in ASCII."""
+    top, items = heading.of(trace), Items.of(trace, MOST_TASKS)
+    if not items.tasks:
+        return document.page(top)
+    if items.left_out:
+        top.notices.append(
+            f"Only the first {len(items.tasks):,} tasks to start are drawn, and "
+            f"{items.left_out:,} are not. The summary counts them all."
+        )
+    run = {
+        "timeline": timeline.of(trace, items),
+        "counters": timeline.counters_of(trace),
+        "calls": tiles.calls(items.tasks, trace.devices, from_last=bool(trace.dropped)),
+    }
+    return document.page(top, run, details.chunks(trace, items))
+
+
+def for_notebook(trace: Trace) -> str:
+    """The report in a frame, whose styles and scripts cannot reach the notebook's."""
+    if (tasks := len(trace.tasks)) <= MOST_NOTEBOOK_TASKS:
+        page, height = render(trace), 900 if tasks else 300
+    else:
+        top = heading.of(trace)
+        top.notices.append(
+            f"This is the summary alone, since {tasks:,} tasks would bloat the notebook. "
+            "trace.to_html() gives the whole report."
+        )
+        page, height = document.page(top), 520
+    return (
+        f'<iframe title="Startile trace" sandbox="allow-scripts" width="100%" height="{height}" '
+        f'style="border: 0" srcdoc="{html.escape(page)}"></iframe>'
+    )

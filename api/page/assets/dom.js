@@ -1,0 +1,110 @@
+// Making elements and canvases. Text reaches the page only as text nodes, never as markup.
+
+const $ = (id) => document.getElementById(id);
+
+/** An element. Attributes named "on…" are listeners. */
+function h(tag, attributes = {}, ...children) {
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else element.setAttribute(name, value);
+  }
+  for (const child of children.flat()) if (child) element.append(child);
+  return element;
+}
+
+function fillSelect(select, names) {
+  select.replaceChildren();
+  names.forEach((name, i) => select.append(h("option", { value: i }, name)));
+}
+
+/** A section of the summary or of an explanation, less its title. */
+function sectionBody([title, lines, header, rows]) {
+  const body = lines.map((line) => h("p", {}, line));
+  if (!header.length) return body;
+  const isFigure = (cell) => /^[^\p{L}]*$|^[-+<>~]?\d/u.test(cell);
+  const align = header.map((_, i) => (rows.every((row) => isFigure(row[i])) ? "figure" : "words"));
+  const line = (cells, tag) => h("tr", {}, cells.map((x, i) => h(tag, { class: align[i] }, x)));
+  const table = h(
+    "table",
+    {},
+    h("thead", {}, line(header, "th")),
+    h("tbody", {}, rows.map((row) => line(row, "td"))),
+  );
+  const scroller = { class: "table", tabindex: 0, role: "group", "aria-label": title };
+  return [...body, h("div", scroller, table)];
+}
+
+/** The JSON in an element that holds it gzipped, in base64. */
+async function unpack(id) {
+  const binary = atob($(id).textContent);
+  const bytes = new Uint8Array(binary.length);
+  for (let i = 0; i < bytes.length; i++) bytes[i] = binary.charCodeAt(i);
+  const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"));
+  return new Response(stream).json();
+}
+
+/** The context of a cleared canvas of that many CSS pixels, at the screen's resolution. */
+function blank(canvas, width, height) {
+  const [across, down] = [width, height].map((x) => Math.round(x * devicePixelRatio));
+  if (canvas.width !== across || canvas.height !== down) {
+    Object.assign(canvas, { width: across, height: down });
+    Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
+  }
+  const context = canvas.getContext("2d");
+  context.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
+  context.clearRect(0, 0, width, height);
+  return context;
+}
+
+/** A function that has `draw` called before the next frame, once however often it is asked. */
+function oncePerFrame(draw) {
+  let isDue = false;
+  return () => {
+    if (isDue) return;
+    isDue = true;
+    requestAnimationFrame(() => {
+      isDue = false;
+      draw();
+    });
+  };
+}
+
+/** Where a pointer is, within an element. */
+function within(element, event) {
+  const { left, top } = element.getBoundingClientRect();
+  return [event.clientX - left, event.clientY - top];
+}
+
+/** Keys are named as in `KeyboardEvent.key`, arrows also as "Shift+ArrowLeft". */
+function onKeys(element, actions) {
+  element.addEventListener("keydown", (event) => {
+    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    const action = (event.shiftKey && actions[`Shift+${event.key}`]) || actions[event.key];
+    if (!action) return;
+    event.preventDefault();
+    action();
+  });
+}
+
+/** `describe(x, y)` gives the lines to show beside the pointer, or nothing. */
+function tooltip(element, describe) {
+  const tip = $("tooltip");
+  element.addEventListener("pointerleave", () => (tip.hidden = true));
+  element.addEventListener("pointermove", (event) => {
+    const lines = event.buttons ? null : describe(...within(element, event));
+    tip.hidden = !lines;
+    element.classList.toggle("pointing", !!lines);
+    if (!lines) return;
+    tip.replaceChildren(...lines.map((line) => h("div", {}, line)));
+    const { clientX: x, clientY: y } = event;
+    const isLow = y + 16 + tip.offsetHeight > innerHeight;
+    tip.style.left = `${Math.max(0, Math.min(x + 12, innerWidth - tip.offsetWidth - 20))}px`;
+    tip.style.top = `${isLow ? y - 8 - tip.offsetHeight : y + 16}px`;
+  });
+}
+
+/** Tell a screen reader. */
+function announce(text) {
+  $("announcement").textContent = text;
+}

@@ -1,0 +1,182 @@
+// One frame of the timeline. Its cost follows the pixels, not the tasks: only the lanes in sight are
+// drawn, and items narrower than a pixel are drawn as one column, as high as the lane was busy.
+
+const AXIS_HEIGHT = 24;
+const TICK_SPACING = 110;
+const NARROWEST_BAR = 1.5;
+const NARROWEST_NAMED_BAR = 26;
+const BUSY_LEVELS = 4;
+const MOST_ARROWS = 200;
+const SHORTEST_ARROW = 8;
+
+class Painter {
+  constructor(timeline) {
+    const { run, view, theme, legend, selection, laneHeight, canvas, scroller } = timeline;
+    Object.assign(this, { run, view, theme, legend, selection, laneHeight });
+    [this.width, this.height] = [canvas.parentElement.clientWidth, scroller.clientHeight];
+    this.scrolled = scroller.scrollTop;
+    this.inset = laneHeight > 16 ? 3 : 1;
+    this.barHeight = laneHeight - 2 * this.inset;
+    this.context = blank(canvas, this.width, this.height);
+    Object.assign(this.context, { font: theme.font, textBaseline: "middle" });
+  }
+
+  x = (time) => ((time - this.view.from) / this.view.span) * this.width;
+  time = (x) => this.view.from + (x / this.width) * this.view.span;
+  top = (lane) => AXIS_HEIGHT + lane * this.laneHeight - this.scrolled;
+
+  paint() {
+    const { lanes } = this.run;
+    const first = Math.max(0, Math.floor(this.scrolled / this.laneHeight));
+    const inSight = lanes.slice(first, first + Math.ceil(this.height / this.laneHeight) + 1);
+    const step = roundStep((this.view.span * TICK_SPACING) / this.width);
+    const ticks = [];
+    for (let n = Math.ceil(this.view.from / step); n * step < this.view.to; n++) ticks.push(n * step);
+
+    inSight.forEach((lane, i) => {
+      if (lane.group % 2) this.#fill(this.theme.band, 0, this.top(first + i), this.width, this.laneHeight);
+    });
+    for (const tick of ticks) this.#fill(this.theme.rule, Math.round(this.x(tick)), 0, 1, this.height);
+    inSight.forEach((lane, i) => {
+      const y = this.top(first + i) + this.inset;
+      this.#items(lane, y);
+      this.#marks(lane.critical, (left, width) => this.#underline(left, width, y));
+      this.#marks(lane.troubled, (left, width) => this.#cross(left, width, y));
+    });
+    if (this.selection.item !== null) this.#selected(this.selection);
+    this.#axis(ticks, step);
+  }
+
+  #fill(colour, ...box) {
+    if (colour !== this.colour) this.context.fillStyle = this.colour = colour;
+    this.context.fillRect(...box);
+  }
+
+  #text(colour, text, x, y) {
+    this.context.fillStyle = this.colour = colour;
+    this.context.fillText(text, x, y);
+  }
+
+  #colourOf(item) {
+    return this.legend.isDimmed(item) ? this.theme.rule : this.theme.series[this.legend.series[item]];
+  }
+
+  /** An item's left and right, cut to a little more than the canvas. */
+  #edges(item) {
+    return [this.run.start[item], this.run.end[item]].map((time) =>
+      clamp(this.x(time), -4, this.width + 4),
+    );
+  }
+
+  #items(lane, y) {
+    const { items, busy } = lane;
+    const { start, end } = this.run;
+    const pixel = this.view.span / this.width;
+    const isNarrow = (i) => end[items[i]] - start[items[i]] < NARROWEST_BAR * pixel;
+    const last = lane.firstStartingFrom(this.view.to);
+    for (let i = lane.firstEndingFrom(this.view.from); i < last; ) {
+      if (!isNarrow(i)) {
+        this.#bar(items[i++], y);
+        continue;
+      }
+      const column = Math.floor(this.x(start[items[i]]));
+      let next = Math.max(i + 1, lane.firstStartingFrom(this.time(column + 1)));
+      if (!isNarrow(next - 1)) next--;
+      const level = clamp(Math.ceil((BUSY_LEVELS * (busy[next] - busy[i])) / pixel), 1, BUSY_LEVELS);
+      const height = Math.round((this.barHeight * level) / BUSY_LEVELS);
+      const halfway = (busy[i] + busy[next]) / 2;
+      const typical = i + bisect(next - i - 1, (n) => busy[i + n + 1] >= halfway);
+      const width = Math.max(1, Math.round(this.x(end[items[next - 1]]) - column));
+      this.#fill(this.#colourOf(items[typical]), column, y + this.barHeight - height, width, height);
+      i = next;
+    }
+  }
+
+  #bar(item, y) {
+    const [left, right] = this.#edges(item).map(Math.round);
+    const width = Math.max(1, right - left - (right - left > 3));
+    this.#fill(this.#colourOf(item), left, y, width, this.barHeight);
+    if (width < NARROWEST_NAMED_BAR || this.legend.isDimmed(item)) return;
+    const [name, from] = [this.run.nameOf(item), Math.max(left, 0) + 4];
+    const texts = this.run.isTask(item) ? [`${name} ${this.run.id[item]}`, name] : [name];
+    const text = texts.find((one) => from + this.context.measureText(one).width < right - 3);
+    if (text) this.#text(this.theme.onSeries, text, from, y + this.barHeight / 2);
+  }
+
+  /** `draw(left, width)` for those of some items that are in sight, at most once a pixel. */
+  #marks(items, draw) {
+    const { start, end } = this.run;
+    let i = bisect(items.length, (n) => end[items[n]] >= this.view.from);
+    while (i < items.length && start[items[i]] <= this.view.to) {
+      const [left, right] = this.#edges(items[i]);
+      draw(left, Math.max(1, right - left));
+      const covered = this.time(Math.max(left + 1, right));
+      i = Math.max(i + 1, bisect(items.length, (n) => end[items[n]] > covered));
+    }
+  }
+
+  #underline(left, width, y) {
+    const thickness = Math.max(2, this.inset);
+    this.#fill(this.theme.ink, left, y + this.barHeight + this.inset - thickness - 1, width, thickness);
+  }
+
+  #cross(left, width, y) {
+    const [middle, size] = [left + width / 2, Math.max(width, 12)];
+    this.#fill(this.theme.danger, middle - size / 2, y, size, this.barHeight);
+    this.#text(this.theme.card, "✕", middle - 4.5, y + this.barHeight / 2 + 0.5);
+  }
+
+  #selected({ item, details }) {
+    const itemsOf = (ids = []) =>
+      ids.slice(0, MOST_ARROWS).flatMap((id) => this.run.itemOf.get(id) ?? []);
+    const [before, after] = [itemsOf(details?.before), itemsOf(details?.after)];
+    for (const other of [...before, ...after]) this.#outline(other, 1);
+    this.#outline(item, 2.5);
+    for (const other of before) this.#arrow(other, item, []);
+    for (const other of after) this.#arrow(item, other, [4, 3]);
+  }
+
+  /** In ink on a wider stroke of the background, so that it shows on any colour. */
+  #stroke(path, lineWidth, dashes = []) {
+    const { context, theme } = this;
+    Object.assign(context, { strokeStyle: theme.card, lineWidth: lineWidth + 2 }).stroke(path);
+    context.setLineDash(dashes);
+    Object.assign(context, { strokeStyle: theme.ink, lineWidth }).stroke(path);
+    context.setLineDash([]);
+  }
+
+  #outline(item, lineWidth) {
+    const [left, right] = this.#edges(item);
+    const path = new Path2D();
+    const y = this.top(this.run.laneOf[item]) + this.inset;
+    path.rect(left - 0.5, y - 0.5, Math.max(2, right - left), this.barHeight + 1);
+    this.#stroke(path, lineWidth);
+  }
+
+  #arrow(from, to, dashes) {
+    const y = (item) => this.top(this.run.laneOf[item]) + this.laneHeight / 2;
+    const [x0, y0, x1, y1] = [this.#edges(from)[1], y(from), this.#edges(to)[0], y(to)];
+    const bow = y0 === y1 ? Math.min(this.laneHeight, (x1 - x0) / 3) : 0;
+    const lead = y0 === y1 ? (x1 - x0) / 3 : 24;
+    const [shaft, head] = [new Path2D(), new Path2D()];
+    shaft.moveTo(x0, y0);
+    shaft.bezierCurveTo(x0 + lead, y0 - bow, x1 - lead, y1 - bow, x1 - 3, y1);
+    head.moveTo(x1 - 6, y1 - 3.5);
+    head.lineTo(x1 - 1, y1);
+    head.lineTo(x1 - 6, y1 + 3.5);
+    if (y0 === y1 && x1 - x0 < SHORTEST_ARROW) return;
+    this.#stroke(shaft, 1.25, dashes);
+    this.#stroke(head, 1.5);
+  }
+
+  #axis(ticks, step) {
+    this.#fill(this.theme.card, 0, 0, this.width, AXIS_HEIGHT);
+    this.#fill(this.theme.rule, 0, AXIS_HEIGHT - 1, this.width, 1);
+    for (const tick of ticks) {
+      const [x, text] = [Math.round(this.x(tick)), instant(tick, step)];
+      this.#fill(this.theme.rule, x, 6, 1, AXIS_HEIGHT - 6);
+      if (x + 5 + this.context.measureText(text).width > this.width) continue;
+      this.#text(this.theme.muted, text, x + 5, AXIS_HEIGHT / 2);
+    }
+  }
+}

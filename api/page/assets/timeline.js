@@ -1,0 +1,172 @@
+// The timeline's answers to the pointer and the keyboard. `painter.js` draws it.
+
+const MOST_TALL_LANES = 16;
+const POINTER_SLACK = 4;
+const ZOOM_STEP = 1.6;
+const PAN_STEP = 0.15;
+
+/** Dragging pans, as does scrolling sideways. Pinching, or the wheel with Ctrl, zooms. */
+function steerView(element, view, onClick = () => {}) {
+  let drag = null;
+  element.addEventListener("pointerdown", (event) => {
+    if (event.button !== 0) return;
+    element.setPointerCapture(event.pointerId);
+    drag = { x: event.clientX, from: view.from, hasMoved: false };
+  });
+  element.addEventListener("pointermove", (event) => {
+    if (!drag) return;
+    drag.hasMoved ||= Math.abs(event.clientX - drag.x) > POINTER_SLACK;
+    if (drag.hasMoved) view.place(drag.from, (event.clientX - drag.x) / element.clientWidth);
+  });
+  element.addEventListener("pointerup", (event) => {
+    if (drag && !drag.hasMoved) onClick(...within(element, event));
+  });
+  element.addEventListener("lostpointercapture", () => (drag = null));
+  const onWheel = (event) => {
+    const pixels = event.deltaMode === WheelEvent.DOM_DELTA_PIXEL ? 1 : 30;
+    const [across, down, width] = [event.deltaX * pixels, event.deltaY * pixels, element.clientWidth];
+    if (event.ctrlKey || event.metaKey) {
+      view.zoom(Math.exp(-clamp(down, -50, 50) / 100), within(element, event)[0] / width);
+    } else if (Math.abs(across) > Math.abs(down)) view.pan(across / width);
+    else if (event.shiftKey) view.pan(down / width);
+    else return;
+    event.preventDefault();
+  };
+  element.addEventListener("wheel", onWheel, { passive: false });
+}
+
+class Timeline {
+  canvas = $("canvas");
+  scroller = $("lanes");
+  /** The lane that the arrow keys move in. It may be the critical path's, which is no item's own. */
+  #lane = 0;
+
+  constructor(shared) {
+    Object.assign(this, shared);
+    const { run, view, theme, legend, selection } = shared;
+    this.laneHeight = run.lanes.length > MOST_TALL_LANES ? 15 : 26;
+    this.scroller.style.setProperty("--lane", `${this.laneHeight}px`);
+    $("axis-name").textContent = `time, ${run.timesAre}`;
+    for (const { group, name } of run.lanes) {
+      $("lane-names").append(h("li", { class: group % 2 ? "band" : "", title: name }, name));
+    }
+
+    const redraw = oncePerFrame(() => this.#draw());
+    for (const source of [view, theme, legend, selection]) source.addEventListener("change", redraw);
+    selection.addEventListener("details", redraw);
+    selection.addEventListener("change", () => this.#followSelection());
+    selection.addEventListener("reveal", () => this.#reveal());
+    this.scroller.addEventListener("scroll", redraw);
+    new ResizeObserver(redraw).observe(this.scroller);
+    this.#listenToPointer();
+    this.#listenToKeys();
+    this.#draw();
+  }
+
+  #draw() {
+    const { from, to, span } = this.view;
+    new Painter(this).paint();
+    $("range").textContent = `${instant(from, span / 100)} to ${instant(to, span / 100)}`;
+  }
+
+  #listenToPointer() {
+    const { canvas, view, run, selection } = this;
+    const laneAt = (y) => Math.floor((y - AXIS_HEIGHT + this.scroller.scrollTop) / this.laneHeight);
+    const itemAt = (x, y) => {
+      const pixel = view.span / canvas.clientWidth;
+      const lane = y > AXIS_HEIGHT ? run.lanes[laneAt(y)] : null;
+      return lane?.nearest(view.from + x * pixel, POINTER_SLACK * pixel) ?? null;
+    };
+    steerView(canvas, view, (x, y) => selection.choose(itemAt(x, y)));
+    tooltip(canvas, (x, y) => {
+      const item = itemAt(x, y);
+      return item === null ? null : run.brief(item);
+    });
+    canvas.addEventListener("dblclick", (event) => {
+      if (selection.item !== null) this.#frame();
+      else view.zoom(ZOOM_STEP ** 2, within(canvas, event)[0] / canvas.clientWidth);
+    });
+    $("zoom-in").addEventListener("click", () => this.#zoom(ZOOM_STEP));
+    $("zoom-out").addEventListener("click", () => this.#zoom(1 / ZOOM_STEP));
+    $("zoom-fit").addEventListener("click", view.fit);
+  }
+
+  #listenToKeys() {
+    const { view, run, selection } = this;
+    const [zoomIn, zoomOut] = [ZOOM_STEP, 1 / ZOOM_STEP].map((factor) => () => this.#zoom(factor));
+    const [left, right] = [-PAN_STEP, PAN_STEP].map((share) => () => view.pan(share));
+    const items = () => run.lanes[this.#lane].items;
+    onKeys(this.scroller, {
+      w: zoomIn, "+": zoomIn, "=": zoomIn,
+      s: zoomOut, "-": zoomOut,
+      a: left, "Shift+ArrowLeft": left,
+      d: right, "Shift+ArrowRight": right,
+      0: view.fit,
+      f: () => this.#frame(),
+      ArrowLeft: () => this.#stepAlong(items(), -1),
+      ArrowRight: () => this.#stepAlong(items(), 1),
+      ArrowUp: () => this.#stepAcross(-1),
+      ArrowDown: () => this.#stepAcross(1),
+      Home: () => this.#goTo(items()[0]),
+      End: () => this.#goTo(items().at(-1)),
+      "[": () => this.#stepAlong(run.critical, -1),
+      "]": () => this.#stepAlong(run.critical, 1),
+      Enter: () => $("explanation").focus(),
+      Escape: () => selection.choose(null),
+    }); // prettier-ignore
+  }
+
+  /** About the chosen item if it is in sight, and otherwise about the middle. */
+  #zoom(factor) {
+    const { view, run, selection } = this;
+    const share = selection.item === null ? -1 : (run.middle(selection.item) - view.from) / view.span;
+    view.zoom(factor, share >= 0 && share <= 1 ? share : 0.5);
+  }
+
+  #frame() {
+    const { item } = this.selection;
+    if (item !== null) this.view.place(this.run.middle(item), 0.5, 5 * this.run.seconds(item));
+  }
+
+  #goTo(item) {
+    if (item !== undefined) this.selection.goTo(item);
+  }
+
+  #stepAlong(items, direction) {
+    const { item } = this.selection;
+    const at = items.indexOf(item);
+    if (at >= 0) return this.#goTo(items[at + direction]);
+    const time = item === null ? this.view.from : this.run.start[item];
+    const next = bisect(items.length, (i) => this.run.start[items[i]] >= time);
+    this.#goTo(items[clamp(direction > 0 ? next : next - 1, 0, items.length - 1)]);
+  }
+
+  #stepAcross(direction) {
+    const { lanes, middle } = this.run;
+    const { item } = this.selection;
+    let lane = this.#lane + (item === null ? 0 : direction);
+    while (lanes[lane]?.items.length === 0) lane += direction;
+    if (!lanes[lane]) return;
+    this.#lane = lane;
+    this.#goTo(lanes[lane].nearest(item === null ? this.view.from : middle(item)));
+  }
+
+  #followSelection() {
+    const { item } = this.selection;
+    if (item === null) return;
+    if (!this.run.lanes[this.#lane].items.includes(item)) this.#lane = this.run.laneOf[item];
+    announce(this.run.brief(item).join(", "));
+  }
+
+  /** Move no more than it takes to see the chosen item. */
+  #reveal() {
+    const { run, view, scroller, laneHeight } = this;
+    const { item } = this.selection;
+    const [seconds, pixel] = [run.seconds(item), view.span / this.canvas.clientWidth];
+    if (seconds > 0 && seconds < 3 * pixel) view.place(run.middle(item), 0.5, 40 * seconds);
+    else if (run.start[item] < view.from || run.end[item] > view.to) view.place(run.middle(item), 0.5);
+    const top = run.laneOf[item] * laneHeight;
+    const least = top + laneHeight + AXIS_HEIGHT - scroller.clientHeight;
+    scroller.scrollTop = clamp(scroller.scrollTop, least, top);
+  }
+}
