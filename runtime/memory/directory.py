@@ -16,6 +16,7 @@ import numpy as np
 
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
+from startile.runtime.data.framing import FramedRoot
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, aligned
 from startile.runtime.memory.boxmap import BoxMap
@@ -35,14 +36,9 @@ class State(NamedTuple):
     """Where placed tasks are going to bring it. Only estimates look at this."""
 
 
-class Directory:
+class Directory(FramedRoot):
     def __init__(self, root: Root, first_use: Layout, home: Node) -> None:
-        self.root, self.frame = root, root.usage.fix_frame(first_use)
-        self.array = None if root.array is None else root.array.reshape(self.frame, copy=False)
-        strides = [1] * len(self.frame) if self.array is None else self.array.strides
-        self._repeats = [stride == 0 for stride in strides]
-        """Broadcast axes, of which a copy holds one element."""
-        self.whole = self._unexpanded(boxes.whole(self.frame))
+        super().__init__(root, first_use)
         self.home = Copy(self, home, self.whole)
         self.copies: dict[tuple[Node, Box], Copy] = {}
         """All but the home."""
@@ -53,12 +49,6 @@ class Directory:
         """Where it starts in the spill file."""
         self.users = self.transfers = 0
         self.released = False
-
-    def box_of(self, layout: Layout) -> Box:
-        return self._unexpanded(boxes.bounding_box(layout, self.frame))
-
-    def nbytes(self, box: Box) -> int:
-        return boxes.volume(box) * self.root.dtype.itemsize
 
     def strides(self, box: Box) -> list[int]:
         """In bytes, of a copy of `box`."""
@@ -91,11 +81,6 @@ class Directory:
         self.released = False  # There is nothing left to tidy.
         self.root.directory = self.array = self.mapping = None
         del self.root
-
-    def _unexpanded(self, box: Box) -> Box:
-        if not self.root.broadcast:
-            return box
-        return tuple([(0, 1) if same else x for x, same in zip(box, self._repeats, strict=True)])
 
 
 class Copy:

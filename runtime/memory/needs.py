@@ -1,10 +1,10 @@
 """What a job asks of whichever memory node it runs on. This is worked out at submission."""
 
 import math
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from startile.runtime import forks
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.root import View
@@ -12,7 +12,7 @@ from startile.runtime.memory.directory import Directory
 from startile.runtime.memory.nodes import Node, Topology
 from startile.runtime.modes import SCRATCH, Mode
 
-_first_use = threading.Lock()
+_first_use = forks.lock()
 
 
 @dataclass(slots=True, eq=False)
@@ -20,7 +20,6 @@ class Need:
     directory: Directory
     box: Box
     reads: bool
-    """Also true of a write that leaves gaps in its box, since the gaps must be kept."""
     writes: bool
     room: Box
     """What its copy must span. Views that alias each other have to lie in one copy."""
@@ -83,9 +82,8 @@ def _need(view: View, mode: Mode, topology: Topology) -> Need:
             home = topology.disk if spills else topology.host
             home = home if root.residence is None else topology.nodes[root.residence.device.node]
             root.directory = root.directory or Directory(root, view.layout, home)
-    box = root.directory.box_of(view.layout)
-    reads = mode.reads or boxes.volume(box) > view.layout.size
-    return Need(root.directory, box, reads, mode.writes, room=box)
+    box, reads, writes = root.directory.access(view.layout, mode)
+    return Need(root.directory, box, reads, writes, room=box)
 
 
 def _share_rooms(needs: list[Need]) -> None:

@@ -5,7 +5,6 @@ crash nor another writer loses a model. A file that cannot be understood is neve
 """
 
 import json
-import math
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
+from startile.runtime import forks
 from startile.runtime.devices import Link
 from startile.runtime.errors import FileError
 from startile.runtime.models.model import WINDOW, ModelKey
@@ -26,6 +26,9 @@ MAX_MODELS = 50_000
 
 _APPLICATION_ID = int.from_bytes(b"STIL")
 _BUSY_SECONDS = 5.0
+_LEAST, _MOST = 1e-100, 1e100
+"""Of a size or a sample, so that no product, ratio or logarithm of them overflows."""
+_connected = forks.lock()
 _KEY = "codelet, implementation, version, device, dtypes, unit"
 _MARKS = ", ".join("?" * len(ModelKey._fields))
 _SCHEMA = (
@@ -132,7 +135,8 @@ class Store:
     def _add(self, news: Sequence[StoredModel]) -> None:
         with self._writing() as database:
             for new in news:
-                _merge(database, new)
+                if _is_in_range(new.size, new.samples):
+                    _merge(database, new)
             database.execute(
                 "DELETE FROM models WHERE rowid IN "
                 "(SELECT rowid FROM models ORDER BY updated DESC LIMIT -1 OFFSET ?)",
@@ -160,8 +164,9 @@ class Store:
         deadline = time.monotonic() + _BUSY_SECONDS
         while True:
             try:
-                return attempt()
-            except (sqlite3.Error, OSError, ValueError, TypeError) as error:
+                with _connected:
+                    return attempt()
+            except (sqlite3.Error, OSError, ValueError, TypeError, RecursionError) as error:
                 busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
                 if not busy or time.monotonic() > deadline:
                     message = f"cannot {action} the cost models in {self.path}: {error}"
@@ -180,9 +185,20 @@ def _merge(database: sqlite3.Connection, new: StoredModel) -> None:
     )
 
 
+def _is_in_range(size: float, samples: list[float]) -> bool:
+    return bool(samples) and all(_LEAST < number < _MOST for number in (size, *samples))
+
+
 def _parse(row: tuple[Any, ...]) -> StoredModel:
+    """SQLite lets any column hold a value of any type."""
     *key, footprint, description, size, text, count = row
-    samples = [float(sample) for sample in json.loads(text)]
-    if not samples or size <= 0 or not all(0 < sample * size < math.inf for sample in samples):
-        raise ValueError(f"the model of footprint {footprint} is damaged")
-    return StoredModel(ModelKey(*key), footprint, description, size, samples, int(count))
+    samples = json.loads(text)
+    if (
+        {*map(type, (*key, footprint, description))} != {str}
+        or type(samples) is not list
+        or type(count) is not int
+        or not 0 <= count < 1 << 62
+        or not _is_in_range(size, samples)
+    ):
+        raise ValueError(f"the model of footprint {footprint!r:.40} is damaged")
+    return StoredModel(ModelKey(*key), footprint, description, size, samples, count)

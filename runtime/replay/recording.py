@@ -4,7 +4,6 @@ A *temporary* of the graph is data that was made inside the block, and had no ha
 end. The graph keeps all its other data alive.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +27,8 @@ class Recording:
         """Neither has the temporaries."""
         self.users: dict[Root, list[int]] = {}
         """Of each temporary, the places of its tasks."""
+        self.dependencies: list[tuple[int, ...]] = []
+        """By place. `commute` tasks keep the order in which they were submitted."""
         self._created: dict[Root, weakref.ref[Lease]] = {}
 
     def created(self, handle: Handle) -> None:
@@ -51,11 +52,10 @@ class Recording:
                     self.users.setdefault(view.root, []).append(job.id)
                 elif mode.writes:
                     self.written.setdefault(view.root, {})[view] = None
+        self.dependencies = self._find_dependencies()
         self._created, self.finished = {}, True
 
-    @functools.cached_property
-    def dependencies(self) -> list[tuple[int, ...]]:
-        """By place. `commute` tasks keep the order in which they were submitted."""
+    def _find_dependencies(self) -> list[tuple[int, ...]]:
         graph, twin = Graph(), twins(lambda root: True)
         for job in self.jobs:
             modes = [READ_WRITE if mode is COMMUTE else mode for mode in job.modes]

@@ -1,0 +1,41 @@
+"""Keeping `fork` out of the work that a child could not go on from.
+
+A child has only the thread that forked. Whatever another thread had locked stays locked there, and
+SQLite believes that it still holds the parent's transaction. So a fork waits for such work to end.
+A runtime's own locks need none of this, since a child may not use its parent's runtimes.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+_forking = threading.local()
+
+
+def lock() -> "threading.RLock":
+    """For the life of the process. Its holder must not go on to take another of these."""
+    new = threading.RLock()
+    _around_fork(new.acquire, new.release)
+    return new
+
+
+def _around_fork(before: Callable[[], object], after: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
+
+
+def _hold_numba() -> None:
+    """A Numba codelet compiles on a worker, at a time that the program cannot know."""
+    module = sys.modules.get("numba.core.compiler_lock")
+    _forking.compiler = getattr(module, "global_compiler_lock", None)
+    if _forking.compiler is not None:
+        _forking.compiler.acquire()
+
+
+def _release_numba() -> None:
+    if _forking.compiler is not None:
+        _forking.compiler.release()
+
+
+_around_fork(_hold_numba, _release_numba)
