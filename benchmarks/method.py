@@ -1,7 +1,7 @@
 """How the speed benchmarks measure, so that they all do it alike.
 
 The sides take turns, and each waits until the other's spinning threads have fallen asleep. A turn
-is the median of as many calls as fit in a fifth of a second. A ratio is the median over rounds
+is the median of as many calls as fit in a tenth of a second. A ratio is the median over rounds
 of the ratio within a round, so it holds on a machine whose speed drifts.
 """
 
@@ -17,7 +17,7 @@ import torch
 
 import startile
 
-TURN_SECONDS = 0.2
+TURN_SECONDS = 0.1
 QUIET_SECONDS = 0.02
 LONGEST_PAUSE_SECONDS = 0.5
 

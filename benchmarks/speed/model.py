@@ -17,7 +17,7 @@ from torch import Tensor
 from speed.contest import PYTORCH, Result
 
 MODEL = "distilbert/distilgpt2"
-NEW_TOKENS = 32
+NEW_TOKENS = 16
 RUNS_IN_A_ROUND = 3
 
 LEGEND = f"""\

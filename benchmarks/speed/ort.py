@@ -24,7 +24,8 @@ SPIN_MICROSECONDS = 2000
 
 
 def forward(problem: Problem) -> Forms:
-    if problem.window:
+    # The others skip no hidden key and hold every score, so fall ever further behind with length.
+    if problem.window or (problem.causal and problem.q.shape[2] > 4096):
         return {"GroupQueryAttention": group_query(problem)}
     dtype, ungrouped = problem.q.dtype, problem.folded()
     if dtype == torch.float64:
