@@ -22,11 +22,21 @@ from distributed.metrics import time as dask_time
 from distributed.system import MEMORY_LIMIT
 from distributed.utils import sync
 
-from startile.runtime.cluster.program import Bundle, Call, Chunk, Receipt, Slot, compact, view_in
+from startile.runtime.cluster.program import (
+    Arrival,
+    Bundle,
+    Call,
+    Chunk,
+    Receipt,
+    Slot,
+    compact,
+    view_in,
+)
 from startile.runtime.cluster.unpacked import Unpacked
-from startile.runtime.core import Core
+from startile.runtime.core import Action, Core
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.budget import Budget
+from startile.runtime.data.root import Root
 from startile.runtime.devices import Device
 from startile.runtime.devices.device import description
 from startile.runtime.engines.blas import BlasLimit
@@ -35,6 +45,7 @@ from startile.runtime.errors import StateError
 from startile.runtime.failure import Failure, describe
 from startile.runtime.job import RUNNING, TaskJob
 from startile.runtime.memory.nodes import Topology
+from startile.runtime.memory.transfer import Transfer
 from startile.runtime.models import Models
 from startile.runtime.policies import Dmdas
 from startile.runtime.settings import default_home, parse_devices
@@ -58,11 +69,12 @@ class Agent:
         self.devices, self.heard = devices, perf_counter()
         topology = Topology(devices, None, {}) if any(d.link for d in devices) else None
         models, budget = Models(None, frozen=True), Budget(0, 0)
-        core = Core(devices, Dmdas(), models, budget, 1 << 62, lambda _: None, topology)
+        core = Core(devices, Dmdas(), models, budget, 1 << 62, self._observe, topology)
         cache = default_home() / "kernels" if caches else None
         self.engine = ThreadEngine(core, cache, None, BlasLimit(threads=1))
         self.functions: dict[bytes, Any] = {}
-        self.running: dict[int, list[TaskJob]] = {}
+        self.running: dict[int, Unpacked] = {}
+        self._batch_of: dict[Root, Unpacked] = {}
         self.cancelled: set[int] = set()
         """Batches that were cancelled before they began."""
         self._turns, self._sharing, self._is_taken = threading.Condition(), 0, False
@@ -73,7 +85,8 @@ class Agent:
         engine = self.engine
         batch = Unpacked(call, arguments, self.devices[call.device], engine, self.functions)
         try:
-            self.running[call.batch] = batch.jobs
+            self.running[call.batch] = batch
+            self._batch_of |= dict.fromkeys(batch.roots, batch)
             if call.batch in self.cancelled:
                 self.cancelled.remove(call.batch)
                 _cancel(batch.jobs)
@@ -84,14 +97,32 @@ class Agent:
                     engine.atomically(partial(batch.submit, engine.core))
                     engine.wait(batch.jobs)
             batch.bring_home()
+            held_bytes = self._held_bytes()
         finally:
             self.running.pop(call.batch, None)
+            for root in batch.roots:
+                self._batch_of.pop(root, None)
             batch.release()
         errors = {i: _pickle_error(error) for i, error in batch.errors().items()}
         engine.core.failures.unraised.clear()
-        receipt = pickle.dumps(Receipt(batch.runs(), errors, self._arrivals()))
+        receipt = pickle.dumps(
+            Receipt(batch.executions(held_bytes), errors, self._arrivals(), batch.moves())
+        )
         bundles = batch.bundles()
         return (*bundles[0], receipt) if call.is_homeward else (*bundles, (receipt,))
+
+    def _observe(self, ended: Action) -> None:
+        if type(ended) is Transfer and (
+            batch := self._batch_of.get(ended.destination.directory.root)
+        ):
+            batch.note(ended)
+
+    def _held_bytes(self) -> int:
+        """The keys that Dask has in memory here, and the buffers of the batches in hand."""
+        worker = get_worker()
+        spilled = getattr(worker.data, "spilled_total", None)
+        in_keys: int = worker.state.nbytes - (spilled.memory if spilled else 0)
+        return max(0, in_keys) + sum([batch.own_bytes for batch in [*self.running.values()]])
 
     @contextmanager
     def _turn(self, alone: bool) -> Iterator[None]:
@@ -121,7 +152,7 @@ class Agent:
             self.engine.wait([job])
         announce(None)
 
-    def _arrivals(self) -> list[tuple[Any, float, float, int]]:
+    def _arrivals(self) -> list[Arrival]:
         """What is new in Dask's log of transfers, on our clock."""
         worker, found = get_worker(), []
         shift = perf_counter() - dask_time() - worker.scheduler_delay
@@ -131,7 +162,8 @@ class Agent:
                 if entry is self._last_arrival:
                     break
                 times = entry["start"] + shift, entry["stop"] + shift
-                found += [(key, *times, entry["total"]) for key in entry["keys"] if _is_ours(key)]
+                ours = filter(_is_parcel, entry["keys"])
+                found += [Arrival(name, *times, entry["total"]) for name in ours]
             self._last_arrival = log[-1] if log else None
         return found
 
@@ -213,9 +245,9 @@ def cancel(worker: Any, session: str, batches: list[int]) -> None:
     agent = _agents[session]
     agent.cancelled.update(batches)
     for number in batches:
-        if (jobs := agent.running.get(number)) is not None:
+        if (batch := agent.running.get(number)) is not None:
             agent.cancelled.discard(number)
-            agent.engine.atomically(partial(_cancel, jobs))
+            agent.engine.atomically(partial(_cancel, batch.jobs))
 
 
 def farewell(worker: Any, session: str) -> None:
@@ -240,7 +272,7 @@ def _cancel(jobs: list[TaskJob]) -> None:
             job.failure = job.failure or _CANCELLED
 
 
-def _is_ours(key: Any) -> bool:
+def _is_parcel(key: Any) -> bool:
     return isinstance(key, tuple) and key[0] == "startile-parcel"
 
 

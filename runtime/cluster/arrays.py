@@ -27,7 +27,6 @@ from startile.runtime.data.root import Root, View
 from startile.runtime.errors import ArgumentError, ClusterError
 from startile.runtime.failure import describe
 from startile.runtime.handle import Handle
-from startile.runtime.modes import READ
 
 
 def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:
@@ -41,9 +40,13 @@ def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:
         futures = {future.key: future for future in futures_of(array)}
     names = [*flatten(array.__dask_keys__())]
     keys = [Key(name, None, 0, futures[name], is_ours=False) for name in names]
-    engine.await_on_loop(_locate(engine, keys))
     chunks = [*zip(keys, _boxes(array.chunks), strict=True)]
-    engine.await_on_loop(_check(engine, chunks, root.dtype))
+
+    async def locate_and_check() -> None:
+        await _locate(engine, keys)
+        await _check(engine, chunks, root.dtype)
+
+    engine.await_on_loop(locate_and_check())
     atlas = Atlas(root, Layout.whole(root.shape))
     for key, box in chunks:
         if boxes.volume(box):
@@ -63,7 +66,7 @@ def export(engine: ClusterEngine, handle: Handle, chunks: Any) -> Any:
     def look_up() -> None:
         for view in filled:
             atlas = engine.core.atlases.get(view)
-            box = atlas.use(view.layout, READ).box
+            box = atlas.box_of(view.layout)
             atlas.check_snapshots(box, None)
             loads = [Load(s.holding, part) for part, s in atlas.pieces(box) if s.holding]
             wanted.append((loads, Chunk(atlas.buffer(box, is_written=False), view.layout)))
@@ -84,8 +87,8 @@ def holder_of(engine: ClusterEngine, view: View) -> str | None:
     nbytes: Counter[str] = Counter()
 
     def look_up() -> None:
-        use = engine.core.atlases.of[view.root].use(view.layout, READ)
-        for part, state in use.atlas.states.items(use.box):
+        atlas = engine.core.atlases.of[view.root]
+        for part, state in atlas.states.items(atlas.box_of(view.layout)):
             if state.holding and (member := state.holding.member) and not member.loss:
                 nbytes[member.name] += boxes.volume(part)
 

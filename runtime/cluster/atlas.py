@@ -14,6 +14,7 @@ from startile.runtime.cluster.program import Buffer, axis_order, raw, within
 from startile.runtime.cluster.versions import Holding, Replica, Version
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
+from startile.runtime.data.framing import FramedRoot
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root
 from startile.runtime.job import DONE, Job
@@ -40,15 +41,12 @@ class Use(NamedTuple):
     atlas: "Atlas"
     box: Box
     reads: bool
-    """Also true of a write that leaves gaps in its box, since the gaps must be kept."""
     writes: bool
 
 
-class Atlas:
+class Atlas(FramedRoot):
     def __init__(self, root: Root, first_use: Layout) -> None:
-        self.root, self.frame = root, root.usage.fix_frame(first_use)
-        self.array = None if root.array is None else root.array.reshape(self.frame, copy=False)
-        self.whole = self._unexpanded(boxes.whole(self.frame))
+        super().__init__(root, first_use)
         self.states = BoxMap(boxes.lengths(self.whole), State(is_home=not root.owned))
         self.users = 0
         """Jobs that will yet look at it."""
@@ -63,13 +61,8 @@ class Atlas:
         if (use := self._uses.get((layout, mode))) is None:
             if len(self._uses) >= _CACHED_USES:
                 self._uses.clear()
-            box = self._unexpanded(boxes.bounding_box(layout, self.frame))
-            reads = mode.reads or boxes.volume(box) > layout.size
-            use = self._uses[layout, mode] = Use(self, box, reads, mode.writes)
+            use = self._uses[layout, mode] = Use(self, *self.access(layout, mode))
         return use
-
-    def nbytes(self, box: Box) -> int:
-        return boxes.volume(box) * self.root.dtype.itemsize
 
     def version(self, box: Box) -> Version:
         return Version(self.root.identity[0], box, self.root.dtype.itemsize)
@@ -127,7 +120,10 @@ class Atlas:
                     self.set(part, State(is_home=True))
 
     def buffer(self, box: Box, is_written: bool) -> Buffer:
-        return Buffer(self.frame, box, self.root.dtype, self.root.initial, is_written, self._order)
+        root = self.root
+        return Buffer(
+            root.identity[0], self.frame, box, root.dtype, root.initial, is_written, self._order
+        )
 
     def dissolve(self) -> None:
         self._uses.clear()
@@ -141,13 +137,6 @@ class Atlas:
         version.value = self.home(box) if self._is_file else self.home(box).copy("K"), None
         holding = version.hold()
         self.states.update(box, lambda s: State(holding, *s[1:]))
-
-    def _unexpanded(self, box: Box) -> Box:
-        if self.array is None or not self.root.broadcast:
-            return box
-        return tuple(
-            [x if step else (0, 1) for x, step in zip(box, self.array.strides, strict=True)]
-        )
 
 
 def _is_mapped(array: np.ndarray) -> bool:

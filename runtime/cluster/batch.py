@@ -1,6 +1,6 @@
 """Cutting the plan into batches. A batch is tasks for one device, which Dask runs as one task.
 
-A batch only reads versions that were sealed before it was begun. So batches pattern no cycle, none
+A batch only reads versions that were sealed before it was begun. So batches form no cycle, none
 waits for a later one, and none needs two versions of one element.
 """
 

@@ -9,6 +9,7 @@ import cloudpickle
 
 from startile.runtime.cluster import versions
 from startile.runtime.cluster.members import Member
+from startile.runtime.cluster.program import Code, Slot
 from startile.runtime.cluster.versions import Holding, Load, Replica
 from startile.runtime.codelet import Codelet, Implementation
 from startile.runtime.errors import ArgumentTypeError
@@ -21,13 +22,16 @@ _CACHED_CODELETS = 1024
 
 class Function(NamedTuple):
     digest: bytes
-    compiles: bool
+    implementation: Implementation
     pickle: Holding
     replicas: dict[Member, Replica]
 
     def load(self, member: Member) -> Load:
         box = self.pickle.version.box
         return Load(self.pickle, box, self.replicas.setdefault(member, Replica(box, member)))
+
+    def code(self, slot: Slot) -> Code:
+        return Code(self.digest, self.implementation.compiles, self.implementation.reports, slot)
 
 
 Functions = dict[Implementation, Function | str]
@@ -74,7 +78,7 @@ def _function(implementation: Implementation, earlier: Function | str | None) ->
     digest = hashlib.blake2b(data, digest_size=16).digest()
     if isinstance(earlier, Function) and earlier.digest == digest:  # The workers may have it.
         return earlier
-    return Function(digest, implementation.compiles, versions.of_bytes(data), {})
+    return Function(digest, implementation, versions.of_bytes(data), {})
 
 
 class _Reference(NamedTuple):

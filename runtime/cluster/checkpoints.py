@@ -67,13 +67,13 @@ class Checkpoints:
 
     async def await_mending(self) -> None:
         """Give a replacement a little while to join, if some checkpoint has one copy."""
-        deadline = perf_counter() + self._roster.patience_seconds / 4
-        while True:
-            await self.mend()
-            copies = [sum(place.key.is_sound for place in v.kept) for v in list(self.twinned)]
-            if 1 not in copies or perf_counter() > deadline:
-                return
-            await asyncio.wait([self._roster.changed], timeout=0.25)
+
+        def are_safe() -> bool:
+            return all(sum(p.key.is_sound for p in v.kept) != 1 for v in list(self.twinned))
+
+        await self.mend()
+        if not await self._roster.until(are_safe, self._roster.patience_seconds / 4):
+            await self.mend()  # One that a late arrival set off may be under way.
 
     def depend_on(self, address: str) -> bool:
         """Whether the worker there has the last copy of any."""
@@ -113,7 +113,8 @@ class Checkpoints:
         def is_small(holding: Holding) -> bool:
             return holding.version.nbytes() <= _CLIENT_BYTES and not holding.version.stays_away
 
-        await self._take_home([*filter(is_small, holdings)])
+        if small := [*filter(is_small, holdings)]:
+            await self._take_home(small)
         await asyncio.gather(*[self._keep_twice(h) for h in holdings if not is_small(h)])
         for holding in holdings:
             del self._under_way[holding]

@@ -21,11 +21,12 @@ from startile.runtime.cluster.batch import Drafts, Order
 from startile.runtime.cluster.fitting import Fitter, drain
 from startile.runtime.cluster.members import RemoteDevice, learn_pace
 from startile.runtime.cluster.outlook import Outlook
-from startile.runtime.core import Action, Core
+from startile.runtime.cluster.program import Execution
+from startile.runtime.core import Action, Core, withholding
 from startile.runtime.data.budget import Budget
 from startile.runtime.data.root import Root
 from startile.runtime.devices import Worker
-from startile.runtime.errors import ArgumentError, ClusterError
+from startile.runtime.errors import ClusterError
 from startile.runtime.failure import Failure, describe
 from startile.runtime.job import QUEUED, RUNNING, STAGING, WAITING, HostJob, Job, TaskJob
 from startile.runtime.models import Models
@@ -39,16 +40,18 @@ _LATENCY_SECONDS = 0.04
 """From the end of a round until its batches can start."""
 _UNPROVEN_SECONDS = 5e-3
 """The least that a plan allows for a task that has never been measured, whatever it declares."""
+_DISAGREEMENT = "a task before it failed on one worker and not on another"
+"""Why a worker skipped a task, if the client knows of no spoiled input."""
 
 
-class Report(NamedTuple):
-    """How an order went. Times are by the client's clock."""
+class Outcome(NamedTuple):
+    """How an order went."""
 
     order: Order
     device: RemoteDevice
     options: dict[Option, Option]
     """Where the device is not the planned one, what it used in place of each option."""
-    runs: list[tuple[int, float, float, bool, float | None] | None]
+    executions: list[Execution | None]
     errors: dict[int, BaseException]
 
 
@@ -80,7 +83,8 @@ class ClusterCore(Core):
         """Placed, but not ended by the planner's clock, so its successors still wait."""
         self._ahead: set[int] = set()
         """Ended by that clock, but not in fact."""
-        self._outcomes: dict[int, BaseException | Failure | None] = {}
+        self._errors: dict[int, BaseException | Failure | None] = {}
+        """Of the tasks that have been reported, until their dependencies have ended."""
         self._turns = itertools.count()
         self._now = 0.0
 
@@ -122,37 +126,37 @@ class ClusterCore(Core):
             after = [*after, *(id for id, other in others if type(other) is WriteBack)]
         super().wait(job, after)
 
-    def report(self, report: Report, now: float) -> None:
-        order, device = report.order, report.device
+    def report(self, outcome: Outcome, now: float) -> None:
+        order, device, options, executions, errors = outcome
         self._backlog.remove(order, now)
         for reference in order.outputs:
             if (holding := reference()) is not None:
                 holding.is_pending = False
-        workers = self.view.workers.get(device) or _workers_of(device)
+        # Its member may have been lost since.
+        view = self.view if device in self.view.workers else Outlook([device], self._backlog)
         actual = predicted = 0.0
-        for step, (job, run) in enumerate(zip(order.jobs, report.runs, strict=True)):
+        for step, (job, ran) in enumerate(zip(order.jobs, executions, strict=True)):
             assert job.option is not None
             job.option._model.in_flight -= 1
-            outcome: BaseException | Failure | None = report.errors.get(step)
-            if run is None:
+            error: BaseException | Failure | None = errors.get(step)
+            if ran is None:
                 job.worker = job.option = None
                 job.start = job.end = now
-                outcome = outcome or order.cancellation or _ORPHANED
+                error = error or order.cancellation or ClusterError(_DISAGREEMENT)
             else:
-                thread, job.start, job.end, job.compiled, job.metered_joules = run
-                job.worker, job.ready = workers[thread], min(job.ready, job.start)
+                _fill_in(job, ran, view.workers[device], device.member.clock_offset)
                 if device is not order.batch.device:
-                    job.option = report.options[job.option]
+                    job.option = options[job.option]
                     job.reason = f"moved, since {order.batch.device.member.name} was lost"
-                elif outcome is None and not job.compiled:
+                elif error is None and not (job.compiled or (job.report and job.report.more)):
                     seconds, source = job.option.predict()
                     if source == "history":
                         actual, predicted = actual + job.end - job.start, predicted + (seconds or 0)
                     pace = device.member.paces[device.index]
                     self._learn(job, job.option, (job.end - job.start) / pace)
-            self._outcomes[job.id] = outcome
+            self._errors[job.id] = error
             self.graph.ready.append(job)
-        self._backlog.learn(device, [run[2] - run[1] for run in report.runs if run and not run[3]])
+        self._backlog.learn(device, [x.end - x.start for x in executions if x and not x.compiled])
         if predicted > _UNPROVEN_SECONDS:
             learn_pace(device, actual / predicted, self._devices)
 
@@ -220,12 +224,12 @@ class ClusterCore(Core):
         self.errands += self._drafts.sealed
         self._drafts.sealed.clear()
         if self._queued and not self.running:
-            raise ArgumentError(f"the policy holds {self._queued} tasks, and every worker is idle")
+            raise withholding(self._queued)
 
     def _place(self, clock: float) -> None:
         ready, view = self.graph.ready, self.view
-        for job in self.budget.admitted() if self.budget.waiting else ():
-            self.graph.unblock(job)
+        if self.budget.waiting:
+            self._admit()
         while ready:
             self._route(ready.popleft(), self._now)
         jobs, self._unpushed = self._unpushed, []
@@ -314,21 +318,14 @@ class ClusterCore(Core):
                 job.blockers += 1
         return job.blockers > 0
 
-    def _is_doomed(self, job: Job) -> bool:
-        if self.graph.ever_spoiled and job.failure is None:
-            job.failure = self.graph.spoiled_input(job)
-            self.failures.note_skipped(job)
-        return job.failure is not None
-
     def _settle(self, job: TaskJob) -> None:
-        outcome = self._outcomes.pop(job.id)
+        error = self._errors.pop(job.id)
         self._ahead.discard(job.id)
         self.running -= 1
         self.progress += 1
-        if isinstance(outcome, Failure) and outcome is not _ORPHANED:
-            job.failure = outcome
-        elif not self._is_doomed(job) and outcome is not None:
-            error = ClusterError(outcome.message) if isinstance(outcome, Failure) else outcome
+        if isinstance(error, Failure):
+            job.failure = error
+        elif not self._is_doomed(job) and error is not None:
             verb = "raised" if job.worker is not None else "could not run:"
             self.failures.add(job, f"{verb} {describe(error)}", error)
         self._complete(job)
@@ -361,7 +358,12 @@ class ClusterCore(Core):
         self._unpushed.sort(key=lambda job: job.id)
 
 
-_ORPHANED = Failure("a task before it failed on one worker and not on another")
+def _fill_in(job: TaskJob, ran: Execution, workers: list[Worker], clock_offset: float) -> None:
+    job.worker = workers[ran.thread]
+    job.start, job.end = ran.start - clock_offset, ran.end - clock_offset
+    job.ready = min(job.ready, job.start)
+    job.compiled, job.compile_seconds = ran.compiled, ran.compile_seconds
+    job.metered_joules, job.report, job.held_bytes = ran.metered_joules, ran.report, ran.held_bytes
 
 
 def _follow(job: Job, successor: Job) -> None:
@@ -372,7 +374,3 @@ def _follow(job: Job, successor: Job) -> None:
 
 def _is_in_doubt(job: Job) -> bool:
     return any(view.root.spoilage is not None for view in job.views)
-
-
-def _workers_of(device: RemoteDevice) -> list[Worker]:
-    return [Worker(f"{device.name}:{i}", device, i) for i in range(device.workers)]

@@ -9,7 +9,7 @@ in the same way.
 import asyncio
 import operator
 import pickle
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -18,8 +18,9 @@ from typing import Any
 from startile.runtime.cluster import agent, checkpoints
 from startile.runtime.cluster.atlases import Fetch
 from startile.runtime.cluster.batch import Batch, Order
+from startile.runtime.cluster.cargo import Function
 from startile.runtime.cluster.checkpoints import Checkpoints
-from startile.runtime.cluster.core import Report
+from startile.runtime.cluster.core import Outcome
 from startile.runtime.cluster.members import Member, RemoteDevice
 from startile.runtime.cluster.parcels import Parcels, Shipment
 from startile.runtime.cluster.program import Call, Receipt, Value
@@ -62,7 +63,7 @@ class Courier:
         self._runs: dict[Batch, _Run] = {}
         self.checkpoints = Checkpoints(self, wire, roster, retries)
 
-    def send(self, order: Order, then: Callable[[Report], None]) -> None:
+    def send(self, order: Order, then: Callable[[Outcome], None]) -> None:
         run = self._runs[order.batch] = _Run(order.batch, order.loads, order, is_new=True)
         self._retries.spawn(self._see_through(run, then))
 
@@ -94,7 +95,7 @@ class Courier:
 
     # Batches
 
-    async def _see_through(self, run: _Run, then: Callable[[Report], None] | None) -> None:
+    async def _see_through(self, run: _Run, then: Callable[[Outcome], None] | None) -> None:
         batch, start = run.batch, perf_counter()
         receipt = await self._retries.persist(self._attempt, run)
         del self._runs[batch]
@@ -117,13 +118,11 @@ class Courier:
             )
             return
         batch.doomed = frozenset(
-            [i for i, ran in enumerate(receipt.runs) if not ran or i in errors]
+            [i for i, ran in enumerate(receipt.executions) if not ran or i in errors]
         )
-        offset = device.member.clock_offset
-        runs = [r and (r[0], r[1] - offset, r[2] - offset, r[3], r[4]) for r in receipt.runs]
         chosen = zip(batch.choices, batch.choose(device) or (), strict=True)
         options = {pattern[0][0]: option for pattern, (option, _) in chosen}
-        then(Report(run.order, device, options, runs, errors | run.killers))
+        then(Outcome(run.order, device, options, receipt.executions, errors | run.killers))
 
     async def _attempt(self, run: _Run) -> Receipt:
         batch, start, is_first = run.batch, perf_counter(), run.device is None
@@ -147,8 +146,7 @@ class Courier:
             is_cancelled = run.order is not None and run.order.cancellation is not None
             call = Call(
                 member.session, batch.number, device.index, slots[0],
-                [(f.digest, f.compiles, s) for f, s in zip(functions, slots[1:], strict=False)],
-                slots[len(code) :],
+                [*map(Function.code, functions, slots[1:])], slots[len(code) :],
                 frozenset(range(len(batch.ids))) if is_cancelled else batch.doomed,
                 batch.is_homeward, careful=run.deaths >= MOST_DEATHS - 1,
             )  # fmt: skip
@@ -174,7 +172,7 @@ class Courier:
             raise
         receipt: Receipt = pickle.loads(pickled)
         self._keep(run, values, member)
-        self.parcels.note_arrivals(member, receipt.arrivals, batch.ids[0])
+        self.parcels.note_receipt(receipt, member, batch.ids)
         if run.order is not None and (not is_first or device is not batch.device):
             cause = "a worker was lost before they were reported"
             self._record(
@@ -212,22 +210,23 @@ class Courier:
 
     async def _device_for(self, batch: Batch) -> RemoteDevice:
         """The planned one, or else the least busy that can stand in for it."""
-        deadline = perf_counter() + self._roster.patience_seconds
-        while batch.device.member.loss is not None:
-            busy: Counter[Any] = Counter()
-            for run in self._runs.values():
-                busy[run.device] += run.batch.seconds  # type: ignore[assignment]
-            devices = [d for member in self._roster.members for d in member.devices]
-            if able := [device for device in devices if batch.choose(device) is not None]:
-                return min(able, key=lambda d: (d.kind != batch.device.kind, busy[d]))
-            if perf_counter() > deadline:
-                raise ClusterError(
-                    f"no worker is left that can run task {batch.ids[0]}, and none has joined in "
-                    f"{self._roster.patience_seconds:g} s. It was on {batch.device.name}, "
-                    f"which was given up since {batch.device.member.loss}"
-                )
-            await asyncio.wait([self._roster.changed], timeout=0.25)
-        return batch.device
+        planned, roster = batch.device, self._roster
+        if planned.member.loss is None:
+            return planned
+
+        def stand_ins() -> list[RemoteDevice]:
+            return [d for m in roster.members for d in m.devices if batch.choose(d) is not None]
+
+        if not (able := await roster.until(stand_ins, roster.patience_seconds)):
+            raise ClusterError(
+                f"no worker is left that can run task {batch.ids[0]}, and none has joined in "
+                f"{roster.patience_seconds:g} s. It was on {planned.name}, "
+                f"which was given up since {planned.member.loss}"
+            )
+        busy_seconds: dict[RemoteDevice | None, float] = defaultdict(float)
+        for run in self._runs.values():
+            busy_seconds[run.device] += run.batch.seconds
+        return min(able, key=lambda device: (device.kind != planned.kind, busy_seconds[device]))
 
     async def _blame(self, run: _Run, member: Member) -> None:
         run.deaths += 1

@@ -18,21 +18,22 @@ from startile.runtime.cluster.atlases import Fetch
 from startile.runtime.cluster.batch import Order
 from startile.runtime.cluster.cargo import Packer
 from startile.runtime.cluster.connection import Connection
-from startile.runtime.cluster.core import ClusterCore, Errand, Report
+from startile.runtime.cluster.core import ClusterCore, Errand, Outcome
 from startile.runtime.cluster.courier import Courier
 from startile.runtime.cluster.members import Member, PacedOption
 from startile.runtime.cluster.retries import Retries
 from startile.runtime.cluster.roster import Roster
 from startile.runtime.cluster.wire import Wire, in_time
 from startile.runtime.core import Action
+from startile.runtime.devices.photonic.device import Photonic
 from startile.runtime.engines.engine import Engine
-from startile.runtime.errors import ClusterError
+from startile.runtime.errors import ClusterError, UnsupportedError
 from startile.runtime.failure import Failure
 from startile.runtime.job import HostJob, Job, TaskJob
 from startile.runtime.models import Models
 from startile.runtime.settings import Settings
 from startile.runtime.signature import Signatures
-from startile.runtime.trace import Trace
+from startile.runtime.trace.recorder import Recorder
 
 T = TypeVar("T")
 
@@ -47,10 +48,16 @@ atexit.register(lifetime.close_all)
 class ClusterEngine(Engine):
     core: ClusterCore
 
-    def __init__(self, settings: Settings, models: Models, trace: Trace) -> None:
-        super().__init__(ClusterCore(settings.policy, models, trace._add), None, None)
+    def __init__(self, settings: Settings, models: Models, recorder: Recorder) -> None:
+        super().__init__(ClusterCore(settings.policy, models, recorder.add), None, None)
         assert settings.cluster is not None
-        self.now, self._trace, self._models = perf_counter, trace, models
+        if chips := [device for device in settings.cluster.devices if isinstance(device, Photonic)]:
+            raise UnsupportedError(
+                f"devices has the simulated chip {chips[0].name}, and a cluster runs on the wall "
+                "clock: to model one with chips, pass clock='virtual' and a machine= file that "
+                "has nodes and a chip"
+            )
+        self.now, self.recorder, self._models = perf_counter, recorder, models
         self.signatures = Signatures((), models)
         self._patience_seconds = settings.cluster.timeout_seconds
         self._packer = Packer()
@@ -61,6 +68,7 @@ class ClusterEngine(Engine):
         self._planner = threading.Thread(target=self._plan, name="startile planner", daemon=True)
         self.connection = Connection(settings.cluster, settings.home)
         try:
+            self.wire = Wire(self.connection.client, direct=self.connection.processes is not None)
             self.await_on_loop(self._connect(settings))
             self._step(self._advance)
         except BaseException:
@@ -134,9 +142,10 @@ class ClusterEngine(Engine):
         super()._sleep(job, event)
 
     def _check_client(self) -> None:
-        """Closing a client ends its event loop, and all that would have told of it."""
-        if self.connection.client.status in ("closing", "closed"):
-            self._fail(ClusterError("lost the cluster: its Client was closed before the runtime"))
+        try:
+            self.wire.check()
+        except ClusterError as error:
+            self._fail(error)
 
     # The planner's thread
 
@@ -170,7 +179,7 @@ class ClusterEngine(Engine):
     def _regroup(self, members: list[Member]) -> None:
         present = tuple([device for member in members for device in member.devices])
         known = self.signatures.devices
-        self._trace._add_devices([device for device in present if device not in known])
+        self.recorder.add_devices([device for device in present if device not in known])
         kinds = {device.kind for device in present}
         # Tasks are still accepted for a kind that is gone, since another such worker may come.
         gone = {device.kind: device for device in known if device.kind not in kinds}
@@ -192,8 +201,8 @@ class ClusterEngine(Engine):
             self._hurry.set()
         self._ring()
 
-    def _report(self, report: Report) -> None:
-        self._post(self.core.report, report, self.now())
+    def _report(self, outcome: Outcome) -> None:
+        self._post(self.core.report, outcome, self.now())
 
     def _run_errands(self, errands: list[Errand]) -> None:
         for errand in errands if not self._stopped else ():
@@ -208,7 +217,7 @@ class ClusterEngine(Engine):
 
     async def _connect(self, settings: Settings) -> None:
         assert settings.cluster is not None
-        connection, record = self.connection, partial(self._post, self._trace._add_record)
+        connection, record = self.connection, partial(self._post, self.recorder.add_record)
 
         def regroup(members: list[Member]) -> None:
             self._post(self._regroup, members)
@@ -223,7 +232,6 @@ class ClusterEngine(Engine):
                         self.roster.forget(address)
                 processes.replace_the_dead()
 
-        self.wire = Wire(connection.client, direct=connection.processes is not None)
         devices, caches = settings.cluster.devices, settings.home is not None
         self.roster = Roster(self.wire, self._patience_seconds, devices, caches, regroup, record)
         self.retries = Retries(self.roster, self._fail)

@@ -9,6 +9,7 @@ from typing import Any
 from startile.runtime.cluster.atlas import Atlas, Use
 from startile.runtime.cluster.members import Member, PacedOption, RemoteDevice
 from startile.runtime.cluster.outlook import Outlook
+from startile.runtime.core import withholding
 from startile.runtime.data import boxes
 from startile.runtime.errors import ArgumentError
 from startile.runtime.job import Near, TaskJob
@@ -123,6 +124,6 @@ def drain(policy: Policy, view: MachineState, held: int) -> list[TaskJob]:
             if choice is not None:
                 jobs.append(choice[0] if type(choice) is tuple else choice)
         if len(jobs) == before:
-            raise ArgumentError(f"the policy holds {held - before} tasks, and every worker is idle")
+            raise withholding(held - before)
     view.idle.clear()
     return jobs

@@ -43,15 +43,19 @@ class Member:
         devices = []
         for index, device in enumerate(reported):
             given = {one.name: getattr(device, one.name) for one in fields(Device)}
-            given["name"] = f"{self.name}/{device.name}"
+            given |= {"name": f"{self.name}/{device.name}", "node": self.node(device.node)}
             if device.node == HOST:
-                given |= {"node": self.name, "upstream": NETWORK, "link": self.links[None]}
+                given |= {"upstream": NETWORK, "link": self.links[None]}
                 given["memory_bytes"] = self.room_bytes
             else:
-                given |= {"node": f"{self.name}/{device.node}", "upstream": self.name}
+                given["upstream"] = self.name
             devices.append(RemoteDevice(**given, member=self, index=index))
             self.paces[index] = 1.0
         self.devices = tuple(devices)
+
+    def node(self, own_name: str) -> str:
+        """What the client calls one of its memory nodes."""
+        return self.name if own_name == HOST else f"{self.name}/{own_name}"
 
     def link_from(self, source: "Member | None") -> Link:
         """One that has not been measured is like the median of those that have."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from startile.runtime.cluster import agent
 from startile.runtime.cluster.members import Member
-from startile.runtime.cluster.program import Slot, Value, compact
+from startile.runtime.cluster.program import Receipt, Slot, Value, compact
 from startile.runtime.cluster.versions import Load, Place, Version
 from startile.runtime.cluster.wire import Key, Setback, Wire
 from startile.runtime.data.boxes import Box
@@ -99,7 +99,7 @@ class Parcels:
             else:
                 parts = [(places[users[0]], box) for (_, box), users in wanted.items()]
                 key = self._cut(source, parts, _nbytes(wanted))  # type: ignore[arg-type]
-                key.target, key.manifest = member, _manifest(wanted)
+                key.target, key.manifest, key.task = member, _manifest(wanted), task
                 shipment.cut_from += [place.key for place, _ in parts if place]
             shipment.made.append(key)
             for item, ((_, box), users) in enumerate(wanted.items()):
@@ -151,14 +151,21 @@ class Parcels:
                 download.cancel()
         return [values[i] for i in range(len(loads))]
 
-    def note_arrivals(
-        self, member: Member, arrivals: list[tuple[Any, float, float, int]], task: int
-    ) -> None:
-        for name, start, end, nbytes in arrivals:
+    def note_receipt(self, receipt: Receipt, member: Member, tasks: Sequence[int]) -> None:
+        """The transfers that the worker timed itself."""
+        offset = member.clock_offset
+        for name, start, end, nbytes in receipt.arrivals:
             if (key := self._wire.keys.get(name)) is not None and key.manifest is not None:
-                times = start - member.clock_offset, end - member.clock_offset
-                self._note(key.manifest, key.member, member, "fetch", task, *times)
+                times = start - offset, end - offset
+                self._note(key.manifest, key.member, member, "fetch", key.task, *times)
                 member.learn_link(key.member, nbytes, end - start)
+        for root, source, destination, nbytes, reason, step, start, end, predicted in receipt.moves:
+            self._record(
+                TransferRecord(
+                    root, source and member.node(source), member.node(destination), nbytes, reason,
+                    None if step is None else tasks[step], start - offset, end - offset, predicted,
+                )
+            )  # fmt: skip
 
     def note_homeward(self, versions: list[Version], member: Member, task: int) -> None:
         manifest = _manifest([(version, version.box) for version in versions])
@@ -199,20 +206,20 @@ class Parcels:
         start: float,
         end: float | None = None,
     ) -> None:
-        """One record for each root. They share the time by their bytes."""
+        """One record for each root. They share the time, and its prediction, by their bytes."""
         end, total = perf_counter() if end is None else end, max(1, sum(manifest.values()))
         link = target.link_from(source) if target else source.links[None] if source else None
         assert link is not None
         nodes = [HOST if member is None else member.name for member in (source, target)]
+        took, expected = (end - start) / total, link.seconds(total) / total
         for root, nbytes in manifest.items():
-            stop = start + (end - start) * nbytes / total
-            predicted = link.seconds(nbytes)
+            stop, predicted = start + took * nbytes, expected * nbytes
             self._record(
                 TransferRecord(
                     root, nodes[0], nodes[1], nbytes, reason, task, start, stop, predicted
                 )
             )
-            start, total = stop, max(1, total - nbytes)
+            start = stop
 
 
 def _nbytes(parts: Any) -> int:

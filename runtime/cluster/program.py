@@ -13,6 +13,7 @@ import numpy as np
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
+from startile.runtime.report import Report
 
 Value = tuple[np.ndarray, np.ndarray | None]
 """Elements, and which of them a failed task left unwritten. That follows the data, so that workers
@@ -47,6 +48,7 @@ class Slot(NamedTuple):
 class Buffer(NamedTuple):
     """A box of a root, as a batch's tasks share it."""
 
+    root: int
     frame: tuple[int, ...]
     box: Box
     dtype: np.dtype[Any]
@@ -99,6 +101,15 @@ class Program(NamedTuple):
     """The outputs."""
 
 
+class Code(NamedTuple):
+    """An implementation, as a worker gets it."""
+
+    digest: bytes
+    compiles: bool
+    reports: bool
+    pickle: Slot
+
+
 class Call(NamedTuple):
     """One attempt to run a program."""
 
@@ -106,8 +117,8 @@ class Call(NamedTuple):
     batch: int
     device: int
     program: Slot
-    functions: list[tuple[bytes, bool, Slot]]
-    """For each pattern: its implementation's digest, whether that compiles, and its pickle."""
+    codes: list[Code]
+    """One for each pattern."""
     loads: list[Slot]
     doomed: frozenset[int]
     """Steps that fail without running."""
@@ -117,14 +128,51 @@ class Call(NamedTuple):
     """Whether to run one step at a time, and tell the scheduler of each first."""
 
 
+class Execution(NamedTuple):
+    """A step that ran. Its fields after the first are those of a `TaskJob`."""
+
+    thread: int
+    start: float
+    end: float
+    compiled: bool = False
+    compile_seconds: float = 0.0
+    metered_joules: float | None = None
+    report: Report | None = None
+    held_bytes: int | None = None
+
+
+class Arrival(NamedTuple):
+    """A key that Dask has brought to the worker."""
+
+    name: Any
+    start: float
+    end: float
+    nbytes: int
+    """Of all that came at once."""
+
+
+class Move(NamedTuple):
+    """A transfer to or from the memory of one of the worker's devices, by its own node names."""
+
+    root: int
+    source: str | None
+    destination: str
+    nbytes: int
+    reason: str
+    step: int | None
+    start: float
+    end: float
+    predicted_seconds: float
+
+
 class Receipt(NamedTuple):
     """Times are by the worker's `perf_counter`."""
 
-    runs: list[tuple[int, float, float, bool, float | None] | None]
-    """For each step that ran: its thread, start and end, whether it compiled, and its joules."""
+    executions: list[Execution | None]
+    """One for each step."""
     errors: dict[int, bytes]
-    arrivals: list[tuple[Any, float, float, int]]
-    """Keys that Dask has brought to the worker: start, end, and the bytes that came at once."""
+    arrivals: list[Arrival]
+    moves: list[Move]
 
 
 def raw_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -5,7 +5,6 @@ A `Setback` is worth another attempt. Any other exception ends the runtime.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from time import perf_counter
 from typing import Any, TypeVar
 
 from startile.runtime.cluster.members import Member
@@ -76,13 +75,9 @@ class Retries:
             task.cancel()
 
     async def _await_a_member(self) -> None:
-        deadline = perf_counter() + self._roster.patience_seconds
-        while not self._roster.members:
-            if perf_counter() > deadline:
-                raise ClusterError(
-                    f"no worker is left, and none has joined in {self._roster.patience_seconds:g} s"
-                )
-            await asyncio.wait([self._roster.changed], timeout=0.25)
+        roster, seconds = self._roster, self._roster.patience_seconds
+        if not await roster.until(lambda: roster.members, seconds):
+            raise ClusterError(f"no worker is left, and none has joined in {seconds:g} s")
 
     async def guard(
         self, awaitable: Awaitable[T], keys: Sequence[Key], shipment: Shipment | None = None

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
@@ -24,6 +24,8 @@ from startile.runtime.devices import Link
 from startile.runtime.errors import ClusterError, StartileWarning
 from startile.runtime.failure import describe
 from startile.runtime.trace import RecoveryRecord
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.5
 _WORKERS_PER_SECOND = 200
@@ -128,6 +130,13 @@ class Roster:
         while self.polls < polls + 2:
             await asyncio.sleep(0.05)
 
+    async def until(self, find: Callable[[], T], seconds: float) -> T:
+        """What `find` gives once that is true, or else when the time is up."""
+        deadline = perf_counter() + seconds
+        while not (found := find()) and perf_counter() < deadline:
+            await asyncio.wait([self.changed], timeout=0.25)
+        return found
+
     async def check_link(self, source: Member, target: Member) -> None:
         """Of two workers that are both alive and cannot reach each other, give one up."""
         call = self._wire.call(target.address, greeting.reach_peer, source.address)
@@ -191,9 +200,9 @@ class Roster:
     # Polling
 
     async def _poll(self, period: float, since: float = 0.0) -> None:
-        identity = await self._ask(self._wire.scheduler.identity(n_workers=-1))
+        identity = await self._ask(self._wire.scheduler.identity, n_workers=-1)
         if identity["id"] != (self._scheduler_id or identity["id"]):
-            raise self._lost_scheduler("it was restarted")
+            raise self._wire.lost("it was restarted")
         self._scheduler_id, listed = identity["id"], identity["workers"]
         passed = min(perf_counter() - since, 2 * period)
         for address, seen in list(self._seen.items()):
@@ -258,25 +267,19 @@ class Roster:
                 await in_time(2.5, restart)
             await scheduler.unregister(address=address, stimulus_id="startile", close=False)
 
-    async def _ask(self, request: Coroutine[Any, Any, Any]) -> Any:
-        if (status := self._wire.client.status) != "running":
-            request.close()
-            closed = status in ("closed", "closing")
-            raise self._lost_scheduler("its client was closed" if closed else "it hung up")
+    async def _ask(self, request: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        self._wire.check()
         try:
-            return await in_time(self.patience_seconds, request)
+            return await in_time(self.patience_seconds, request(*args, **keywords))
         except (OSError, RuntimeError) as error:
-            raise self._lost_scheduler(str(error)) from None
-
-    def _lost_scheduler(self, cause: str) -> ClusterError:
-        return ClusterError(f"lost the scheduler at {self._wire.scheduler.address}: {cause}")
+            raise self._wire.lost(str(error)) from None
 
     # Greeting
 
     async def _check_scheduler(self) -> None:
         try:
-            answer = self._wire.client.run_on_scheduler(greeting.versions)
-            problem = greeting.mismatch(await self._ask(answer))
+            theirs = await self._ask(self._wire.client.run_on_scheduler, greeting.versions)
+            problem = greeting.mismatch(theirs)
         except ClusterError:
             raise
         except Exception as error:

@@ -1,5 +1,6 @@
 """A batch in a worker: its buffers as registered roots, and its steps as ordinary jobs."""
 
+import dataclasses
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,9 @@ from startile.runtime.cluster.program import (
     Buffer,
     Bundle,
     Call,
+    Code,
+    Execution,
+    Move,
     Pattern,
     Program,
     Slot,
@@ -25,12 +29,13 @@ from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View
 from startile.runtime.data.spoilage import Spoilage
-from startile.runtime.devices import Device
+from startile.runtime.devices import HOST, Device
 from startile.runtime.engines.engine import Engine
 from startile.runtime.failure import Failure
 from startile.runtime.job import TaskJob
 from startile.runtime.memory.directory import Directory
 from startile.runtime.memory.needs import Needs
+from startile.runtime.memory.transfer import Transfer
 from startile.runtime.modes import MODES, READ
 from startile.runtime.option import Option
 from startile.runtime.signature import Signature
@@ -57,15 +62,18 @@ class Unpacked:
             slots[buffer].append((box, slot))
         self._broken: dict[Root, Exception] = {}
         """Buffers that could not be put together. Their tasks fail, and the others run."""
-        self._roots = [*map(self._root, program.buffers, slots)]
+        self.own_bytes = 0
+        """Of the buffers that it had to make, rather than use in place in a key."""
+        self.roots = [*map(self._root, program.buffers, slots)]
         views = [self._view(*view) for view in program.views]
-        signatures = [*map(self._signature, program.patterns, call.functions)]
+        signatures = [*map(self._signature, program.patterns, call.codes)]
         self.jobs = [
             self._job(signatures[f], [views[i] for i in used], args)
             for f, used, args in program.steps
         ]
         for step in call.doomed:
             self.jobs[step].failure = _ELSEWHERE
+        self._moves: list[tuple[int | None, Move]] = []
 
     def submit(self, core: Core) -> None:
         for job in self.jobs:
@@ -74,7 +82,7 @@ class Unpacked:
     def bring_home(self) -> None:
         """From a device's own memory."""
         if (topology := self._engine.core.topology) is not None:
-            for root, buffer in zip(self._roots, self._program.buffers, strict=True):
+            for root, buffer in zip(self.roots, self._program.buffers, strict=True):
                 if buffer.is_written and root not in self._broken:
                     view = View(root, Layout.whole(root.shape), root.array)
                     spoilage, root.spoilage = root.spoilage, None
@@ -82,16 +90,36 @@ class Unpacked:
                     root.spoilage = spoilage
 
     def release(self) -> None:
-        for root in self._roots if self._engine.core.topology is not None else ():
+        for root in self.roots if self._engine.core.topology is not None else ():
             self._engine.release(root)
 
-    def runs(self) -> list[tuple[int, float, float, bool, float | None] | None]:
+    def note(self, transfer: Transfer) -> None:
+        source, destination = transfer.source, transfer.destination
+        move = Move(
+            destination.directory.root.identity[0], source and source.node.name,
+            destination.node.name, transfer.nbytes, transfer.reason, None,
+            transfer.start, transfer.end, transfer.predicted_seconds,
+        )  # fmt: skip
+        self._moves.append((transfer.job, move))
+
+    def moves(self) -> list[Move]:
+        steps: dict[int | None, int] = {}
+        if self._moves:
+            steps = {job.id: step for step, job in enumerate(self.jobs)}
+        return [move._replace(step=steps.get(id)) for id, move in self._moves]
+
+    def executions(self, host_bytes: int) -> list[Execution | None]:
+        """`host_bytes` is what the process holds. A device's own memory is counted by the core."""
+        is_on_host = self._device.node == HOST
         return [
-            None
-            if job.worker is None
-            else (job.worker.index, job.start, job.end, job.compiled, job.metered_joules)
+            job.worker and Execution(
+                job.worker.index, job.start, job.end, job.compiled, job.compile_seconds,
+                job.metered_joules,
+                job.report and dataclasses.replace(job.report, notes=dict(job.report.notes)),
+                host_bytes if is_on_host else job.held_bytes,
+            )
             for job in self.jobs
-        ]
+        ]  # fmt: skip
 
     def errors(self) -> dict[int, BaseException]:
         return {
@@ -105,15 +133,15 @@ class Unpacked:
             root.spoilage.elements(root.shape)
             if root.spoilage and root not in self._broken
             else None
-            for root in self._roots
+            for root in self.roots
         ]
 
         def value(index: int, box: Box) -> Value:
-            array, mask = self._roots[index].array, spoiled[index]
+            array, mask = self.roots[index].array, spoiled[index]
             assert array is not None
             key = within(box, self._program.buffers[index].box)
             elements = raw(array)[key]
-            if self._roots[index] in self._broken:
+            if self.roots[index] in self._broken:
                 return elements, np.broadcast_to(True, elements.shape)
             elements = elements if elements.size == array.size else elements.copy("K")
             return elements, None if mask is None or not mask[key].any() else mask[key].copy()
@@ -126,9 +154,11 @@ class Unpacked:
             elements = buffer.assemble(loads)
         except Exception as error:
             nothing = np.broadcast_to(np.zeros((), buffer.dtype), boxes.lengths(buffer.box))
-            self._broken[root := Root(0, nothing.shape, buffer.dtype, nothing)] = error
+            self._broken[root := Root(buffer.root, nothing.shape, buffer.dtype, nothing)] = error
             return root
-        root = Root(0, elements.shape, buffer.dtype, elements.view(buffer.dtype))
+        if len(loads) != 1 or elements is not loads[0][1][0]:
+            self.own_bytes += elements.nbytes
+        root = Root(buffer.root, elements.shape, buffer.dtype, elements.view(buffer.dtype))
         if (topology := self._engine.core.topology) is not None:  # The frame is the client's.
             root.directory = Directory(root, Layout.whole(root.shape), topology.host)
         if masks := [(box, mask) for box, (_, mask) in loads if mask is not None]:
@@ -143,13 +173,13 @@ class Unpacked:
         if index is None:  # Scratch, or no elements.
             array = None if layout.size else np.empty(layout.shape, dtype)
             return View(Root(0, layout.shape, dtype, array), Layout.whole(layout.shape), array)
-        root, buffer = self._roots[index], self._program.buffers[index]
+        root, buffer = self.roots[index], self._program.buffers[index]
         assert root.array is not None
         local, elements = view_in(raw(root.array), buffer.box, buffer.frame, layout)
         return View(root, local, elements.view(dtype))
 
-    def _signature(self, pattern: Pattern, pickled: tuple[bytes, bool, Slot]) -> Signature:
-        digest, compiles, slot = pickled
+    def _signature(self, pattern: Pattern, code: Code) -> Signature:
+        digest, compiles, reports, slot = code
         if (function := self._functions.get(digest)) is None:
             try:
                 function = self._unpickle(slot)
@@ -160,7 +190,7 @@ class Unpacked:
                     self._functions.clear()
                 self._functions[digest] = function
         implementation = Implementation(
-            pattern.name, self._device.kind, "", function, None, compiles
+            pattern.name, self._device.kind, "", function, None, compiles, reports=reports
         )
         options = (Option.taking(0.0, 0, implementation, self._device),)
         modes = tuple([MODES[name] for name in pattern.modes])

@@ -1,4 +1,4 @@
-"""All that Startile asks of a Dask client. Everything here runs on the client's event loop.
+"""All that Startile asks of a Dask client. Its requests run on the client's event loop.
 
 Dask waits for ever on a stopped worker, and `Client.gather` makes unrelated requests share that
 wait. So each request is a coroutine of its own, which its caller can cancel.
@@ -22,6 +22,7 @@ from distributed.client import _wait
 from distributed.utils_comm import gather_from_workers
 
 from startile.runtime.cluster.members import Member
+from startile.runtime.errors import ClusterError
 
 T = TypeVar("T")
 
@@ -49,7 +50,8 @@ class Key:
     target: Member | None = None
     """For a parcel, the member that it is for. Dask may keep either copy."""
     manifest: dict[int, int] | None = None
-    """Of a parcel: its bytes, by root."""
+    task: int | None = None
+    """Of a parcel: its bytes by root, and the first task of the batch that sent for it."""
     upload: "asyncio.Future[None] | None" = None
     is_ours: bool = True
     is_checkpoint: bool = False
@@ -73,6 +75,15 @@ class Wire:
         self._token, self._count = uuid.uuid4().hex[:16], itertools.count()
         self._unsent: list[tuple[Key, Any]] = []
         self._sent_at = 0.0
+
+    def check(self) -> None:
+        """Any thread may ask, since closing a client ends the loop that would have told of it."""
+        if (status := self.client.status) != "running":
+            is_closed = status in ("closing", "closed")
+            raise self.lost("its Client was closed" if is_closed else "it hung up")
+
+    def lost(self, cause: str) -> ClusterError:
+        return ClusterError(f"lost the scheduler at {self.scheduler.address}: {cause}")
 
     def task(
         self, kind: str, member: Member, nbytes: int, function: Callable[..., Any], *args: Any
