@@ -7,7 +7,7 @@ be such that cuDNN's result cannot be trusted, our own kernel does the task agai
 import math
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +16,12 @@ import numpy as np
 
 from startile.codelets.contract import Args, Contract, Dtypes, Shapes
 from startile.codelets.cuda import self_check
-from startile.codelets.cuda.running import OwnKernels
+from startile.codelets.cuda.running import OwnKernels, redone
 from startile.kernels.cuda import cudnn, dispatch
 from startile.kernels.cuda.gpu import Gpu
 from startile.kernels.cuda.parameters import Tile
 from startile.kernels.tile import FINAL_MAX, FINAL_STATS, FINAL_SUM, LSE, OPEN, Visibility
+from startile.runtime import Report
 
 _MOST_MATRICES = 65535
 """Sequences, or heads: all that a grid's second and third axes hold."""
@@ -133,12 +134,16 @@ class Cudnn(OwnKernels):
         super().__init__(codelet, name, cache, "float32")
         self._pass = cudnn.Passes.backward if codelet == "backward" else cudnn.Passes.forward
 
-    def _run(self, gpu: Gpu, operands: tuple[Any, ...], args: Mapping[str, Any]) -> None:
+    def _run(self, gpu: Gpu, operands: tuple[Any, ...], args: Args) -> Report | None:
         passes = cudnn.Passes(gpu, partial(self._prepare, gpu), partial(self._building, gpu))
-        with suppress(MemoryError):  # Our own kernels need neither copies nor a workspace.
+        try:
             if self._pass(passes, operands, args):
-                return
+                return None
+            reason = "cuDNN met a NaN, an infinity or scores too large for its lse"
+        except MemoryError:  # Our own kernels need neither.
+            reason = "the GPU had no memory for cuDNN's copies or its workspace"
         super()._run(gpu, operands, args)
+        return redone(reason)
 
     @contextmanager
     def _building(self, gpu: Gpu, problem: cudnn.Problem) -> Iterator[None]:

@@ -38,17 +38,18 @@ def declare(codelet: Codelet, contract: "Contract") -> None:
     operation = _OPERATIONS.get(codelet.name, codelet.name)
     for products in dispatch.offered(operation):
         offer = _Offer(contract, operation, products)
-        name = products if products in ("float32", "float64") else f"tensor-{products}"
+        is_narrow = products not in ("float32", "float64")
+        name = f"tensor-{products}" if is_narrow else products
         add = codelet.implementation(
             "cuda", name=name, can_run=offer.can_run, cost=offer.cost,
-            version=source_version("cuda"), compiles=True,
+            version=source_version("cuda"), compiles=True, reports=is_narrow,
         )  # fmt: skip
         add(partial(_start, codelet.name, name, products))
     if codelet.name in _CUDNN_CODELETS:
         other = _CudnnOffer(contract)
         add = codelet.implementation(
             "cuda", name="cudnn", can_run=other.can_run, cost=other.cost,
-            version=source_version("cuda"), compiles=True,
+            version=source_version("cuda"), compiles=True, reports=True,
         )  # fmt: skip
         add(partial(_start_cudnn, codelet.name, "cudnn"))
 
@@ -126,7 +127,7 @@ def _too_long(lengths: Mapping[str, int]) -> str | None:
 
 def _start(
     codelet: str, implementation: str, products: str, dtypes: "Dtypes", cache: Path | None
-) -> Callable[..., None]:
+) -> Callable[..., Any]:
     from startile.codelets.cuda.running import OwnKernels  # Most processes never need it.
 
     return OwnKernels(codelet, implementation, cache, products)
@@ -134,7 +135,7 @@ def _start(
 
 def _start_cudnn(
     codelet: str, implementation: str, dtypes: "Dtypes", cache: Path | None
-) -> Callable[..., None]:
+) -> Callable[..., Any]:
     from startile.codelets.cuda.cudnn import Cudnn
 
     return Cudnn(codelet, implementation, cache)

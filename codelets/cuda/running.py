@@ -6,7 +6,7 @@ cannot be built, its whole implementation is disabled there, and the task is pla
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,13 +14,18 @@ from typing import Any, ClassVar
 
 from startile.codelets.cuda import self_check
 from startile.kernels.cuda.gpu import Gpu, current
-from startile.kernels.cuda.operations import Operations
+from startile.kernels.cuda.operations import Args, Operations
 from startile.kernels.cuda.variant import Variant
-from startile.runtime import Declined, Disabled, StartileWarning
+from startile.runtime import Declined, Disabled, Report, StartileWarning
 
 
 class _NoRoom(Declined, MemoryError):
     pass
+
+
+def redone(reason: str) -> Report:
+    """For a task whose result is not that of the implementation which the trace names."""
+    return Report(notes={"redone_by": "float32", "redone_because": reason})
 
 
 class Implementation(ABC):
@@ -30,15 +35,15 @@ class Implementation(ABC):
     def __init__(self, codelet: str, name: str, cache: Path | None) -> None:
         self._codelet, self._name, self._cache = codelet, name, cache
 
-    def __call__(self, *operands: Any, **args: Any) -> None:
+    def __call__(self, *operands: Any, **args: Any) -> Report | None:
         if (gpu := current()) is None:
             raise Disabled("it needs a startile.Cuda, and not just a device of that kind")
         if reason := gpu.disabled.get((self._codelet, self._name)):
             raise Disabled(reason)
-        self._run(gpu, operands, args)
+        return self._run(gpu, operands, args)
 
     @abstractmethod
-    def _run(self, gpu: Gpu, operands: tuple[Any, ...], args: Mapping[str, Any]) -> None: ...
+    def _run(self, gpu: Gpu, operands: tuple[Any, ...], args: Args) -> Report | None: ...
 
     @contextmanager
     def _on_trial(self, gpu: Gpu, kernel: str) -> Iterator[None]:
@@ -65,9 +70,11 @@ class OwnKernels(Implementation):
         super().__init__(codelet, name, cache)
         self._products = products
 
-    def _run(self, gpu: Gpu, operands: tuple[Any, ...], args: Mapping[str, Any]) -> None:
+    def _run(self, gpu: Gpu, operands: tuple[Any, ...], args: Args) -> Report | None:
         operations = Operations(gpu, self._products, partial(self._prepare, gpu))
-        operations.run(self._codelet, operands, args)
+        if operations.run(self._codelet, operands, args):
+            return redone("tensor cores met a NaN or an infinity")
+        return None
 
     def _prepare(self, gpu: Gpu, variant: Variant) -> None:
         if variant not in gpu.checked:

@@ -24,12 +24,15 @@ class Operations:
         self._gpu, self._products, self._prepare = gpu, products, prepare
         self._real = "float64" if products == "float64" else "float32"
 
-    def run(self, codelet: str, operands: tuple[Any, ...], args: Args) -> None:
+    def run(self, codelet: str, operands: tuple[Any, ...], args: Args) -> bool:
+        """Whether tensor cores met what is not finite, so that it was all done again in float32."""
         self._start(codelet, self._products, operands, args)
-        if self._gpu.wait_for_alarms()[NOT_FINITE] and self._products != self._real:
+        is_redone = bool(self._gpu.wait_for_alarms()[NOT_FINITE]) and self._products != self._real
+        if is_redone:
             self._start(codelet, self._real, operands, args)  # See `source/tensor_cores.py`.
         if self._gpu.wait_for_alarms()[NO_SUCH_PAGE]:
             raise IndexError(f"the page table of the {codelet} kernel names a page out of range")
+        return is_redone
 
     def _start(self, codelet: str, products: str, operands: tuple[Any, ...], args: Args) -> None:
         if codelet in ("flash", "decode"):

@@ -204,17 +204,10 @@ def rt(gpu):
     assert set(fused(runtime)) == {"cudnn"}
 
 
-@pytest.fixture
-def redone(monkeypatch):
+def redone(runtime, because=""):
     """The codelets whose tasks our own kernels had to do again."""
-    codelets, run = [], Cudnn.__base__._run
-
-    def noting(self, *arguments):
-        codelets.extend([self._codelet] * isinstance(self, Cudnn))
-        run(self, *arguments)
-
-    monkeypatch.setattr(Cudnn.__base__, "_run", noting)
-    return codelets
+    tasks = [task for task in runtime.trace.tasks if task.notes.get("redone_by") == "float32"]
+    return [task.codelet for task in tasks if because in task.notes["redone_because"]]
 
 
 def fused(runtime):
@@ -249,24 +242,24 @@ CASES = {
 
 
 @pytest.mark.parametrize(("sizes", "options"), CASES.values(), ids=CASES)
-def test_both_passes_match_the_oracle(rt, redone, sizes, options):
+def test_both_passes_match_the_oracle(rt, sizes, options):
     check_both_passes(*qkv(**sizes), **options)
-    assert not redone
+    assert not redone(rt)
 
 
-def test_heads_inside_the_sequence(rt, redone):
+def test_heads_inside_the_sequence(rt):
     check_both_passes(*(x.swapaxes(1, 2).copy() for x in qkv()), layout="blhd")
-    assert not redone
+    assert not redone(rt)
 
 
-def test_arrays_that_cudnn_cannot_address_are_copied(rt, redone):
+def test_arrays_that_cudnn_cannot_address_are_copied(rt):
     q, k, v = qkv(size=17)
     handles = [rt.register(x) for x in (q, k, v.mT.copy())]
     out = startile.attention(
         handles[0][..., 1:], handles[1][..., :16], handles[2].transpose(0, 1, 3, 2)[..., :16]
     )
     assert_accurate(out.read(), None, q[..., 1:], k[..., :16], v[..., :16])
-    assert not redone
+    assert not redone(rt)
 
 
 def test_a_band_hides_the_keys_that_its_tile_does():
@@ -286,34 +279,34 @@ def test_a_band_hides_the_keys_that_its_tile_does():
 
 
 @pytest.mark.parametrize("host_elements", [1 << 16, 64], ids=["read whole", "folded"])
-def test_a_nan_reaches_only_the_queries_that_see_it(rt, redone, monkeypatch, host_elements):
+def test_a_nan_reaches_only_the_queries_that_see_it(rt, monkeypatch, host_elements):
     (q, k, v), dout = qkv(queries=13), qkv(queries=13, seed=1)[0]
     startile.attention_vjp(q, k, v, causal=True)[1](dout)  # Folded, the self-checks would be slow.
     monkeypatch.setattr(calls, "_HOST_ELEMENTS", host_elements)
     check_both_passes(q, k, v, causal=True)
-    assert not redone
+    assert not redone(rt)
     v[0, -1, -1, -1] = np.nan
     out, vjp = startile.attention_vjp(q, k, v, causal=True)
     assert_accurate(out, None, q, k, v, causal=True)
     assert_gradients_accurate(vjp(dout), dout, q, k, v, causal=True)
     assert np.isnan(out).sum() == 1
-    assert redone == ["flash", "backward"]
+    assert redone(rt, "NaN") == ["flash", "backward"]
 
 
-def test_keys_that_no_query_sees_are_never_read(rt, redone):
+def test_keys_that_no_query_sees_are_never_read(rt):
     q, k, v = qkv(keys=20)
     k[:, :, 12:] = v[:, :, 12:] = np.nan
     check_both_passes(q, k, v, causal=True, q_offset=0)
-    assert not redone
+    assert not redone(rt)
 
 
-def test_scores_so_large_that_the_lse_loses_the_sum(rt, redone):
+def test_scores_so_large_that_the_lse_loses_the_sum(rt):
     q, k, v = qkv(heads=1)
     q[...], k[...] = 4096, 4096
     out, vjp = startile.attention_vjp(q, k, v)
     assert np.allclose(out, v.mean(2), atol=2e-3)
     assert np.allclose(vjp(np.ones_like(out)).dv, 1.0, atol=2e-3)
-    assert redone == ["flash", "backward"]
+    assert redone(rt, "NaN") == ["flash", "backward"]
 
 
 # Placement
@@ -452,11 +445,11 @@ def test_a_wrong_backward_pass_adds_nothing_to_the_gradients():
 
 
 @needs_emulation
-def test_with_no_room_for_a_workspace_our_own_kernel_does_the_task(redone):
+def test_with_no_room_for_a_workspace_our_own_kernel_does_the_task():
     device, (q, k, v) = without_rivals(new_gpu()), qkv()
-    with cudnn_on(device, workspace_bytes=1 << 40), startile.Runtime(0, [device], home=False):
+    with cudnn_on(device, workspace_bytes=1 << 40), startile.Runtime(0, [device], home=False) as rt:
         assert np.allclose(startile.attention(q, k, v), dense(q, k, v)[0], atol=2e-3)
-    assert redone == ["flash"]
+    assert redone(rt, "no memory") == ["flash"]
 
 
 # The package

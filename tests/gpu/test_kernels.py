@@ -75,6 +75,8 @@ def test_a_tensor_core_lets_no_hidden_value_through(rt, fuse, poison):
     out = startile.attention(q, k, v, causal=True, fuse=fuse)
     np.testing.assert_array_equal(np.isfinite(out), np.isfinite(dense(q, k, v, causal=True)[0]))
     assert_accurate(out[:, :, :40], None, *(x[:, :, :40] for x in (q, k, v)), causal=True)
+    redone = [task for task in rt.trace.tasks if task.notes.get("redone_by") == "float32"]
+    assert {task.implementation for task in redone} == ({"tensor-float16"} if fuse else set())
 
 
 @pytest.mark.parametrize("fuse", [True, False], ids=["fused", "staged"])
