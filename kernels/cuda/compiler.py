@@ -1,6 +1,7 @@
 """From a variant to PTX with Numba-CUDA, and from PTX to a cubin. Neither step needs a driver."""
 
 import re
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ from startile.kernels.cuda.variant import ENTRY, THREADS, Variant
 
 _REGISTER_USAGE_LEVELS = (5, 7, 3)
 """The assembler's default comes first."""
+_device_functions: dict[Any, Any] = {}
+"""They are kept as NVVM IR, which is the same for every chip."""
 
 
 class Cubin(NamedTuple):
@@ -47,7 +50,8 @@ class Cubin(NamedTuple):
 
 def to_ptx(variant: Variant, capability: int) -> str:
     chip = divmod(capability, 10)
-    specialiser = Specialiser(variant, lambda function: _DeviceFunction(function, chip))
+    jit = partial(_DeviceFunction, capability=chip)
+    specialiser = Specialiser(variant, jit, _device_functions)
     kernel = specialiser.function(source.kernel(variant.kernel))
     ptx, _ = cuda.compile_ptx(kernel, _signature(variant), cc=chip, launch_bounds=THREADS)
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)

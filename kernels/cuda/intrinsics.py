@@ -5,14 +5,13 @@ too, which makes a guarded access one predicated instruction. 16-bit floats are 
 integers: float16 as unsigned ones, and bfloat16 as signed.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba.cuda import libdevice, types
 from numba.cuda.extending import intrinsic
-
-from startile.kernels.cuda.variant import Variant
 
 STORED = {
     "float64": types.float64, "float32": types.float32, "float16": types.uint16,
@@ -30,15 +29,17 @@ _IN_MEMORY = {
     types.int16: (_I16, "b16"), types.uint8: (_I16, "u8"), types.int64: (_I64, "b64"),
 }  # fmt: skip
 _SHORT = {"float16": "f16", "bfloat16": "bf16", "tf32": "tf32"}
+_OF_PRODUCTS = ("pack", "rounded", "mma")
+"""The other primitives depend only on the real type."""
 
 
 class _Emitter:
-    """A method is a primitive. It takes LLVM values, of the types that `for_variant` gives."""
+    """A method is a primitive. It takes LLVM values, of the types that `_typings` gives."""
 
-    def __init__(self, variant: Variant, context: Any, builder: Any, signature: Any) -> None:
-        self._variant, self._context, self._b = variant, context, builder
+    def __init__(self, products: str, context: Any, builder: Any, signature: Any) -> None:
+        self._products, self._context, self._b = products, context, builder
         self._signature = signature
-        self._real, self._suffix = (_F64, "f64") if variant.real_bytes == 8 else (_F32, "f32")
+        self._real, self._suffix = (_F64, "f64") if products == "float64" else (_F32, "f32")
 
     # Threads
 
@@ -203,19 +204,17 @@ class _Emitter:
 
     def pack(self, first: Any, second: Any) -> Any:
         """The instruction takes the high half first."""
-        text = f"cvt.rn.{_SHORT[self._variant.products]}x2.f32 $0, $1, $2;"
+        text = f"cvt.rn.{_SHORT[self._products]}x2.f32 $0, $1, $2;"
         return self._asm(text, [_I32], second, first, pure=True)
 
     def to_tf32(self, x: Any) -> Any:
         return self._asm("cvt.rna.tf32.f32 $0, $1;", [_I32], self._b.bitcast(x, _F32), pure=True)
 
     def rounded(self, x: Any) -> Any:
-        if self._variant.tf32:
+        if self._products == "tf32":
             return self._b.bitcast(self.to_tf32(x), _F32)
-        half = self._asm(
-            f"cvt.rn.{_SHORT[self._variant.products]}.f32 $0, $1;", [_I16], x, pure=True
-        )
-        return self._widened(half, STORED[self._variant.products])
+        half = self._asm(f"cvt.rn.{_SHORT[self._products]}.f32 $0, $1;", [_I16], x, pure=True)
+        return self._widened(half, STORED[self._products])
 
     def load_matrices(self, address: Any, how: str = "") -> Any:
         text = f"ldmatrix.sync.aligned.m8n8.x4{how}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
@@ -225,7 +224,7 @@ class _Emitter:
         return self.load_matrices(address, ".trans")
 
     def mma(self, a: Any, b: Any, c: Any) -> Any:
-        kind, depth = _SHORT[self._variant.products], 2 * self._variant.chunk
+        kind, depth = _SHORT[self._products], 8 if self._products == "tf32" else 16
         operands = [self._b.extract_value(x, i) for x in (a, b, c) for i in range(len(x.type))]
         text = (
             f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 "
@@ -301,9 +300,25 @@ class _Emitter:
         return self._b.add(start, self._low(address))
 
 
-def for_variant(variant: Variant) -> dict[str, Any]:
-    """What stands for each primitive, by name, and the two more that `specialise` adds."""
-    real = types.float64 if variant.real_bytes == 8 else types.float32
+@functools.cache
+def for_real(real: str) -> dict[str, Any]:
+    """What stands for each primitive that needs no type of products, by name, and the two more
+    that `specialise` adds."""
+    names = _typings(real).keys() - _OF_PRODUCTS
+    found = {name: _intrinsic(real, name) for name in names}
+    if real == "float64":
+        return found | {"exp2": libdevice.exp2, "log": libdevice.log, "tanh": libdevice.tanh}
+    return found | {"log": libdevice.logf, "tanh": libdevice.tanhf}
+
+
+@functools.cache
+def for_products(products: str) -> dict[str, Any]:
+    """What stands for the others."""
+    return {name: _intrinsic(products, name) for name in _OF_PRODUCTS}
+
+
+def _typings(products: str) -> dict[str, Callable[..., Any]]:
+    real = types.float64 if products == "float64" else types.float32
     reals, void = types.UniTuple(real, 4), types.void
 
     def number(*given: Any) -> Any:
@@ -312,7 +327,7 @@ def for_variant(variant: Variant) -> dict[str, Any]:
     def element(tensor: Any) -> Any:
         return _INT if tensor[0].dtype in (types.uint8, types.int64) else real
 
-    typings: dict[str, Callable[..., Any]] = {
+    return {
         "thread": lambda: _INT(),
         "block_index": lambda: _INT(),
         "barrier": lambda: void(),
@@ -351,15 +366,13 @@ def for_variant(variant: Variant) -> dict[str, Any]:
         "load_transposed": lambda address: _WORDS(_INT),
         "mma": lambda a, b, c: reals(_WORDS, types.UniTuple(_WORD, 2), reals),
     }
-    found = {name: _intrinsic(variant, name, typing) for name, typing in typings.items()}
-    if real == types.float64:
-        return found | {"exp2": libdevice.exp2, "log": libdevice.log, "tanh": libdevice.tanh}
-    return found | {"log": libdevice.logf, "tanh": libdevice.tanhf}
 
 
-def _intrinsic(variant: Variant, name: str, typing: Callable[..., Any]) -> Any:
+def _intrinsic(products: str, name: str) -> Any:
+    typing = _typings(products)[name]
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        result = getattr(_Emitter(variant, context, builder, signature), name)(*values)
+        result = getattr(_Emitter(products, context, builder, signature), name)(*values)
         if isinstance(result, list):
             return context.make_tuple(builder, signature.return_type, result)
         return context.get_dummy_value() if result is None else result

@@ -7,9 +7,12 @@ The text is compiled as it stands, except that:
 - `registers` is a local array of that type. It stays in registers only if every index is a
   constant, so a loop is unrolled if its range is constant or its counter is an index.
 - `/` is the intrinsic `quotient`, which can be off by a last digit.
+
+Most functions come out the same for many variants, and are then compiled once for them all.
 """
 
 import ast
+import functools
 import inspect
 import textwrap
 from collections.abc import Callable
@@ -23,8 +26,11 @@ from startile.kernels.cuda.variant import Variant
 
 
 class Specialiser:
-    def __init__(self, variant: Variant, jit: Callable[[Any], Any]) -> None:
-        self._variant, self._intrinsics, self._jit = variant, intrinsics.for_variant(variant), jit
+    def __init__(self, variant: Variant, jit: Callable[[Any], Any], shared: dict[Any, Any]) -> None:
+        """`shared` has what `jit` has made so far, for any variant."""
+        self._variant, self._jit, self._shared = variant, jit, shared
+        self._portable = intrinsics.for_real(variant.real.__name__)
+        self._intrinsics = self._portable | intrinsics.for_products(variant.products)
         self._done: dict[Any, Any] = {}
 
     def function(self, original: Any) -> Any:
@@ -46,20 +52,29 @@ class Specialiser:
         if isinstance(value, float):
             return self._variant.real(value)
         if value is primitives:
-            return _module(self._intrinsics)
+            return _module(**self._portable)
         if isinstance(value, ModuleType):
             wanted = [name for name in attributes if hasattr(value, name)]
-            return _module({name: self._stand_in(getattr(value, name)) for name in wanted})
+            return _module(**{name: self._stand_in(getattr(value, name)) for name in wanted})
         if not isinstance(value, FunctionType):
             return value
         if value.__module__ == primitives.__name__:
             return self._intrinsics[value.__name__]
         if value not in self._done:
-            self._done[value] = self._jit(self.function(value))
+            self._done[value] = self._device_function(value)
         return self._done[value]
 
+    def _device_function(self, original: FunctionType) -> Any:
+        made = self.function(original)
+        code = made.__code__
+        key = original, code, self._variant.real, *map(made.__globals__.get, code.co_names)
+        if key not in self._shared:
+            self._shared[key] = self._jit(made)
+        return self._shared[key]
 
-def _module(members: dict[str, Any]) -> ModuleType:
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _module(**members: Any) -> ModuleType:
     module = ModuleType("specialised")
     vars(module).update(members)
     return module
