@@ -21,6 +21,7 @@ from startile.kernels.photonic.chip import Chip
 from startile.kernels.photonic.estimate import laser_watts
 from startile.runtime import spent
 from startile.runtime.devices.cpu import cpu_device, usable_cores
+from startile.runtime.devices.photonic.device import prices_of
 from startile.runtime.trace.records import TaskRecord
 
 SAMPLED_QUERIES = 512
@@ -114,7 +115,7 @@ def widths_of(chip: Chip) -> str:
 
 
 def laser_of(chip: Photonic) -> Laser:
-    core, coupler_db = chip.chip.core, chip._couplers_loss_db
+    core, coupler_db = chip.chip.core, prices_of(chip).couplers_loss_db
     watts = core.tiles * core.cores * laser_watts(chip.chip, coupler_db)
     return Laser(widths_of(chip.chip), chip.chip.loss_db + coupler_db, watts)
 

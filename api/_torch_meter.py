@@ -1,15 +1,11 @@
 """What a `PhotonicFlashAttention` call cost: all of it, on one clock."""
 
 import time
-from collections import Counter
 from typing import NamedTuple
 
 import torch
 
-from startile.runtime import (
-    Runtime,
-    spent,
-)
+from startile.runtime import Runtime, spent
 
 
 class Reading(NamedTuple):
@@ -26,11 +22,12 @@ class Meter:
         self._runtime, self._device = runtime, device
         runtime._engine.check_usable()
         runtime._engine.wait_for_all()  # Or the program's earlier tasks would count as the call's.
-        self._tasks, self._start = self._tasks_by_kind(), self._now()
+        self._tasks, self._start = runtime.trace.tasks_by_kind, self._now()
 
     def read(self, used_pytorch: bool) -> Reading:
         (start, before), (end, after) = self._start, self._now()
-        kinds = {*(self._tasks_by_kind() - self._tasks), *[self._device.type] * used_pytorch}
+        tasks = self._runtime.trace.tasks_by_kind - self._tasks
+        kinds = {*tasks, *[self._device.type] * used_pytorch}
         return Reading(
             "+".join(sorted(kinds)) or None,
             1e3 * (end - start),
@@ -46,10 +43,3 @@ class Meter:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return time.perf_counter(), None
-
-    def _tasks_by_kind(self) -> Counter[str]:
-        """From the trace's totals, since it may have dropped some of the call's records."""
-        counts: Counter[str] = Counter()
-        for key, total in self._runtime.trace._keyed_totals().items():
-            counts[key.kind] += total.tasks
-        return counts

@@ -18,11 +18,7 @@ from startile._loan import Loan
 from startile._matmul import matmul
 from startile._torch_operator import autocast, differentiable_attention
 from startile.codelets.matmul import add_bias
-from startile.runtime import (
-    Codelet,
-    Runtime,
-    Work,
-)
+from startile.runtime import Codelet, Runtime, Work
 
 
 class Steps(NamedTuple):

@@ -12,6 +12,7 @@ from startile.codelets.resources import Resources
 from startile.kernels.dense import widened
 from startile.kernels.photonic import products
 from startile.runtime import Codelet, Device, Handle, Photonic, Report, Work
+from startile.runtime.devices.photonic.device import prices_of
 
 _TASK_SECONDS, _ROW_STEP = 2e-3, 96
 
@@ -25,7 +26,7 @@ def _can_run(shapes: Any, dtypes: Any, args: Any, device: Device) -> bool | str:
     return offers.objection(device, "matmul", shapes[0][1], args.get("tolerance", 0.0)) or True
 
 
-def _price(shapes: Any, args: Any, device: Photonic) -> tuple[float, float]:
+def _price(shapes: Any, dtypes: Any, args: Any, device: Photonic) -> tuple[float, float]:
     ((m, k), (_, n), _), budget = shapes, offers.budget_for("matmul", args["tolerance"])
     effort = offers.usual_quote(device, "matmul", k, budget).effort
     return offers.price(device, "matmul", (m, k, n, 1), effort, budget)
@@ -40,12 +41,7 @@ def _exact(a: np.ndarray, b: np.ndarray, out: np.ndarray, **terms: Any) -> None:
 
 
 @matmul.implementation(
-    "photonic",
-    name="optical",
-    can_run=_can_run,
-    cost=lambda shapes, dtypes, args, device: _price(shapes, args, device)[0],
-    energy=lambda shapes, dtypes, args, device: _price(shapes, args, device)[1],
-    reports=True,
+    "photonic", name="optical", can_run=_can_run, reports=True, **offers.cost_and_energy(_price)
 )
 def _optical(a: np.ndarray, b: np.ndarray, out: np.ndarray, **terms: Any) -> Report:
     from startile.codelets.photonic.running import multiply
@@ -60,9 +56,9 @@ def _bias_cost(shapes: Any, dtypes: Any, args: Any) -> Work:
     return Work(elements, 2 * elements * dtypes[0].itemsize)
 
 
-def _bias_price(shapes: Any, dtypes: Any, chip: Photonic) -> tuple[float, float]:
-    work = _bias_cost(shapes, dtypes, {})
-    return chip._price(chip._digital(int(work.flops), int(work.bytes)))
+def _bias_price(shapes: Any, dtypes: Any, args: Any, device: Photonic) -> tuple[float, float]:
+    work, prices = _bias_cost(shapes, dtypes, args), prices_of(device)
+    return prices.task(prices.digital(work.flops, work.bytes))
 
 
 add_bias = Codelet("add_bias", ("rw", "r"), cost=_bias_cost)
@@ -73,12 +69,7 @@ def _add(out: np.ndarray, bias: np.ndarray) -> None:
 
 
 add_bias.implementation("cpu", name="numpy")(_add)
-add_bias.implementation(
-    "photonic",
-    name="electronic",
-    cost=lambda shapes, dtypes, args, device: _bias_price(shapes, dtypes, device)[0],
-    energy=lambda shapes, dtypes, args, device: _bias_price(shapes, dtypes, device)[1],
-)(_add)
+add_bias.implementation("photonic", name="electronic", **offers.cost_and_energy(_bias_price))(_add)
 
 
 def submit_matmul(

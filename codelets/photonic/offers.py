@@ -19,9 +19,11 @@ from startile.kernels.photonic import products
 from startile.kernels.photonic.accuracy import Quote
 from startile.kernels.photonic.core import Effort
 from startile.runtime import Codelet, Device, Photonic
+from startile.runtime.devices.photonic.device import prices_of, simulator_of
 
 if TYPE_CHECKING:
     from startile.codelets.contract import Args, Contract, Dtypes, Shapes
+    from startile.kernels.photonic.prices import Price
 
 SHARE = 0.45
 """Of the tolerance, for each product. In quadrature the two leave `verify` room to be sure."""
@@ -37,10 +39,25 @@ def declare(codelet: Codelet, contract: "Contract") -> None:
         offer = _Offer(contract, stage)
         add = codelet.implementation(
             "photonic", name="electronic" if stage in _ELECTRONIC else "optical",
-            can_run=offer.can_run, cost=offer.seconds, energy=offer.joules,
-            version=source_version("photonic"), compiles=True, reports=True,
+            can_run=offer.can_run, version=source_version("photonic"), compiles=True, reports=True,
+            **cost_and_energy(offer.price),
         )  # fmt: skip
         add(partial(_start, stage))
+
+
+def cost_and_energy(price: Callable[..., "Price"]) -> dict[str, Any]:
+    """An implementation's `cost` and `energy`, from one function of (shapes, dtypes, args, device).
+    The runtime asks for one and then the other, so the last answer is kept."""
+    last: tuple[Any, Price] = None, (0.0, 0.0)
+
+    def part(index: int, shapes: "Shapes", dtypes: "Dtypes", args: "Args", device: Device) -> float:
+        nonlocal last
+        question, known = (shapes, dtypes, dict(args), device.model), last
+        if known[0] != question:
+            known = last = question, price(shapes, dtypes, args, device)
+        return known[1][index]
+
+    return {"cost": partial(part, 0), "energy": partial(part, 1)}
 
 
 def objection(device: Device, stage: str, size: int, tolerance: float) -> str | None:
@@ -48,7 +65,7 @@ def objection(device: Device, stage: str, size: int, tolerance: float) -> str | 
     if not tolerance:
         return "its device is inexact, so it needs tolerance= or on='photonic'"
     if not isinstance(device, Photonic):
-        return "it needs a startile.Photonic in this process"
+        return "it has no simulator: use a startile.Photonic, or in a machine file a `chip`"
     if device.chip.core.architecture == "phase-change" and stage != "matmul":
         return "its cells endure few writes, and K and V change with every input"
     budget = budget_for(stage, tolerance)
@@ -76,7 +93,7 @@ def usual_quote(device: Photonic, stage: str, size: int, budget: float) -> Quote
             "pv": lambda: products.for_values(np.exp(scale * q @ k.T), rng.permutation(k)),
             "matmul": lambda: products.for_any(q, k.T),
         }[stage]()
-        known[key] = product.quote(device._simulator, budget)
+        known[key] = product.quote(simulator_of(device), budget)
     return known[key]
 
 
@@ -86,18 +103,17 @@ def price(
     sizes: tuple[int, int, int, int],
     effort: Effort | None,
     budget: float,
-) -> tuple[float, float]:
-    """The seconds and joules of a product of (m, k, n, batch), with its digital part. With no
-    effort, of that part alone."""
-    m, k, n, batch = sizes
+) -> "Price":
+    """Of a product of (m, k, n, batch), with its digital part. With no effort, of that part."""
+    (m, k, n, batch), prices = sizes, prices_of(device)
     probing = 2 * products.PROBES * (m * k + k * n + m * n) if stage == "matmul" else 0
     work = products.digital_operations(*sizes) + probing, 4 * batch * k * (m + n)
-    total = device._digital(*work) if budget < math.inf else device._digital(batch * m * n, 0)
+    total = prices.digital(*work) if budget < math.inf else prices.digital(batch * m * n, 0)
     if effort is not None:
-        total += device._estimate(*sizes, effort, is_signed=stage != "pv")
+        total += prices.product(sizes, effort, is_signed=stage != "pv")
     # Scores, weights and partial sums stay on the chip.
     of_host = {"qk": k * (m + n), "pv": k * n, "matmul": k * (m + n) + m * n}[stage]
-    return device._price(total, batch * of_host)
+    return prices.task(total, batch * of_host)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,19 +125,13 @@ class _Offer:
         size = _head_size(self.contract.lengths(shapes, args))
         return objection(device, self.stage, size, args.get("tolerance", 0.0)) or True
 
-    def seconds(self, shapes: "Shapes", dtypes: "Dtypes", args: "Args", device: Photonic) -> float:
-        return self._price(shapes, args, device)[0]
-
-    def joules(self, shapes: "Shapes", dtypes: "Dtypes", args: "Args", device: Photonic) -> float:
-        return self._price(shapes, args, device)[1]
-
-    def _price(self, shapes: "Shapes", args: "Args", device: Photonic) -> tuple[float, float]:
-        lengths = self.contract.lengths(shapes, args)
+    def price(self, shapes: "Shapes", dtypes: "Dtypes", args: "Args", device: Photonic) -> "Price":
+        lengths, prices = self.contract.lengths(shapes, args), prices_of(device)
         if self.stage == "softmax":
-            return device._price(device._softmax(self.contract.pairs(lengths, args)))
+            return prices.task(prices.softmax(self.contract.pairs(lengths, args)))
         if self.stage == "merge":
             elements = self.contract.pairs(lengths, args)
-            return device._price(device._digital(2 * elements, 8 * elements), math.prod(shapes[2]))
+            return prices.task(prices.digital(2 * elements, 8 * elements), math.prod(shapes[2]))
         size, budget = _head_size(lengths), budget_for(self.stage, args["tolerance"])
         inner = (size, lengths["k"]) if self.stage == "qk" else (lengths["k"], size)
         sizes = lengths["q"], *inner, lengths["b"] * lengths["h"]

@@ -7,6 +7,7 @@ from startile.codelets.photonic.offers import objection
 from startile.kernels.photonic.core import Effort
 from startile.kernels.tile import OPEN
 from startile.runtime import ArgumentError, Device, Photonic, Runtime, checks, weights_of
+from startile.runtime.devices.photonic.device import prices_of
 
 _USUAL_SIZES = 512, 64, 512, 1
 
@@ -65,6 +66,6 @@ def _passes_that_pay(runtime: Runtime, chips: list[Photonic]) -> int:
         return OPEN
     seconds = 2 * math.prod(_USUAL_SIZES) / sum(d.workers * d.flops_per_second for d in others)
     digital = seconds * (time + energy * sum(d.workers * (d.watts or 0.0) for d in others))
-    prices = (chip._price(chip._estimate(*_USUAL_SIZES, Effort())) for chip in chips)
+    prices = (one.task(one.product(_USUAL_SIZES, Effort())) for one in map(prices_of, chips))
     optical = min(time * seconds + energy * joules for seconds, joules in prices)
     return min(OPEN, max(1, int(digital / optical / 2))) if optical else OPEN

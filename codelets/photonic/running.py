@@ -14,7 +14,7 @@ from startile.kernels.photonic import products
 from startile.kernels.photonic.products import Product
 from startile.kernels.tile import OPEN, RESCALE
 from startile.runtime import Declined, Report
-from startile.runtime.devices.photonic.device import running_device
+from startile.runtime.devices.photonic.device import running_device, simulator_of
 
 _PROBED_MARGIN = 0.7
 """The probes understate an error by this much in about one run of 150, at worst."""
@@ -67,11 +67,12 @@ def multiply(
 ) -> tuple[np.ndarray, Report]:
     """Light carries no NaN: the electronics take them out, and put them in the result."""
     device, budget = running_device(), budget_for(stage, args["tolerance"])
+    simulator = simulator_of(device)
     is_finite = bool(np.isfinite(a).all() and np.isfinite(b).all())
     finite = (a, b) if is_finite else [np.where(np.isfinite(x), x, 0) for x in (a, b)]
     has_budget = budget < math.inf
     product: Product = condition(*finite) if has_budget and a.shape[-1] else Product(*finite)
-    effort, error, _ = quote = product.quote(device._simulator, budget)
+    effort, error, _ = quote = product.quote(simulator, budget)
     sizes = a.shape[-2], a.shape[-1], b.shape[-1], math.prod(a.shape[:-2])
     priced = partial(price, device, stage, sizes, budget=budget)
     if product.pilot is not None and not error <= budget:
@@ -81,7 +82,7 @@ def multiply(
         reason = f"this data needs {effort.passes} passes, and over {most} do not pay"
         raise Declined(reason, priced(None))
 
-    result = product.run(device._simulator, quote)
+    result = product.run(simulator, quote)
     if stage == "matmul" and product.pilot is not None:
         error = products.probed_error(finite[0], finite[1], result)
         if not error <= (allowed := _PROBED_MARGIN * args["tolerance"]):

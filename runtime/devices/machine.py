@@ -1,6 +1,5 @@
 """A machine file: TOML that describes identical hosts, and the devices in each."""
 
-import dataclasses
 import difflib
 import warnings
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 from startile.runtime import checks
 from startile.runtime.devices.device import HOST, NETWORK, Device, Link
 from startile.runtime.devices.documents import check_keys, read, within
+from startile.runtime.devices.photonic.device import Photonic
 from startile.runtime.errors import ArgumentError, FileError, StartileWarning
 
 FORMAT_VERSION = 1
@@ -27,7 +27,7 @@ _LINK_KEYS = ("latency_seconds", "bytes_per_second")
 _RATES = ("flops_per_second", "bytes_per_second")
 _DEVICE_KEYS = (
     "name", "kind", "model", "count", "workers", *_RATES,
-    "memory_bytes", "link", "watts", "idle_watts", "stand_in", "features",
+    "memory_bytes", "link", "watts", "idle_watts", "stand_in", "features", "chip",
 )  # fmt: skip
 
 
@@ -40,10 +40,10 @@ class Machine:
     def load(cls, path: Path) -> "Machine":
         document = read(path, "machine", FORMAT_VERSION)
         with within(path, FileError):
-            return cls._parse(document)
+            return cls._parse(document, path.parent)
 
     @classmethod
-    def _parse(cls, document: dict[str, Any]) -> "Machine":
+    def _parse(cls, document: dict[str, Any], folder: Path) -> "Machine":
         check_keys(document, _MACHINE_KEYS, required=("device",))
         nodes = checks.integer("nodes", document.get("nodes", 1), 1, _MAX_DEVICES)
         if nodes > 1 and "network" not in document:
@@ -55,7 +55,7 @@ class Machine:
         one_host: list[Device] = []
         for number, table in enumerate(document["device"], 1):
             with within(f"device {number}"):
-                one_host += _devices(table)
+                one_host += _devices(table, folder)
             workers = nodes * sum(device.workers for device in one_host)
             if nodes * len(one_host) > _MAX_DEVICES or workers > _MAX_WORKERS:
                 raise ArgumentError(
@@ -75,19 +75,34 @@ class Machine:
         )
 
 
-def _devices(table: Any) -> list[Device]:
-    check_keys(table, _DEVICE_KEYS, required=("kind", *_RATES))
+def _devices(table: Any, folder: Path) -> list[Device]:
+    is_chip = isinstance(table, dict) and "chip" in table
+    if not is_chip:
+        check_keys(table, _DEVICE_KEYS, required=("kind", *_RATES))
+    count = checks.integer("count", table.pop("count", 1), 1, _MAX_DEVICES)
+    device = _chip(table, folder) if is_chip else _on_paper(table)
+    copies = (_changed(device, name=f"{device.name}{i}", node="") for i in range(count))
+    return [device] if count == 1 else [*copies]
+
+
+def _chip(table: dict[str, Any], folder: Path) -> Device:
+    """The keys are `Photonic`'s arguments. A chip's file is looked for beside the machine's."""
+    if clash := sorted(table.keys() & {*_DEVICE_KEYS} - {"chip", "name", "link"}):
+        raise ArgumentError(f"{clash[0]} follows from chip: leave it out")
+    chip = checks.text("chip", table.pop("chip"))
+    return Photonic(chip if chip == Path(chip).stem else folder / chip, **table)
+
+
+def _on_paper(table: dict[str, Any]) -> Device:
     fields = {"name": table["kind"], "workers": 1} | table
     fields.setdefault("model", fields["name"])
     if "link" in fields:
         fields["link"] = _link("link", fields["link"])
     if isinstance(size := fields.get("memory_bytes"), float) and size.is_integer():
         fields["memory_bytes"] = int(size)
-    count = checks.integer("count", fields.pop("count", 1), 1, _MAX_DEVICES)
     device = Device(**fields)
     _warn_of_slips(device)
-    copies = (dataclasses.replace(device, name=f"{device.name}{i}", node="") for i in range(count))
-    return [device] if count == 1 else [*copies]
+    return device
 
 
 def _warn_of_slips(device: Device) -> None:
@@ -116,9 +131,17 @@ def _on_node(device: Device, index: int, network: Link | None) -> Device:
     """The first node is the one where the program runs, and its data starts."""
     name, host = f"node{index}/{device.name}", f"node{index}" if index else HOST
     if device.link is not None:
-        return dataclasses.replace(device, name=name, node=name, upstream=host)
+        return _changed(device, name=name, node=name, upstream=host)
     if not index:
-        return dataclasses.replace(device, name=name)
-    return dataclasses.replace(
+        return _changed(device, name=name)
+    return _changed(
         device, name=name, node=host, upstream=NETWORK, link=network, memory_bytes=_HOST_BYTES
     )
+
+
+def _changed(device: Device, **fields: Any) -> Device:
+    """`dataclasses.replace` would call a chip's constructor, which takes other arguments."""
+    other = object.__new__(type(device))
+    vars(other).update(vars(device), **fields)
+    other.__post_init__()
+    return other

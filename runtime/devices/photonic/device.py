@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from startile.kernels.photonic.chip import Chip
     from startile.kernels.photonic.coupler import Response
     from startile.kernels.photonic.estimate import Estimate
+    from startile.kernels.photonic.prices import Prices
     from startile.kernels.photonic.simulator import Simulator
 
 _running = threading.local()
@@ -39,9 +40,11 @@ class Photonic(Device):
     seed: int
     coupler: "Response"
     _simulator: "Simulator"
+    _prices: "Prices"
 
     def __init__(
         self,
+        /,
         chip: "str | os.PathLike[str] | Chip" = "crossbar-8bit",
         fidelity: str = "analytical",
         seed: int = 0,
@@ -50,6 +53,7 @@ class Photonic(Device):
         **overrides: Any,
     ) -> None:
         from startile.kernels.photonic.chip import Chip
+        from startile.kernels.photonic.prices import Prices
         from startile.kernels.photonic.simulator import FIDELITIES, Simulator
         from startile.runtime.devices.photonic.description import load
 
@@ -62,6 +66,7 @@ class Photonic(Device):
         coupler = _characterise(own)
         vars(self).update(
             chip=own, fidelity=fidelity, seed=seed, coupler=coupler,
+            _prices=Prices.of(own, coupler),
             _simulator=Simulator(own.core, own.optics, coupler, fidelity, seed),
         )  # fmt: skip
         # Devices of one model share their prices, so it names all that those depend on.
@@ -98,7 +103,7 @@ class Photonic(Device):
         names = "m", "k", "n", "batch"
         sizes = (checks.integer(*x, 0, 1 << 48) for x in zip(names, (m, k, n, batch), strict=True))
         m, k, n, batch = sizes
-        return self._estimate(m, k, n, batch, _effort(repeats, slices))
+        return self._prices.product((m, k, n, batch), _effort(repeats, slices))
 
     def run(
         self, function: Callable[..., Any], arrays: Sequence[Any], args: Mapping[str, Any]
@@ -112,37 +117,6 @@ class Photonic(Device):
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(Photonic, self.chip, self.fidelity, self.seed, name=self.name), ()
 
-    @property
-    def _couplers_loss_db(self) -> float:
-        return self.chip.couplers_on_path * float(self.coupler.loss_db.max())
-
-    def _estimate(
-        self, m: int, k: int, n: int, batch: int, effort: Effort, is_signed: bool = True
-    ) -> "Estimate":
-        from startile.kernels.photonic import estimate
-
-        loss_db = self._couplers_loss_db
-        return estimate.product(self.chip, m, k, n, batch, effort, loss_db, is_signed=is_signed)
-
-    def _digital(self, operations: int, nbytes: int) -> "Estimate":
-        from startile.kernels.photonic import estimate
-
-        return estimate.digital(self.chip, operations, nbytes)
-
-    def _softmax(self, elements: int) -> "Estimate":
-        from startile.kernels.photonic import estimate
-
-        return estimate.softmax(self.chip, elements)
-
-    def _price(self, estimate: "Estimate", host_elements: int = 0) -> tuple[float, float]:
-        """A task's seconds and joules. The chip draws its idle power during a task too. If it
-        shares the host's memory, the task itself reads or writes so many float32s there."""
-        seconds, joules, chip = estimate.seconds, estimate.joules, self.chip
-        if chip.shares_memory and (nbytes := 4 * host_elements):
-            seconds += chip.link_latency_seconds + nbytes / chip.link_bytes_per_second
-            joules += nbytes * chip.link_joules_per_byte
-        return seconds, joules + self.idle_watts * seconds
-
 
 _MEMORY_BYTES = 16 << 30
 """Of the DRAM beside a chip that has its own: an assumption."""
@@ -152,6 +126,14 @@ def running_device() -> Photonic:
     """The one whose task this thread is running."""
     device: Photonic = _running.device
     return device
+
+
+def simulator_of(device: Photonic) -> "Simulator":
+    return device._simulator
+
+
+def prices_of(device: Photonic) -> "Prices":
+    return device._prices
 
 
 def _characterise(chip: "Chip") -> "Response":
