@@ -3,5 +3,6 @@
 - `chip` gathers the parameters of `core`, `optics`, `coupler` and `costs`.
 - `simulator` multiplies, through `encoding`, an `architecture` and `readout`. `waves/` solves for
   the coupler, and `mesh` is the differentiable array.
-- `products` and `accuracy` decide how much effort a product needs, and `estimate` what that costs.
+- `products` and `accuracy` decide how much effort a product needs, and `estimate` and `prices` what
+  that costs.
 """

@@ -307,10 +307,29 @@ def test_the_trace_has_aligned_clocks_and_transfers_and_is_stored_whole(cluster,
     assert [(t.source, t.destination, t.bytes) for t in transfers] == [
         (*h, 1_600_000) for h in hops
     ]
+    takers = [
+        next(run).id for _, run in itertools.groupby(tasks, lambda task: task.worker.split("/")[0])
+    ]
+    assert [transfer.task for transfer in transfers[:-1]] == takers
+    assert all(transfer.predicted > 0 for transfer in transfers)
     rt.trace.save(tmp_path / "run.json")
     loaded = startile.Trace.load(tmp_path / "run.json")
     assert (loaded.tasks, loaded.transfers) == (rt.trace.tasks, rt.trace.transfers)
     assert loaded.simulate("dmdas").summary().tasks == 13
+
+
+def test_the_trace_has_what_a_worker_held_and_how_long_it_compiled(rt):
+    def compile_slowly(dtypes, cache):
+        time.sleep(0.05)
+        return lambda x: x.fill(1)
+
+    slow = startile.Codelet("slow", ("w",))
+    slow.implementation("cpu", compiles=True)(compile_slowly)
+    rt.run(slow, rt.empty(32 << 20, np.uint8))
+    (task,) = rt.trace.tasks
+    assert task.compile_seconds >= 0.05
+    assert 32 << 20 <= task.held_bytes < 48 << 20
+    assert rt.trace.peak_bytes == {task.worker.split("/")[0]: task.held_bytes}
 
 
 def test_a_worker_whose_clock_differs_is_aligned(cluster):
