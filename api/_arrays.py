@@ -2,16 +2,18 @@
 
 import math
 import sys
-from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from startile._openmp import TorchThreads
 from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime
 from startile.runtime.dask_arrays import is_dask_array
 from startile.runtime.data.resident import GpuArray
 
 Data: TypeAlias = np.ndarray | GpuArray | Handle
+
+_TORCH_THREADS = TorchThreads()
 
 
 def bfloat16() -> np.dtype[Any]:
@@ -59,9 +61,19 @@ def as_input(name: str, value: Any) -> Any:
     return operand.astype(operand.dtype.newbyteorder("="))
 
 
-def on_runtime(runtime: Runtime, inputs: Iterable[Any]) -> list[Data]:
-    """Of what `as_input` gave, with a handle for each `dask.array`."""
-    return [x if isinstance(x, Data) else runtime.register(x) for x in inputs]
+def on_runtime(runtime: Runtime, value: Any) -> Data:
+    """What `as_input` gave, or a handle if that is a `dask.array`."""
+    return value if isinstance(value, Data) else runtime.register(value)
+
+
+def on_host(value: Any) -> np.ndarray | None:
+    """A plain array, or a view of a CPU tensor. None for anything else."""
+    if type(value) is np.ndarray:
+        return value
+    try:
+        return _view_tensor("", value) if _is_tensor(value) and value.is_cpu else None
+    except ArgumentTypeError:
+        return None
 
 
 def new_like(
@@ -118,6 +130,11 @@ def as_kind_of(original: Any, result: Data, like: Any = None) -> Any:
     return torch.from_numpy(result)
 
 
+def team_for(q: Any) -> TorchThreads | None:
+    """The threads of the framework that `q` comes from, if they should run the call's tasks."""
+    return _TORCH_THREADS if _is_tensor(q) else None
+
+
 def mark_written(out: Any) -> Any:
     """Tell autograd, which cannot see our writes, that what it saved of `out` is outdated."""
     if _is_tensor(out):
@@ -129,7 +146,10 @@ def needs_autograd(*values: Any) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or not torch.is_grad_enabled():
         return False
-    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+    for value in values:  # noqa: SIM110, since a generator costs several times as much.
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            return True
+    return False
 
 
 def is_being_compiled(value: Any) -> bool:
@@ -151,7 +171,7 @@ def _view_tensor(name: str, tensor: Any) -> np.ndarray:
     try:
         if tensor.dtype == torch.bfloat16:  # NumPy has no type of its own to receive these.
             return np.asarray(tensor.detach().view(torch.int16).numpy()).view(bfloat16())
-        return np.asarray(tensor.detach().numpy())
+        return np.asarray((tensor.detach() if tensor.requires_grad else tensor).numpy())
     except (RuntimeError, TypeError) as error:
         raise ArgumentTypeError(
             f"{name} must be a dense tensor on the CPU or a GPU: {error}"

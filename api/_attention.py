@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
 from startile._arrays import (
     Data,
@@ -15,25 +15,39 @@ from startile._arrays import (
     version_of,
 )
 from startile._call import Call, Gradients, refuse_unknown
+from startile._precedent import forward
 from startile.codelets.options import flag
 from startile.kernels.tile import LSE
 from startile.runtime import Handle, Runtime, StateError
 from startile.runtime.watch import Watch
 
-P = ParamSpec("P")
-R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _naming_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
-    @functools.wraps(function)
-    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        refuse_unknown(kwargs, _KEYWORDS)
-        return function(*args, **kwargs)
+def _attention(
+    q: Any, k: Any, v: Any, *, return_lse: Any = False, out: Any = None, **options: Any
+) -> Any:
+    if options:
+        refuse_unknown(options, _KEYWORDS)
+    learned = (options.get("bias"), options.get("sinks"), options.get("alibi")) if options else ()
+    if is_being_compiled(q) or needs_autograd(q, k, v, *learned):
+        from startile._torch_operator import differentiable_attention
 
-    return checked
+        return differentiable_attention(q, k, v, return_lse=return_lse, out=out, **options)
+    wants_lse = return_lse is not False and flag("return_lse", return_lse)
+    if out is None:
+        result, stats = forward(q, k, v, options)
+    else:
+        result, stats = _call(q, k, v, out, options).forward(out)
+    return _returned(q, out, result, stats if wants_lse else None)
 
 
-@_naming_unknown_options
+def _done_by(implementation: Callable[..., Any]) -> Callable[[F], F]:
+    """For a function that only declares the options, so that those not given cost nothing."""
+    return lambda declared: cast(F, functools.wraps(declared)(implementation))
+
+
+@_done_by(_attention)
 def attention(
     q: Any,
     k: Any,
@@ -105,24 +119,11 @@ def attention(
             it, or with `on="photonic"`.
         runtime: by default that of the handles, else `get_runtime()`.
     """
-    options: dict[str, Any] = {
-        "causal": causal, "scale": scale, "q_offset": q_offset, "window": window, "mask": mask,
-        "bias": bias, "kv_lens": kv_lens, "cu_seqlens": cu_seqlens, "page_table": page_table,
-        "softcap": softcap, "alibi": alibi, "sinks": sinks, "dilation": dilation,
-        "dropout": dropout, "seed": seed, "layout": layout, "tile": tile, "fuse": fuse, "on": on,
-        "precision": precision, "tolerance": tolerance, "runtime": runtime,
-    }  # fmt: skip
-    if is_being_compiled(q) or needs_autograd(q, k, v, bias, sinks, alibi):
-        from startile._torch_operator import differentiable_attention
-
-        return differentiable_attention(q, k, v, return_lse=return_lse, out=out, **options)
-    return _run(q, k, v, False, return_lse, out, options)[0]
 
 
 _KEYWORDS = inspect.signature(attention).parameters.keys()
 
 
-@_naming_unknown_options
 def attention_vjp(
     q: Any, k: Any, v: Any, *, return_lse: bool = False, out: Any = None, **options: Any
 ) -> tuple[Any, Callable[[Any], Gradients]]:
@@ -132,8 +133,12 @@ def attention_vjp(
     It reads the inputs again, so leave them as they are: it raises if a handle or a tensor has been
     written since, but cannot tell that of a NumPy array.
     """
-    returned, call, result, stats = _run(q, k, v, True, return_lse, out, options)
-    result = copy_of(result)  # The caller may change theirs unseen.
+    refuse_unknown(options, _KEYWORDS)
+    wants_lse, call = flag("return_lse", return_lse), _call(q, k, v, out, options)
+    result, stats = call.forward(out, for_backward=not call.repeats_forward)
+    returned = _returned(q, out, result, stats if wants_lse else None)
+    # The caller may change their output unseen.
+    result, stats = (None, None) if call.repeats_forward else (copy_of(result), stats)
     given = {"q": q, "k": k, "v": v} | options
     versions = {name: version_of(given[name]) for name in call.inputs}
     saved = call.inputs | {"the output": result, "the lse": stats}
@@ -156,16 +161,12 @@ def attention_vjp(
     return returned, vjp
 
 
-def _run(
-    q: Any, k: Any, v: Any, for_backward: bool, return_lse: Any, out: Any, options: dict[str, Any]
-) -> tuple[Any, Call, Data, Data]:
-    """What the user gets, then the call and its own results."""
-    wants_lse = flag("return_lse", return_lse)
+def _call(q: Any, k: Any, v: Any, out: Any, options: dict[str, Any]) -> Call:
     if isinstance(out, Handle) and options.get("runtime") is None:
         options = options | {"runtime": out.runtime}
-    call = Call(q, k, v, **options)
-    result, stats = call.forward(out, for_backward)
-    returned = as_kind_of(q, result) if out is None else mark_written(out)
-    if wants_lse:
-        returned = returned, as_kind_of(q, copy_of(stats, (..., LSE)))
-    return returned, call, result, stats
+    return Call(q, k, v, **options)
+
+
+def _returned(q: Any, out: Any, result: Data, stats: Data | None) -> Any:
+    output = as_kind_of(q, result) if out is None else mark_written(out)
+    return output if stats is None else (output, as_kind_of(q, copy_of(stats, (..., LSE))))

@@ -4,18 +4,19 @@ import copy
 import dataclasses
 import difflib
 import inspect
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from startile._arrays import Data, as_host, as_input, as_operand, new_like, on_runtime
+from startile._arrays import Data, as_host, as_input, as_operand, new_like, on_runtime, team_for
 from startile._loan import Loan, check, runtime_of
+from startile._memo import Memos
 from startile._routing import Routing
 from startile.codelets.backward import Saved, submit_backward
 from startile.codelets.cuda.offers import warn_if_slow
-from startile.codelets.forward import Forward, saved_columns
+from startile.codelets.forward import Forward, Submit, saved_columns
 from startile.codelets.operands import Operands
 from startile.codelets.options import parse
 from startile.codelets.photonic.route import Route
@@ -29,6 +30,7 @@ from startile.runtime import (
     ArgumentError,
     ArgumentTypeError,
     Handle,
+    Routine,
     Runtime,
     is_capturing,
     is_on_gpu,
@@ -36,8 +38,15 @@ from startile.runtime import (
 )
 from startile.runtime.data.resident import GpuArray
 
-_OPERANDS = ("q", "k", "v", "mask", "bias", "sinks")
+OPTIONAL_OPERANDS = ("mask", "bias", "sinks")
+MOST_STEPS = 8192
+"""In all the routines that a memo keeps."""
+
 _OPTIONS = {*inspect.signature(parse).parameters, "on", "tolerance", "runtime"}
+_GRADIENTS = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
+_routines: Memos[Routine | None] = Memos(MOST_STEPS)
+
+Handles = dict[str, Handle]
 
 
 class Gradients(NamedTuple):
@@ -67,17 +76,18 @@ class Call:
     ) -> None:
         refuse_unknown(options, _OPTIONS)
         self.inputs = {"q": as_input("q", q), "k": as_input("k", k), "v": as_input("v", v)}
-        for name in _OPERANDS[3:]:
+        for name in OPTIONAL_OPERANDS:
             if (value := options.pop(name, None)) is not None:
                 self.inputs[name] = as_input(name, _listed_as_array(name, value))
         if "alibi" in options:
             options["alibi"] = as_host("alibi", options["alibi"])
         seed = options.pop("seed") if isinstance(options.get("seed"), Handle) else None
-        self._options, self._tables = parse(**self.inputs, **options)
+        self._options, self.tables = parse(**self.inputs, **options)
         if seed is not None:
             if seed.dtype != np.int64 or seed.shape not in ((), (1,)):
                 raise ArgumentError(f"a handle given as seed must hold one int64, not {seed!r}")
-            self.inputs |= {"seed": seed} if self._options.scoring.dropout else {}
+            if self.tables.pop("seed", None) is not None:
+                self.inputs["seed"] = seed.reshape(1)
         self.shape = (*self.inputs["q"].shape[:-1], self._options.shapes.value_size)
         self.dtype, self.needs_positions = self._options.dtype, self._options.needs_positions
         self.runtime = runtime_of(self.inputs.values(), runtime)
@@ -90,10 +100,22 @@ class Call:
         self._on, self._resources = on, Resources.of(self.runtime, on, self._options, on_gpu)
         if self._options.precision != "auto" and on in (None, "cuda"):
             warn_if_slow(self.runtime.devices, self._options.precision)
-        self.inputs = dict(
-            zip(self.inputs, on_runtime(self.runtime, self.inputs.values()), strict=True)
-        )
+        for name, x in self.inputs.items():
+            self.inputs[name] = on_runtime(self.runtime, x)
         self._route, self._why_not = routing.priced(self.runtime, self._options, self._submit_to)
+        self._team = team_for(q)
+        self.routine: Routine | None = None
+        """That of the latest pass, if it has one. Its arrays are the inputs, the tables, and then
+        those of the pass."""
+
+    @property
+    def repeats_forward(self) -> bool:
+        """Whether `backward` starts with an exact forward pass of its own. The maxima and sums of
+        an optical or narrowed one would not suit the scores that it makes."""
+        precision = self._options.precision
+        is_narrowed = self.dtype == np.float32 and precision not in ("auto", "float32")
+        has_gpu = self._on != "cpu" and any(d.kind == "cuda" for d in self.runtime.devices)
+        return self._route is not None or (is_narrowed and has_gpu)
 
     def count_tasks(self) -> int:
         planned = self._plan(False, self.inputs)
@@ -106,31 +128,23 @@ class Call:
         result = empty(self.shape, self.dtype) if out is None else self._like_result("out", out)
         columns = saved_columns(self.dtype.itemsize, self.shape[-1]) if for_backward else 1
         stats = empty((*self.shape[:-1], columns), state_dtype(self.dtype))
-        with Loan(self.runtime) as loan:
-            inputs = {name: loan.handle(name, x) for name, x in self.inputs.items()}
-            planned = self._plan(False, inputs)
-            out_handle, stats_handle = loan.result("out", result), loan.result("lse", stats)
+
+        def submit_all(planned: Plan, handles: Handles, submit: Submit) -> None:
             if out is not None:
-                for name, handle in inputs.items():
-                    if out_handle.overlaps(handle):
-                        raise ArgumentError(
-                            f"out overlaps {name}: give the result memory of its own"
-                        )
-                check("out", out_handle, "w")
-            submit = loan.submitter(planned.is_small, on=self._on, why_not=self._why_not)
-            given = self._operands(inputs), submit, out_handle, stats_handle, self._route
+                self._check_out(handles)
+            given = self._operands(handles), submit, handles["out"], handles["lse"], self._route
             Forward(*given).submit_all(planned)
-            loan.wait_for([stats_handle, out_handle] if for_backward else [stats_handle])
+
+        results = {"out": result, "lse": stats}
+        awaited = ["lse", "out"] if for_backward else ["lse"]
+        if out is not None or not self._run_routine(False, submit_all, results):
+            self._submit(False, submit_all, {}, results, awaited)
         return result, stats
 
     def backward(self, out: Any, stats: Any, dout: Any, bias_gradient: bool = True) -> Gradients:
-        """`out` and `stats` come from `forward(for_backward=True)` with the same seed. If that
-        may have been optical or narrowed, it is done again exactly: its maxima and sums would not
-        suit the scores that this pass makes."""
-        precision = self._options.precision
-        is_narrowed = self.dtype == np.float32 and precision not in ("auto", "float32")
-        has_gpu = self._on != "cpu" and any(d.kind == "cuda" for d in self.runtime.devices)
-        if self._route is not None or (is_narrowed and has_gpu):
+        """`out` and `stats` come from `forward(for_backward=True)` with the same seed, or are
+        ignored if it `repeats_forward`."""
+        if self.repeats_forward:
             self._saved("dout", dout)
             options = dataclasses.replace(self._options, precision="auto")
             exact = self._changed(_route=None, _options=options)
@@ -141,19 +155,63 @@ class Call:
             "stats": as_input("stats", stats),
         }
         runtime_of(saved.values(), self.runtime)
-        zeros = partial(new_like, self.inputs["q"], zeroed=True)
-        wanted = ("q", "k", "v", "bias" if bias_gradient else None, "sinks")
-        sources = [self.inputs.get(name or "") for name in wanted]
-        gradients = [None if x is None else zeros(x.shape, x.dtype) for x in sources]
+        gradients = {
+            name: new_like(self.inputs["q"], x.shape, x.dtype, zeroed=True)
+            for name, source in _GRADIENTS.items()
+            if (x := self.inputs.get(source)) is not None and (bias_gradient or source != "bias")
+        }
+
+        def submit_all(planned: Plan, handles: Handles, submit: Submit) -> None:
+            held, results = Saved(*(handles[name] for name in saved)), map(handles.get, _GRADIENTS)
+            submit_backward(self._operands(handles), submit, planned, held, [*results])
+
+        if not self._run_routine(True, submit_all, saved | gradients):
+            self._submit(True, submit_all, saved, gradients, [*gradients])
+        return Gradients(*map(gradients.get, _GRADIENTS))
+
+    def _run_routine(
+        self,
+        backward: bool,
+        submit_all: Callable[[Plan, Handles, Submit], None],
+        more: dict[str, Data],
+    ) -> bool:
+        """Run a pass whose tasks follow from shapes and options alone, on arrays of the host, as
+        the routine that the first such pass recorded. False if it has to be submitted."""
+        runtime, data = self.runtime, self.inputs | self.tables | more
+        arrays = [np.asarray(x) for x in data.values() if isinstance(x, np.ndarray) and x.size]
+        if len(arrays) < len(data) or "table" in data or not Routine.suits(runtime):
+            return False
+        if not (planned := self._plan(backward, self.inputs)).is_kept:
+            return False
+        known, key = _routines[runtime], (planned, self._on, *data, *map(spec_of, arrays))
+        if (routine := known.get(key, known)) is known:
+
+            def submit_named(handles: list[Handle], submit: Submit) -> None:
+                named = dict(zip(data, handles, strict=True))
+                submit_all(planned, named, partial(submit, on=self._on))
+
+            routine = Routine.record(runtime, arrays, submit_named)
+            known.keep(key, routine, len(routine.steps) if routine else 1)
+        self.routine = routine
+        return routine is not None and routine.run(runtime, arrays, None, self._team)
+
+    def _submit(
+        self,
+        backward: bool,
+        submit_all: Callable[[Plan, Handles, Submit], None],
+        saved: dict[str, Data],
+        results: dict[str, Data],
+        awaited: Sequence[str],
+    ) -> None:
+        """Every task must lead to one of the results that are `awaited`."""
         with Loan(self.runtime) as loan:
-            inputs = {name: loan.handle(name, x) for name, x in self.inputs.items()}
-            planned = self._plan(True, inputs)
-            held = Saved(*(loan.handle(name, x) for name, x in saved.items()))
-            results = [None if x is None else loan.result("a gradient", x) for x in gradients]
-            submit = loan.submitter(planned.is_small, on=self._on)
-            submit_backward(self._operands(inputs), submit, planned, held, results)
-            loan.wait_for(filter(None, results))
-        return Gradients(*gradients)
+            handles = {name: loan.handle(name, x) for name, x in (self.inputs | saved).items()}
+            planned = self._plan(backward, handles)
+            handles |= {name: loan.result(name, x) for name, x in results.items()}
+            handles |= {name: self.runtime.register(x) for name, x in self.tables.items()}
+            submit = loan.submitter(planned.is_small, on=self._on, why_not=self._why_not)
+            submit_all(planned, handles, submit)
+            loan.wait_for([handles[name] for name in awaited])
 
     def _plan(self, backward: bool, inputs: dict[str, Any]) -> Plan:
         is_fused = self._options.fuse and self._route is None
@@ -161,20 +219,26 @@ class Call:
         mask = self.inputs.get("mask")
         # A captured graph reads the mask anew in each run, so it cannot leave out what that hides.
         prunes = isinstance(mask, np.ndarray) and not is_capturing(self.runtime)
+        # A lone query's kernel skips hidden keys by itself: pruning saves only moving them.
+        prunes &= self._options.grid[2] > 1 or bool(self._options.tile) or moves_data(self.runtime)
         given = self._options, form, self._resources, mask if prunes else None
         if moves_data(self.runtime) and is_sharded(inputs["q"], inputs["k"]):
-            return RingPlan(*given, inputs["q"], inputs["k"], self._tables.page_table is not None)
+            return RingPlan(*given, inputs["q"], inputs["k"], "table" in self.tables)
         return plan(*given)
 
-    def _operands(self, inputs: dict[str, Handle]) -> Operands:
-        tables = [None if x is None else self.runtime.register(x) for x in self._tables]
-        if "seed" in inputs:
-            tables[-1] = inputs["seed"].reshape(1)
-        handles: list[Any] = [*map(inputs.get, _OPERANDS), *tables, self._tables.page_table]
-        return Operands(self._options, *handles)
+    def _operands(self, handles: Handles) -> Operands:
+        names = "q", "k", "v", *OPTIONAL_OPERANDS, "table", "slopes", "seed"
+        given: list[Any] = [*map(handles.get, names), self.tables.get("table")]
+        return Operands(self._options, *given)
+
+    def _check_out(self, handles: Handles) -> None:
+        for name in self.inputs:
+            if handles["out"].overlaps(handles[name]):
+                raise ArgumentError(f"out overlaps {name}: give the result memory of its own")
+        check("out", handles["out"], "w")
 
     def _saved(self, name: str, value: Any) -> Data:
-        return self._like_result(name, *on_runtime(self.runtime, [as_input(name, value)]))
+        return self._like_result(name, on_runtime(self.runtime, as_input(name, value)))
 
     def _like_result(self, name: str, value: Any) -> Data:
         data = as_operand(name, value)
@@ -194,6 +258,12 @@ class Call:
     def _changed(self, **fields: Any) -> "Call":
         vars(other := copy.copy(self)).update(fields)
         return other
+
+
+def spec_of(array: np.ndarray) -> tuple[Hashable, ...]:
+    """All that a routine depends on: the shape, the dtype, and which axes repeat."""
+    strides = array.strides
+    return array.shape, array.dtype, 0 in strides and tuple(map(bool, strides))
 
 
 def refuse_unknown(options: dict[str, Any], known: Collection[str]) -> None:

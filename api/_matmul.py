@@ -38,7 +38,7 @@ def matmul(
         raise ArgumentError(f"on={on!r}, and matmul runs on 'cpu' or 'photonic'")
     runtime = runtime_of((left, right), runtime)
     route = Route.of(runtime, on, tolerance, {"matmul": left.shape[1]})
-    left, right = on_runtime(runtime, (left, right))
+    left, right = on_runtime(runtime, left), on_runtime(runtime, right)
     out = new_like(left, (left.shape[0], right.shape[1]), left.dtype)
     with Loan(runtime) as loan:
         handles = loan.handle("a", left), loan.handle("b", right), loan.result("out", out)

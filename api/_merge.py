@@ -25,7 +25,7 @@ def merge_attention(
     """
     pairs = _parse(parts)
     runtime = runtime_of([x for pair in pairs for x in pair], runtime)
-    pairs = [on_runtime(runtime, pair) for pair in pairs]
+    pairs = [[on_runtime(runtime, x) for x in pair] for pair in pairs]
     first = pairs[0][0]
     out = new_like(first, first.shape, first.dtype)
     lse = new_like(first, first.shape[:-1], state_dtype(first.dtype))

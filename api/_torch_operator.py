@@ -8,15 +8,16 @@ import threading
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from functools import partial
-from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from startile._arrays import as_kind_of
 from startile._call import Call
+from startile._precedent import forward
 from startile._sites import Site
 from startile._torch_arguments import DIFFERENTIABLE, SCHEMA, TENSORS, Arguments
 from startile.codelets.forward import saved_columns
@@ -30,6 +31,9 @@ from startile.runtime import (
     get_runtime,
     label_of,
 )
+
+_NUMBERS = (float, int, np.floating, np.integer)
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def differentiable_attention(
@@ -49,25 +53,30 @@ def differentiable_attention(
     wants_lse = flag("return_lse", return_lse)
     _check_differentiable(q, out, options.get("alibi"))
     dropout = options.get("dropout", 0.0)
-    if options.get("seed") is None and isinstance(dropout, Real) and dropout != 0:
+    if isinstance(dropout, _NUMBERS) and dropout != 0 and options.get("seed") is None:
         options["seed"] = torch.randint(2**63 - 1, (), device="cpu")
 
     if options.get("runtime") is None and not torch.compiler.is_compiling():
         options["runtime"] = _runtime_behind_backward()
 
-    tensors = [x for x in (q, k, v, *options.values()) if isinstance(x, Tensor)]
-    if not q.is_meta and any(x.is_meta for x in tensors):  # The operator would compute nothing.
-        raise ArgumentTypeError(f"q is on {q.device}, and another tensor on the meta device")
-    for_backward = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    # An eager call is checked here, since the operator's own checks would not name the option.
-    call = None if _is_traced(tensors) else Call(q, k, v, **options)
-    if call is None or for_backward:
+    is_traced, for_backward = _is_traced(), False
+    for x in (q, k, v, *options.values()):
+        if isinstance(x, Tensor):
+            if x.is_meta and not q.is_meta:  # The operator would compute nothing.
+                raise ArgumentTypeError(
+                    f"q is on {q.device}, and another tensor on the meta device"
+                )
+            may_lack_values = x.is_meta or type(x) not in _PLAIN_TENSORS
+            is_traced = is_traced or may_lack_values
+            for_backward = for_backward or (x.requires_grad and torch.is_grad_enabled())
+    if for_backward and not is_traced:
+        Call(q, k, v, **options)  # The operator's own checks would not name the option.
+    if for_backward or is_traced:
         arguments = Arguments.pack(q, k, v, label=label, for_backward=for_backward, **options)
         result, stats, _ = _apply(_Attention, *arguments)
         return (result, stats[..., 0].contiguous()) if wants_lse else result
 
-    with Site(call.runtime, label).labelling():
-        result, stats = call.forward(for_backward=False)
+    result, stats = forward(q, k, v, options, label)
     result = as_kind_of(q, result)
     return (result, as_kind_of(q, stats)[..., 0]) if wants_lse else result
 
@@ -105,14 +114,13 @@ def _check_differentiable(q: Any, out: Any, alibi: Any) -> None:
         raise UnsupportedError("alibi has no gradient: detach it, or learn the slopes in a bias")
 
 
-def _is_traced(tensors: Sequence[Tensor]) -> bool:
-    """Whether something must see the call as an operator, or the tensors may hold no values."""
+def _is_traced() -> bool:
+    """Whether something must see the call as an operator."""
     return (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
         or _is_transformed()
-        or any(type(x) not in (Tensor, torch.nn.Parameter) or x.is_meta for x in tensors)
     )
 
 

@@ -38,17 +38,20 @@ def scaled_dot_product_attention(
         scale: by default 1 / sqrt(size).
         enable_gqa: `key` and `value` may have fewer heads than `query`, on axis -3.
     """
+    least_axes = 3 if flag("enable_gqa", enable_gqa) else 2
     for name, x in (("query", query), ("key", key), ("value", value)):
-        _check_tensor(name, x, least_axes=3 if flag("enable_gqa", enable_gqa) else 2)
+        _check_tensor(name, x, least_axes)
     dropout_p, scale = _number(dropout_p), _number(scale)
     if isinstance(dropout_p, bool) or not isinstance(dropout_p, int | float):
         raise ArgumentTypeError(f"dropout_p must be a number, not {dropout_p!r}")
     if not 0 <= dropout_p <= 1:
         raise ArgumentError(f"dropout_p must be from 0 to 1, not {dropout_p}")
 
-    leading = _leading_shape(query, key, value, enable_gqa)
-    query, key, value = autocast(query, key, value)
-    q, k, v = _aligned(query, key, value, leading)
+    q, k, v = autocast(query, key, value)
+    leading = tuple(q.shape[:-2])
+    if len(leading) != 2 or not leading == k.shape[:-2] == v.shape[:-2]:
+        leading = _leading_shape(q, k, v, enable_gqa)
+        q, k, v = _aligned(q, k, v, leading)
     scores = (*leading, q.shape[2], k.shape[2])
     options = _visibility(attn_mask, flag("is_causal", is_causal), scores)
     if 0 < dropout_p < 1:
@@ -88,8 +91,6 @@ def _check_tensor(name: str, x: Any, least_axes: int) -> None:
 def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
     """The output's shape, less its last two axes."""
     shapes = [tuple(x.shape[:-2]) for x in (query, key, value)]
-    if shapes[0] == shapes[1] == shapes[2]:
-        return shapes[0]
 
     def mismatch(problem: str) -> ArgumentError:
         q, k, v = (tuple(x.shape) for x in (query, key, value))

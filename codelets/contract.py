@@ -129,8 +129,8 @@ class Contract:
         group = lengths["h"] // lengths["g"] if "g" in lengths else 1
         key = {
             "sizes": [lengths[axis] for axis in "de" if axis in lengths],
-            "queries": _power_of_two(lengths["q"] * group),
-            "pairs": _power_of_two(pairs),
+            "queries": power_of_two(lengths["q"] * group),
+            "pairs": power_of_two(pairs),
             "masked": pairs < whole,
         }
         return Bucket(key | {"softcap": True} if "softcap" in args and "d" in lengths else key)
@@ -236,5 +236,5 @@ class Contract:
 _LOWEST = {"step": 1, "segment": 1, "first_slot": 0, "query_phase": 0}
 
 
-def _power_of_two(n: int) -> int:
+def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()

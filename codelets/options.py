@@ -3,7 +3,7 @@
 import math
 import secrets
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -45,14 +45,6 @@ class Options:
         return self.shapes.heads // max(1, self.shapes.kv_heads)
 
 
-class Tables(NamedTuple):
-    """The small arrays that options give the kernels, as private copies. None where absent."""
-
-    page_table: np.ndarray | None
-    slopes: np.ndarray | None
-    seed: np.ndarray | None
-
-
 def parse(
     q: Shaped,
     k: Shaped,
@@ -77,14 +69,17 @@ def parse(
     tile: Any = None,
     fuse: Any = "auto",
     precision: Any = "auto",
-) -> tuple[Options, Tables]:
+) -> tuple[Options, dict[str, np.ndarray]]:
+    """And private copies of the small arrays that options give the kernels: of "table", "slopes"
+    and "seed", those that there are."""
     shapes = Shapes.parse(q, k, v, layout, paged=page_table is not None)
     lengths = Lengths.parse(shapes, layout == "thd", k.shape[0], cu_seqlens, kv_lens, page_table)
     grid = lengths.batch, shapes.heads, max(lengths.queries, default=0), lengths.longest_keys
     _check_operands(mask, bias, sinks, grid)
     wide = state_dtype(q.dtype)
     scoring = _scoring(scale, softcap, dropout, shapes.size, wide)
-    tables = Tables(lengths.page_table, _slopes(alibi, grid, wide), _seed(seed, scoring.dropout))
+    slopes, seeds = _slopes(alibi, grid, wide), _seed(seed, scoring.dropout)
+    tables = {"table": lengths.page_table, "slopes": slopes, "seed": seeds}
 
     left, right = _window(window)
     causal, patterns = flag("causal", causal), _dilation(dilation)
@@ -110,7 +105,7 @@ def parse(
         tile=_tile(tile),
         fuse=fused,
         precision=_precision(precision, q.dtype),
-    ), tables  # fmt: skip
+    ), {name: x for name, x in tables.items() if x is not None}  # fmt: skip
 
 
 def flag(name: str, value: Any, other_values: str = "") -> bool:

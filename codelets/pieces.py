@@ -22,6 +22,8 @@ from startile.codelets.sequences import Sequence
 from startile.kernels.tile import Visibility, state_dtype
 
 SHORTEST_SECONDS = 1e-3
+SMALL_SECONDS = 0.75e-3
+"""A shorter call is quicker as one task on the calling thread than shared among workers."""
 LONGEST_SECONDS = 0.1
 FEW_ROWS = 8
 """Up to this many queries to a key head go to `decode`, and take as long as reading the keys."""
@@ -97,6 +99,9 @@ class Cutter:
         self._unit_seconds = [self._seconds(s, range(s.visible.queries)) for s in self._sequences]
         each = zip(self._sequences, self._unit_seconds, strict=True)
         self.seconds = self._units * sum(len(one.batch) * seconds for one, seconds in each)
+        self.is_small = (
+            form is not Form.STAGED and self.seconds < SMALL_SECONDS and not options.tile
+        )
 
     def pieces(self) -> Iterator[Piece]:
         left, share, served = self.seconds, self._share(self.seconds, 0), 0
@@ -168,6 +173,8 @@ class Cutter:
         workers = self.workers
         if self._options.tile:
             return min(SHORTEST_SECONDS, self.seconds / (2 * workers))
+        if self.is_small:
+            return LONGEST_SECONDS
         # Staged, a piece costs four tasks and three temporaries: ever smaller ones do not pay.
         half = (self.seconds if self._form is Form.STAGED else left) / 2
         is_last = workers == 1 or half >= left or half < workers * self._shortest
@@ -186,7 +193,8 @@ class Cutter:
     def _seconds(self, sequence: Sequence, queries: range) -> float:
         """For one unit."""
         patterns, rows = self._options.dilation, self._unit * len(queries)
-        pairs = self._unit * strands.pairs(sequence, patterns, queries)
+        pairs = strands.pairs(sequence, patterns, queries)
+        pairs = self._unit * (band_of(pairs) if sequence.visible.queries == 1 else pairs)
         lanes = FEW_ROWS if rows <= FEW_ROWS and self._form is Form.FUSED else max(rows, _LANES)
         overhead = rows * _PAIRS_PER_ROW * max(1, len(patterns))
         return (pairs * lanes / rows + overhead) * self._pair_seconds
@@ -235,6 +243,13 @@ class Cutter:
         starts = range(max(0, -(-(stop - most) // step) * step), stop, step)
         fits = bisect_left(starts, True, key=lambda start: excess(start) <= 0)
         return min(starts[max(0, fits - 1) : fits + 1], key=lambda start: abs(excess(start)))
+
+
+def band_of(keys: int) -> int:
+    """A lone query's keys, rounded up to 64 or by less than a quarter. Its call is cut as if it had
+    so many, so that many steps of decoding in a row have the same tasks."""
+    step = max(64, 1 << max(0, keys.bit_length() - 3))
+    return -(-keys // step) * step
 
 
 def _between(whole: range, edges: list[int]) -> list[range]:

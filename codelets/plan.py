@@ -12,7 +12,7 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,20 +102,27 @@ class Plan:
         self._coverage = None if mask is None else Coverage(mask)
         self._tiles: list[QueryTile] | None = None
         self.workers = self._cutter.workers
-        plain = options.tile is None and form is not Form.STAGED
-        self.is_small = plain and (
-            resources.workers == 1 or self._cutter.seconds < SHORTEST_SECONDS * 0.75
-        )
+        is_serial = resources.workers == 1 and options.tile is None and form is not Form.STAGED
+        self.is_small = self._cutter.is_small or is_serial
         """Whether it is quicker to run on the calling thread than to hand over."""
+        self._is_cached = False
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether `plan` gives it to all calls with its options, and it keeps its tiles."""
+        if self._is_cached and self._tiles is None:
+            sizes = itertools.accumulate(map(_size, self))
+            self._is_cached = all(size <= _CACHED_TILES for size in sizes)
+        return self._is_cached
 
     def __iter__(self) -> Iterator[QueryTile]:
         if self._tiles is not None:
             yield from self._tiles
             return
         kept, size = [], 0
-        for piece in self._cutter.pieces():
-            yield (tile := self._query_tile(piece, self._strands(piece)))
-            size += 1 + sum(len(run.tiles) for run in tile.runs)
+        for tile in _with_first_marked(self._cut()):
+            yield tile
+            size += _size(tile)
             if size <= _CACHED_TILES:
                 kept.append(tile)
         if size <= _CACHED_TILES:
@@ -124,6 +131,9 @@ class Plan:
     def count_tasks(self) -> int:
         stages = 3 if self.form is Form.STAGED else 1
         return sum(t.merged + stages * sum(len(run.tiles) for run in t.runs) for t in self)
+
+    def _cut(self) -> Iterator[QueryTile]:
+        return (self._query_tile(piece, self._strands(piece)) for piece in self._cutter.pieces())
 
     def _strands(self, piece: Piece) -> Iterator[Strand]:
         return strands(piece.sequence, self._options.dilation, piece.heads.start, piece.queries)
@@ -224,12 +234,36 @@ class Plan:
 
 
 def plan(options: Options, form: Form, resources: Resources, mask: np.ndarray | None) -> Plan:
-    if mask is None and len(options.sequences) <= _CACHED_SEQUENCES:
-        return _cached(options, form, resources)
+    """A small call is not pruned: looking at its mask would take longer than that could save."""
+    if len(options.sequences) <= _CACHED_SEQUENCES:
+        unpruned = _cached(options, form, resources)
+        if mask is None or unpruned._cutter.is_small:
+            return unpruned
     return Plan(options, form, resources, mask)
 
 
-_cached = functools.lru_cache(maxsize=128)(Plan)
+@functools.lru_cache(maxsize=128)
+def _cached(options: Options, form: Form, resources: Resources) -> Plan:
+    made = Plan(options, form, resources)
+    made._is_cached = True
+    return made
+
+
+def _with_first_marked(tiles: Iterator[QueryTile]) -> Iterator[QueryTile]:
+    """The tag of the first key tile gains "first", by which a trace's report tells calls apart."""
+    for tile in tiles:
+        if tile.runs:
+            run, *later_runs = tile.runs
+            span, *later_spans = run.tiles
+            span = replace(span, tag=json.dumps(json.loads(span.tag) | {"first": True}))
+            yield replace(tile, runs=(replace(run, tiles=(span, *later_spans)), *later_runs))
+            break
+        yield tile
+    yield from tiles
+
+
+def _size(tile: QueryTile) -> int:
+    return 1 + sum(len(run.tiles) for run in tile.runs)
 
 
 def _unbroken(starts: range | list[int], length: int) -> Iterator[tuple[int, int]]:

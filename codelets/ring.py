@@ -57,7 +57,7 @@ class RingPlan(Plan):
         self._queries_travel = bool(keys) and 4 * options.group * options.grid[2] <= longest
         """When they are few, as in decoding, it is cheaper to take them to the keys."""
 
-    def __iter__(self) -> Iterator[QueryTile]:
+    def _cut(self) -> Iterator[QueryTile]:
         pieces = [*self._cutter.pieces_between(self._query_edges, len(self._shards))]
         holders = [holder_of(self._part(self._q, piece)) for piece in pieces]
         nodes = balance([piece.seconds for piece in pieces], holders, self._speeds)

@@ -30,6 +30,7 @@ from startile.runtime.handle import Handle
 from startile.runtime.modes import Reduce
 from startile.runtime.replay.captured import CapturedGraph
 from startile.runtime.report import Report
+from startile.runtime.routines.routine import Routine
 from startile.runtime.runtime import (
     Runtime,
     is_capturing,
@@ -59,6 +60,7 @@ __all__ = [
     "Photonic",
     "Reduce",
     "Report",
+    "Routine",
     "Runtime",
     "StartileError",
     "StartileWarning",

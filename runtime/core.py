@@ -91,6 +91,13 @@ class Core:
             job.group = self._groups[job.group_key] = self._groups.get(job.group_key) or Group()
             job.group.add(job.signature)
 
+    def submit_bound(self, jobs: Sequence[TaskJob], temporaries: Sequence[Root]) -> None:
+        """The jobs of a routine, and the owned data that only they use."""
+        for job in jobs:
+            self.submit(job, job.dependencies)
+        for root in temporaries:
+            self.release(root)
+
     def wait(self, job: HostJob, after: Sequence[int] = ()) -> None:
         """A thread waits for the jobs `after`, and for its turn at the data in `job.views`."""
         self.sleepers[job] = None

@@ -22,6 +22,8 @@ def get_runtime() -> "Runtime":
     global _default
     if blocks := _blocks.get():
         return blocks[-1]
+    if (default := _default) is not None and not default.closed:
+        return default
     with _default_lock:
         if _default is None or _default.closed:
             from startile.runtime.runtime import Runtime

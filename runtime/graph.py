@@ -13,7 +13,7 @@ from startile.runtime.data.overlap import aliases
 from startile.runtime.data.root import View
 from startile.runtime.data.spoilage import Spoilage
 from startile.runtime.failure import Failure
-from startile.runtime.job import WAITING, Job
+from startile.runtime.job import WAITING, Job, TaskJob
 from startile.runtime.modes import COMMUTE, SCRATCH, WRITE, Mode
 
 
@@ -111,6 +111,10 @@ class Graph:
 
     def spoil_outputs(self, job: Job, failure: Failure) -> None:
         self.ever_spoiled = True
+        if not job.views:  # A routine's data is its own, and only its successors could read that.
+            for successor in job.successors or ():
+                if type(successor) is TaskJob and successor.bind is not None:
+                    successor.failure = successor.failure or failure
         for view, mode in _accesses(job):
             if mode.writes:
                 root = view.root

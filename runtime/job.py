@@ -129,8 +129,9 @@ class TaskJob(Job):
     waited_for_memory: bool = field(default=False, init=False)
     held_bytes: int | None = field(default=None, init=False)
     """Those three are as in its `TaskRecord`."""
+    bind: Callable[[], list[Any]] | None = field(default=None, init=False)
     regions: Sequence[Region] = field(default=(), init=False)
-    """For the trace, if it has no views to tell them from."""
+    """A routine's job has no views. Those two give its arrays, and tell the trace of them."""
     critical_seconds: float = field(default=0.0, init=False)
     cargo: Any = field(default=None, init=False)
     """On a cluster, its implementations and its args as they travel."""

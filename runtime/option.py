@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from startile.runtime.codelet import Implementation
+from startile.runtime.codelet import Implementation, Work
 from startile.runtime.devices import Device
 from startile.runtime.models import CALIBRATED, Model, ModelKey
 from startile.runtime.models.model import STARVATION, Regression
@@ -76,6 +76,14 @@ class Option:
         if model.frozen:
             return 0
         return max(CALIBRATED - len(model.samples), model.starved) - model.in_flight
+
+    def costing(self, work: Work) -> "Option":
+        """For other work of the same footprint, on a device that has no meter."""
+        seconds = self.device.prior_seconds(work)
+        return Option(
+            self.index, self.implementation, self.device, self._model, (seconds, "prior"),
+            max(1e-9, seconds), _function=self._function,
+        )  # fmt: skip
 
     def _prepare(self, dtypes: tuple[Any, ...], cache: Path | None) -> Callable[..., Any]:
         function = self.implementation.function

@@ -64,7 +64,8 @@ class Runtime:
         spill_dir: where the rest goes. By default `home`.
         home: the folder for cost models and compiled kernels. By default $STARTILE_HOME, else
             the user's cache folder. False keeps everything in memory.
-        trace_limit: how many of the latest tasks the trace keeps.
+        trace_limit: how many of the latest records the trace keeps.
+        trace_file: also write the trace here as it grows, whole, whatever `trace_limit` is.
         watchdog: warn when no task has ended for this many seconds. None never does.
         cluster_timeout: the seconds of silence after which a worker or scheduler is given up.
     """
@@ -83,6 +84,7 @@ class Runtime:
         home: str | os.PathLike[str] | Literal[False] | None = None,
         *,
         trace_limit: int = 100_000,
+        trace_file: str | os.PathLike[str] | None = None,
         watchdog: float | None = 60.0,
         cluster_timeout: float = 20.0,
     ) -> None:
@@ -103,7 +105,7 @@ class Runtime:
                     stacklevel=2,
                 )
         models = Models(Store(self.home) if self.home else None, frozen=settings.virtual)
-        self._engine, self.trace = start_engine(settings, models)
+        self._engine, self.trace = start_engine(settings, models, trace_file)
         self._failures = self._engine.core.failures.unraised
         self._topology, self._moves_data = self._engine.core.topology, settings.moves_data
         self._lifetime = Lifetime(self._engine, models, settings.watchdog_seconds)
@@ -372,8 +374,9 @@ def is_capturing(runtime: Runtime) -> bool:
 
 def spent(runtime: Runtime) -> tuple[float, float | None]:
     """The seconds on its clock, and the joules so far with those of links and idle workers."""
-    seconds = runtime._engine.now() - runtime.trace._epoch
-    return seconds, runtime.trace._joules_by(seconds)
+    recorder = runtime._engine.recorder
+    seconds = runtime._engine.now() - recorder.epoch
+    return seconds, recorder.joules_by(seconds)
 
 
 def weights_of(runtime: Runtime) -> tuple[float, float]:

@@ -31,6 +31,8 @@ Place = tuple[str, str, str | None, str | None]
 """An implementation's name, and the kind, model and memory node of a device, if there is one."""
 
 _CACHED_OPTIONS = 1 << 15
+_COST = 4
+"""Its place in an outline."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -51,6 +53,19 @@ class Signature:
     def on(self) -> str | None:
         kind: str | None = self.outline[-1]
         return kind
+
+    @property
+    def work(self) -> Work:
+        """If that is how its codelet states the cost."""
+        return Work(**dict(self.outline[_COST]))
+
+    def costing(self, work: Work) -> "Signature":
+        """For a task that has the same footprint, and differs only in its codelet's `Work`."""
+        outline = [*self.outline]
+        outline[_COST] = ("flops", work.flops), ("bytes", work.bytes)
+        options = tuple([option.costing(work) for option in self.options])
+        given = self.codelet, self.dtypes, self.modes, self.list_lengths
+        return Signature(*given, options, (*outline,), self.devices)
 
     def without(self, dropped: Option, reason: str) -> "Signature":
         kept = [option for option in self.options if option is not dropped]

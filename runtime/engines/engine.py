@@ -18,6 +18,7 @@ from time import sleep
 
 from startile.runtime.core import Action, Core
 from startile.runtime.data.root import Root, View
+from startile.runtime.engines.guests import Guest
 from startile.runtime.engines.interrupts import DeferredInterrupts
 from startile.runtime.errors import StateError
 from startile.runtime.failure import Failure
@@ -197,6 +198,7 @@ class Engine(ABC):
         event: Callable[[], None] | None = None,
         finished: TaskJob | None = None,
         error: BaseException | None = None,
+        guest: Guest | None = None,
     ) -> None:
         """Tell the core of the inbox, an event or a finished task, and do what it decides."""
         # A thread that blocks on a lock is handed it while it lacks the GIL, so the next thread
@@ -220,7 +222,8 @@ class Engine(ABC):
                 event()
             if self._stopped:
                 core.cancel()
-            self._carry_out(core.dispatch(self.now()))
+            actions = core.dispatch(self.now())
+            self._carry_out(guest.pick(actions) if actions and guest is not None else actions)
         except BaseException as bug:  # The core may be half changed. Nobody may be left waiting.
             self._break(
                 Failure(f"the policy or the scheduler broke: {bug!r}", bug, error_type=StateError)

@@ -1,6 +1,10 @@
 """Running one task or transfer, and timing it."""
 
+import functools
+import itertools
 import sys
+from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from threading import get_ident
 from time import perf_counter
@@ -27,7 +31,8 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
         may_call_blas = not option.implementation.compiles
         if blas and may_call_blas and blas.imposed.get(get_ident()) != len(sys.modules):
             blas.impose()
-        arrays: list[Any] = stay.arrays() if stay else [*map(View.ndarray, job.views, job.modes)]
+        bind = stay.arrays if stay else job.bind
+        arrays: list[Any] = bind() if bind else [*map(View.ndarray, job.views, job.modes)]
         if signature.list_lengths:
             arrays = nest(arrays, signature.list_lengths)
         # A Numba function compiles inside its first call with each set of types.
@@ -85,8 +90,12 @@ def move(transfer: Transfer, spill: SpillFile | None) -> BaseException | None:
 
 
 def nest(arrays: list[Any], lengths: tuple[int | None, ...]) -> list[Any]:
-    """In place: gather the arrays of each argument that is a list."""
-    for i, length in enumerate(lengths):
-        if length is not None:
-            arrays[i : i + length] = [arrays[i : i + length]]
-    return arrays
+    """With the arrays gathered of each argument that is a list."""
+    return [*_gatherer(lengths)(arrays)] if len(lengths) > 1 else [arrays]
+
+
+@functools.lru_cache(maxsize=256)
+def _gatherer(lengths: tuple[int | None, ...]) -> Callable[[list[Any]], tuple[Any, ...]]:
+    starts = itertools.accumulate([1 if n is None else n for n in lengths], initial=0)
+    pairs = zip(starts, lengths, strict=False)
+    return itemgetter(*[start if n is None else slice(start, start + n) for start, n in pairs])

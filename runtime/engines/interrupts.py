@@ -3,6 +3,7 @@
 # `signal` wraps these functions in enum conversions that cost more than a whole task.
 import _signal as signal  # type: ignore[import-not-found]
 import threading
+from collections.abc import Sized
 from typing import Any
 
 # The signals whose Python handlers commonly raise.
@@ -16,13 +17,15 @@ class DeferredInterrupts:
 
     __slots__ = ("_handlers", "_received")
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Sized:
+        """Returns the signals that have come so far."""
         self._handlers: dict[int, Any] = {}
         self._received: list[tuple[int, Any]] = []
         if threading.current_thread() is threading.main_thread():  # No other runs handlers.
             for number in _SIGNALS:
                 if callable(signal.getsignal(number)):
                     self._handlers[number] = signal.signal(number, self._receive)
+        return self._received
 
     def __exit__(self, *_: object) -> None:
         for number in reversed(self._handlers):

@@ -5,7 +5,8 @@ the dispatcher, which is rung in case neither comes.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Sized
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -14,12 +15,14 @@ from time import perf_counter, sleep
 from typing import Any
 
 from startile.runtime.core import Action, Core
+from startile.runtime.data.root import Root
 from startile.runtime.devices import Device, Worker
 from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.execution import execute, execute_detached, move
+from startile.runtime.engines.guests import Guest, Team
 from startile.runtime.engines.interrupts import DeferredInterrupts
-from startile.runtime.job import HostJob, TaskJob
+from startile.runtime.job import DONE, HostJob, TaskJob
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Lane
 from startile.runtime.memory.transfer import Transfer
@@ -53,23 +56,26 @@ class ThreadEngine(Engine):
         """Submit and wait. If a CPU worker is free, this thread runs the task in its place."""
         if job.needs is not None or any(type(o.device) is not Device for o in job.options):
             return super().run(job)
-        mine: SimpleQueue[TaskJob] = SimpleQueue()
-        job.signal = mine
-        try:
-            with DeferredInterrupts():
-                self._inbox.append(job)
-                self._step()
-                if mine.empty():  # Not its turn yet: leave it to the workers.
-                    self._step(partial(setattr, job, "signal", None))
-                if not mine.empty():
-                    self.in_codelets.add(get_ident())
-                    error = execute_detached(mine.get(), self.cache, self.blas)
-                    self.in_codelets.remove(get_ident())
-                    self._step(None, job, error)
-        except KeyboardInterrupt:
-            self.cancel()
-            raise
-        self.wait([job])
+        self._run_alone(job, partial(self.core.submit, job))
+
+    def is_undisturbed(self) -> bool:
+        """Whether nothing that was submitted before now can still use any registered data."""
+        if self._inbox or self._stepper is not None:  # In this order, which is how jobs move.
+            self.atomically(lambda: None)
+        unfinished = self.core.graph.unfinished
+        return not unfinished or not any(job.views for job in list(unfinished.values()))
+
+    def run_bound(
+        self, jobs: list[TaskJob], temporaries: Sequence[Root], team: Team | None
+    ) -> None:
+        """Like `run`, for jobs that have their `dependencies` already, and `bind` for views."""
+        event = partial(self.core.submit_bound, jobs, temporaries)
+        if len(jobs) == 1:
+            return self._run_alone(jobs[0], event)
+        self._take_part(event, Guest({*jobs}, [], team.size if team else 1), team)
+        last = {job.id for job in jobs}.difference(*(job.dependencies for job in jobs))
+        waiter = self._host_job()  # Even if they have ended: the trace is to show the wait.
+        self._sleep(waiter, partial(self.core.wait, waiter, [*last]))
 
     def send(self, worker: Worker, errand: Errand) -> None:
         """Have a worker's thread call `errand` between tasks. The core does not know of it."""
@@ -91,12 +97,47 @@ class ThreadEngine(Engine):
         self.blas.lift()
         super().join()
 
+    def _run_alone(self, job: TaskJob, submit: Callable[[], None]) -> None:
+        job.signal = guest = Guest((job,), [])  # That tells the trace that a thread waits for it.
+        self._take_part(submit, guest)
+        job.signal = None
+        if job.state is not DONE:
+            self.wait([job])
+
+    def _take_part(
+        self, submit: Callable[[], None], guest: Guest, team: Team | None = None
+    ) -> None:
+        """Run the guest's tasks for as long as one is ready, and no signal has come."""
+        try:
+            with DeferredInterrupts() as signals:
+                self._step(submit, guest=guest)
+                if team is not None and len(guest.hand) > 1:
+                    team.share(partial(self._help, guest, signals))
+                guest.room = 1
+                self._stand_in(guest, signals)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+
+    def _help(self, host: Guest, signals: Sized) -> None:
+        """On a thread of a team, starting with one of the tasks that its host was dealt."""
+        with suppress(IndexError):
+            self._stand_in(Guest(host.own, [host.hand.pop()]), signals)
+
+    def _stand_in(self, guest: Guest, signals: Sized) -> None:
+        me = get_ident()
+        while guest.hand:
+            self.in_codelets.add(me)
+            error = execute_detached(job := guest.hand.pop(), self.cache, self.blas)
+            self.in_codelets.remove(me)
+            self._step(None, job, error, None if signals else guest)
+
     def _carry_out(self, actions: list[Action]) -> None:
         if not self.core.running and self.blas.imposed:
             self.blas.lift()
         for action in actions:
             if type(action) is TaskJob and action.worker is not None:
-                (action.signal or self._mailboxes[action.worker]).put(action)
+                self._mailboxes[action.worker].put(action)
             elif isinstance(action, Transfer):
                 self._send_transfer(action)
             else:

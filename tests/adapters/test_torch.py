@@ -76,9 +76,9 @@ def test_grouped_queries(k_heads, v_heads):
 
 
 def test_broadcast_inputs_are_not_copied(monkeypatch):
-    seen, real = [], _torch_operator.Call
+    seen, real = [], _torch_operator.forward
     monkeypatch.setattr(
-        _torch_operator, "Call", lambda *x, **o: seen.extend([*x, o["mask"]]) or real(*x, **o)
+        _torch_operator, "forward", lambda *x: seen.extend([*x[:3], x[3]["mask"]]) or real(*x)
     )
     inputs = [torch.randn(shape) for shape in [(2, 3, 1, 5, 8), (4, 7, 8), (7, 8)]]
     inputs.append(torch.rand(5, 7) < 0.7)

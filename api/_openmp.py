@@ -1,0 +1,45 @@
+"""Running tasks on PyTorch's own threads.
+
+After each operator its OpenMP threads spin for milliseconds, on the cores that the workers need. So
+a call on tensors has those threads stand in for the workers, which also spares it waking any.
+"""
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_FORKED_WITHOUT_EXEC = 0x40
+"""Among the flags that Linux keeps for a process."""
+
+_Body = ctypes.CFUNCTYPE(None, ctypes.py_object)
+_call = _Body(lambda work: work())
+
+
+class TorchThreads:
+    """A `Team`. Where OpenMP cannot be used, it is the calling thread alone."""
+
+    @property
+    def size(self) -> int:
+        return sys.modules["torch"].get_num_threads() if _parallel(os.getpid()) else 1
+
+    def share(self, work: Callable[[], None]) -> None:
+        # Asked for fewer than it has, GNU's library would end the rest, only to start them again.
+        _parallel(os.getpid())(_call, work, self.size, 0)
+
+
+@functools.cache
+def _parallel(_process: int) -> Any:
+    """The entry to a parallel region, in the OpenMP library that PyTorch is linked to. None in a
+    forked child, where that library would wait for its parent's threads."""
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        function = ctypes.CDLL(sys.modules["torch"]._C.__file__).GOMP_parallel
+    except (OSError, AttributeError, ValueError, IndexError):
+        return None
+    function.argtypes = _Body, ctypes.py_object, ctypes.c_uint, ctypes.c_uint
+    function.restype = None
+    return None if flags & _FORKED_WITHOUT_EXEC else function
