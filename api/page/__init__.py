@@ -30,7 +30,7 @@ def render(trace: Trace) -> str:
     run = {
         "timeline": timeline.of(trace, items),
         "counters": timeline.counters_of(trace),
-        "calls": tiles.calls(items.tasks, trace.devices, from_last=bool(trace.dropped)),
+        "calls": tiles.calls(items.tasks, trace.devices),
     }
     return document.page(top, run, details.chunks(trace, items))
 

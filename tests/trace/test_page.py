@@ -13,6 +13,8 @@ import startile
 from harness import copy, explode, increment
 from startile import page as report
 from startile.page import for_notebook, render, tiles
+from startile.runtime.trace import RecoveryRecord
+from startile.runtime.trace.contents import Contents
 from startile.runtime.trace.sections import size
 
 GPU_MACHINE = """
@@ -263,7 +265,7 @@ def test_the_tile_grid_leads_to_tasks_and_follows_them(show, causal):
         for task in causal.tasks
         if (task.codelet, task.label) == ("qk", "first") and (tag := json.loads(task.tag))
     }
-    assert re.search("cpu: .*gpu: .*hidden", tab.locator("#grid-key").text_content())
+    assert re.search(r"cpu \(\d+\)gpu \(\d+\)hidden", tab.locator("#grid-key").text_content())
     box = tab.locator("#grid").bounding_box()
 
     def centre(row, column):
@@ -368,6 +370,20 @@ def test_what_is_missing_is_said(show, monkeypatch):
     expect(tab.get_by_role("button", name="8, not on this page")).to_be_disabled()
 
 
+def test_recoveries_in_a_trace_that_was_cut_off(show):
+    whole = chain(4)._contents
+    faults = [RecoveryRecord("redone", "host", "it was lost", (id,), id, 4.0) for id in (1, 2)]
+    cut = Contents(whole.run, [*whole.records, *faults], whole.totals, whole.links, complete=False)
+    tab = show(render(startile.Trace(cut)))
+    assert "incomplete" in tab.get_by_role("note").inner_text()
+    assert tab.get_by_text("recovery on host").count() == 2  # They overlap.
+    go_to(tab, 3)
+    press(tab, *["ArrowDown"] * 3)
+    expect(tab.locator("#explanation")).to_contain_text("it was lost")
+    tab.get_by_role("group", name="Done for").get_by_role("button").click()
+    expect_task(tab, 2)
+
+
 def test_an_empty_trace_has_a_summary_and_no_panels(show):
     trace = chain(0)
     tab = show(render(trace))
@@ -391,23 +407,23 @@ def test_the_page_forbids_requests():
     assert {word for word in sources if not word.startswith("'sha256-")} == {"'none'", "data:"}
 
 
-def scores_of_each_call(trace, from_last=False):
+def scores_of_each_call(trace):
     return [
         sum(int(np.diff(tile["queries"])[0] * np.diff(tile["keys"])[0]) for tile in call["tiles"])
-        for call in tiles.calls(trace.tasks, trace.devices, from_last)
+        for call in tiles.calls(trace.tasks, trace.devices)
     ]
 
 
-@pytest.mark.parametrize("from_last", [False, True])
-def test_calls_on_the_same_arrays_are_told_apart(from_last):
+def test_calls_on_the_same_arrays_are_told_apart():
     with modelled(cpu=2) as rt:
         q = rt.register(np.zeros((1024, 64), np.float32))
         attend(rt, q, causal=True)
         attend(rt, q, causal=True)
+        attend(rt, q, window=(0, 0))
         attend(rt, q, tile=128, fuse=True)
         out, vjp = startile.attention_vjp(q, q, q, tile=(512, 512))
         vjp(out)
-    assert scores_of_each_call(rt.trace, from_last) == [10 * 256**2] * 2 + [1024**2] * 3
+    assert scores_of_each_call(rt.trace) == [n * 256**2 for n in (10, 10, 4, 16, 16, 16)]
 
 
 def test_a_call_that_lost_its_beginning_takes_no_tiles_from_the_next():
@@ -416,7 +432,7 @@ def test_a_call_that_lost_its_beginning_takes_no_tiles_from_the_next():
         for _ in range(2):
             attend(rt, q)
             rt.wait()
-    partial, whole = scores_of_each_call(rt.trace, from_last=True)
+    partial, whole = scores_of_each_call(rt.trace)
     assert 0 < partial < whole == 1024**2
 
 

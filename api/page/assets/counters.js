@@ -35,12 +35,16 @@ class CounterChart {
         x: { time: false, range: () => [view.from, view.to] },
         y: { range: () => [0, this.counter.peak || 1] },
       },
-      series: [{}, { stroke: colour, fill: () => `${colour()}38`, width: 1.5, points: { show: false } }],
+      series: [
+        {},
+        { stroke: colour, fill: () => `${colour()}38`, width: 1.5, points: { show: false } },
+      ],
     };
     this.plot = new uPlot(options, [[], []], this.holder);
     this.#show(counter);
 
-    const follow = () => this.plot.batch(() => this.plot.setScale("x", { min: view.from, max: view.to }));
+    const follow = () =>
+      this.plot.batch(() => this.plot.setScale("x", { min: view.from, max: view.to }));
     view.addEventListener("change", oncePerFrame(follow));
     theme.addEventListener("change", () => this.plot.redraw());
     // The lanes may have a scroll bar, so it is their canvas that sets the width.
@@ -49,13 +53,18 @@ class CounterChart {
       this.plot.setSize({ width: $("canvas").clientWidth, height: COUNTER_HEIGHT });
     }).observe($("canvas"));
     steerView(this.holder, view);
-    tooltip(this.holder, (x) => this.#describe(view.from + (x / this.holder.clientWidth) * view.span));
+    tooltip(this.holder, (x) =>
+      this.#describe(view.from + (x / this.holder.clientWidth) * view.span),
+    );
   }
 
   #chooser(counter, choices) {
     const onchange = ({ target }) => this.#show(choices[target.value]);
     const select = h("select", { "aria-label": "Memory node", onchange });
-    fillSelect(select, choices.map(({ title }) => title));
+    fillSelect(
+      select,
+      choices.map(({ title }) => title),
+    );
     select.value = choices.indexOf(counter);
     return select;
   }

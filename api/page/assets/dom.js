@@ -24,15 +24,34 @@ function sectionBody([title, lines, header, rows]) {
   if (!header.length) return body;
   const isFigure = (cell) => /^[^\p{L}]*$|^[-+<>~]?\d/u.test(cell);
   const align = header.map((_, i) => (rows.every((row) => isFigure(row[i])) ? "figure" : "words"));
-  const line = (cells, tag) => h("tr", {}, cells.map((x, i) => h(tag, { class: align[i] }, x)));
+  const line = (cells, tag) =>
+    h(
+      "tr",
+      {},
+      cells.map((x, i) => h(tag, { class: align[i] }, x)),
+    );
   const table = h(
     "table",
     {},
     h("thead", {}, line(header, "th")),
-    h("tbody", {}, rows.map((row) => line(row, "td"))),
+    h(
+      "tbody",
+      {},
+      rows.map((row) => line(row, "td")),
+    ),
   );
+  if (rows.every((row) => /^\d+%$/.test(row.at(-1)))) addShareBars(table);
   const scroller = { class: "table", tabindex: 0, role: "group", "aria-label": title };
   return [...body, h("div", scroller, table)];
+}
+
+/** Draw the percentages in a table's last column. */
+function addShareBars(table) {
+  for (const row of table.tBodies[0].rows) {
+    const bar = h("div");
+    bar.style.width = row.lastChild.textContent;
+    row.append(h("td", { class: "share", "aria-hidden": true }, bar));
+  }
 }
 
 /** The JSON in an element that holds it gzipped, in base64. */
@@ -80,7 +99,8 @@ function within(element, event) {
 function onKeys(element, actions) {
   element.addEventListener("keydown", (event) => {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
-    const action = (event.shiftKey && actions[`Shift+${event.key}`]) || actions[event.key];
+    const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
+    const action = (event.shiftKey && actions[`Shift+${key}`]) || actions[key];
     if (!action) return;
     event.preventDefault();
     action();

@@ -21,7 +21,9 @@ class Explanation {
   #goToId(field) {
     const text = field.value.trim();
     const item = /^\d+$/.test(text) ? this.run.itemOf.get(Number(text)) : undefined;
-    field.setCustomValidity(item === undefined ? `This page has no task with the id "${text}".` : "");
+    field.setCustomValidity(
+      item === undefined ? `This page has no task with the id "${text}".` : "",
+    );
     if (!field.reportValidity()) return;
     this.selection.goTo(item);
     $("lanes").focus();
@@ -34,7 +36,11 @@ class Explanation {
     if (item === null) return this.#invite();
     const [title, ...facts] = run.brief(item);
     const [first, ...sections] = details.sections;
-    const chips = h("ul", { class: "chips" }, facts.map((fact) => h("li", {}, fact)));
+    const chips = h(
+      "ul",
+      { class: "chips" },
+      facts.map((fact) => h("li", {}, fact)),
+    );
     $("chosen").textContent = `${title} ↓`;
     $("explanation-title").textContent = first[0];
     $("explanation-body").replaceChildren(
@@ -53,7 +59,11 @@ class Explanation {
     const longest = run.critical.toSorted((a, b) => run.seconds(b) - run.seconds(a)).slice(0, 6);
     $("explanation-title").textContent = "Explanation";
     $("explanation-body").replaceChildren(
-      h("p", { class: "hint" }, "Choose a task to see what it waited for, and why it ran where it did."),
+      h(
+        "p",
+        { class: "hint" },
+        "Choose a task to see what it waited for, and why it ran where it did.",
+      ),
       this.#links("Failed or skipped", ids([...run.troubled.keys()])),
       this.#links("Longest on the critical path", ids(longest)),
     );
@@ -61,7 +71,11 @@ class Explanation {
 
   #links(title, ids) {
     if (!ids.length) return "";
-    const list = h("div", { class: "links", role: "group", "aria-label": title }, h("h3", {}, title));
+    const list = h(
+      "div",
+      { class: "links", role: "group", "aria-label": title },
+      h("h3", {}, title),
+    );
     const addFrom = (first) => {
       const links = ids.slice(first, first + LINKS_AT_ONCE).map((id) => this.#link(id));
       const left = ids.length - first - links.length;

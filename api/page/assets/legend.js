@@ -37,7 +37,12 @@ class Legend extends EventTarget {
     if (ranked.length > SERIES) names.push(counted(ranked.length - SERIES, "other"));
     this.buttons = names.map((name, i) => {
       const shape = h("span", { class: `series-${i}`, "aria-hidden": true }, SHAPES[i]);
-      return h("button", { onclick: () => this.#isolate(this.#only === i ? null : i) }, shape, name);
+      return h(
+        "button",
+        { onclick: () => this.#isolate(this.#only === i ? null : i) },
+        shape,
+        name,
+      );
     });
     $("categories").replaceChildren(...this.buttons);
     this.#isolate(null);

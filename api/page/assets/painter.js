@@ -31,12 +31,15 @@ class Painter {
     const inSight = lanes.slice(first, first + Math.ceil(this.height / this.laneHeight) + 1);
     const step = roundStep((this.view.span * TICK_SPACING) / this.width);
     const ticks = [];
-    for (let n = Math.ceil(this.view.from / step); n * step < this.view.to; n++) ticks.push(n * step);
+    for (let n = Math.ceil(this.view.from / step); n * step < this.view.to; n++)
+      ticks.push(n * step);
 
     inSight.forEach((lane, i) => {
-      if (lane.group % 2) this.#fill(this.theme.band, 0, this.top(first + i), this.width, this.laneHeight);
+      if (lane.group % 2)
+        this.#fill(this.theme.band, 0, this.top(first + i), this.width, this.laneHeight);
     });
-    for (const tick of ticks) this.#fill(this.theme.rule, Math.round(this.x(tick)), 0, 1, this.height);
+    for (const tick of ticks)
+      this.#fill(this.theme.rule, Math.round(this.x(tick)), 0, 1, this.height);
     inSight.forEach((lane, i) => {
       const y = this.top(first + i) + this.inset;
       this.#items(lane, y);
@@ -58,7 +61,9 @@ class Painter {
   }
 
   #colourOf(item) {
-    return this.legend.isDimmed(item) ? this.theme.rule : this.theme.series[this.legend.series[item]];
+    return this.legend.isDimmed(item)
+      ? this.theme.rule
+      : this.theme.series[this.legend.series[item]];
   }
 
   /** An item's left and right, cut to a little more than the canvas. */
@@ -74,7 +79,7 @@ class Painter {
     const pixel = this.view.span / this.width;
     const isNarrow = (i) => end[items[i]] - start[items[i]] < NARROWEST_BAR * pixel;
     const last = lane.firstStartingFrom(this.view.to);
-    for (let i = lane.firstEndingFrom(this.view.from); i < last; ) {
+    for (let i = lane.firstEndingFrom(this.view.from); i < last;) {
       if (!isNarrow(i)) {
         this.#bar(items[i++], y);
         continue;
@@ -82,12 +87,22 @@ class Painter {
       const column = Math.floor(this.x(start[items[i]]));
       let next = Math.max(i + 1, lane.firstStartingFrom(this.time(column + 1)));
       if (!isNarrow(next - 1)) next--;
-      const level = clamp(Math.ceil((BUSY_LEVELS * (busy[next] - busy[i])) / pixel), 1, BUSY_LEVELS);
+      const level = clamp(
+        Math.ceil((BUSY_LEVELS * (busy[next] - busy[i])) / pixel),
+        1,
+        BUSY_LEVELS,
+      );
       const height = Math.round((this.barHeight * level) / BUSY_LEVELS);
       const halfway = (busy[i] + busy[next]) / 2;
       const typical = i + bisect(next - i - 1, (n) => busy[i + n + 1] >= halfway);
       const width = Math.max(1, Math.round(this.x(end[items[next - 1]]) - column));
-      this.#fill(this.#colourOf(items[typical]), column, y + this.barHeight - height, width, height);
+      this.#fill(
+        this.#colourOf(items[typical]),
+        column,
+        y + this.barHeight - height,
+        width,
+        height,
+      );
       i = next;
     }
   }
@@ -111,13 +126,15 @@ class Painter {
       const [left, right] = this.#edges(items[i]);
       draw(left, Math.max(1, right - left));
       const covered = this.time(Math.max(left + 1, right));
-      i = Math.max(i + 1, bisect(items.length, (n) => end[items[n]] > covered));
+      i = Math.max(
+        i + 1,
+        bisect(items.length, (n) => end[items[n]] > covered),
+      );
     }
   }
 
   #underline(left, width, y) {
-    const thickness = Math.max(2, this.inset);
-    this.#fill(this.theme.ink, left, y + this.barHeight + this.inset - thickness - 1, width, thickness);
+    this.#fill(this.theme.ink, left, y + this.barHeight, width, Math.max(2, this.inset));
   }
 
   #cross(left, width, y) {

@@ -25,8 +25,11 @@ class Predictions {
     const size = () => ({ width: holder.clientWidth, height: PREDICTIONS_HEIGHT });
     const plot = new uPlot({ ...size(), ...this.#options() }, [[], []], holder);
     this.ring = plot.over.appendChild(h("div", { class: "ring", hidden: "" }));
-    new ResizeObserver(() => holder.clientWidth === plot.width || plot.setSize(size())).observe(holder);
-    for (const source of [theme, legend]) source.addEventListener("change", () => plot.redraw(false));
+    new ResizeObserver(() => holder.clientWidth === plot.width || plot.setSize(size())).observe(
+      holder,
+    );
+    for (const source of [theme, legend])
+      source.addEventListener("change", () => plot.redraw(false));
     selection.addEventListener("change", () => this.#placeRing(plot));
 
     tooltip(plot.over, (x, y) => {
@@ -97,7 +100,10 @@ class Predictions {
   }
 
   #position(plot, item) {
-    return [plot.valToPos(this.run.predicted[item], "x"), plot.valToPos(this.run.seconds(item), "y")];
+    return [
+      plot.valToPos(this.run.predicted[item], "x"),
+      plot.valToPos(this.run.seconds(item), "y"),
+    ];
   }
 
   #draw(plot) {
@@ -108,12 +114,13 @@ class Predictions {
     context.rect(bbox.left, bbox.top, bbox.width, bbox.height);
     context.clip();
     context.setTransform(uPlot.pxRatio, 0, 0, uPlot.pxRatio, bbox.left, bbox.top);
-    Object.assign(context, { strokeStyle: theme.muted, lineWidth: 1, font: theme.font });
+    Object.assign(context, { strokeStyle: theme.muted, lineWidth: 1, font: theme.symbols });
     Object.assign(context, { textAlign: "center", textBaseline: "middle" });
     for (const factor of [0.5, 1, 2]) {
       context.setLineDash(factor === 1 ? [] : [3, 4]);
       context.beginPath();
-      for (const x of this.range) context.lineTo(plot.valToPos(x, "x"), plot.valToPos(factor * x, "y"));
+      for (const x of this.range)
+        context.lineTo(plot.valToPos(x, "x"), plot.valToPos(factor * x, "y"));
       context.stroke();
     }
 

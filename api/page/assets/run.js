@@ -6,7 +6,7 @@
 /** The first of `n` indices for which `isPast` holds, or `n`. */
 function bisect(n, isPast) {
   let low = 0;
-  for (let high = n; low < high; ) {
+  for (let high = n; low < high;) {
     const middle = (low + high) >> 1;
     if (isPast(middle)) high = middle;
     else low = middle + 1;

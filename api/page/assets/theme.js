@@ -24,6 +24,7 @@ class Theme extends EventTarget {
     this.devices = Array.from({ length: SERIES }, (_, i) => read(`device-${i}`));
     [this.onSeries, this.onDevice] = [read("on-series"), read("on-device")];
     this.font = `11px ${style.fontFamily}`;
+    this.symbols = read("symbols");
     this.dispatchEvent(new Event("change"));
   }
 }

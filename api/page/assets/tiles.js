@@ -12,7 +12,10 @@ const TEXTURES = [
   [[3, 4, 5, 4]],
   [[0, 4, 8, 4]],
   [[4, 0, 4, 8]],
-  [[2, 4, 6, 4], [4, 2, 4, 6]],
+  [
+    [2, 4, 6, 4],
+    [4, 2, 4, 6],
+  ],
 ];
 const HATCHING = [[0, 8, 8, 0]];
 
@@ -38,11 +41,16 @@ class TileGrid {
     const { run, theme, selection } = shared;
     this.placeOf = new Map();
     calls.forEach((call, n) => {
-      for (const tile of call.tiles) for (const item of tile.items) this.placeOf.set(item, [n, tile]);
+      for (const tile of call.tiles)
+        for (const item of tile.items) this.placeOf.set(item, [n, tile]);
     });
 
-    fillSelect($("call"), calls.map(({ title }) => title));
-    for (const id of ["call", "batch", "head"]) $(id).addEventListener("change", () => this.#show());
+    fillSelect(
+      $("call"),
+      calls.map(({ title }) => title),
+    );
+    for (const id of ["call", "batch", "head"])
+      $(id).addEventListener("change", () => this.#show());
     selection.addEventListener("change", () => this.#followSelection());
     new ResizeObserver(oncePerFrame(() => this.#draw())).observe(this.canvas.parentElement);
     theme.addEventListener("change", () => this.#show());
@@ -109,7 +117,10 @@ class TileGrid {
       field.value = clamp(Math.floor(field.valueAsNumber) || 0, 0, field.max);
       return field.valueAsNumber;
     });
-    this.tiles = this.call.tiles.filter((tile) => holds(tile.batch, batch) && holds(tile.heads, head));
+    // Dilated patterns overlap. The coarser go underneath.
+    this.tiles = this.call.tiles
+      .filter((tile) => holds(tile.batch, batch) && holds(tile.heads, head))
+      .sort((a, b) => b.step - a.step);
 
     const { theme } = this;
     const used = [...new Set(this.tiles.flatMap((tile) => tile.devices))].sort((a, b) => a - b);
@@ -129,11 +140,11 @@ class TileGrid {
     };
     const entries = devices.slice(0, MOST_DEVICES_IN_KEY).map((device) => {
       const tiles = this.tiles.filter((tile) => tile.devices.includes(device)).length;
-      return entry(this.fills.get(device), `${this.run.devices[device]}: ${counted(tiles, "tile")}`);
+      return entry(this.fills.get(device), `${this.run.devices[device]} (${count(tiles)})`);
     });
     const others = devices.length - entries.length;
     if (others) entries.push(h("li", {}, `and ${counted(others, "other device")}`));
-    const hidden = this.run.isWhole ? "hidden, so skipped" : "skipped, or not on this page";
+    const hidden = this.run.isWhole ? "hidden, so skipped" : "skipped, or missing";
     $("grid-key").replaceChildren(...entries, entry(this.hatching, hidden));
   }
 
@@ -179,7 +190,8 @@ class TileGrid {
     }
 
     Object.assign(context, { font: theme.font, fillStyle: theme.muted, textBaseline: "middle" });
-    const write = (text, x, y, textAlign) => Object.assign(context, { textAlign }).fillText(text, x, y);
+    const write = (text, x, y, textAlign) =>
+      Object.assign(context, { textAlign }).fillText(text, x, y);
     write("0", left, top / 2, "left");
     write("keys", left + this.width / 2, top / 2, "center");
     write(count(keys), left + this.width, top / 2, "right");

@@ -24,7 +24,11 @@ function steerView(element, view, onClick = () => {}) {
   element.addEventListener("lostpointercapture", () => (drag = null));
   const onWheel = (event) => {
     const pixels = event.deltaMode === WheelEvent.DOM_DELTA_PIXEL ? 1 : 30;
-    const [across, down, width] = [event.deltaX * pixels, event.deltaY * pixels, element.clientWidth];
+    const [across, down, width] = [
+      event.deltaX * pixels,
+      event.deltaY * pixels,
+      element.clientWidth,
+    ];
     if (event.ctrlKey || event.metaKey) {
       view.zoom(Math.exp(-clamp(down, -50, 50) / 100), within(element, event)[0] / width);
     } else if (Math.abs(across) > Math.abs(down)) view.pan(across / width);
@@ -38,8 +42,6 @@ function steerView(element, view, onClick = () => {}) {
 class Timeline {
   canvas = $("canvas");
   scroller = $("lanes");
-  /** The lane that the arrow keys move in. It may be the critical path's, which is no item's own. */
-  #lane = 0;
 
   constructor(shared) {
     Object.assign(this, shared);
@@ -52,9 +54,12 @@ class Timeline {
     }
 
     const redraw = oncePerFrame(() => this.#draw());
-    for (const source of [view, theme, legend, selection]) source.addEventListener("change", redraw);
+    for (const source of [view, theme, legend, selection])
+      source.addEventListener("change", redraw);
     selection.addEventListener("details", redraw);
-    selection.addEventListener("change", () => this.#followSelection());
+    selection.addEventListener("change", () => {
+      if (selection.item !== null) announce(run.brief(selection.item).join(", "));
+    });
     selection.addEventListener("reveal", () => this.#reveal());
     this.scroller.addEventListener("scroll", redraw);
     new ResizeObserver(redraw).observe(this.scroller);
@@ -95,7 +100,7 @@ class Timeline {
     const { view, run, selection } = this;
     const [zoomIn, zoomOut] = [ZOOM_STEP, 1 / ZOOM_STEP].map((factor) => () => this.#zoom(factor));
     const [left, right] = [-PAN_STEP, PAN_STEP].map((share) => () => view.pan(share));
-    const items = () => run.lanes[this.#lane].items;
+    const items = () => run.lanes[this.#lane()].items;
     onKeys(this.scroller, {
       w: zoomIn, "+": zoomIn, "=": zoomIn,
       s: zoomOut, "-": zoomOut,
@@ -113,13 +118,14 @@ class Timeline {
       "]": () => this.#stepAlong(run.critical, 1),
       Enter: () => $("explanation").focus(),
       Escape: () => selection.choose(null),
-    }); // prettier-ignore
+    });
   }
 
   /** About the chosen item if it is in sight, and otherwise about the middle. */
   #zoom(factor) {
     const { view, run, selection } = this;
-    const share = selection.item === null ? -1 : (run.middle(selection.item) - view.from) / view.span;
+    const share =
+      selection.item === null ? -1 : (run.middle(selection.item) - view.from) / view.span;
     view.zoom(factor, share >= 0 && share <= 1 ? share : 0.5);
   }
 
@@ -141,21 +147,19 @@ class Timeline {
     this.#goTo(items[clamp(direction > 0 ? next : next - 1, 0, items.length - 1)]);
   }
 
+  /** The one that the arrow keys move in: that of the chosen item, or of the first task. */
+  #lane() {
+    return this.run.laneOf[this.selection.item ?? 0];
+  }
+
+  /** Idle lanes are passed over. The first is the critical path's, which has keys of its own. */
   #stepAcross(direction) {
     const { lanes, middle } = this.run;
     const { item } = this.selection;
-    let lane = this.#lane + (item === null ? 0 : direction);
+    if (item === null) return this.#goTo(lanes[this.#lane()].nearest(this.view.from));
+    let lane = this.#lane() + direction;
     while (lanes[lane]?.items.length === 0) lane += direction;
-    if (!lanes[lane]) return;
-    this.#lane = lane;
-    this.#goTo(lanes[lane].nearest(item === null ? this.view.from : middle(item)));
-  }
-
-  #followSelection() {
-    const { item } = this.selection;
-    if (item === null) return;
-    if (!this.run.lanes[this.#lane].items.includes(item)) this.#lane = this.run.laneOf[item];
-    announce(this.run.brief(item).join(", "));
+    if (lane > 0) this.#goTo(lanes[lane]?.nearest(middle(item)));
   }
 
   /** Move no more than it takes to see the chosen item. */
@@ -164,7 +168,8 @@ class Timeline {
     const { item } = this.selection;
     const [seconds, pixel] = [run.seconds(item), view.span / this.canvas.clientWidth];
     if (seconds > 0 && seconds < 3 * pixel) view.place(run.middle(item), 0.5, 40 * seconds);
-    else if (run.start[item] < view.from || run.end[item] > view.to) view.place(run.middle(item), 0.5);
+    else if (run.start[item] < view.from || run.end[item] > view.to)
+      view.place(run.middle(item), 0.5);
     const top = run.laneOf[item] * laneHeight;
     const least = top + laneHeight + AXIS_HEIGHT - scroller.clientHeight;
     scroller.scrollTop = clamp(scroller.scrollTop, least, top);

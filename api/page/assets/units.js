@@ -1,8 +1,25 @@
 // Figures as text.
 
-const TIME_UNITS = [[1, "s"], [1e-3, "ms"], [1e-6, "us"], [1e-9, "ns"]];
-const BYTE_UNITS = [[2 ** 40, "TiB"], [2 ** 30, "GiB"], [2 ** 20, "MiB"], [2 ** 10, "KiB"], [1, "B"]];
-const JOULE_UNITS = [[1e3, "kJ"], [1, "J"], [1e-3, "mJ"], [1e-6, "uJ"], [1e-9, "nJ"]];
+const TIME_UNITS = [
+  [1, "s"],
+  [1e-3, "ms"],
+  [1e-6, "us"],
+  [1e-9, "ns"],
+];
+const BYTE_UNITS = [
+  [2 ** 40, "TiB"],
+  [2 ** 30, "GiB"],
+  [2 ** 20, "MiB"],
+  [2 ** 10, "KiB"],
+  [1, "B"],
+];
+const JOULE_UNITS = [
+  [1e3, "kJ"],
+  [1, "J"],
+  [1e-3, "mJ"],
+  [1e-6, "uJ"],
+  [1e-9, "nJ"],
+];
 
 const unitOf = (value, units) => units.find(([size]) => Math.abs(value) >= size) ?? units.at(-1);
 
