@@ -20,8 +20,7 @@ lint: .venv/dev-$(STAMP)
 
 bench: export CUDA_VISIBLE_DEVICES =
 bench: .venv/dev-$(STAMP)
-	$(BIN)/python benchmarks/attention.py
-	$(BIN)/python benchmarks/variants.py
+	$(BIN)/python benchmarks/suite.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/metg.py
@@ -30,6 +29,8 @@ bench: .venv/dev-$(STAMP)
 	$(BIN)/python benchmarks/policies.py
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/cluster_scaling.py
+	$(BIN)/python benchmarks/tracing.py
+	$(BIN)/python benchmarks/report_page.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/photonic.py

@@ -1,5 +1,6 @@
 """`startile demo`."""
 
+import shlex
 import statistics
 import time
 from pathlib import Path
@@ -69,7 +70,7 @@ def demo(
         )
         verdict = "Both match" if correct else "MISMATCH with"
         print(f"\n{verdict} plain float64 attention, to {_TOLERANCE}.")
-        print(f"Saved the trace to {printable(str(trace))}. Ask it with: startile trace")
+        print(f"Saved the trace. Try: startile trace summary {printable(shlex.quote(str(trace)))}")
     if not correct:
         raise typer.Exit(1)
 

@@ -14,7 +14,7 @@ from startile.runtime.memory.transfer import Transfer
 
 class Timeline:
     def __init__(self, overhead_seconds: float) -> None:
-        self.now, self._overhead_seconds = 0.0, overhead_seconds
+        self.now, self.overhead_seconds = 0.0, overhead_seconds
         self._ends: list[tuple[float, int, TaskJob | Transfer]] = []
         self._free_at: dict[Lane, float] = defaultdict(float)
         self._order = itertools.count()
@@ -37,7 +37,7 @@ class Timeline:
 
     def delay(self, job: TaskJob) -> float:
         """From when a worker has the task and its data until it starts."""
-        return self._overhead_seconds
+        return self.overhead_seconds
 
     def seconds(self, action: TaskJob | Transfer) -> float:
         if isinstance(action, Transfer):

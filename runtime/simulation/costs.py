@@ -38,7 +38,11 @@ class Costs:
         if self._probes and task.reason == "probe":
             pairs = [(c, d) for c, d in pairs if c.chosen and c.device == d.model] or pairs
         if not pairs:
-            raise ArgumentError(f"nothing on that machine can run task {task.id} ({task.codelet})")
+            kinds = task.on or " or ".join(sorted({one.kind for one in task.candidates}))
+            raise ArgumentError(
+                f"nothing on that machine can run task {task.id} ({task.codelet}): it needs a "
+                f"device of kind {kinds}, with room for its data"
+            )
         options, seconds = list[Option](), []
         for candidate, device in pairs:
             option, taken = self._option(task, candidate, device, len(options))

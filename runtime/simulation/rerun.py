@@ -1,7 +1,6 @@
 """Playing a script to the real core, policy and memory, on a clock that a recorded run sets."""
 
 import math
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,14 @@ from startile.runtime.core import Core
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View
 from startile.runtime.devices.machine import Machine
-from startile.runtime.engines.timeline import Timeline
 from startile.runtime.errors import ArgumentError
 from startile.runtime.job import DONE, HostJob, Job, TaskJob
 from startile.runtime.memory.needs import Needs
-from startile.runtime.memory.transfer import Transfer
 from startile.runtime.models import Models
 from startile.runtime.modes import MODES, READ, READ_WRITE
 from startile.runtime.policies import BY_NAME
 from startile.runtime.settings import Settings, parse_policy
+from startile.runtime.simulation.clock import Clock
 from startile.runtime.simulation.costs import Costs
 from startile.runtime.simulation.script import Act, Step, script
 from startile.runtime.trace import AcquireRecord, RegionRecord, TaskRecord, WaitRecord
@@ -36,18 +34,18 @@ def simulate(analysis: Analysis, policy: Any, machine: Any) -> Contents:
             "record it again with trace_file, or a higher trace_limit"
         )
     if machine is None:
-        where = Machine(run.devices, _overhead_seconds(analysis))
+        devices, clock = run.devices, Clock.of(analysis)
     else:
-        where = Machine.load(checks.path("machine", machine))
+        described = Machine.load(checks.path("machine", machine))
+        devices, clock = described.devices, Clock(described.overhead_seconds)
     settings = Settings(
-        where.devices, _own_policy(run) if policy is None else parse_policy(policy), virtual=True,
-        described=True, overhead_seconds=where.overhead_seconds, compute=False,
+        devices, _own_policy(run) if policy is None else parse_policy(policy), virtual=True,
+        described=True, overhead_seconds=clock.overhead_seconds, compute=False,
         limit_bytes=run.memory_limit, trace_limit=1 << 62,
     )  # fmt: skip
     core, recorder = observed_core(settings, Models(None, frozen=True))
     is_alike = machine is None and recorder.run.policy == run.policy
     costs = Costs(run.devices, analysis.durations, probes=is_alike)
-    clock = _Clock(settings.overhead_seconds, contents if machine is None else None)
     _Player(settings, core, clock, costs, analysis).play(script(contents))
     simulated = recorder.contents()
     simulated.complete = contents.complete
@@ -57,43 +55,16 @@ def simulate(analysis: Analysis, policy: Any, machine: Any) -> Contents:
 def _own_policy(run: Run) -> Any:
     if run.policy not in BY_NAME or run.policy_settings is None:
         raise ArgumentError(f"the run had a policy of its own, {run.policy!r}: name one to use")
+    kind: Any = BY_NAME[run.policy]
     try:
-        return BY_NAME[run.policy](**run.policy_settings)
+        return kind(**run.policy_settings)
     except TypeError as error:
         raise ArgumentError(f"the trace's settings do not suit {run.policy}: {error}") from None
 
 
-def _overhead_seconds(analysis: Analysis) -> float:
-    """What the run's workers lost to the runtime, on average, for each task."""
-    if analysis.contents.run.clock == "virtual" or not analysis.schedule.tasks:
-        return analysis.contents.run.overhead_seconds
-    return float(analysis.schedule.delays_in_span()["overhead"].mean())
-
-
-class _Clock(Timeline):
-    def __init__(self, overhead_seconds: float, recorded: Contents | None) -> None:
-        """The links of a `recorded` run are as much slower than predicted as they were in it."""
-        super().__init__(overhead_seconds)
-        self.durations: dict[int, list[float]] = {}
-        self._paces: dict[tuple[str | None, str], float] = defaultdict(lambda: 1.0)
-        for link in recorded.links.values() if recorded else ():
-            if link.predicted > 0:
-                self._paces[link.source, link.destination] = link.seconds / link.predicted
-
-    def delay(self, job: TaskJob) -> float:
-        return super().delay(job) + job.compile_seconds + job.declined_seconds
-
-    def seconds(self, action: TaskJob | Transfer) -> float:
-        if isinstance(action, Transfer):
-            source = action.source.node.name if action.source else None
-            return super().seconds(action) * self._paces[source, action.destination.node.name]
-        assert action.option is not None
-        return self.durations.pop(action.id)[action.option.index]
-
-
 class _Player:
     def __init__(
-        self, settings: Settings, core: Core, clock: _Clock, costs: Costs, analysis: Analysis
+        self, settings: Settings, core: Core, clock: Clock, costs: Costs, analysis: Analysis
     ) -> None:
         self._devices, self._core, self._clock, self._costs = settings.devices, core, clock, costs
         self._took = analysis.durations.took
@@ -105,13 +76,20 @@ class _Player:
         core, clock = self._core, self._clock
         last_uses = {r.root: step for step in steps if _starts(step) for r in step.record.regions}  # type: ignore[union-attr]
         recorded_time = clock.now = steps[0].time if steps else 0.0
+        has_waited = True
         for step in steps:
-            time, _, act, record = step
-            if act is not Act.RESUME and time > recorded_time:
-                clock.drive(core, deadline=clock.now + time - recorded_time)
+            time, _, act, record, lag = step
+            thinking = 0.0 if act is Act.RESUME else time - recorded_time
+            if act is Act.SUBMIT and has_waited:
+                thinking, has_waited = thinking + clock.start_up(), False
+            if thinking > 0:
+                clock.drive(core, deadline=clock.now + thinking)
             recorded_time = time
             if act is Act.RESUME:
                 self._resume(record)
+                has_waited = has_waited or len(core.graph.unfinished) <= 1
+                if lag:
+                    clock.drive(core, deadline=clock.now + lag)
             elif isinstance(record, TaskRecord):
                 self._submit(record)
             elif act is Act.BLOCK:
@@ -180,6 +158,7 @@ class _Player:
                 del self._blocked[id(record)]
 
     def _view(self, region: RegionRecord) -> View:
+        _check(region)
         if region.root not in self._roots:
             # Of a broadcast view only the bytes matter: fewer of them to an element serves as well.
             dtype = np.dtype(f"V{max(1, region.bytes // max(1, math.prod(region.shape)))}")
@@ -188,6 +167,21 @@ class _Player:
         return View(
             self._roots[region.root], Layout(region.offset, region.shape, region.strides), None
         )
+
+
+def _check(region: RegionRecord) -> None:
+    """Loading a file does not look this deep, since only a simulation needs it."""
+    pairs = [*zip(region.shape, region.strides, strict=False)]
+    low, high = (region.offset + sum(end(0, (n - 1) * s) for n, s in pairs) for end in (min, max))
+    elements = math.prod(region.root_shape)
+    is_inside = 0 in region.shape or 0 <= low <= high < elements
+    is_sized = max(elements, 1) * max(region.bytes // max(1, math.prod(region.shape)), 1) < 1 << 60
+    if (
+        region.mode not in MODES
+        or len(region.strides) != len(region.shape)
+        or not (is_inside and is_sized)
+    ):
+        raise ArgumentError(f"the trace is damaged: no task could have used {region}")
 
 
 def _starts(step: Step) -> bool:

@@ -4,11 +4,12 @@ The steps of all its threads are in one list. So a wait is two steps, and other 
 stand between them.
 """
 
+import bisect
 import enum
 import math
 from typing import NamedTuple
 
-from startile.runtime.trace import AcquireRecord, TaskRecord, WaitRecord
+from startile.runtime.trace import AcquireRecord, TaskRecord, TransferRecord, WaitRecord
 from startile.runtime.trace.contents import Contents
 
 
@@ -26,6 +27,8 @@ class Step(NamedTuple):
     """Orders the steps of one moment, of which the virtual clock makes many."""
     act: Act
     record: TaskRecord | AcquireRecord | WaitRecord
+    lag: float = 0.0
+    """How long after all that it waited for the program resumed."""
 
 
 def script(contents: Contents) -> list[Step]:
@@ -43,6 +46,9 @@ def script(contents: Contents) -> list[Step]:
                     )
                 )
     ranks: dict[int, float] = {}
+    transfers = () if contents.run.is_on_cluster else contents.of_type(TransferRecord)
+    work = (*contents.tasks, *transfers)  # A cluster fetches results only once it is asked to.
+    ends = [-math.inf, *sorted([one.end for one in work])]
     for record in contents.records:
         if isinstance(record, WaitRecord):
             blocked, resumed = record.start, record.end
@@ -56,10 +62,11 @@ def script(contents: Contents) -> list[Step]:
             ranks[record.id] = rank
             if not record.regions:
                 continue
+        lag = resumed - max(blocked, ends[bisect.bisect_right(ends, resumed) - 1])
         before, after = (math.inf, -math.inf) if resumed > blocked else (rank, rank)
         steps += [
             Step(blocked, before, Act.BLOCK, record),
-            Step(max(blocked, resumed), after, Act.RESUME, record),
+            Step(max(blocked, resumed), after, Act.RESUME, record, max(0.0, lag)),
         ]
         if isinstance(record, AcquireRecord) and record.borrowed:
             steps.append(Step(max(blocked, record.end), after, Act.GIVE_BACK, record))

@@ -1,13 +1,13 @@
 """What a trace holds at one moment. Nothing changes it, so what is worked out from it is kept."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
-from startile.runtime.devices import Device
+from startile.runtime.devices import NETWORK, Device
 from startile.runtime.trace.records import Amount, Count, Record, TaskRecord
 from startile.runtime.trace.totals import Total, TotalKey, Traffic
 
@@ -19,13 +19,18 @@ class Run(Struct, frozen=True):
 
     clock: Literal["wall", "virtual"]
     policy: str
-    policy_settings: dict[str, int | float | None] | None
+    policy_settings: Mapping[str, int | float | None] | None
     """The arguments of a built-in policy. None for any other."""
     devices: tuple[Device, ...]
     memory_limit: Count | None
     overhead_seconds: Amount
     peak_bytes: dict[str, Count] = {}
     dropped: Count = 0
+
+    @property
+    def is_on_cluster(self) -> bool:
+        """A real one, whose workers get their tasks and data in batches."""
+        return self.clock == "wall" and any(device.upstream == NETWORK for device in self.devices)
 
     @property
     def marking(self) -> str:

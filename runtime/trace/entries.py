@@ -5,6 +5,8 @@ alive, and Python's garbage collector stops visiting it, so a full trace does no
 Whatever else the core reports is rarer, and becomes a record at once.
 """
 
+import functools
+import itertools
 import math
 from operator import attrgetter
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 from startile.runtime.data.root import Region, region_bytes
 from startile.runtime.job import HostJob, Job, TaskJob
 from startile.runtime.memory.transfer import Transfer
+from startile.runtime.signature import Place
 from startile.runtime.trace.records import (
     AcquireRecord,
     Candidate,
@@ -55,11 +58,12 @@ def task_record(entry: Entry, epoch: float) -> TaskRecord:
     for index, score in enumerate(scores):  # A skipped task may never have been scored.
         if len(score) > _TERMS:
             *score, index = score
-        candidates.append(Candidate(*(*places[index], index == chosen, None, *score)))
+        fields: Any = *places[index], index == chosen, None, *score
+        candidates.append(Candidate(*fields))
         winner = candidates[-1] if index == chosen else winner
     omitted = len(places) - len(scores) if scores else 0
     if refusals:
-        candidates += [Candidate(*at, ruled_out=why) for at, why in refusals[:_MOST_CANDIDATES]]
+        candidates += itertools.starmap(_refusal, refusals[:_MOST_CANDIDATES])
         omitted += max(0, len(refusals) - _MOST_CANDIDATES)
     return TaskRecord(
         id, codelet, footprint, footprint_text,
@@ -114,6 +118,11 @@ def _short_list(job: TaskJob) -> tuple[Any, ...]:
     chosen = [] if job.option is None else [job.option.index]
     kept = {*ranked[:_MOST_CANDIDATES], *firsts.values(), *chosen}
     return tuple([(*scores[i], i) for i in sorted(kept)])
+
+
+@functools.lru_cache(maxsize=1024)
+def _refusal(place: Place, reason: str) -> Candidate:
+    return Candidate(*place, ruled_out=reason)
 
 
 def _region_record(region: Region, mode: str) -> RegionRecord:

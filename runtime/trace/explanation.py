@@ -40,6 +40,8 @@ class Explanation(Worded):
     transfers: tuple[TransferRecord, ...] = field(repr=False)
     """Those that were started for its sake."""
     is_critical: bool
+    since_first: float
+    """Seconds from the start of the trace's first task to its own."""
 
     def sections(self) -> list[Section]:
         return sections_of(self)
@@ -54,7 +56,8 @@ class Explainer:
         self._acquires = {one.id: one for one in contents.of_type(AcquireRecord)}
         self._critical = {schedule.tasks[i].id for i in schedule.critical_path.tolist()}
         self._followers: dict[int, list[int]] = defaultdict(list)
-        for step in (*contents.tasks, *self._acquires.values()):
+        steps: list[TaskRecord | AcquireRecord] = [*contents.tasks, *self._acquires.values()]
+        for step in steps:
             for id in step.dependencies:
                 self._followers[id].append(step.id)
         self._transfers: dict[int | None, list[TransferRecord]] = defaultdict(list)
@@ -78,6 +81,7 @@ class Explainer:
             self._through_acquires(self._followers.get(id, ()), backwards=False),
             tuple(self._transfers.get(id, ())),
             id in self._critical,
+            task.start - self._schedule.first_start,
         )
 
     def _through_acquires(self, ids: Sequence[int], backwards: bool) -> tuple[int, ...]:
@@ -94,7 +98,12 @@ class Explainer:
     def _waits(self, i: int) -> tuple[Wait, ...]:
         schedule, task = self._schedule, self._schedule.tasks[i]
         moments: list[tuple[float, str, str, int | None]] = [
-            (float(schedule.released[i]), "program", "the program to give back its data", None)
+            (
+                float(schedule.released[i]),
+                "program",
+                "the program, which was using or awaiting the same data",
+                None,
+            )
         ]
         freer = schedule.opener[i] if schedule.gate[i] == Gate.MEMORY else NONE
         for reason, other in zip(

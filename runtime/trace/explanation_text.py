@@ -1,11 +1,12 @@
 """A task's explanation in words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from startile.runtime.devices import HOST
 from startile.runtime.trace.contents import Run
 from startile.runtime.trace.records import Candidate, RegionRecord, TaskRecord
-from startile.runtime.trace.sections import Section, count, duration, energy, size
+from startile.runtime.trace.sections import Section, brief, count, duration, energy, flops, size
 
 if TYPE_CHECKING:
     from startile.runtime.trace.explanation import Explanation
@@ -50,7 +51,7 @@ def verdict(task: TaskRecord, run: Run) -> str:
     winner = next((one for one in task.candidates if one.chosen), None)
     rivals = [one for one in task.candidates if not one.chosen and one.fitness is not None]
     rival = min(rivals, key=lambda one: one.fitness or 0.0, default=None)
-    against = _against(winner, rival, run) if winner and rival else ""
+    against = _against(winner, rival, _name(rival, task), run) if winner and rival else ""
     if reason == "lowest fitness":
         return f"It had the lowest fitness.{against}"
     if reason is not None and reason.startswith("stolen from "):
@@ -60,11 +61,11 @@ def verdict(task: TaskRecord, run: Run) -> str:
     return f"The reason given is: {reason}.{against}" if reason else f"{run.policy} gave no reason."
 
 
-def _against(winner: Candidate, rival: Candidate, run: Run) -> str:
+def _against(winner: Candidate, rival: Candidate, name: str, run: Run) -> str:
     """The term that most sets two candidates apart, in favour of the one with the lower fitness."""
     if winner.fitness is None or rival.fitness is None:
         return ""
-    name, margin = _name(rival), rival.fitness - winner.fitness
+    margin = rival.fitness - winner.fitness
     if abs(margin) <= 1e-9 * abs(winner.fitness):
         return f" The best rival, {name}, tied with it."
     weights = run.policy_settings or {}
@@ -91,8 +92,9 @@ def _overview(explanation: "Explanation", marking: str) -> Section:
     if task.worker is not None:
         predicted = "nothing" if task.predicted is None else duration(task.predicted)
         lines.append(
-            f"It ran as {task.implementation} on {task.worker}, starting {duration(task.start)} "
-            f"into the run. It took {duration(task.end - task.start)} ({marking})"
+            f"It ran as {task.implementation} on {task.worker}, starting "
+            f"{duration(explanation.since_first)} after the first task. It took "
+            f"{duration(task.end - task.start)} ({marking})"
             f"{', compiling included' * task.compiled}, where {predicted} was predicted."
             f"{' It is on the critical path.' * explanation.is_critical}"
         )
@@ -104,9 +106,11 @@ def _overview(explanation: "Explanation", marking: str) -> Section:
         lines.append(f"It used {energy(task.energy)} ({source}).")
     if task.notes:
         lines.append(f"It reported {_pairs(task.notes)}.")
-    hints = {"priority": task.priority or None, "group": task.group, "on": task.on, "tag": task.tag}
+    hints = {"priority": task.priority or None, "group": task.group, "on": task.on}
     if given := _pairs({name: value for name, value in hints.items() if value is not None}):
         lines.append(f"It was submitted with {given}.")
+    if task.tag is not None:
+        lines.append(f"Its tag is {task.tag}")
     label = "" if task.label is None else f", in {task.label}"
     return Section(f"Task {task.id}: {task.codelet}{label}", tuple(lines))
 
@@ -120,13 +124,13 @@ def _footprint(task: TaskRecord) -> Section:
 
     read = sum([one.bytes for one in task.regions if one.mode not in ("w", "scratch")])
     written = sum([one.bytes for one in task.regions if one.mode not in ("r", "scratch")])
-    units = {"flops": "{:,.0f} flops".format, "bytes": size, "seconds": duration}
-    cost = " and ".join([units[name](amount) for name, amount in task.cost.items()])  # type: ignore[operator]
+    units: dict[str, Callable[[float], str]] = {"flops": flops, "bytes": size, "seconds": duration}
+    cost = " and ".join([units[name](amount) for name, amount in task.cost.items()])
     lines = [
         f"It reads {size(read)} and writes {size(written)}, in {count(len(task.regions), 'view')}. "
         f"It declares {cost or 'no cost'}.",
         f"It shares a cost model with every {task.codelet} task whose dtypes, shapes and declared "
-        f"features are {task.footprint_text}. The hash of that is {task.footprint}.",
+        f"features are the same: {brief(task.footprint_text)}. Their hash is {task.footprint}.",
     ]
     if len(task.regions) > _MOST_REGIONS:
         lines.append(f"The table has the first {_MOST_REGIONS} views.")
@@ -154,7 +158,7 @@ def _candidates(task: TaskRecord) -> Section:
     def row(one: Candidate) -> tuple[str, ...]:
         times = map(duration, (one.wait, one.transfer, one.group))
         return (
-            "chosen" if one.chosen else "", _name(one), duration(one.duration),
+            "chosen" if one.chosen else "", _name(one, task), duration(one.duration),
             one.source or "none", *times, energy(one.energy), duration(one.fitness),
         )  # fmt: skip
 
@@ -167,15 +171,18 @@ def _candidates(task: TaskRecord) -> Section:
 
 
 def _ruled_out(task: TaskRecord) -> Section:
-    rows = [(_name(one), one.ruled_out) for one in task.candidates if one.ruled_out is not None]
+    rows = [
+        (_name(one, task), one.ruled_out) for one in task.candidates if one.ruled_out is not None
+    ]
     return Section("Ruled out", (), ("candidate", "why"), tuple(rows))
 
 
-def _name(candidate: Candidate) -> str:
-    if candidate.device is None:
-        return f"{candidate.implementation} ({candidate.kind})"
-    where = "" if candidate.node in (candidate.device, "host") else f" at {candidate.node}"
-    return f"{candidate.implementation} on {candidate.device}{where}"
+def _name(candidate: Candidate, task: TaskRecord) -> str:
+    device = candidate.kind
+    if any(one.kind == device and one.device != candidate.device for one in task.candidates):
+        device = candidate.device or device
+    where = "" if candidate.node in (None, device, HOST) else f" at {candidate.node}"
+    return f"{candidate.implementation} on {device}{where}"
 
 
 def _shape(shape: tuple[int, ...]) -> str:

@@ -46,7 +46,8 @@ def as_dot(contents: Contents, schedule: Schedule) -> str:
     caption += [] if contents.complete else ["The trace is incomplete."]
     lines = [f"label={_quoted(*caption)};", 'node [shape=box, style="rounded,filled"];']
     for task in contents.tasks:
-        looks = f'fillcolor="{fills.get(str(task.kind), "white")}"{", penwidth=3" * (task.id in critical)}'
+        fill, width = fills.get(str(task.kind), "white"), 3 if task.id in critical else 1
+        looks = f'fillcolor="{fill}", penwidth={width}'
         lines.append(f"{task.id} [label={_quoted(*_task_lines(task))}, {looks}];")
     for one in acquires:
         looks = 'label="program", shape=ellipse, fillcolor=white' if one.regions else "shape=point"

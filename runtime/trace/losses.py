@@ -5,7 +5,7 @@ critical path, as delays between tasks, and as more compute than the bound allow
 put down to whatever kept work from the other workers, as far as the path's tasks show it.
 """
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,13 +15,26 @@ from startile.runtime.trace.bound import Bound
 from startile.runtime.trace.durations import Durations, is_off
 from startile.runtime.trace.records import Candidate, TaskRecord
 from startile.runtime.trace.schedule import NONE, Gate, Schedule, covered
-from startile.runtime.trace.sections import count, duration, size
+from startile.runtime.trace.sections import count, duration, nicknames, size
 
 _SUBMIT_SECONDS = 200e-6
 """Up to this much of the program's time for each task is the cost of submitting it."""
+_SMALL_SECONDS = 500e-6
 
-Blame = Counter[str]
-"""Seconds, by the name of what is at fault."""
+
+class Blame(defaultdict[str, float]):
+    """Seconds, by the name of what is at fault."""
+
+    def __init__(self) -> None:
+        super().__init__(float)
+
+    @property
+    def total(self) -> float:
+        return sum(self.values())
+
+    @property
+    def worst(self) -> str:
+        return max(self, key=self.__getitem__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +63,7 @@ def losses(schedule: Schedule, bound: Bound, durations: Durations) -> tuple[Loss
     seconds["chain"] = bound.seconds - bound.work_seconds
     found = sorted(seconds.items(), key=lambda pair: -pair[1])
     least = 1e-6 * schedule.span
-    return tuple([Loss(c, x, _wording(c, path, bound)) for c, x in found if x > least])
+    return tuple([Loss(c, x, _wording(c, x, path, bound)) for c, x in found if x > least])
 
 
 class _Path:
@@ -58,9 +71,11 @@ class _Path:
         self.schedule, self.steps = schedule, schedule.critical_path
         self.tasks = [schedule.tasks[i] for i in self.steps.tolist()]
         self.took = np.array([durations.took[task.id] for task in self.tasks])
+        self._submissions = np.sort(schedule.submitted)
         self.compute_seconds = float(self.took.sum())
         self.links, self.models, self.probes = Blame(), Blame(), Blame()
-        self._avoided_seconds = 0.0
+        self.avoided = Blame()
+        """The links that kept tasks from where they would have ended sooner."""
         for task in self.tasks:
             if len(task.candidates) > 1:
                 self._question_placement(task, durations)
@@ -76,9 +91,11 @@ class _Path:
             scale = fetched / sum([one.end - one.start for one in homeward])
             for one in homeward:
                 self.links[one.link] += scale * (one.end - one.start)
-        submissions = np.searchsorted(np.sort(schedule.submitted), [since, until], "right")
+        submissions = np.searchsorted(self._submissions, [since, until], "right")
         in_program = until - since - fetching
-        submitting = np.minimum(in_program, _SUBMIT_SECONDS * (submissions[1] - submissions[0]))
+        waking = np.maximum(0.0, covered(schedule.blocked, since, until) - fetching)
+        submitting = _SUBMIT_SECONDS * (submissions[1] - submissions[0])
+        in_runtime = np.minimum(in_program, waking + submitting)
         parts = {reason: seconds[steps] for reason, seconds in schedule.delays_in_span().items()}
         for last, seconds in zip(
             schedule.last_transfer[steps].tolist(), parts["transfer"].tolist(), strict=True
@@ -86,21 +103,23 @@ class _Path:
             if last != NONE:
                 self.links[schedule.transfers[last].link] += seconds
         parts["transfer"] += fetching
-        parts["overhead"] += submitting
+        parts["overhead"] += in_runtime
         parts["compiling"] += (schedule.end - schedule.start)[steps] - self.took
-        parts["program"] = in_program - submitting
+        parts["program"] = in_program - in_runtime
         return {cause: float(seconds.sum()) for cause, seconds in parts.items()}
 
     def suspects(self) -> dict[str, float]:
         """How much of the path's compute each might have put there. The surest come first."""
-        gates = self.schedule.gate[self.steps]
-        by_program = np.append(gates == Gate.PROGRAM, True)
+        schedule, steps = self.schedule, self.steps
+        # No other task was unfinished, from its submission to its end.
+        is_alone = np.searchsorted(self._submissions, schedule.end[steps]) == steps + 1
+        is_alone &= schedule.submitted[steps] >= np.append(schedule.end, -np.inf)[steps - 1]
         return {
-            "cost model": sum(self.models.values()),
-            "probes": sum(self.probes.values()),
-            "transfer": self._avoided_seconds,
-            "memory": float(self.took[gates == Gate.MEMORY].sum()),
-            "program": float(self.took[by_program[:-1] & by_program[1:]].sum()),
+            "cost model": self.models.total,
+            "probes": self.probes.total,
+            "transfer": self.avoided.total,
+            "memory": float(self.took[schedule.gate[steps] == Gate.MEMORY].sum()),
+            "program": float(self.took[is_alone].sum()),
         }
 
     def _question_placement(self, task: TaskRecord, durations: Durations) -> None:
@@ -123,35 +142,31 @@ class _Path:
                     self.models[_model(task, rival, seconds)] += took
                     return
                 if (rival.transfer or 0.0) > seconds:
-                    self.links[f"{chosen.node} to {rival.node}"] += took
-                    self._avoided_seconds += took
+                    self.avoided[f"{chosen.node} to {rival.node}"] += took
                     return
 
 
 def _model(task: TaskRecord, candidate: Candidate, actual: float | None = None) -> str:
-    name = f"{task.codelet} on {candidate.device}"
+    names = nicknames((one.kind, one.device) for one in task.candidates)
+    name = f"{task.codelet} on {names.get(candidate.device)}"
     if actual is None:
         return name
     way = "slower" if actual > (candidate.duration or 0.0) else "faster"
     return f"{name} ran far {way} than its {candidate.source} said"
 
 
-def _wording(cause: str, path: _Path, bound: Bound) -> str:
+def _wording(cause: str, seconds: float, path: _Path, bound: Bound) -> str:
     match cause:
         case "chain":
             return _chain(bound.chain)
         case "transfer":
-            return _transfer(path)
+            return _transfer(path, seconds)
         case "cost model":
-            return f"a wrong cost model: {_worst(path.models)}, so tasks were misplaced"
+            return f"a wrong cost model: {path.models.worst}, so tasks were misplaced"
         case "overhead":
-            return (
-                "the runtime's overhead, since tasks are too small: half of those on the critical "
-                f"path take {duration(float(np.median(path.took)))} or less, so use larger tiles, "
-                "or capture the graph and replay it"
-            )
+            return _overhead(path, seconds)
         case "probes":
-            return f"probes that measured {_worst(path.probes)}, which a later run will not need"
+            return f"probes that measured {path.probes.worst}, which a later run will not need"
     return {
         "program": "the program itself: workers had nothing to do while it computed, held data, "
         "or waited for one task before it submitted the next",
@@ -159,8 +174,8 @@ def _wording(cause: str, path: _Path, bound: Bound) -> str:
         "memory": "waiting for memory: tasks could not start until others had freed temporaries",
         "declined": "attempts that an implementation gave up, so that tasks were placed again",
         "recovery": "recovering from lost workers",
-        "placement": "uneven placement: some workers were idle, or slow at their tasks, while "
-        "others had work queued, so try another policy or smaller tasks",
+        "placement": "uneven placement: some workers were idle, or had tasks that others do "
+        "faster, while the rest were busy, so try another policy or smaller tasks",
     }[cause]
 
 
@@ -171,22 +186,34 @@ def _chain(chain: list[TaskRecord]) -> str:
     for task in chain:
         seconds[task.codelet] += task.end - task.start
     return (
-        f"a serial chain: {count(len(chain), 'task')}, mostly {_worst(seconds)}, each need the one "
+        f"a serial chain: {count(len(chain), 'task')}, mostly {seconds.worst}, each need the one "
         f"before, from task {chain[0].id} to {chain[-1].id}, which leaves other workers idle"
     )
 
 
-def _transfer(path: _Path) -> str:
-    link = _worst(path.links)
+def _overhead(path: _Path, seconds: float) -> str:
+    typical, each = float(np.median(path.took)), seconds / len(path.took)
+    text = f"the runtime's overhead, {duration(each)} for each task on the critical path"
+    if typical > _SMALL_SECONDS and typical > each:
+        return f"{text}, in submitting it, starting it or waking the program"
+    return (
+        f"{text}: tasks are too small (half take {duration(typical)} or less), so give each "
+        "more work, as larger tiles do, or capture the graph and replay it"
+    )
+
+
+def _transfer(path: _Path, seconds: float) -> str:
+    if path.links.total < seconds / 2:
+        return (
+            f"a slow link: moving data from {path.avoided.worst} would have taken longer than "
+            "computing on it, so tasks stayed where they were"
+        )
+    link = path.links.worst
     crossings = [one for one in path.schedule.transfers if one.link == link]
-    if not crossings:
-        return f"a slow link: moving data from {link} would take longer than computing on it"
-    nbytes, seconds = sum(t.bytes for t in crossings), sum(t.end - t.start for t in crossings)
-    rate = f" at {size(nbytes / seconds)}/s" if seconds > 0 else ""
+    nbytes, busy = sum(t.bytes for t in crossings), sum(t.end - t.start for t in crossings)
+    moved = (
+        f"{count(len(crossings), 'transfer')} from {link} took {duration(busy)} for {size(nbytes)}"
+    )
     if DISK in (crossings[0].source, crossings[0].destination):
-        return f"spilling: {size(nbytes)} went from {link}{rate}, so raise memory_limit if you can"
-    return f"a slow link: {size(nbytes)} went from {link}{rate}, and tasks could not run without it"
-
-
-def _worst(blame: Blame) -> str:
-    return blame.most_common(1)[0][0]
+        return f"spilling: {moved}, so raise memory_limit if you can"
+    return f"a slow link: {moved}"

@@ -98,8 +98,6 @@ class Recorder:
         if self._stream is not None:
             self._pass_on(itertools.repeat(replay, count))
 
-    _add, _add_record, _add_devices = add, add_record, add_devices  # TEMPORARY
-
     # Streaming
 
     def stream_to(self, path: Path) -> None:

@@ -9,6 +9,7 @@ makespan. That is the critical path.
 
 import enum
 import math
+from collections import defaultdict
 from functools import cached_property
 from operator import attrgetter
 
@@ -20,6 +21,7 @@ from startile.runtime.trace.records import (
     RecoveryRecord,
     TaskRecord,
     TransferRecord,
+    WaitRecord,
 )
 
 NONE = -1
@@ -47,7 +49,7 @@ class Schedule:
         self.first_start = float(self.start.min()) if ran else 0.0
         self.span = float(self.end[-1]) - self.first_start if ran else 0.0
         numbers = {name: i for i, name in enumerate(contents.workers)}
-        self.worker = np.array([numbers[task.worker] for task in self.tasks], int)  # type: ignore[index]
+        self.worker = np.array([numbers[task.worker or ""] for task in self.tasks], np.intp)
 
         self.previous = self._previous_on_worker()
         self.blocker, self.released = self._blockers(contents)
@@ -65,6 +67,9 @@ class Schedule:
         """The task whose end opened the gate, or was the last before the program did."""
         self.opener[self.opener >= np.arange(len(ran))] = NONE  # Only if clocks disagree.
 
+        self.blocked = [(one.start, one.end) for one in contents.of_type(WaitRecord)]
+        self.blocked += [(one.submitted, one.start) for one in contents.of_type(AcquireRecord)]
+        """When the program waited for the runtime."""
         self.last_transfer = self._last_transfers(contents)
         self.delays = self._split_delays(contents.of_type(RecoveryRecord))
         """The seconds from each gate to its start, by reason, in the order in which they pass."""
@@ -110,21 +115,18 @@ class Schedule:
     def _last_transfers(self, contents: Contents) -> np.ndarray:
         """The last one to end between a task's gate and its start, among those that brought data to
         its node or made room there."""
-        found = np.full(len(self.tasks), NONE)
-        if self.transfers:
-            ends, by_node = np.array([one.end for one in self.transfers]), dict[object, list[int]]()
-            for i, one in enumerate(self.transfers):
-                by_node.setdefault(
-                    one.source if one.reason == "evict" else one.destination, []
-                ).append(i)
-            nodes = [device.node for device in contents.workers.values()]
-            numbers = {node: i for i, node in enumerate(dict.fromkeys(nodes))}
-            node_of = np.array([numbers[node] for node in nodes], int)[self.worker]
-            for node in by_node.keys() & numbers.keys():
-                there, here = np.flatnonzero(node_of == numbers[node]), np.array(by_node[node])  # type: ignore[index]
-                last = np.searchsorted(ends[here], self.start[there], "right") - 1
-                is_late = (last >= 0) & (ends[here[last]] > self.opened[there])
-                found[there[is_late]] = here[last[is_late]]
+        moves: dict[str | None, list[int]] = defaultdict(list)
+        for i, one in enumerate(self.transfers):
+            moves[one.source if one.reason == "evict" else one.destination].append(i)
+        workers: dict[str | None, list[int]] = defaultdict(list)
+        for i, device in enumerate(contents.workers.values()):
+            workers[device.node].append(i)
+        ends, found = np.array([one.end for one in self.transfers]), np.full(len(self.tasks), NONE)
+        for node in moves.keys() & workers.keys():
+            tasks, its = np.flatnonzero(np.isin(self.worker, workers[node])), np.array(moves[node])
+            last = np.searchsorted(ends[its], self.start[tasks], "right") - 1
+            is_late = (last >= 0) & (ends[its[last]] > self.opened[tasks])
+            found[tasks[is_late]] = its[last[is_late]]
         return found
 
     def delays_in_span(self) -> dict[str, np.ndarray]:
@@ -141,13 +143,14 @@ class Schedule:
         def take(seconds: np.ndarray) -> np.ndarray:
             taken = np.clip(seconds, 0.0, left)
             left[...] -= taken
-            return taken
+            return np.asarray(taken)
 
         compiling = take(self._column("compile_seconds"))
         declined = take(self._column("declined_seconds"))
         recovery = take(covered([(r.start, r.end) for r in recoveries], self.opened, self.start))
-        arrivals = np.array([*(one.end for one in self.transfers), -math.inf])
-        transfer = take(arrivals[self.last_transfer] - self.opened - declined - recovery)
+        moves = [(one.start, one.end) for one in self.transfers]
+        arrival = np.array([*(end for _, end in moves), -math.inf])[self.last_transfer]
+        transfer = take(covered(moves, self.opened, np.maximum(self.opened, arrival)))
         return {
             "declined": declined, "recovery": recovery, "transfer": transfer, "overhead": left,
             "compiling": compiling,
@@ -164,4 +167,4 @@ def covered(spans: list[tuple[float, float]], starts: np.ndarray, ends: np.ndarr
     totals = np.cumsum(lasts - firsts)
     times = np.column_stack([firsts, lasts]).ravel()
     so_far = np.column_stack([totals - (lasts - firsts), totals]).ravel()
-    return np.maximum(0.0, np.interp(ends, times, so_far) - np.interp(starts, times, so_far))
+    return np.clip(np.interp(ends, times, so_far) - np.interp(starts, times, so_far), 0.0, None)

@@ -1,7 +1,9 @@
 """Answers in words. A terminal, a notebook and the report page all show the same sections."""
 
+import re
 import textwrap
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -55,6 +57,27 @@ def energy(joules: float | None) -> str:
 
 def size(nbytes: float | None) -> str:
     return _scaled(nbytes, ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")))
+
+
+def flops(number: float) -> str:
+    return _scaled(number, ((1e12, "TFLOP"), (1e9, "GFLOP"), (1e6, "MFLOP"), (1, "FLOP")))
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f}" if 100 <= ratio < 1e9 else f"{ratio:#.3g}"
+
+
+def brief(footprint_text: str) -> str:
+    """With each of its dtypes once."""
+    dtypes, _, rest = footprint_text.partition(" ")
+    return " ".join([*dict.fromkeys(re.findall(r"[^,\[\]]+", dtypes)), rest])
+
+
+def nicknames(devices: Iterable[tuple[str | None, str | None]]) -> dict[str | None, str]:
+    """From (kind, model) pairs, what to call each model: its kind, if no other is of that kind."""
+    kinds = {model: kind for kind, model in devices if model is not None}
+    rivals = Counter(kinds.values())
+    return {model: str(kind if rivals[kind] == 1 else model) for model, kind in kinds.items()}
 
 
 def share(part: float, whole: float) -> str:

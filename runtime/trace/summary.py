@@ -17,7 +17,7 @@ from startile.runtime.trace.sections import Section, Worded, duration, share
 from startile.runtime.trace.summary_text import sections_of
 from startile.runtime.trace.totals import Total, Traffic, device_name, idle_joules
 
-_NEGLIGIBLE = 0.05
+_NEGLIGIBLE = 0.1
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Prediction:
     footprint: str
     footprint_text: str
     implementation: str | None
+    kind: str | None
     device: str | None
     tasks: int
     busy: float
@@ -223,6 +224,6 @@ def _prediction(family: Family, tasks: Sequence[TaskRecord]) -> Prediction:
     took = [task.end - task.start for task in tasks]
     predicted = [task.predicted for task in tasks if task.predicted is not None]
     return Prediction(
-        codelet, footprint, tasks[0].footprint_text, implementation, device, len(tasks), sum(took),
-        median(predicted) if predicted else None, median(took),
+        codelet, footprint, tasks[0].footprint_text, implementation, tasks[0].kind, device,
+        len(tasks), sum(took), median(predicted) if predicted else None, median(took),
     )  # fmt: skip

@@ -1,10 +1,21 @@
 """A run's summary in words. Long tables keep their weightiest rows, and say what is left out."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from startile.runtime.trace.durations import is_off
-from startile.runtime.trace.sections import Section, count, duration, energy, share, size
+from startile.runtime.trace.sections import (
+    Section,
+    brief,
+    count,
+    duration,
+    energy,
+    nicknames,
+    share,
+    size,
+    times,
+)
 
 if TYPE_CHECKING:
     from startile.runtime.trace.summary import Prediction, RunSummary, WorkerTime
@@ -28,10 +39,10 @@ def _overview(summary: "RunSummary", marking: str) -> Section:
     lines = [summary.cause]
     if summary.tasks:
         bound = summary.lower_bound
-        times = f", {summary.makespan / bound:,.2f} times" if bound > 0 else ", against"
+        ratio = f", {times(summary.makespan / bound)} times" if bound > 0 else ", against"
         lines.append(
             f"{count(summary.tasks, 'task')} ran on {count(len(summary.workers), 'worker')} under "
-            f"{summary.policy}. The makespan is {duration(summary.makespan)} ({marking}){times} "
+            f"{summary.policy}. The makespan is {duration(summary.makespan)} ({marking}){ratio} "
             f"the lower bound of {duration(bound)} (modelled)."
         )
     if summary.failed:
@@ -64,8 +75,8 @@ def _losses(summary: "RunSummary", marking: str) -> Section:
 
 def _workers(summary: "RunSummary", marking: str) -> Section:
     def row(one: "WorkerTime") -> Row:
-        times = one.compute, one.transfer, one.waiting, one.overhead
-        cells = [f"{duration(x)} ({share(x, summary.span)})" if x else "0" for x in times]
+        parts = one.compute, one.transfer, one.waiting, one.overhead
+        cells = [f"{duration(x)} ({share(x, summary.span)})" if x else "0" for x in parts]
         return one.worker, f"{one.tasks:,}", *cells
 
     workers, lines = summary.workers, list[str]()
@@ -79,24 +90,32 @@ def _workers(summary: "RunSummary", marking: str) -> Section:
 
 def _predictions(summary: "RunSummary", marking: str) -> Section:
     def row(one: "Prediction") -> Row:
-        ratio = f"{one.actual / one.predicted:,.2f}" if one.predicted else "-"
-        text = one.footprint_text
+        ratio = times(one.actual / one.predicted) if one.predicted else "-"
+        text = brief(one.footprint_text)
         return (
-            one.codelet, f"{one.implementation} on {one.device}", f"{one.tasks:,}",
+            one.codelet, f"{one.implementation} on {names[one.device]}", f"{one.tasks:,}",
             duration(one.predicted), duration(one.actual), ratio,
             text if len(text) <= _LONGEST_FOOTPRINT else f"{text[: _LONGEST_FOOTPRINT - 3]}...",
         )  # fmt: skip
 
+    names = nicknames((one.kind, one.device) for one in summary.predictions)
     wrong = [one for one in summary.predictions if is_off(one.predicted, one.actual)]
     lines = [
-        f"The cost model of {one.codelet} on {one.device} was wrong: it predicted "
+        f"The cost model of {one.codelet} on {names[one.device]} was wrong: it predicted "
         f"{duration(one.predicted)}, and the tasks took {duration(one.actual)}."
         for one in wrong[:1]
         if one.busy > 0.1 * sum(other.busy for other in summary.predictions)
     ]
     header = "codelet", "implementation", "tasks", "predicted", "actual", "ratio", "footprint"
     title = f"Predicted (modelled) against actual ({marking}), as medians"
-    return _capped(title, lines, header, summary.predictions, row)
+    shown: Sequence[Prediction] = summary.predictions
+    if summary.clock == "virtual":
+        shown = [x for x in shown if not math.isclose(x.predicted or 0.0, x.actual, rel_tol=1e-3)]
+        lines.append(
+            "On the virtual clock a task takes what is predicted"
+            + (", but for these." if shown else ".")
+        )
+    return _capped(title, lines, header, shown, row)
 
 
 def _transfers(summary: "RunSummary", marking: str) -> Section:
@@ -122,7 +141,7 @@ def _memory_and_energy(summary: "RunSummary", marking: str) -> Section:
             f"in tasks, {energy(summary.link_energy)} in links and {energy(summary.idle_energy)} "
             "in idle workers."
         )
-    peaks = sorted(summary.peak_bytes.items(), key=lambda pair: -pair[1])
+    peaks = sorted((x for x in summary.peak_bytes.items() if x[1]), key=lambda pair: -pair[1])
     header = "memory node", "peak held by the runtime"
     return _capped("Memory and energy", [line], header, peaks, lambda x: (x[0], size(x[1])))
 

@@ -202,15 +202,6 @@ class Trace:
             analysis = self._analysed = Analysis(contents)
         return analysis
 
-    # TEMPORARY
-    _epoch = property(lambda self: self._source.epoch)
-    _joules_by = property(lambda self: self._source.joules_by)
-    _add = property(lambda self: self._source.add)
-    recorded = property(lambda self: self.tasks_run)
-
-    def _keyed_totals(self):
-        return self._source.totals
-
     def _snapshot(self) -> "Trace":
         """One that stands still while the run goes on."""
         analysis = self._analysis

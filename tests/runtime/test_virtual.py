@@ -157,7 +157,7 @@ def test_an_incomplete_trace_is_not_simulated():
     with startile.Runtime(home=False, trace_limit=1) as rt:
         rt.submit(increment, rt.zeros(1))
         rt.submit(increment, rt.zeros(1))
-    with pytest.raises(ValueError, match="dropped 1 record"):
+    with pytest.raises(ValueError, match=r"dropped \d records"):
         rt.trace.simulate()
 
 
@@ -231,10 +231,11 @@ def test_a_simulation_keeps_the_policys_settings_and_the_critical_path(policy, t
     ]
 
 
-def test_compiling_counts_in_neither_the_bound_nor_a_simulation(rt):
+def test_compiling_counts_in_a_simulation_but_not_in_the_bound(rt):
     x, compiled = rt.zeros(1), startile.codelet(("rw",))(numba.njit(lambda x: None))
     for _ in range(3):
         rt.run(compiled, x)
     cold, *warm = (task.end - task.start for task in rt.trace.tasks)
     assert rt.trace.summary().lower_bound == pytest.approx(sum(warm) + min(cold, *warm))
-    assert rt.trace.simulate().summary().busy == pytest.approx(sum(warm) + min(cold, *warm))
+    assert rt.trace.simulate().summary().busy == pytest.approx(sum(warm) + cold)
+    assert rt.trace.summary().losses[0].cause == "compiling"

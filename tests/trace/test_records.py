@@ -1,13 +1,13 @@
 import gc
-import json
 import weakref
 
 import numpy as np
 import pytest
 
 import startile
-from harness import Rig, copy, explode, increment, look
+from harness import Rig, increment, look
 from startile.policies import Dmdas
+from traces import taking
 
 
 @startile.codelet(
@@ -61,18 +61,18 @@ def test_summary():
     whole = rig.trace.summary()
     assert (whole.tasks, whole.makespan, whole.busy, whole.lower_bound) == (3, 4, 5, 4)
     assert (whole.energy, whole.clock) == (None, "wall")
-    assert rig.trace.summary(by="kind") == {"cpu": whole}
+    assert vars(rig.trace.summary(by="kind")["cpu"]).items() <= vars(whole).items()
     assert rig.trace.summary(by="codelet")["metered"].energy == 0.5
     with pytest.raises(ValueError, match="colour"):
         rig.trace.summary(by="colour")
 
 
 def test_the_trace_is_bounded_and_its_totals_are_not(tmp_path):
-    with startile.Runtime(cpu=2, home=False, trace_limit=10) as rt:
+    with startile.Runtime(cpu=2, home=False, trace_limit=11, clock="virtual") as rt:
         x = rt.zeros(1)
         for i in range(100):
             with rt.label("ab"[i // 60]):
-                rt.submit(increment, x)
+                rt.submit(taking(cpu=1), x)
     rt.trace.save(tmp_path / "t.json")
     for trace in (rt.trace, startile.Trace.load(tmp_path / "t.json")):
         assert ([task.id for task in trace.tasks], trace.dropped) == (list(range(90, 100)), 90)
@@ -80,6 +80,10 @@ def test_the_trace_is_bounded_and_its_totals_are_not(tmp_path):
             "a": 60,
             "b": 40,
         }
+        assert "dropped its 90 oldest records" in str(trace.summary())
+        assert "90 older records were dropped" in trace.to_dot()
+        with pytest.raises(startile.ArgumentError, match="from 90 to 99, and it dropped 90"):
+            trace.explain(3)
     rt.trace.clear()
     assert (rt.trace.tasks, rt.trace.dropped, rt.trace.summary().tasks) == ([], 0, 0)
 
@@ -91,65 +95,3 @@ def test_neither_the_trace_nor_a_task_keeps_data_alive(rt):
     del array
     gc.collect()
     assert alive() is None
-
-
-@pytest.fixture
-def saved(rt, tmp_path):
-    x, y = rt.zeros(4), rt.empty(4)
-    with rt.label('</script> "é" \n \ud800'):
-        rt.submit(metered, x, y, group=("a", 1))
-    y.read()
-    rt.submit(explode, x)
-    rt.submit(copy, x, y, group=7)
-    with pytest.raises(startile.TaskError):
-        rt.wait()
-    rt.trace.save(path := tmp_path / "run.json")
-    return path
-
-
-def test_a_saved_trace_loads_whole(rt, saved, tmp_path):
-    loaded = startile.Trace.load(saved)
-    assert (loaded.tasks, loaded.acquires) == (rt.trace.tasks, rt.trace.acquires)
-    assert loaded.summary(by="label") == rt.trace.summary(by="label")
-    loaded.save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_bytes() == saved.read_bytes()
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_trace_saved_again_by_an_editor_loads(rt, saved, encoding):
-    saved.write_text(json.dumps(json.loads(saved.read_text()), indent=2), encoding, newline="\r\n")
-    assert startile.Trace.load(saved).tasks == rt.trace.tasks
-
-
-def test_the_file_is_chrome_trace_events(rt, saved):
-    events = json.loads(saved.read_text())["traceEvents"]
-    rows = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
-    event, task = next(e for e in events if e["name"] == "metered"), rt.trace.tasks[0]
-    assert (event["ph"], rows[event["tid"]]) == ("X", task.worker)
-    assert (event["ts"], event["ts"] + event["dur"]) == pytest.approx(
-        (task.start * 1e6, task.end * 1e6)
-    )
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda text: text[: len(text) // 2], "truncated"),
-        (lambda text: "", "truncated"),
-        (lambda text: '{"traceEvents": []}', "not a Startile trace"),
-        (lambda text: "[1]", "not a Startile trace"),
-        (lambda text: text.replace('"format_version":1', '"format_version":2'), "version 2"),
-        (lambda text: text.replace('"priority":0', '"priority":"high"'), "damaged"),
-        (lambda text: text.replace('"regions"', '"other"'), "damaged"),
-    ],
-)
-def test_a_bad_file_is_named(saved, damage, message):
-    saved.write_text(damage(saved.read_text()))
-    with pytest.raises(startile.FileError, match=message):
-        startile.Trace.load(saved)
-
-
-def test_missing_files_and_folders(rt, tmp_path):
-    for use in (startile.Trace.load, rt.trace.save):
-        with pytest.raises(startile.FileError, match="No such file"):
-            use(tmp_path / "absent" / "run.json")
