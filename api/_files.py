@@ -5,15 +5,13 @@ unpickled. Folders and safetensors are memory-mapped.
 """
 
 import json
-import lzma
+import math
 import os
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any, cast
 
 import numpy as np
@@ -34,10 +32,6 @@ _SAFETENSORS_DTYPES = {
     "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1",
 }  # fmt: skip
 _FORMATS = "a .npz file, a .safetensors file, or a folder of .npy files"
-_DAMAGE = (
-    ValueError, EOFError, SyntaxError, TokenError, OverflowError, RuntimeError,
-    zipfile.BadZipFile, zlib.error, lzma.LZMAError, safetensors.SafetensorError,
-)  # fmt: skip
 
 
 class Bundle:
@@ -172,7 +166,12 @@ def _index(path: Path) -> _Readers:
 def _index_npz(path: Path) -> _Readers:
     def member(name: str) -> np.ndarray:
         with zipfile.ZipFile(path) as archive, archive.open(name) as file:
-            return _typed(np.lib.format.read_array(file, allow_pickle=False))
+            try:
+                return _typed(np.lib.format.read_array(file, allow_pickle=False))
+            except MemoryError as error:  # NumPy allocates what the header claims, and then reads.
+                if math.prod(getattr(error, "shape", ())) > archive.getinfo(name).file_size:
+                    raise ValueError(f"{name} is shorter than its header says") from None
+                raise
 
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
@@ -225,11 +224,11 @@ def _typed(array: np.ndarray) -> np.ndarray:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except FileError:
+    except (FileError, MemoryError):
         raise
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror or error}") from error
-    except _DAMAGE as error:
+    except Exception as error:  # NumPy evaluates a header as Python, and lets any error through.
         if "object" in str(error).lower().split() or "objects" in str(error).split():
             raise FileError(
                 f"{path} holds pickled objects, which could run code: save plain arrays"

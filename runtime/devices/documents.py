@@ -11,6 +11,7 @@ from startile.runtime import checks
 from startile.runtime.errors import ArgumentError, ArgumentTypeError, FileError, StartileError
 
 _MAX_FILE_BYTES = 1 << 20
+_MAX_TEXT, _MAX_DEPTH = 1000, 8
 
 
 def read(path: Path, kind: str, version: int) -> dict[str, Any]:
@@ -29,6 +30,7 @@ def read(path: Path, kind: str, version: int) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise FileError(f"{path} is not TOML: {error}") from error
     with within(path, FileError):
+        _check_sizes(document, depth=0)
         found = checks.integer("format_version", document.get("format_version", 1), 1)
         if found > version:
             raise ArgumentError(
@@ -37,9 +39,24 @@ def read(path: Path, kind: str, version: int) -> dict[str, Any]:
     return document
 
 
+def _check_sizes(value: Any, depth: int) -> None:
+    """So that whatever is read can be printed, hashed, and made a float."""
+    if depth > _MAX_DEPTH:
+        raise ArgumentError("its tables or lists are nested too deeply")
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_sizes(item, depth + 1)
+    elif isinstance(value, str) and len(value) > _MAX_TEXT:
+        raise ArgumentError(f"{checks.shown(value)} has over {_MAX_TEXT:,} characters")
+    elif isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
+        raise ArgumentError(f"{checks.shown(value)} does not fit in TOML's 64-bit integers")
+
+
 def check_keys(table: Any, known: Collection[str], required: Collection[str] = ()) -> None:
     if not isinstance(table, dict):
-        raise ArgumentError(f"expected a table with {', '.join(required)}, not {table!r}")
+        raise ArgumentError(
+            f"expected a table with {', '.join(required)}, not {checks.shown(table)}"
+        )
     for key in table:
         if key not in known:
             raise ArgumentError(f"there is no key {key!r}: {suggestion(key, known)}")

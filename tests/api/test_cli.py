@@ -6,6 +6,7 @@ import pty
 import shlex
 import signal
 import subprocess
+import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -341,6 +342,21 @@ def test_damaged_headers_never_crash(source, capsys, tmp_path):
         assert main(["run", source, "-o", "out.npz"]) in (0, 2)
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        "'descr': '<f4', 'shape': (2, 2), []: 1",
+        "'descr': (), 'shape': (2, 2)",
+        "'descr': '<f4', 'shape': (1000000000, 1000000000)",
+    ],
+)
+def test_a_header_that_parses_and_is_wrong(refused, header):
+    text = f"{{'fortran_order': False, {header}}}\n".encode()
+    with zipfile.ZipFile("in.npz", "w") as archive:
+        archive.writestr("q.npy", b"\x93NUMPY\1\0" + len(text).to_bytes(2, "little") + text)
+    refused("run in.npz -o out.npz", "damaged")
+
+
 class Bomb:
     def __reduce__(self):
         return os.mkdir, ("exploded",)
@@ -454,6 +470,39 @@ def test_machine(capsys):
     (cpu,) = json.loads(capsys.readouterr().out)["devices"]
     assert main(["machine"]) == 0
     assert cpu["model"] in capsys.readouterr().out
+
+
+LINK = "link = {latency_seconds = 0, bytes_per_second = 1}"
+CPU = '[[device]]\nkind = "cpu"\nflops_per_second = 1e9\nbytes_per_second = 1e9\n'
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("workers = 0x" + "f" * 5000, "64-bit"),
+        (f"name = '{'a' * 5000}'", "over 1,000 characters"),
+        ("name" + ".a" * 2000 + " = 1", "nested"),
+        (
+            f"memory_bytes = '{'9' * 400}GB'\n{LINK}",
+            "size",
+        ),
+    ],
+    ids=lambda text: text[:9],
+)
+def test_outsize_values_in_a_machine_file(refused, tmp_path, line, message):
+    (tmp_path / "machine.toml").write_text(CPU + line)
+    refused("machine machine.toml", message)
+
+
+@pytest.mark.parametrize(
+    ("kind", "advice"), [("cdua", "cuda"), ("GPU", "cuda"), ("cup", "cpu"), ("tpu", None)]
+)
+def test_a_mistyped_kind_is_pointed_out(capsys, tmp_path, kind, advice):
+    (tmp_path / "machine.toml").write_text(CPU.replace("cpu", kind))
+    assert main(["machine", "machine.toml"]) == 0
+    printed = capsys.readouterr()
+    assert f"no implementation for the kind or stand_in of: {kind}" in printed.out
+    assert f"did you mean {advice!r}" in printed.err if advice else not printed.err
 
 
 def test_a_lone_npy_output_and_a_trace_inside_a_new_folder():
