@@ -11,6 +11,9 @@ from startile.runtime.errors import StartileError, TaskError
 if TYPE_CHECKING:
     from startile.runtime.job import Job
 
+_MOST_SEEN = 1024
+"""A program may catch each failure where it waits, and never call `Runtime.wait`."""
+
 
 @dataclass(eq=False)
 class Failure:
@@ -47,6 +50,8 @@ class Failures:
     def add(self, job: "Job", what: str, cause: BaseException) -> None:
         job.failure = Failure(f"{job} {what}", cause, job.id)
         self.unraised.append(job.failure)
+        if len(self.unraised) > _MOST_SEEN and not (oldest := self.unraised.popleft()).seen:
+            self.unraised.appendleft(oldest)
         if self._latest is not None:  # Only the latest keeps its data, for a debugger.
             self._latest.forget_locals()
         self._latest = job.failure

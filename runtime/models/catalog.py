@@ -5,21 +5,26 @@ Trouble with the store costs a warning and never a task.
 
 import threading
 import warnings
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
+from weakref import WeakValueDictionary
 
 from startile.runtime.devices import Link
 from startile.runtime.errors import FileError, StartileWarning
 from startile.runtime.models.model import Model, ModelKey, Regression
 from startile.runtime.models.store import Store, StoredModel
 
-_FOOTPRINTS_IN_MEMORY = 4096
+_IN_MEMORY = 1 << 14
+"""Past this many, the models that were asked for longest ago are forgotten."""
+_LOADED_FOR_A_KEY = 4096
 
 
 class Models:
     def __init__(self, store: Store | None, frozen: bool = False) -> None:
         """`frozen` models stay as they were stored at this moment."""
         self._store, self.frozen = store, frozen
-        self._families: dict[ModelKey, tuple[dict[str, Model], Regression]] = {}
+        self._models: OrderedDict[tuple[ModelKey, str], Model] = OrderedDict()
+        self._regressions: WeakValueDictionary[ModelKey, Regression] = WeakValueDictionary()
+        """Each lives as long as one of its models. After that, its key is loaded again."""
         self.unsaved: set[Model] = set()
         """Whoever teaches a model adds it here."""
         self._lookup = threading.Lock()
@@ -38,14 +43,12 @@ class Models:
 
     def get(self, key: ModelKey, footprint: str, description: str) -> Model:
         with self._lookup:
-            if key not in self._families:
-                self._families[key] = self._load(key)
-            models, regression = self._families[key]
-            model = models.pop(footprint, None) or Model(key, footprint, description, regression)
-            model.frozen = self.frozen
-            models[footprint] = model  # Most recently used last.
-            if len(models) > _FOOTPRINTS_IN_MEMORY:
-                del models[next(iter(models))]
+            regression, models = self._regressions.get(key) or self._load(key), self._models
+            name = key, footprint
+            model = models.pop(name, None) or Model(key, footprint, description, regression)
+            model.frozen, models[name] = self.frozen, model
+            while len(models) > _IN_MEMORY:
+                models.popitem(last=False)
             return model
 
     def save(self) -> None:
@@ -65,13 +68,15 @@ class Models:
             except FileError as error:
                 self._warn(error)
 
-    def _load(self, key: ModelKey) -> tuple[dict[str, Model], Regression]:
-        models, regression = {}, Regression()
-        stored = self._snapshot[key] if self.frozen else self._read(key)
-        for row in stored[-_FOOTPRINTS_IN_MEMORY:]:
-            model = models[row.footprint] = Model(key, row.footprint, row.description, regression)
+    def _load(self, key: ModelKey) -> Regression:
+        regression = Regression()
+        stored = self._snapshot.get(key, []) if self.frozen else self._read(key)
+        for row in stored[-_LOADED_FOR_A_KEY:]:
+            model = Model(key, row.footprint, row.description, regression)
             model.restore(row.size, row.samples, row.runs)
-        return models, regression
+            self._models[key, row.footprint] = model
+        self._regressions[key] = regression
+        return regression
 
     def _read(self, key: ModelKey | None) -> list[StoredModel]:
         try:

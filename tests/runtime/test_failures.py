@@ -6,6 +6,7 @@ import pytest
 
 import startile
 from harness import Gate, copy, explode, fill, increment
+from startile.runtime import failure
 
 
 def test_a_failure_spoils_its_region_and_everything_else_runs(rt):
@@ -204,3 +205,17 @@ def test_a_failure_on_a_vast_handle_leaves_the_runtime_working(rt):
     with pytest.raises(startile.TaskError, match="task 3 "):
         vast[3, :5].wait()
     vast[20].wait()
+
+
+def test_failures_that_were_caught_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(failure, "_MOST_SEEN", 5)
+    rt = startile.Runtime(cpu=1, home=False)
+    for _ in range(20):
+        with pytest.raises(startile.TaskError):
+            rt.run(explode, rt.zeros(1))
+    assert len(rt._engine.core.failures.unraised) == 5
+    for _ in range(20):
+        rt.submit(explode, rt.zeros(1))
+    with pytest.raises(startile.TaskError, match="task 20") as raised:
+        rt.close()
+    assert raised.value.__notes__[-1] == "and 10 more"

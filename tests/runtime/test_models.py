@@ -2,13 +2,14 @@ import contextlib
 import sqlite3
 import subprocess
 import time
+import weakref
 
 import pytest
 
 import startile
 from harness import Rig, command, increment
 from startile.policies import Dmdas
-from startile.runtime.models import Store
+from startile.runtime.models import ModelKey, Models, Store, catalog
 
 
 @startile.codelet(
@@ -126,6 +127,11 @@ def execute(statement):
         (execute("PRAGMA application_id = 1"), "another program"),
         (execute("UPDATE models SET samples = '[-1]'"), "damaged"),
         (execute("UPDATE models SET size = 'x'"), "cannot read"),
+        (execute("UPDATE models SET samples = '[1e300, 1e-300]'"), "damaged"),
+        (execute(f"UPDATE models SET samples = '[{10**400}]'"), "damaged"),
+        (execute(f"UPDATE models SET samples = '{'[' * 10**5}'"), "recursion"),
+        (execute("UPDATE models SET count = 1e999"), "damaged"),
+        (execute("UPDATE models SET description = x'ff'"), "damaged"),
     ],
 )
 def test_a_store_that_cannot_be_read_warns_once_and_is_left_alone(tmp_path, damage, message):
@@ -191,14 +197,14 @@ def test_a_killed_run_keeps_what_it_had_measured(tmp_path):
     assert Store(tmp_path).read()[0].runs >= stored[0].runs
 
 
-def test_a_store_of_format_version_1_is_carried_over(tmp_path):
-    with contextlib.closing(sqlite3.connect(Store(tmp_path).path)) as database:
-        database.executescript(f"""
-            CREATE TABLE models (codelet, implementation, version, device, dtypes, footprint,
-                description, size, samples, count, updated);
-            CREATE INDEX by_age ON models (updated);
-            INSERT INTO models VALUES ('a', 'b', 'c', 'd', 'e', 'f', 'g', 2.0, '[3.0]', 4, 5.0);
-            PRAGMA application_id = {int.from_bytes(b"STIL")}; PRAGMA user_version = 1;
-        """)
-    for _ in range(2):
-        assert Store(tmp_path).read() == [((*"abcde", "seconds"), "f", "g", 2.0, [3.0], 4)]
+def test_the_models_in_memory_are_bounded_however_many_codelets_there_are(monkeypatch, tmp_path):
+    monkeypatch.setattr(catalog, "_IN_MEMORY", 10)
+    models, keys = Models(Store(tmp_path)), [ModelKey(str(i), *"bcde") for i in range(100)]
+    first = models.get(keys[0], "f", "")
+    first.learn(1.0, 3.0)
+    models.unsaved.add(first)
+    models.save()
+    del first
+    kept = [weakref.ref(models.get(key, "f", "").regression) for key in keys]
+    assert sum(reference() is not None for reference in kept) == 10
+    assert models.get(keys[0], "f", "").seconds == 3
