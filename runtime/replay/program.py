@@ -19,6 +19,7 @@ import numpy as np
 
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View, aligned
+from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.engines.interrupts import DeferredInterrupts
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.failure import Failure
@@ -148,21 +149,26 @@ class Program:
                     blas.impose()
                 for worker in self._workers[1 : self._tables.busy_workers]:
                     engine.send(worker, partial(run.help, worker.index, blas))
-            while failures.cancellations == cancellations:
+            is_over = False
+            while not is_over and failures.cancellations == cancellations:
                 with DeferredInterrupts():
-                    if run.work(0, primitives.read_clock() + loop.SLICE_SECONDS):
-                        return
+                    is_over = run.work(0, primitives.read_clock() + loop.SLICE_SECONDS)
+            self._leave(run, blas)  # Not in a `finally`, where Ctrl-C could skip it.
+            if is_over:
+                return
         except BaseException as interruption:
             stopped.interruption = interruption
-        finally:
-            with DeferredInterrupts():
-                run.end()
-                engine.in_codelets.discard(threading.get_ident())
-                if blas:
-                    blas.lift()
+            self._leave(run, blas)
         if isinstance(stopped.interruption, KeyboardInterrupt):
             engine.cancel()
         stopped.cancellation = failures.cancellation()
+
+    def _leave(self, run: Run, blas: BlasLimit | None) -> None:
+        with DeferredInterrupts():
+            run.end()
+            self._engine.in_codelets.discard(threading.get_ident())
+            if blas:
+                blas.lift()
 
     def _progress(self, run: Run) -> tuple[float, list[TaskJob]]:
         rows = [row for row in map(run.current, range(len(self._workers))) if row >= 0]
