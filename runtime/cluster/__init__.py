@@ -4,7 +4,7 @@ moves their data.
     core -> batch -> courier -> wire ~~ Dask ~~> agent
      ^  \\      |        ^
      |  outlook-atlas   roster
-     +------ reports ---+
+     +----- outcomes ---+
 
 `engine.py` is the front door. The left half is synchronous, and runs under the engine's lock.
 `courier`, `roster` and `wire` are coroutines on the Dask client's event loop, with `checkpoints`,

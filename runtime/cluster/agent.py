@@ -106,7 +106,7 @@ class Agent:
         errors = {i: _pickle_error(error) for i, error in batch.errors().items()}
         engine.core.failures.unraised.clear()
         receipt = pickle.dumps(
-            Receipt(batch.executions(held_bytes), errors, self._arrivals(), batch.moves())
+            Receipt(batch.executions(held_bytes), errors, self._arrivals(), batch.transfers())
         )
         bundles = batch.bundles()
         return (*bundles[0], receipt) if call.is_homeward else (*bundles, (receipt,))

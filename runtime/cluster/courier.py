@@ -44,6 +44,7 @@ class _Run:
     batch: Batch
     loads: list[Load]
     order: Order | None
+    """None if it has been reported before, and only its outputs are wanted."""
     is_new: bool = False
     """Until its outputs have first been given a place."""
     device: RemoteDevice | None = None
@@ -56,16 +57,21 @@ class _Run:
 
 class Courier:
     def __init__(
-        self, wire: Wire, roster: Roster, retries: Retries, record: Callable[[Any], None]
+        self,
+        wire: Wire,
+        roster: Roster,
+        retries: Retries,
+        report: Callable[[Outcome], None],
+        record: Callable[[Any], None],
     ) -> None:
-        self._wire, self._roster, self._retries, self._record = wire, roster, retries, record
+        self._wire, self._roster, self._retries = wire, roster, retries
+        self._report, self._record = report, record
         self.parcels = Parcels(wire, record)
         self._runs: dict[Batch, _Run] = {}
         self.checkpoints = Checkpoints(self, wire, roster, retries)
 
-    def send(self, order: Order, then: Callable[[Outcome], None]) -> None:
-        run = self._runs[order.batch] = _Run(order.batch, order.loads, order, is_new=True)
-        self._retries.spawn(self._see_through(run, then))
+    def send(self, order: Order) -> None:
+        self._begin(_Run(order.batch, order.loads, order, is_new=True))
 
     async def fetch(self, fetch: Fetch, then: Callable[[Fetch], None]) -> None:
         """The array is only written once all of it, or a large part, has come."""
@@ -95,7 +101,11 @@ class Courier:
 
     # Batches
 
-    async def _see_through(self, run: _Run, then: Callable[[Outcome], None] | None) -> None:
+    def _begin(self, run: _Run) -> None:
+        self._runs[run.batch] = run
+        self._retries.spawn(self._see_through(run))
+
+    async def _see_through(self, run: _Run) -> None:
         batch, start = run.batch, perf_counter()
         receipt = await self._retries.persist(self._attempt, run)
         del self._runs[batch]
@@ -103,26 +113,21 @@ class Courier:
         device = run.device
         assert device is not None
         errors = {i: _unpickle_error(data, device) for i, data in receipt.errors.items()}
-        if run.order is None or then is None:
+        if run.order is None:
             if errors:
                 step, error = errors.popitem()
                 raise ClusterError(
                     f"task {batch.ids[step]} had to run again after a worker was lost, "
                     f"and this time raised {describe(error)}"
                 ) from error
-            cause = "their results were lost"
-            self._record(
-                RecoveryRecord(
-                    "redone", device.member.name, cause, batch.ids, start, perf_counter()
-                )
-            )
+            self._note_redone(batch, device.member, "their results were lost", start)
             return
         batch.doomed = frozenset(
             [i for i, ran in enumerate(receipt.executions) if not ran or i in errors]
         )
         chosen = zip(batch.choices, batch.choose(device) or (), strict=True)
         options = {pattern[0][0]: option for pattern, (option, _) in chosen}
-        then(Outcome(run.order, device, options, receipt.executions, errors | run.killers))
+        self._report(Outcome(run.order, device, options, receipt.executions, errors | run.killers))
 
     async def _attempt(self, run: _Run) -> Receipt:
         batch, start, is_first = run.batch, perf_counter(), run.device is None
@@ -174,11 +179,11 @@ class Courier:
         self._keep(run, values, member)
         self.parcels.note_receipt(receipt, member, batch.ids)
         if run.order is not None and (not is_first or device is not batch.device):
-            cause = "a worker was lost before they were reported"
-            self._record(
-                RecoveryRecord("redone", member.name, cause, batch.ids, start, perf_counter())
-            )
+            self._note_redone(batch, member, "a worker was lost before they were reported", start)
         return receipt
+
+    def _note_redone(self, batch: Batch, member: Member, cause: str, start: float) -> None:
+        self._record(RecoveryRecord("redone", member.name, cause, batch.ids, start, perf_counter()))
 
     async def _receipt(self, made: list[Key]) -> Any:
         last = await self._wire.gather(made[-1])
@@ -256,8 +261,7 @@ class Courier:
                 raise ClusterError(_why_lost(version.kept))
             if (run := self._runs.get(batch)) is None:
                 loads = [Load(source.hold(), box) for source, box in batch.inputs]
-                run = self._runs[batch] = _Run(batch, loads, None)
-                self._retries.spawn(self._see_through(run, None))
+                self._begin(run := _Run(batch, loads, None))
             if run.bundles is not None and all(key.is_sound for key in run.bundles):
                 self._publish(run, run.bundles)
             else:

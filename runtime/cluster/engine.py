@@ -207,7 +207,7 @@ class ClusterEngine(Engine):
     def _run_errands(self, errands: list[Errand]) -> None:
         for errand in errands if not self._stopped else ():
             if isinstance(errand, Order):
-                self.courier.send(errand, self._report)
+                self.courier.send(errand)
             elif isinstance(errand, Fetch):
                 self.retries.spawn(
                     self.courier.fetch(errand, partial(self._post, self.core.fetched))
@@ -235,7 +235,7 @@ class ClusterEngine(Engine):
         devices, caches = settings.cluster.devices, settings.home is not None
         self.roster = Roster(self.wire, self._patience_seconds, devices, caches, regroup, record)
         self.retries = Retries(self.roster, self._fail)
-        self.courier = Courier(self.wire, self.roster, self.retries, record)
+        self.courier = Courier(self.wire, self.roster, self.retries, self._report, record)
         await self.roster.start(*connection.expected_workers, supervise)
         self.retries.spawn(self.roster.watch(supervise))
 

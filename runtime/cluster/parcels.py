@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from msgspec.structs import replace
+
 from startile.runtime.cluster import agent
 from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.program import Receipt, Slot, Value, compact
@@ -159,13 +161,17 @@ class Parcels:
                 times = start - offset, end - offset
                 self._note(key.manifest, key.member, member, "fetch", key.task, *times)
                 member.learn_link(key.member, nbytes, end - start)
-        for root, source, destination, nbytes, reason, step, start, end, predicted in receipt.moves:
+        for own in receipt.transfers:
             self._record(
-                TransferRecord(
-                    root, source and member.node(source), member.node(destination), nbytes, reason,
-                    None if step is None else tasks[step], start - offset, end - offset, predicted,
+                replace(
+                    own,
+                    source=own.source and member.node(own.source),
+                    destination=member.node(own.destination),
+                    task=None if own.task is None else tasks[own.task],
+                    start=own.start - offset,
+                    end=own.end - offset,
                 )
-            )  # fmt: skip
+            )
 
     def note_homeward(self, versions: list[Version], member: Member, task: int) -> None:
         manifest = _manifest([(version, version.box) for version in versions])

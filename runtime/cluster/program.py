@@ -14,6 +14,7 @@ from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.report import Report
+from startile.runtime.trace import TransferRecord
 
 Value = tuple[np.ndarray, np.ndarray | None]
 """Elements, and which of them a failed task left unwritten. That follows the data, so that workers
@@ -151,20 +152,6 @@ class Arrival(NamedTuple):
     """Of all that came at once."""
 
 
-class Move(NamedTuple):
-    """A transfer to or from the memory of one of the worker's devices, by its own node names."""
-
-    root: int
-    source: str | None
-    destination: str
-    nbytes: int
-    reason: str
-    step: int | None
-    start: float
-    end: float
-    predicted_seconds: float
-
-
 class Receipt(NamedTuple):
     """Times are by the worker's `perf_counter`."""
 
@@ -172,7 +159,8 @@ class Receipt(NamedTuple):
     """One for each step."""
     errors: dict[int, bytes]
     arrivals: list[Arrival]
-    moves: list[Move]
+    transfers: list[TransferRecord]
+    """To and from its devices' memories, with its own names for those, and steps for tasks."""
 
 
 def raw_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from startile.runtime.cluster.program import (
     Buffer,
@@ -13,7 +14,6 @@ from startile.runtime.cluster.program import (
     Call,
     Code,
     Execution,
-    Move,
     Pattern,
     Program,
     Slot,
@@ -39,6 +39,8 @@ from startile.runtime.memory.transfer import Transfer
 from startile.runtime.modes import MODES, READ
 from startile.runtime.option import Option
 from startile.runtime.signature import Signature
+from startile.runtime.trace import TransferRecord
+from startile.runtime.trace.entries import transfer_record
 
 _CACHED_FUNCTIONS = 256
 _ELSEWHERE = Failure("it failed in another batch")
@@ -73,7 +75,7 @@ class Unpacked:
         ]
         for step in call.doomed:
             self.jobs[step].failure = _ELSEWHERE
-        self._moves: list[tuple[int | None, Move]] = []
+        self._transfers: list[TransferRecord] = []
 
     def submit(self, core: Core) -> None:
         for job in self.jobs:
@@ -94,32 +96,18 @@ class Unpacked:
             self._engine.release(root)
 
     def note(self, transfer: Transfer) -> None:
-        source, destination = transfer.source, transfer.destination
-        move = Move(
-            destination.directory.root.identity[0], source and source.node.name,
-            destination.node.name, transfer.nbytes, transfer.reason, None,
-            transfer.start, transfer.end, transfer.predicted_seconds,
-        )  # fmt: skip
-        self._moves.append((transfer.job, move))
+        self._transfers.append(transfer_record(transfer, epoch=0.0))
 
-    def moves(self) -> list[Move]:
-        steps: dict[int | None, int] = {}
-        if self._moves:
-            steps = {job.id: step for step, job in enumerate(self.jobs)}
-        return [move._replace(step=steps.get(id)) for id, move in self._moves]
+    def transfers(self) -> list[TransferRecord]:
+        if not self._transfers:
+            return []
+        steps: dict[int | None, int] = {job.id: step for step, job in enumerate(self.jobs)}
+        return [replace(record, task=steps.get(record.task)) for record in self._transfers]
 
     def executions(self, host_bytes: int) -> list[Execution | None]:
         """`host_bytes` is what the process holds. A device's own memory is counted by the core."""
         is_on_host = self._device.node == HOST
-        return [
-            job.worker and Execution(
-                job.worker.index, job.start, job.end, job.compiled, job.compile_seconds,
-                job.metered_joules,
-                job.report and dataclasses.replace(job.report, notes=dict(job.report.notes)),
-                host_bytes if is_on_host else job.held_bytes,
-            )
-            for job in self.jobs
-        ]  # fmt: skip
+        return [_execution(job, host_bytes if is_on_host else job.held_bytes) for job in self.jobs]
 
     def errors(self) -> dict[int, BaseException]:
         return {
@@ -221,6 +209,17 @@ class Unpacked:
 
     def _unpickle(self, slot: Slot) -> Any:
         return pickle.loads(slot.take(self._arguments, slot.box)[0].data)
+
+
+def _execution(job: TaskJob, held_bytes: int | None) -> Execution | None:
+    if job.worker is None:
+        return None
+    # Its notes may be of a kind of mapping that cannot be pickled.
+    report = job.report and dataclasses.replace(job.report, notes=dict(job.report.notes))
+    return Execution(
+        job.worker.index, job.start, job.end, job.compiled, job.compile_seconds,
+        job.metered_joules, report, held_bytes,
+    )  # fmt: skip
 
 
 def _raising(error: Exception) -> Any:
