@@ -38,6 +38,14 @@ class Routing(NamedTuple):
             return _digital(runtime, "fuse=True, and it has only the three stages")
         return cls(None, objections(runtime, float(tolerance), stages) or None)
 
+    def fitted(self, runtime: Runtime, options: Options) -> "Routing":
+        """For keys that count against `memory_limit`. A check needs all of a head's at once."""
+        route, shapes, limit = self.route, options.shapes, runtime.memory_limit
+        nbytes = options.grid[3] * (shapes.size + shapes.value_size) * options.dtype.itemsize
+        if route is None or route.on or limit is None or nbytes <= limit // 2:
+            return self
+        return _digital(runtime, f"its check needs {nbytes:,} bytes, over half of memory_limit")
+
     def priced(
         self, runtime: Runtime, options: Options, submit: Callable[[Route | None, Runtime], object]
     ) -> "Routing":

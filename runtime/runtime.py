@@ -385,6 +385,11 @@ def weights_of(runtime: Runtime) -> tuple[float, float]:
     return getattr(policy, "time", 1.0), getattr(policy, "energy", 0.0)
 
 
+def is_owned(handle: Handle) -> bool:
+    """Whether its memory is the runtime's, and so counts against `memory_limit`."""
+    return handle._view.root.owned
+
+
 def is_on_gpu(handle: Handle) -> bool:
     """Whether it is of an array that was registered where it lay, in a GPU's memory."""
     return handle._view.root.residence is not None

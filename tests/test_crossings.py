@@ -116,6 +116,15 @@ def test_a_chip_and_a_gpu_under_memory_limits(way):
     assert rt.trace.peak_bytes["emulated0"] <= 32 << 10
 
 
+def test_a_tolerance_whose_check_would_not_fit_leaves_the_call_digital():
+    settings = {"clock": "virtual", "compute": False, "memory_limit": "1MiB"}
+    with startile.Runtime(1, [Photonic()], **settings) as rt:
+        q, k = rt.zeros((64, 64), "f4"), rt.zeros((4096, 64), "f4")
+        startile.attention(q, k, rt.zeros(k.shape, "f4"), tolerance=0.1, fuse=False)
+    assert {task.kind for task in rt.trace.tasks} == {"cpu"}
+    assert any("memory_limit" in str(one.ruled_out) for one in rt.trace.tasks[0].candidates)
+
+
 @each_way
 def test_both_passes_on_a_cluster(cluster, way):
     assert check(cluster.runtime(), way) == {"cpu"}
