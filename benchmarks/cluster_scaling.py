@@ -20,15 +20,18 @@ from unittest import mock
 import numpy as np
 
 import startile
+from startile.runtime.assembly import new_recorder
 from startile.runtime.cluster.atlas import State
 from startile.runtime.cluster.batch import Order
 from startile.runtime.cluster.cargo import Packer
-from startile.runtime.cluster.core import ClusterCore, Report
+from startile.runtime.cluster.core import ClusterCore, Outcome
 from startile.runtime.cluster.members import Member, PacedOption
+from startile.runtime.cluster.program import Execution
 from startile.runtime.engines.engine import Engine
 from startile.runtime.job import HostJob, TaskJob
 from startile.runtime.signature import Signatures
 from startile.runtime.trace import Trace
+from startile.runtime.trace.recorder import Recorder
 
 SHAPE = (1, 16, 131072, 64)
 CORE = startile.Device("cpu", "cpu", "modelled core", 1, 70e9, 20e9)
@@ -40,8 +43,9 @@ DASK_SECONDS = 0.01
 class ModelledCluster(Engine):
     core: ClusterCore
 
-    def __init__(self, workers: int, models: Any, trace: Trace) -> None:
-        super().__init__(ClusterCore(startile.policies.Dmdas(), models, trace._add), None, None)
+    def __init__(self, workers: int, models: Any, recorder: Recorder) -> None:
+        super().__init__(ClusterCore(startile.policies.Dmdas(), models, recorder.add), None, None)
+        self.recorder = recorder
         self.members = [Member(f"w{i}", "", "", 1 << 30, 0.0, {None: LINK}) for i in range(workers)]
         for member in self.members:
             member.adopt([CORE])
@@ -52,7 +56,7 @@ class ModelledCluster(Engine):
         self.now, self._packer = lambda: self.clock, Packer()
         self._free_at: dict[Member, float] = defaultdict(float)
         self._ended: dict[int, float] = {}
-        self._reports: list[tuple[float, int, Report]] = []
+        self._reports: list[tuple[float, int, Outcome]] = []
 
     def submit(self, job: TaskJob) -> None:
         self._packer.pack(job)
@@ -77,9 +81,9 @@ class ModelledCluster(Engine):
                 self.moved_bytes += holding.version.nbytes(replica.box)
         seconds = [job.option._prior[0] for job in order.jobs]  # type: ignore[union-attr]
         edges = [*itertools.accumulate(seconds, initial=start)]
-        runs = [(0, *ends, False, None) for ends in itertools.pairwise(edges)]
+        runs = [Execution(0, *ends) for ends in itertools.pairwise(edges)]
         self._free_at[member] = self._ended[order.batch.number] = edges[-1]
-        report = Report(order, order.batch.device, {}, runs, {})  # type: ignore[arg-type]
+        report = Outcome(order, order.batch.device, {}, runs, {})  # type: ignore[arg-type]
         heappush(self._reports, (edges[-1] + DASK_SECONDS, order.batch.number, report))
         self.batches += 1
 
@@ -104,9 +108,10 @@ def sharded(rt: startile.Runtime, engine: ModelledCluster) -> startile.Handle:
 
 
 def run(workers: int) -> None:
-    def start_engine(settings: Any, models: Any) -> tuple[Engine, Trace]:
-        trace = Trace.observing(settings, None, epoch=0.0)
-        return ModelledCluster(workers, models, trace), trace
+    def start_engine(settings: Any, models: Any, trace_file: None) -> tuple[Engine, Trace]:
+        recorder = new_recorder(settings)
+        recorder.epoch = 0.0
+        return ModelledCluster(workers, models, recorder), Trace(recorder)
 
     with mock.patch("startile.runtime.runtime.start_engine", start_engine):
         rt = startile.Runtime(cluster=workers, home=False, trace_limit=0, watchdog=None)

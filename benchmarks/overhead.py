@@ -56,7 +56,7 @@ def submitted(mode: str, chains: int, tasks: int) -> float:
     codelet = startile.codelet((mode,))(nothing)
     with tempfile.TemporaryDirectory() as home, startile.Runtime(policy="dmdas", home=home) as rt:
         seconds = timed(lambda: (submit_all(rt, codelet, chains, tasks), rt.wait()))
-        assert rt.trace.recorded == tasks
+        assert rt.trace.tasks_run == tasks
     return seconds / tasks
 
 
@@ -67,7 +67,7 @@ def replayed(mode: str, chains: int, tasks: int) -> float:
         assert graph.compiled
         graph.run()
         seconds = statistics.median(timed(graph.run) for _ in range(9))
-        assert rt.trace.recorded == 10 * tasks
+        assert rt.trace.tasks_run == 10 * tasks
     return seconds / tasks
 
 
