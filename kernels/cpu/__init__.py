@@ -1,8 +1,8 @@
 """Attention kernels for the CPU, generated as LLVM vector code. From the bottom up:
 
 - the vocabulary: `target`, `ir`, `control` and `exponential`;
-- memory: `formats`, `arrays`, `workspace`, `blocks` and `keys`;
-- the arithmetic on one block: `products`, `narrow`, `rules` and `stages`;
+- memory: `formats`, `arrays`, `workspace`, `lookahead`, `blocks` and `keys`;
+- the arithmetic on one block: `products`, `wide`, `narrow`, `rules` and `stages`;
 - the kernels: `fused`, `staged`, `merging` and `gradients`, which `jit` makes callable.
 
 A kernel's arrays are (batch, heads, rows, columns), with any strides. K and V may have fewer heads

@@ -105,7 +105,7 @@ def _general(array: Array) -> Array:
     return replace(array, shape=shape, strides=strides)
 
 
-def _vector_lanes(array: Array) -> int:
+def vector_lanes(array: Array) -> int:
     return ir.target().unit.vector_bytes // array.format.wide.itemsize
 
 
@@ -115,7 +115,7 @@ def _copy(source: Array, destination: Array) -> None:
     or repeat one element. Whole squares move where one side is the other's transpose. What those
     leave goes element by element."""
     rows, columns = source.shape
-    lanes = _vector_lanes(source)
+    lanes = vector_lanes(source)
 
     def whole(length: Index) -> Index:
         return length // lanes * lanes
@@ -151,7 +151,7 @@ def _copy(source: Array, destination: Array) -> None:
 @subroutine
 def _add(source: Array, destination: Array) -> None:
     rows, columns = source.shape
-    lanes = _vector_lanes(source)
+    lanes = vector_lanes(source)
     whole = where(source.contiguous(1) & destination.contiguous(1), columns // lanes * lanes, 0)
     for i in loop(0, rows):
         for start, stop, width in ((0, whole, lanes), (whole, columns, 1)):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from startile.kernels.cpu import ir
 from startile.kernels.cpu.arrays import Array, copy
-from startile.kernels.cpu.control import loop, spans, when
+from startile.kernels.cpu.control import loop, when
 from startile.kernels.cpu.ir import Index, Value, maximum, minimum, where
 
 PANEL_BYTES = 512 * 1024
@@ -55,6 +55,7 @@ class Panel:
     """Its blocks are in order of query."""
 
     blocking: "Blocking"
+    number: Value
     batch: Value
     kv_head: Value
     first_block: Value
@@ -62,6 +63,15 @@ class Panel:
 
     def __getitem__(self, n: Index) -> Rows:
         return self.blocking.rows(self.batch, self.kv_head, self.first_block + n)
+
+    def following(self, steps: Value) -> "Panel":
+        """The panel so many later, or the last."""
+        return self.blocking.panel(minimum(self.number + steps, self.blocking.panel_count - 1))
+
+    def after(self, n: Value) -> Rows:
+        """The next block, in this panel or another."""
+        goes_on = n + 1 < self.count
+        return self.following(where(goes_on, 0, 1))[where(goes_on, n + 1, 0)]
 
     def __iter__(self) -> Iterator[tuple[Value, Rows]]:
         for n in loop(0, self.count):
@@ -73,7 +83,7 @@ class Blocking:
 
     def __init__(self, q: Array, kv_heads: Index, lanes: int, bytes_per_query: Index) -> None:
         self.lanes = lanes
-        self._batch, heads, self._queries = map(ir.value, q.shape[:3])
+        batch, heads, self._queries = map(ir.value, q.shape[:3])
         self._kv_heads, self._group = kv_heads, heads // maximum(kv_heads, 1)
         queries, group = self._queries, self._group
         self._across = (queries < lanes) & (queries * _ceil(group, lanes) < group)
@@ -81,12 +91,19 @@ class Blocking:
         self._blocks = self._abreast * where(self._across, queries, _ceil(queries, lanes))
         most = maximum(1, PANEL_BYTES // (maximum(bytes_per_query, 1) * lanes))
         self.panel_blocks = maximum(1, _ceil(self._blocks, maximum(1, _ceil(self._blocks, most))))
+        self._panels_per_head = _ceil(self._blocks, self.panel_blocks)
+        self.panel_count = batch * kv_heads * self._panels_per_head
 
     def panels(self) -> Iterator[Panel]:
-        for batch in loop(0, self._batch):
-            for kv_head in loop(0, self._kv_heads):
-                for span in spans(0, self._blocks, self.panel_blocks):
-                    yield Panel(self, batch, kv_head, span.start, span.stop - span.start)
+        return map(self.panel, loop(0, self.panel_count))
+
+    def panel(self, number: Value) -> Panel:
+        head, first = (
+            number // self._panels_per_head,
+            number % self._panels_per_head * self.panel_blocks,
+        )
+        count = minimum(self.panel_blocks, self._blocks - first)
+        return Panel(self, number, head // self._kv_heads, head % self._kv_heads, first, count)
 
     def rows(self, batch: Value, kv_head: Value, block: Value) -> Rows:
         across, lanes = self._across, self.lanes
@@ -96,10 +113,14 @@ class Blocking:
         return Rows(lanes, batch, kv_head * self._group + head, query, count, across)
 
 
-def each_block(array: Array, lanes: int) -> Iterator[Rows]:
+def keyless_panels(array: Array, lanes: int) -> Iterator[Panel]:
     """For kernels that use no keys, where any heads may share a block."""
     groups = where(ir.value(array.shape[2]) < lanes, 1, array.shape[1])
-    for panel in Blocking(array, groups, lanes, 0).panels():
+    return Blocking(array, groups, lanes, 0).panels()
+
+
+def each_block(array: Array, lanes: int) -> Iterator[Rows]:
+    for panel in keyless_panels(array, lanes):
         for _, rows in panel:
             yield rows
 

@@ -10,7 +10,7 @@ from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.blocks import Blocking, store_block
 from startile.kernels.cpu.control import when
 from startile.kernels.cpu.keys import Keys
-from startile.kernels.cpu.rules import Changes, drop, key_blocks, length, within
+from startile.kernels.cpu.rules import Changes, Sweep, drop, length, within
 from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import RESCALE, STATS, Origin, Paging, Visibility
@@ -52,25 +52,29 @@ def _attend(
         statistics, spare = space.array(blocking.panel_blocks, STATS, lanes), space.array(*shape)
 
         for panel in blocking.panels():
-            for n, rows in panel:
-                products.start(n, rows.of(q), space.number(scoring.scale))
-                stages.clear(statistics[n])
-
-            for span in key_blocks(visible, panel, most_keys):
-                products.fetch(panel, span)
+            for span in (sweep := Sweep(visible, panel, most_keys)):
+                products.fetch(sweep, span)
                 for n, rows in panel:
+                    begins, ends = sweep.ends(rows, span)
+                    with when(ends):
+                        products.expect(rows.of(out))
+                    with when(begins):
+                        products.start(n, rows.of(q), space.number(scoring.scale))
+                        stages.clear(statistics[n])
+                        products.expect(panel.after(n).of(q))
+
                     seen = changes.narrow(rows, span)
                     with when(length(seen) > 0):
                         scores, fetched = spare[: length(seen)], within(seen, span)
                         products.score(n, rows.count, fetched, scores)
                         changes.apply(scores, rows, seen)
-                        stages.weigh(scores, statistics[n])
+                        stages.weigh(scores, statistics[n], products.needs_marks)
                         drop(scores, rows, seen, seed, scoring.dropout, origin)
                         products.add(n, rows.count, fetched, scores, statistics[n, RESCALE])
 
-            for n, rows in panel:
-                partial = products.partial(n)
-                with when(ir.value(stats.shape[3]) < STATS):
-                    stages.finish(partial, statistics[n])
-                store_block(partial, rows.of(out))
-                store_block(statistics[n], rows.of(stats))
+                    with when(ends):
+                        partial = products.partial(n)
+                        with when(ir.value(stats.shape[3]) < STATS):
+                            stages.finish(partial, statistics[n])
+                        store_block(partial, rows.of(out))
+                        store_block(statistics[n], rows.of(stats))

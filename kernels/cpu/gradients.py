@@ -19,6 +19,7 @@ from startile.kernels.cpu.control import either, loop, spans, when
 from startile.kernels.cpu.exponential import exp
 from startile.kernels.cpu.ir import Index, Value, Variable, fma, maximum, minimum, where
 from startile.kernels.cpu.keys import Keys
+from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.products import (
     all_finite,
     is_hidden,
@@ -27,13 +28,12 @@ from startile.kernels.cpu.products import (
     padded,
     zeros_like,
 )
-from startile.kernels.cpu.rules import Changes, drop, key_blocks, length, within
-from startile.kernels.cpu.wide import Accumulator, Scorer
+from startile.kernels.cpu.rules import Changes, Sweep, drop, length, within
+from startile.kernels.cpu.wide import KEY_BLOCK, Accumulator, Fetched, Scorer
 from startile.kernels.cpu.workspace import Workspace, workspace
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import FINAL_MAX, FINAL_STATS, FINAL_SUM, LSE, Origin, Paging, Visibility
 
-KEY_BLOCK = 96
 GROUP_QUERIES = 64
 """dk and dv sum over queries, so the blocks that hold this many are multiplied together."""
 
@@ -68,9 +68,11 @@ def backward(
         lanes, scale, size = space.lanes, space.number(scoring.scale), q.shape[3]
         per_query = (3 * size + 2 * v.shape[3]) * space.format.itemsize
         blocking, shape = Blocking(q, k.shape[1], lanes, per_query), (KEY_BLOCK, lanes)
-        scorer, douts = Scorer(space, blocking, keys, k), Scorer(space, blocking, keys, v)
-        dqs = Accumulator(space, blocking, keys, k)
-        dks, dvs = _KeySums(space, blocking, size), _KeySums(space, blocking, v.shape[3])
+        ahead = Lookahead.of(space)
+        k_rows, v_rows = Fetched(space, keys, k, ahead), Fetched(space, keys, v, ahead)
+        scorer, douts = Scorer(space, blocking, k_rows), Scorer(space, blocking, v_rows)
+        dqs = Accumulator(space, blocking, k_rows)
+        dks, dvs = (_KeySums(space, blocking, x.shape[3], ahead) for x in (k, v))
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
         statistics = space.array(blocking.panel_blocks, FINAL_STATS, lanes)
         all_p, all_ds = (space.array(KEY_BLOCK, GROUP_QUERIES) for _ in range(2))
@@ -103,13 +105,17 @@ def backward(
             for n, rows in panel:
                 scorer.load(n, rows.of(q), scale)
                 _load_row_terms(rows, out, dout, stats, outs, douts.blocks[n], statistics[n])
-                dqs.clear(n)
+                dqs.blocks[n].fill(0.0)
             dks.load(panel, scorer.blocks)
             dvs.load(panel, douts.blocks)
 
-            for span in key_blocks(visible, panel, KEY_BLOCK):
-                for part in (scorer, douts, dqs, dks, dvs):
-                    part.fetch(panel, span)
+            for span in (sweep := Sweep(visible, panel, KEY_BLOCK)):
+                ahead.clear()
+                for fetched_rows, sums, gradient in ((k_rows, dks, dk), (v_rows, dvs, dv)):
+                    fetched_rows.fetch(sweep, span)
+                    sums.clear(span)
+                    keys.expect(gradient, panel, span, ahead)
+                k_rows.check(span)
                 for group in spans(0, panel.count, GROUP_QUERIES // lanes):
                     start, stop = Variable(length(span)), Variable(ir.constant(0))
                     for n in loop(group.start, group.stop):
@@ -132,8 +138,8 @@ def backward(
                 keys.add(dvs.sums, panel, span, dv)
 
             for n, rows in panel:
-                scale_block(dqs.block(n), scale)
-                add_block(dqs.block(n), rows.of(dq))
+                scale_block(dqs.blocks[n], scale)
+                add_block(dqs.blocks[n], rows.of(dq))
 
 
 def sink_gradient(out: Array, dout: Array, stats: Array, sinks: Array, dsinks: Array) -> None:
@@ -161,7 +167,8 @@ class _KeySums:
     """dk or dv for a block of keys: a product that runs over queries, with the head size along
     the lanes. So it keeps a second, transposed, copy of the panel's q or dout."""
 
-    def __init__(self, space: Workspace, blocking: Blocking, size: Index) -> None:
+    def __init__(self, space: Workspace, blocking: Blocking, size: Index, ahead: Lookahead) -> None:
+        self._ahead = ahead
         self._lanes, self._size = blocking.lanes, padded(size, blocking.lanes)
         self._rows = space.array(blocking.panel_blocks * blocking.lanes, self._size)
         self.sums = space.array(KEY_BLOCK, self._size)
@@ -173,9 +180,9 @@ class _KeySums:
             _columns(rows, self._size - self._lanes, self._lanes).fill(0.0)
         for n in loop(0, panel.count):
             copy(blocks[n].T, rows[n * self._lanes :])
-        self._finite.set(all_finite(rows, self._lanes))
+        self._finite.set(all_finite(rows))
 
-    def fetch(self, panel: Panel, span: slice) -> None:
+    def clear(self, span: slice) -> None:
         for d in loop(0, self._size, self._lanes):
             _columns(self.sums[: length(span)], d, self._lanes).fill(0.0)
 
@@ -185,7 +192,7 @@ class _KeySums:
             block, sums = (_columns(x, d, self._lanes) for x in (rows, self.sums[keys]))
             for finite in either(self._finite):
                 if finite:
-                    multiply(factors[keys], block, sums, 1.0)
+                    multiply(factors[keys], block, sums, 1.0, self._ahead)
                 else:
                     multiply_visible(factors[keys], block, sums, 1.0, weights[keys], per_lane=False)
 

@@ -175,6 +175,18 @@ def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
     return Value(builder().shuffle_vector(a.llvm, b.llvm, mask.llvm))
 
 
+def join(parts: Sequence[Value]) -> Value:
+    """A power of two of vectors, laid end to end."""
+    while len(parts) > 1:
+        picks = range(2 * parts[0].type.count)
+        parts = [shuffle(a, b, picks) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def split(x: Value, lanes: int) -> list[Value]:
+    return [shuffle(x, x, range(first, first + lanes)) for first in range(0, x.type.count, lanes)]
+
+
 def cast(instruction: str, x: Value, element: Type) -> Value:
     """Apply one of LLVM's conversions, such as "fpext" or "bitcast", to each lane."""
     return Value(getattr(builder(), instruction)(x.llvm, like(x, element)))
@@ -217,10 +229,6 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
     return _intrinsic("fmuladd", a, b, c)
 
 
-def log(x: Value) -> Value:
-    return _intrinsic("log", x)
-
-
 def _intrinsic(name: str, *operands: Operand) -> Value:
     values = [Value(x) for x in _unify(*operands)]
     type_ = values[0].type
@@ -241,6 +249,14 @@ def call(name: str, returns: Type, *arguments: Value) -> Value:
 
 def advance(pointer: Value, offset_bytes: Index) -> Value:
     return Value(builder().gep(pointer.llvm, _unify(offset_bytes), source_etype=I8))
+
+
+def address(pointer: Value) -> Value:
+    return cast("ptrtoint", pointer, I64)
+
+
+def pointer(address: Value) -> Value:
+    return Value(builder().inttoptr(address.llvm, POINTER))
 
 
 def load(pointer: Value, type_: Type) -> Value:

@@ -6,6 +6,7 @@ interpreter lock, and checks nothing: its caller vouches for dtypes and shapes.
 
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -96,7 +97,11 @@ class Kernel:
 
 _ABSENT = np.empty((0,) * 8)
 _loaded: dict[Variant, Kernel] = {}
-_loading = threading.Lock()
+_loading = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child could never finish another thread's compile.
+    os.register_at_fork(
+        before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
+    )
 
 
 def load(variant: Variant, cache: Path | None) -> Kernel:

@@ -7,6 +7,7 @@ from startile.kernels.cpu.arrays import Array, add, copy
 from startile.kernels.cpu.blocks import Panel
 from startile.kernels.cpu.control import NO_SUCH_PAGE, leave, loop, when, while_
 from startile.kernels.cpu.ir import Value, Variable, minimum, where
+from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.tile import Origin, Paging, Visibility
 
 
@@ -32,6 +33,10 @@ class Keys:
     def add(self, source: Array, panel: Panel, span: slice, destination: Array) -> None:
         for done, matrix in self.runs(destination, panel, span):
             add(source[done : done + matrix.shape[0], : matrix.shape[1]], matrix)
+
+    def expect(self, array: Array, panel: Panel, span: slice, ahead: Lookahead) -> None:
+        for _, matrix in self.runs(array, panel, span):
+            ahead.expect(matrix)
 
     def runs(self, array: Array, panel: Panel, span: slice) -> Iterator[tuple[Value, Array]]:
         """The span as matrices, one for each page that it touches, with the keys before each."""

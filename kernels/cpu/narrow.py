@@ -16,7 +16,7 @@ from startile.kernels.cpu.formats import FORMATS
 from startile.kernels.cpu.ir import Index, Value, Variable, fma, minimum, where
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.products import is_hidden, padded
-from startile.kernels.cpu.rules import length
+from startile.kernels.cpu.rules import Sweep, length
 from startile.kernels.cpu.workspace import CACHE_LINE_BYTES, Workspace
 
 LANES = 4
@@ -55,12 +55,12 @@ class Addresses:
                 self._note(j, self._copies[j])
 
     def at(self, j: Index, column: Index) -> Array:
-        row = Value(ir.builder().inttoptr(self._addresses[j].load().llvm, ir.POINTER))
+        row = ir.pointer(self._addresses[j].load())
         format_ = self._source.format
         return Array(ir.advance(row, column * format_.itemsize), (), (), format_)
 
     def _note(self, j: Value, row: Array) -> None:
-        self._addresses[j].store(ir.cast("ptrtoint", row.data, ir.I64))
+        self._addresses[j].store(ir.address(row.data))
 
     def _clear(self, row: Array) -> None:
         for d in loop(0, self.size, self.width):
@@ -94,9 +94,16 @@ class Products:
         for vector in self._vectors(self._queries[n]):
             vector.store(vector.load(self._width) * scale)
 
-    def fetch(self, panel: Panel, span: slice) -> None:
-        self._k.find(panel, span)
-        self._v.find(panel, span)
+    @property
+    def needs_marks(self) -> Value:
+        return ir.constant(1, ir.I1)
+
+    def expect(self, matrix: Array) -> None:
+        """A few queries are not worth prefetching."""
+
+    def fetch(self, sweep: Sweep, span: slice) -> None:
+        self._k.find(sweep.panel, span)
+        self._v.find(sweep.panel, span)
 
     def score(self, n: Value, count: Value, keys: slice, scores: Array) -> None:
         width, queries = self._width, self._queries[n]

@@ -3,35 +3,33 @@
 from collections.abc import Iterator
 
 from startile.kernels.cpu import ir
-from startile.kernels.cpu.arrays import Array
-from startile.kernels.cpu.control import loop, subroutine, unrolled
-from startile.kernels.cpu.ir import Index, Operand, Value, Variable, fma, minimum, where
-from startile.kernels.cpu.workspace import CACHE_LINE_BYTES
+from startile.kernels.cpu.arrays import Array, vector_lanes
+from startile.kernels.cpu.control import UNROLL, loop, subroutine, unrolled
+from startile.kernels.cpu.ir import Index, Operand, Value, Variable, fma, where
+from startile.kernels.cpu.lookahead import Lookahead
 
 
 @subroutine
 def multiply(
-    scalars: Array, block: Array, out: Array, keep: "Operand | None" = None, ahead: bool = False
+    scalars: Array, block: Array, out: Array, keep: "Operand | None", ahead: Lookahead
 ) -> None:
     """out[r] = keep * out[r] + the sum over k of scalars[r, k] * block[k].
 
     Each call sums from zero, so rounding error grows with the number of calls, not of terms.
-    `ahead` says that the block lies in a large tile, with the next one beside it.
     """
-    depth, prefetched = block.shape[0], Variable(ir.constant(0))
-    for first, height in _row_panels(out.shape[0]):
-        sums = [zeros_like(block) for _ in range(height)]
-        panel = scalars[first:]
-        for k, copy in unrolled(depth):
-            if ahead and copy == 0:  # A row at a time: a burst would stall the arithmetic.
-                prefetch_next_block(block, minimum(prefetched, depth - 1))
-                prefetched.set(prefetched + 1)
-            row = block[k].load()
+    with ahead.fetching() as fetch_piece:
+        for first, height in _row_panels(out.shape[0]):
+            sums = [zeros_like(block) for _ in range(height)]
+            panel = scalars[first:]
+            for k, copy in unrolled(block.shape[0]):
+                row = block[k].load()
+                for r, total in enumerate(sums):
+                    total.set(fma(panel[r, k].load(), row, total))
+                if copy == UNROLL - 1 and height > 1:
+                    fetch_piece()
             for r, total in enumerate(sums):
-                total.set(fma(panel[r, k].load(), row, total))
-        for r, total in enumerate(sums):
-            result = out[first + r]
-            result.store(total if keep is None else fma(result.load(), keep, total))
+                result = out[first + r]
+                result.store(total if keep is None else fma(result.load(), keep, total))
 
 
 @subroutine
@@ -54,15 +52,17 @@ def is_hidden(weight: Value) -> Value:
     return ir.is_negative(weight) & weight.equals(0.0)
 
 
-def all_finite(matrix: Array, lanes: int) -> Value:
-    """For a workspace matrix whose rows are padded with zeros to whole `lanes`."""
-    poison = Variable(ir.constant(0, ir.vector(ir.I1, lanes)))
-    for i in loop(0, matrix.shape[0]):
-        total = Variable(ir.constant(0.0, ir.vector(matrix.format.stored, lanes)))
-        for j in loop(0, matrix.shape[1], lanes):
-            total.set(fma(matrix[i, j].load(lanes), 0.0, total))
-        poison.set(poison | ir.is_nan(total))
-    return ~ir.any_lane(poison)
+def all_finite(matrix: Array) -> Value:
+    """For a matrix with contiguous rows. Zero times anything else is zero."""
+    lanes, columns = vector_lanes(matrix), matrix.shape[1]
+    whole, poisoned = columns // lanes * lanes, []
+    for start, stop, width in ((0, whole, lanes), (whole, columns, 1)):
+        totals = [Variable(ir.constant(0.0, matrix.load(width).type)) for _ in range(UNROLL)]
+        for j in loop(start, stop, width):
+            for i, copy in unrolled(matrix.shape[0]):
+                totals[copy].set(fma(matrix[i, j].load(width), 0.0, totals[copy]))
+        poisoned.append(ir.is_nan(sum(totals[1:], totals[0])))
+    return ~(ir.any_lane(poisoned[0]) | poisoned[1])
 
 
 def padded(length: Index, lanes: int) -> Index:
@@ -71,13 +71,6 @@ def padded(length: Index, lanes: int) -> Index:
 
 def zeros_like(block: Array) -> Variable:
     return Variable(ir.constant(0.0, block[0].load().type))
-
-
-def prefetch_next_block(block: Array, row: Value) -> None:
-    lanes = block.shape[1]
-    assert isinstance(lanes, int)
-    for lane in range(lanes, 2 * lanes, CACHE_LINE_BYTES // block.format.itemsize):
-        ir.prefetch(block[row, lane].data)
 
 
 def _row_panels(rows: Index) -> Iterator[tuple[Value, int]]:

@@ -15,7 +15,7 @@ from startile.kernels import scoring
 from startile.kernels.cpu import ir
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.blocks import Panel, Rows, load_block
-from startile.kernels.cpu.control import either, loop, spans, when, while_
+from startile.kernels.cpu.control import either, loop, when, while_
 from startile.kernels.cpu.exponential import tanh
 from startile.kernels.cpu.ir import Index, Value, Variable, maximum, minimum, where
 from startile.kernels.cpu.workspace import Workspace
@@ -35,10 +35,36 @@ def within(span: slice, outer: slice) -> slice:
     return slice(span.start - outer.start, span.stop - outer.start)
 
 
-def key_blocks(visible: Visibility, panel: Panel, most: int) -> Iterator[slice]:
-    """The keys that some block of the panel sees, `most` at a time."""
-    start = visible.span(panel[0].query, _XP)[0]
-    return spans(start, visible.span(panel[panel.count - 1].last_query, _XP)[1], most)
+class Sweep:
+    """The keys that some block of a panel sees, in spans of `most`. Keys or none, there is a first
+    span, and each block of the panel begins in one span and ends in one."""
+
+    def __init__(self, visible: Visibility, panel: Panel, most: int) -> None:
+        self._visible, self.panel, self._most = visible, panel, most
+        start = minimum(visible.span(panel[0].query, _XP)[0], visible.keys)
+        stop = visible.span(panel[panel.count - 1].last_query, _XP)[1]
+        self._keys = slice(start, maximum(start, stop))
+
+    def __iter__(self) -> Iterator[slice]:
+        start, stop = self._keys.start, self._keys.stop
+        return map(self._span, loop(start, maximum(stop, start + 1), self._most))
+
+    def after(self, span: slice) -> tuple[Panel, slice]:
+        """What is fetched next, for this panel or another."""
+        goes_on = span.stop < self._keys.stop
+        panel = self.panel.following(where(goes_on, 0, 1))
+        sweep = Sweep(self._visible, panel, self._most)
+        return panel, sweep._span(where(goes_on, span.stop, sweep._keys.start))
+
+    def ends(self, rows: Rows, span: slice) -> tuple[Value, Value]:
+        """Whether the block begins in this span, and whether it ends there."""
+        seen = seen_by_any(self._visible, rows, self._keys)
+        last = maximum(seen.stop - 1, self._keys.start)
+        first, limit = minimum(seen.start, last), span.start + self._most
+        return (span.start <= first) & (first < limit), (span.start <= last) & (last < limit)
+
+    def _span(self, start: Value) -> slice:
+        return slice(start, minimum(start + self._most, self._keys.stop))
 
 
 def seen_by_any(visible: Visibility, rows: Rows, span: slice) -> slice:

@@ -6,29 +6,32 @@ adjacent in memory.
 
 import math
 
-from startile.kernels.cpu import stages
+from startile.kernels.cpu import ir, stages
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.blocks import (
     Blocking,
+    Panel,
     as_block,
-    each_block,
+    keyless_panels,
     load_block,
     scale_block,
     store_block,
 )
 from startile.kernels.cpu.control import when
+from startile.kernels.cpu.ir import Value
 from startile.kernels.cpu.keys import Keys
+from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.rules import (
     Changes,
+    Sweep,
     drop,
     hide,
-    key_blocks,
     length,
     seen_by_all,
     seen_by_any,
     within,
 )
-from startile.kernels.cpu.wide import KEY_BLOCK, Accumulator, Scorer
+from startile.kernels.cpu.wide import KEY_BLOCK, Accumulator, Fetched, Scorer
 from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import RESCALE, STATS, Link, Origin, Paging, Visibility
@@ -52,14 +55,18 @@ def qk(
     with workspace(q) as space:
         shape = KEY_BLOCK, space.lanes
         blocking = Blocking(q, k.shape[1], space.lanes, q.shape[3] * space.format.itemsize)
-        scorer, spare = Scorer(space, blocking, keys, k), space.array(*shape)
+        fetched = Fetched(space, keys, k, ahead := Lookahead.of(space))
+        scorer, spare = Scorer(space, blocking, fetched), space.array(*shape)
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
         for panel in blocking.panels():
-            for n, rows in panel:
-                scorer.load(n, rows.of(q), space.number(scoring.scale))
-            for span in key_blocks(visible, panel, KEY_BLOCK):
-                scorer.fetch(panel, span)
+            for span in (sweep := Sweep(visible, panel, KEY_BLOCK)):
+                ahead.clear()
+                fetched.fetch(sweep, span)
                 for n, rows in panel:
+                    with when(sweep.ends(rows, span)[0]):
+                        scorer.load(n, rows.of(q), space.number(scoring.scale))
+                        ahead.expect(panel.after(n).of(q))
+                    _expect_next(ahead, scores, visible, panel, n, span)
                     owed = seen_by_any(visible, rows, span)
                     with (
                         when(length(owed) > 0),
@@ -85,16 +92,21 @@ def softmax(
     """Turn scores into weights in place, with dropout, and move `stats` on."""
     with workspace(scores) as space:
         spare, statistics = space.array(visible.keys, space.lanes), space.array(STATS, space.lanes)
-        for rows in each_block(scores, space.lanes):
-            stages.clear(statistics)
-            with when(link.first.equals(0)):
-                load_block(rows.of(stats), statistics)
-            seen = seen_by_any(visible, rows, slice(0, visible.keys))
-            with as_block(rows.of(scores)[:, seen], spare, "rw") as block:
-                hide(visible, block, rows, seen, -math.inf)
-                stages.weigh(block, statistics, ahead=True)
-                drop(block, rows, seen, seed, scoring.dropout, origin)
-            store_block(statistics, rows.of(stats))
+        ahead, span = Lookahead.of(space), slice(0, visible.keys)
+        for panel in keyless_panels(scores, space.lanes):
+            for n, rows in panel:
+                stages.clear(statistics)
+                with when(link.first.equals(0)):
+                    load_block(rows.of(stats), statistics)
+                ahead.clear()
+                _expect_next(ahead, scores, visible, panel, n, span)
+                seen = seen_by_any(visible, rows, span)
+                with as_block(rows.of(scores)[:, seen], spare, "rw") as block:
+                    hide(visible, block, rows, seen, -math.inf)
+                    with ahead.fetching() as fetch_piece:
+                        stages.weigh(block, statistics, ir.constant(1, ir.I1), fetch_piece)
+                    drop(block, rows, seen, seed, scoring.dropout, origin)
+                store_block(statistics, rows.of(stats))
 
 
 def pv(
@@ -112,18 +124,26 @@ def pv(
     keys = Keys(v, table, visible, origin, paging)
     with workspace(weights) as space:
         blocking = Blocking(weights, v.shape[1], space.lanes, v.shape[3] * space.format.itemsize)
-        sums, spare = Accumulator(space, blocking, keys, v), space.array(KEY_BLOCK, space.lanes)
+        fetched = Fetched(space, keys, v, ahead := Lookahead.of(space))
+        sums, spare = Accumulator(space, blocking, fetched), space.array(KEY_BLOCK, space.lanes)
         for panel in blocking.panels():
-            for n, rows in panel:
-                sums.clear(n)
-                with when(link.first.equals(0)):
-                    load_block(rows.of(partial), sums.block(n))
-                    load_block(rows.of(stats)[:, RESCALE : RESCALE + 1], spare)
-                    scale_block(sums.block(n), spare[0].load())
-
-            for span in key_blocks(visible, panel, KEY_BLOCK):
-                sums.fetch(panel, span)
+            for span in (sweep := Sweep(visible, panel, KEY_BLOCK)):
+                ahead.clear()
+                fetched.fetch(sweep, span)
+                fetched.check(span)
                 for n, rows in panel:
+                    begins, ends = sweep.ends(rows, span)
+                    with when(begins):
+                        sums.blocks[n].fill(0.0)
+                    with when(begins & link.first.equals(0)):
+                        load_block(rows.of(partial), sums.blocks[n])
+                        load_block(rows.of(stats)[:, RESCALE : RESCALE + 1], spare)
+                        scale_block(sums.blocks[n], spare[0].load())
+                        ahead.expect(panel.after(n).of(partial))
+                    _expect_next(ahead, weights, visible, panel, n, span)
+                    with when(ends):
+                        ahead.expect(rows.of(partial))
+
                     seen = seen_by_any(visible, rows, span)
                     on_edge = length(seen_by_all(visible, rows, seen)) < length(seen)
                     with (
@@ -131,7 +151,14 @@ def pv(
                         as_block(rows.of(weights)[:, seen], spare, "r", apart=on_edge) as block,
                     ):
                         hide(visible, block, rows, seen, -0.0)
-                        sums.add(n, within(seen, span), block, 1.0, ahead=True)
+                        sums.add(n, within(seen, span), block, 1.0)
+                    with when(ends):
+                        store_block(sums.blocks[n], rows.of(partial))
 
-            for n, rows in panel:
-                store_block(sums.block(n), rows.of(partial))
+
+def _expect_next(
+    ahead: Lookahead, scores: Array, visible: Visibility, panel: Panel, n: Value, span: slice
+) -> None:
+    """The scores of block `n + 1`. No processor foresees them, with each key in another page."""
+    rows = panel.after(n)
+    ahead.expect(rows.of(scores)[:, seen_by_any(visible, rows, span)])

@@ -1,13 +1,15 @@
 """The softmax on one block, and the states that it leaves. Every kernel calls these."""
 
+import functools
 import math
+from collections.abc import Callable
 
 from startile.kernels.cpu import ir
 from startile.kernels.cpu.arrays import Array
-from startile.kernels.cpu.control import UNROLL, loop, spans, unrolled
-from startile.kernels.cpu.exponential import exp
+from startile.kernels.cpu.control import UNROLL, either, loop, spans, unrolled
+from startile.kernels.cpu.exponential import exp, log
 from startile.kernels.cpu.ir import Value, Variable, fma, maximum, where
-from startile.kernels.cpu.products import prefetch_next_block
+from startile.kernels.cpu.target import SSE2
 from startile.kernels.tile import CARRY, FINAL_MAX, FINAL_SUM, LSE, MAX, RESCALE, SUM
 
 _SUM_LENGTH = 16
@@ -15,26 +17,29 @@ _SUM_LENGTH = 16
 round away the many small weights that follow one dominant key, as language models have."""
 
 
-def weigh(scores: Array, stats: Array, ahead: bool = False) -> None:
-    """One step of the online softmax: scores become exp(score - MAX), and `stats` moves on."""
+def weigh(
+    scores: Array, stats: Array, marked: Value, each_row: Callable[[], None] = lambda: None
+) -> None:
+    """One step of the online softmax: scores become exp(score - MAX), and `stats` moves on. Unless
+    `marked`, a hidden key's weight is a plain zero."""
     previous = stats[MAX].load()
     maxima = [Variable(previous) for _ in range(UNROLL)]
     for j, copy in unrolled(scores.shape[0]):
         maxima[copy].set(maximum(scores[j].load(), maxima[copy]))
-    largest = maximum(maximum(*maxima[:2]), maximum(*maxima[2:]))
+    largest = functools.reduce(maximum, maxima)
 
     origin = _origin(largest)
     rescale = exp(previous - origin)
     total, carry = (Variable(stats[row].load() * rescale) for row in (SUM, CARRY))
     for span in spans(0, scores.shape[0], _SUM_LENGTH):
         subtotal = Variable(carry)
-        for j in loop(span.start, span.stop):
-            score = scores[j].load()
-            weight = exp(score - origin)
-            scores[j].store(where(score.equals(-math.inf), -0.0, weight))
-            subtotal.set(subtotal + weight)
-            if ahead:
-                prefetch_next_block(scores, j)
+        for marking in either(marked):
+            for j in loop(span.start, span.stop):
+                score = scores[j].load()
+                weight = exp(score - origin)
+                scores[j].store(where(score.equals(-math.inf), -0.0, weight) if marking else weight)
+                subtotal.set(subtotal + weight)
+                each_row()
         rounded = total + subtotal
         carry.set(subtotal - (rounded - total))
         total.set(rounded)
@@ -76,9 +81,20 @@ def finish(partial: Array, stats: Array) -> None:
     largest, total = stats[MAX].load(), stats[SUM].load()
     divisor = where(total.equals(0.0), 1.0, total)
     for d in loop(0, partial.shape[0]):
-        partial[d].store(partial[d].load() / divisor)
-    for row, value in ((LSE, largest + ir.log(total)), (FINAL_MAX, largest), (FINAL_SUM, total)):
+        partial[d].store(_divide(partial[d].load(), divisor))
+    for row, value in ((LSE, largest + log(total)), (FINAL_MAX, largest), (FINAL_SUM, total)):
         stats[row].store(value)
+
+
+def _divide(x: Value, divisor: Value) -> Value:
+    """For a divisor that a loop repeats. Correcting x * (1 / divisor) by its exact remainder is as
+    accurate as dividing, and much quicker, but takes a multiply-add that rounds once."""
+    if ir.target().unit == SSE2:
+        return x / divisor
+    inverse = ir.constant(1.0, divisor.type) / divisor
+    rough = x * inverse
+    corrected = fma(fma(-rough, divisor, x), inverse, rough)
+    return where(ir.is_nan(corrected), rough, corrected)
 
 
 def _origin(largest: Value) -> Value:

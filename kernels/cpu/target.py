@@ -44,6 +44,11 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def scales_by_powers(self) -> bool:
+        """Whether it has instructions to take a number's fraction, and to multiply by 2^n."""
+        return self.unit == AVX512 and "+avx512dq" in self.features.split(",")
+
+    @property
     def converts_float16(self) -> bool:
         """Whether the processor has instructions to widen and narrow float16."""
         return self.triple.startswith(("aarch64", "arm64")) or "+f16c" in self.features.split(",")

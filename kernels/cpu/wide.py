@@ -5,79 +5,69 @@ Keys and values are copied a block at a time, and read from there by scalar broa
 
 from startile.kernels.cpu import ir
 from startile.kernels.cpu.arrays import Array
-from startile.kernels.cpu.blocks import Blocking, Panel, load_block, scale_block
-from startile.kernels.cpu.control import either, when
+from startile.kernels.cpu.blocks import Blocking, load_block, scale_block
+from startile.kernels.cpu.control import either
 from startile.kernels.cpu.ir import Operand, Value, Variable
 from startile.kernels.cpu.keys import Keys
-from startile.kernels.cpu.products import all_finite, multiply, multiply_visible, padded
-from startile.kernels.cpu.rules import length
-from startile.kernels.cpu.workspace import CACHE_LINE_BYTES, Workspace
+from startile.kernels.cpu.lookahead import Lookahead
+from startile.kernels.cpu.products import all_finite, multiply, multiply_visible
+from startile.kernels.cpu.rules import Sweep, length
+from startile.kernels.cpu.workspace import Workspace
 
-KEY_BLOCK = 192
+KEY_BLOCK = 96
 """Keys that are copied and used together. Their scores for one block of queries stay in L1."""
+
+
+class Fetched:
+    """The rows of K or V for a span of keys. Their spans count from the first that was fetched."""
+
+    def __init__(self, space: Workspace, keys: Keys, source: Array, ahead: Lookahead) -> None:
+        self._keys, self._source, self.ahead = keys, source, ahead
+        self.size = source.shape[3]
+        self.rows = space.array(KEY_BLOCK, self.size)
+        self.finite = Variable(ir.constant(0, ir.I1))
+        """Whether they are known to hold no NaN or infinity."""
+
+    def fetch(self, sweep: Sweep, span: slice) -> None:
+        self._keys.read(self._source, sweep.panel, span, self.rows)
+        self._keys.expect(self._source, *sweep.after(span), self.ahead)
+
+    def check(self, span: slice) -> None:
+        self.finite.set(all_finite(self.rows[: length(span)]))
 
 
 class Scorer:
     """Holds a panel of one matrix's rows, and multiplies them by the rows of K or V."""
 
-    def __init__(self, space: Workspace, blocking: Blocking, keys: Keys, source: Array) -> None:
-        self._keys, self._source = keys, source
-        self.blocks = space.array(blocking.panel_blocks, source.shape[3], blocking.lanes)
-        self._fetched = space.array(KEY_BLOCK, source.shape[3])
+    def __init__(self, space: Workspace, blocking: Blocking, fetched: Fetched) -> None:
+        self._fetched = fetched
+        self.blocks = space.array(blocking.panel_blocks, fetched.size, blocking.lanes)
 
     def load(self, n: Value, matrix: Array, scale: Value) -> None:
         load_block(matrix, self.blocks[n])
         scale_block(self.blocks[n], scale)
 
-    def fetch(self, panel: Panel, span: slice) -> None:
-        self._keys.read(self._source, panel, span, self._fetched)
-
     def score(self, n: Value, keys: slice, scores: Array) -> None:
-        """`keys` counts from the first that was fetched."""
-        multiply(self._fetched[keys], self.blocks[n], scores)
+        multiply(self._fetched.rows[keys], self.blocks[n], scores, None, self._fetched.ahead)
 
 
 class Accumulator:
     """Holds a panel of sums of the rows of V or K, and adds weighted rows to them."""
 
-    def __init__(self, space: Workspace, blocking: Blocking, keys: Keys, source: Array) -> None:
-        self._keys, self._source = keys, source
-        self._line = CACHE_LINE_BYTES // space.format.itemsize
-        size = source.shape[3]
-        self._sums = space.array(blocking.panel_blocks, size, blocking.lanes)
-        self._fetched = space.array(KEY_BLOCK, padded(size, self._line))
-        self._finite = Variable(ir.constant(1, ir.I1))
-
-    def clear(self, n: Value) -> None:
-        self._sums[n].fill(0.0)
-
-    def fetch(self, panel: Panel, span: slice) -> None:
-        fetched = self._fetched[: length(span)]
-        with when(ir.value(self._source.shape[3]) < fetched.shape[1]):
-            last_line = fetched[:, fetched.shape[1] - self._line :]
-            last_line[:, : self._line].fill(0.0)
-        self._keys.read(self._source, panel, span, fetched)
-        self._finite.set(all_finite(fetched, self._line))
+    def __init__(self, space: Workspace, blocking: Blocking, fetched: Fetched) -> None:
+        self._fetched = fetched
+        self.blocks = space.array(blocking.panel_blocks, fetched.size, blocking.lanes)
 
     def add(
-        self,
-        n: Value,
-        keys: slice,
-        weights: Array,
-        keep: Operand,
-        ahead: bool = False,
-        marks: Array | None = None,
+        self, n: Value, keys: slice, weights: Array, keep: Operand, marks: Array | None = None
     ) -> None:
         """sums = keep * sums + weights . rows. The hidden keys are told by `marks` or `weights`."""
-        rows, sums = self._fetched[keys].T, self._sums[n]
-        for finite in either(self._finite):
+        rows, sums = self._fetched.rows[keys].T, self.blocks[n]
+        for finite in either(self._fetched.finite):
             if finite:
-                multiply(rows, weights, sums, keep, ahead=ahead)
+                multiply(rows, weights, sums, keep, self._fetched.ahead)
             else:
                 multiply_visible(rows, weights, sums, keep, marks or weights, per_lane=True)
-
-    def block(self, n: Value) -> Array:
-        return self._sums[n]
 
 
 class Products:
@@ -86,20 +76,32 @@ class Products:
     def __init__(
         self, space: Workspace, blocking: Blocking, keys: Keys, k: Array, v: Array
     ) -> None:
-        self._scorer = Scorer(space, blocking, keys, k)
-        self._sums = Accumulator(space, blocking, keys, v)
+        self._ahead = Lookahead.of(space)
+        self._k, self._v = (Fetched(space, keys, source, self._ahead) for source in (k, v))
+        self._scorer = Scorer(space, blocking, self._k)
+        self._sums = Accumulator(space, blocking, self._v)
 
     @staticmethod
     def block_shape(space: Workspace) -> tuple[int, int]:
         return KEY_BLOCK, space.lanes
 
+    @property
+    def needs_marks(self) -> Value:
+        """Whether `add` must be able to tell hidden keys from their weights."""
+        return ~self._v.finite
+
+    def expect(self, matrix: Array) -> None:
+        self._ahead.expect(matrix)
+
     def start(self, n: Value, queries: Array, scale: Value) -> None:
         self._scorer.load(n, queries, scale)
-        self._sums.clear(n)
+        self._sums.blocks[n].fill(0.0)
 
-    def fetch(self, panel: Panel, span: slice) -> None:
-        self._scorer.fetch(panel, span)
-        self._sums.fetch(panel, span)
+    def fetch(self, sweep: Sweep, span: slice) -> None:
+        self._ahead.clear()
+        self._k.fetch(sweep, span)
+        self._v.fetch(sweep, span)
+        self._v.check(span)
 
     def score(self, n: Value, count: Value, keys: slice, scores: Array) -> None:
         self._scorer.score(n, keys, scores)
@@ -108,4 +110,4 @@ class Products:
         self._sums.add(n, keys, weights, rescale.load())
 
     def partial(self, n: Value) -> Array:
-        return self._sums.block(n)
+        return self._sums.blocks[n]

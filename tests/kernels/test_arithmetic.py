@@ -1,4 +1,4 @@
-"""The pieces under the kernels: conversions, the exponential and tanh."""
+"""The pieces under the kernels: conversions, exp, log and tanh."""
 
 import dataclasses
 
@@ -8,12 +8,12 @@ import pytest
 
 from startile.kernels.cpu import jit, target
 from startile.kernels.cpu.control import loop
-from startile.kernels.cpu.exponential import exp, tanh
+from startile.kernels.cpu.exponential import exp, log, tanh
 
 HOST = target.host()
 PLAIN_X86 = dataclasses.replace(HOST, cpu="x86-64", features="", unit=target.SSE2)
 TARGETS = [HOST, PLAIN_X86] if HOST.is_x86 else [HOST]
-LANES = 8
+LANES = 16
 
 
 def convert(source, destination):
@@ -26,18 +26,22 @@ def exponential(source, destination):
         destination[i].store(exp(source[i].load(LANES)))
 
 
+def logarithm(source, destination):
+    for i in loop(0, source.shape[0], LANES):
+        destination[i].store(log(source[i].load(LANES)))
+
+
 def hyperbolic_tangent(source, destination):
     for i in loop(0, source.shape[0], LANES):
         destination[i].store(tanh(source[i].load(LANES)))
 
 
 def apply(generator, source, dtype, on):
-    assert source.size % LANES == 0
-    out = np.empty(source.shape, dtype)
-    jit.load(jit.Variant(generator, ((source.dtype.name, 1), (out.dtype.name, 1)), (), on), None)(
-        source, out
-    )
-    return out
+    padded = np.resize(source, -(-source.size // LANES) * LANES)
+    out = np.empty(padded.shape, dtype)
+    variant = jit.Variant(generator, ((source.dtype.name, 1), (out.dtype.name, 1)), (), on)
+    jit.load(variant, None)(padded, out)
+    return out[: source.size]
 
 
 @pytest.mark.parametrize("on", TARGETS, ids=lambda on: on.cpu)
@@ -73,6 +77,20 @@ def test_exp_is_accurate_and_exact_at_the_ends(dtype, lowest, on):
     np.testing.assert_array_equal(
         apply(exponential, special, dtype, on), [1, 1, 0, 0, 0, 0, np.nan, np.nan]
     )
+
+
+@pytest.mark.parametrize("on", TARGETS, ids=lambda on: on.cpu)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_log_is_accurate_relative_to_its_size(dtype, on):
+    x = np.concatenate(
+        [np.geomspace(1e-37, 1e38, 80_000), np.linspace(0.5, 3, 80_000)], dtype=dtype
+    )
+    truth = np.log(x.astype(np.longdouble))
+    error = np.abs(apply(logarithm, x, dtype, on) - truth)
+    assert np.all(error <= 1.5 * np.finfo(dtype).eps * np.abs(truth))
+
+    special = np.array([1, 0, np.nan], dtype)
+    np.testing.assert_array_equal(apply(logarithm, special, dtype, on), [0, -np.inf, np.nan])
 
 
 @pytest.mark.parametrize("on", TARGETS, ids=lambda on: on.cpu)
