@@ -197,6 +197,8 @@ def test_memory_is_flat_over_100000_tasks(cluster, monkeypatch):
     def on_scheduler(dask_scheduler):
         return len(dask_scheduler.tasks), psutil.Process().memory_info().rss
 
+    gc.collect()
+    gc.freeze()  # Or each collection would go through all that earlier tests have left.
     samples = []
     with cluster.runtime(trace_limit=100) as rt:
         chains = [rt.zeros(4), rt.zeros(4)]

@@ -308,7 +308,8 @@ def test_unequal_workers_and_the_loss_of_the_only_capable_one(cluster):
 
 
 @pytest.mark.parametrize("how", [signal.SIGSTOP, signal.SIGKILL])
-def test_a_lost_scheduler(how):
+def test_a_lost_scheduler(how, monkeypatch):
+    monkeypatch.setattr("startile.runtime.cluster.engine._GOODBYE_SECONDS", 0.5)
     array = np.zeros(3)
     with contextlib.closing(Cluster(workers=1, heals=False)) as cluster:
         rt = cluster.runtime(cluster_timeout=1)

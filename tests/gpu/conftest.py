@@ -1,9 +1,20 @@
+import gc
 import warnings
 
 import pytest
 
 import startile
 from gpus import shared_gpu
+
+
+@pytest.fixture(autouse=True)
+def compiled_kernels_are_set_aside():
+    """Numba keeps millions of objects, which every later collection would go through."""
+    before = gc.get_stats()[2]["collections"]
+    yield
+    if gc.get_stats()[2]["collections"] > before:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)
