@@ -16,6 +16,7 @@ from startile.runtime.job import HostJob, Job, TaskJob
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.signature import Place
 from startile.runtime.trace.records import (
+    ZERO,
     AcquireRecord,
     Candidate,
     RegionRecord,
@@ -73,9 +74,9 @@ def task_record(entry: Entry, epoch: float) -> TaskRecord:
         winner.duration if winner else None, joules, None if reason is None else str(reason),
         tuple(sorted(dependencies)), priority, group, dict(cost), tag,
         "done" if failure is None else "failed" if failure[0] == id else "skipped",
-        failure[1] if failure else None, on, critical_seconds, compiled, compile_seconds,
-        declined_seconds, waited_for_memory, awaited, held_bytes, metered is not None, omitted,
-        dict(notes) if notes else {},
+        failure[1] if failure else None, on, critical_seconds or ZERO, compiled,
+        compile_seconds or ZERO, declined_seconds or ZERO, waited_for_memory, awaited, held_bytes,
+        metered is not None, omitted, dict(notes) if notes else {},
     )  # fmt: skip
 
 

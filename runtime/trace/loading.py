@@ -2,7 +2,9 @@
 
 import codecs
 import gzip
+import io
 import json
+import mmap
 import re
 import zlib
 from pathlib import Path
@@ -19,9 +21,10 @@ from startile.runtime.trace.totals import Traffic, count_transfer, totals_of
 
 MOST_BYTES = 4 << 30
 
+Text = bytes | bytearray | mmap.mmap
+
 _MOST_WORKERS = 1 << 20
 _PEEK_BYTES, _BLOCK_BYTES = 4096, 1 << 24
-_ENCODINGS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 _STILL_STREAMING = re.compile(
     rb'\{"otherData":\{"startile":\{"format_version":\d+,"streaming":true'
 )
@@ -51,8 +54,8 @@ class _Front(Struct):
 
 def read(path: Path) -> Contents:
     text = _text(path)
-    if _STILL_STREAMING.match(text) and not _is_json(text):
-        text = text[: text.rfind(b"\n,")] + TAIL if b"\n," in text else text
+    if _STILL_STREAMING.match(text):
+        text = _mended(text)
     try:
         document = _decode(text, _Document)
     except msgspec.ValidationError as error:
@@ -84,24 +87,17 @@ def _add_up(contents: Contents, links: dict[str, Traffic]) -> None:
         count_transfer(links, transfer)
 
 
-def _text(path: Path) -> bytes | bytearray:
+def _text(path: Path) -> Text:
     """As UTF-8, however it was saved."""
-    too_large = FileError(f"{path} is too large: a trace may have up to {MOST_BYTES >> 30} GiB")
     try:
-        with path.open("rb") as plain:
-            if path.stat().st_size > MOST_BYTES:
-                raise too_large
-            file = gzip.GzipFile(fileobj=plain) if plain.peek(2)[:2] == b"\x1f\x8b" else plain
-            text = bytearray(file.read(_PEEK_BYTES))
-            if text.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")[:2].strip(b"\0")[:1] not in b"{":
-                raise FileError(f"{path} is not a Startile trace")
-            while block := file.read(_BLOCK_BYTES):
-                text += block
-                if len(text) > MOST_BYTES:
-                    raise too_large
-        for mark, encoding in _ENCODINGS:
-            if text.startswith(mark):
-                return text.decode(encoding).encode()
+        with path.open("rb") as file:
+            nbytes, is_packed = path.stat().st_size, file.peek(2)[:2] == b"\x1f\x8b"
+            _check_size(path, nbytes)
+            if nbytes and file.peek(1)[:1] == b"{":  # A copy would cost as much as parsing it.
+                return mmap.mmap(file.fileno(), nbytes, access=mmap.ACCESS_READ)
+            text = _read_all(path, gzip.GzipFile(fileobj=file) if is_packed else file)
+        if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return text.decode("utf-16").encode()
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise FileError(f"{path} is truncated or damaged: {error}") from None
     except OSError as error:
@@ -111,7 +107,34 @@ def _text(path: Path) -> bytes | bytearray:
     return text
 
 
-def _decode(text: bytes | bytearray, type_: Any) -> Any:
+def _read_all(path: Path, file: io.BufferedIOBase) -> bytearray:
+    text = bytearray(file.read(_PEEK_BYTES))
+    if text.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] not in b"{":
+        raise FileError(f"{path} is not a Startile trace")
+    while block := file.read(_BLOCK_BYTES):
+        text += block
+        _check_size(path, len(text))
+    return text
+
+
+def _check_size(path: Path, nbytes: int) -> None:
+    if nbytes > MOST_BYTES:
+        raise FileError(f"{path} is too large: a trace may have up to {MOST_BYTES >> 30} GiB")
+
+
+def _mended(text: Text) -> bytes:
+    """A copy of an open stream, less a last line that a write has torn, or is tearing."""
+    if (start := text.rfind(b"\n,")) < 0:
+        return bytes(text)
+    last_line = text[start:].rstrip()
+    try:
+        json.loads(b'{"":[0' + last_line)
+    except (ValueError, RecursionError):
+        last_line = TAIL
+    return b"".join([memoryview(text)[:start], last_line])
+
+
+def _decode(text: Text, type_: Any) -> Any:
     try:
         return msgspec.json.decode(text, type=type_)
     except msgspec.ValidationError:
@@ -120,26 +143,14 @@ def _decode(text: bytes | bytearray, type_: Any) -> Any:
         if not _SURROGATE.search(text):
             raise
     # Only the standard library's slower parser takes a lone surrogate.
-    return msgspec.convert(json.loads(text, parse_constant=_refuse), type_)
+    return msgspec.convert(json.loads(bytes(text), parse_constant=_refuse), type_)
 
 
 def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is no number")
 
 
-def _is_json(text: bytes | bytearray) -> bool:
-    """A torn write may have left the old closing brackets in place after part of a line."""
-    last_line = text[text.rfind(b"\n,") + 2 :].rstrip()
-    if b"\n," not in text or not last_line.endswith(b"]}"):
-        return b"\n," not in text
-    try:
-        json.loads(last_line[:-2])
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _version(path: Path, text: bytes | bytearray) -> Any:
+def _version(path: Path, text: Text) -> Any:
     try:
         return _decode(text, _Front).otherData["startile"]["format_version"]
     except (msgspec.ValidationError, KeyError, TypeError):

@@ -13,6 +13,9 @@ Amount = Annotated[float, Meta(ge=0.0, le=1e100)]
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Id = Annotated[int, Meta(ge=-(1 << 62), le=1 << 62)]
 
+ZERO = 0.0
+"""A field is left out of a file if it is its very default, and not merely equal to it."""
+
 
 class _Record(Struct, frozen=True, gc=False, omit_defaults=True):
     """It can be in no cycle, so the garbage collector need not visit a million of them."""
@@ -85,13 +88,13 @@ class TaskRecord(_Record, frozen=True):
     status: Literal["done", "failed", "skipped"] = "done"
     error: str | None = None
     on: str | None = None
-    critical_seconds: Amount = 0.0
+    critical_seconds: Amount = ZERO
     """In a captured graph, the predicted length of the longest chain that starts with it."""
     compiled: bool = False
     """Whether its time includes compiling a Numba function."""
-    compile_seconds: Amount = 0.0
+    compile_seconds: Amount = ZERO
     """Before its start, what its worker spent on loading or compiling the implementation."""
-    declined_seconds: Amount = 0.0
+    declined_seconds: Amount = ZERO
     """Before its start, what the implementations that declined it took."""
     waited_for_memory: bool = False
     """Whether the budget for temporaries was the last thing to hold it back."""
