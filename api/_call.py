@@ -34,17 +34,17 @@ from startile.runtime import (
     Runtime,
     is_capturing,
     is_on_gpu,
+    is_owned,
     moves_data,
 )
 from startile.runtime.data.resident import GpuArray
 
 OPTIONAL_OPERANDS = ("mask", "bias", "sinks")
-MOST_STEPS = 8192
-"""In all the routines that a memo keeps."""
+MEMO_KIB = 8192
 
 _OPTIONS = {*inspect.signature(parse).parameters, "on", "tolerance", "runtime"}
 _GRADIENTS = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
-_routines: Memos[Routine | None] = Memos(MOST_STEPS)
+_routines: Memos[Routine | None] = Memos(MEMO_KIB)
 
 Handles = dict[str, Handle]
 
@@ -94,6 +94,8 @@ class Call:
         if on is not None and not isinstance(on, str):
             raise ArgumentError(f"on={on!r} is not a kind of device, such as 'cpu'")
         routing = Routing.of(self.runtime, self._options, on, tolerance, options.get("fuse"))
+        if routing.route and any(_is_owned(self.inputs[name]) for name in "kv"):
+            routing = routing.fitted(self.runtime, self._options)
         on = None if routing.route else on  # Only the stages of the forward pass can go optical.
         keys = self.inputs["k"]
         on_gpu = isinstance(keys, GpuArray) or (isinstance(keys, Handle) and is_on_gpu(keys))
@@ -116,6 +118,11 @@ class Call:
         is_narrowed = self.dtype == np.float32 and precision not in ("auto", "float32")
         has_gpu = self._on != "cpu" and any(d.kind == "cuda" for d in self.runtime.devices)
         return self._route is not None or (is_narrowed and has_gpu)
+
+    def weight_of(self, routine: Routine | None) -> int:
+        """About how many KiB it takes to remember the call."""
+        listed = self._options.grid[0] + sum([table.size for table in self.tables.values()])
+        return 2 * (len(routine.steps) if routine else 1) + listed // 64
 
     def count_tasks(self) -> int:
         planned = self._plan(False, self.inputs)
@@ -179,11 +186,12 @@ class Call:
         the routine that the first such pass recorded. False if it has to be submitted."""
         runtime, data = self.runtime, self.inputs | self.tables | more
         arrays = [np.asarray(x) for x in data.values() if isinstance(x, np.ndarray) and x.size]
-        if len(arrays) < len(data) or "table" in data or not Routine.suits(runtime):
+        if len(arrays) < len(data) or not Routine.suits(runtime):
             return False
         if not (planned := self._plan(backward, self.inputs)).is_kept:
             return False
-        known, key = _routines[runtime], (planned, self._on, *data, *map(spec_of, arrays))
+        pages = self.tables["table"].tobytes() if "table" in data else None  # They decide views.
+        known, key = _routines[runtime], (planned, self._on, pages, *data, *map(spec_of, arrays))
         if (routine := known.get(key, known)) is known:
 
             def submit_named(handles: list[Handle], submit: Submit) -> None:
@@ -191,7 +199,7 @@ class Call:
                 submit_all(planned, named, partial(submit, on=self._on))
 
             routine = Routine.record(runtime, arrays, submit_named)
-            known.keep(key, routine, len(routine.steps) if routine else 1)
+            known.keep(key, routine, self.weight_of(routine))
         self.routine = routine
         return routine is not None and routine.run(runtime, arrays, None, self._team)
 
@@ -270,6 +278,10 @@ def refuse_unknown(options: dict[str, Any], known: Collection[str]) -> None:
     for name in options.keys() - known:
         hints = [f": did you mean {m!r}?" for m in difflib.get_close_matches(name, known, n=1)]
         raise ArgumentTypeError(f"attention has no option {name!r}{''.join(hints)}")
+
+
+def _is_owned(data: Any) -> bool:
+    return isinstance(data, Handle) and is_owned(data)
 
 
 def _listed_as_array(name: str, value: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from startile._arrays import on_host, team_for
-from startile._call import MOST_STEPS, OPTIONAL_OPERANDS, Call, spec_of
+from startile._call import MEMO_KIB, OPTIONAL_OPERANDS, Call, spec_of
 from startile._decoding import DecodingStep
 from startile._memo import Memo, Memos
 from startile._sites import Site
@@ -27,30 +27,25 @@ class Precedent(NamedTuple):
     out: tuple[tuple[int, ...], np.dtype[Any]]
     stats: tuple[tuple[int, ...], np.dtype[Any]]
     """Each is a shape and a dtype."""
+    weight: int
 
 
-class _NoKey(Exception):
-    """The call has an argument that no key can stand for."""
-
-
-_precedents: Memos[Precedent] = Memos(MOST_STEPS)
+_precedents: Memos[Precedent] = Memos(MEMO_KIB)
 
 
 def forward(
     q: Any, k: Any, v: Any, options: dict[str, Any], label: str | None = None
 ) -> tuple[Any, Any]:
     """What `Call(q, k, v, **options).forward()` gives. `label` is for its tasks."""
-    try:
-        arrays, settings, runtime = _take_apart(q, k, v, options)
-    except _NoKey:
+    if (parts := _take_apart(q, k, v, options)) is None:
         return _anew(Call(q, k, v, **options), label)
-
+    arrays, settings, runtime = parts
     known, key = _precedents[runtime], (*settings.items(), *map(spec_of, arrays.values()))
     precedent, step = known.get(key), None
     if precedent is None and (step := DecodingStep.of(arrays, options, settings)):
         precedent = _following(step, known, key)
     if precedent is not None:
-        routine, tables, out, stats = precedent
+        routine, tables, out, stats, _ = precedent
         results = np.empty(*out), np.empty(*stats)
         if routine.run(runtime, [*arrays.values(), *tables, *results], label, team_for(q)):
             return results
@@ -60,11 +55,12 @@ def forward(
     # Dropout has a new seed each time, and an array of the other byte order has to be copied.
     is_as_given = all(array.dtype.isnative for array in arrays.values())
     if precedent is None and call.routine and is_as_given and "seed" not in call.tables:
-        kinds = [(x.shape, x.dtype) for x in results]
-        precedent = Precedent(call.routine, (*call.tables.values(),), *kinds)
-        known.keep(key, precedent, len(call.routine.steps))
+        out, stats = ((x.shape, x.dtype) for x in results)
+        weight = call.weight_of(call.routine)
+        precedent = Precedent(call.routine, (*call.tables.values(),), out, stats, weight)
+        known.keep(key, precedent, weight)
         if step is not None and step.can_lead(call.routine):
-            known.keep(step.kind, precedent, len(call.routine.steps))
+            known.keep(step.kind, precedent, weight)
     return results
 
 
@@ -76,15 +72,16 @@ def _anew(call: Call, label: str | None) -> tuple[Any, Any]:
 def _following(step: DecodingStep, known: Memo[Precedent], key: Hashable) -> Precedent | None:
     """From an earlier step of the same decoding. The model's other layers will want it too."""
     if (earlier := known.get(step.kind)) and (routine := step.follow(earlier.routine)):
-        return known.keep(key, Precedent(routine, *earlier[1:]), len(routine.steps))
+        return known.keep(key, Precedent(routine, *earlier[1:]), earlier.weight)
     return None
 
 
 def _take_apart(
     q: Any, k: Any, v: Any, options: dict[str, Any]
-) -> tuple[dict[str, np.ndarray], dict[str, Hashable], Runtime]:
+) -> tuple[dict[str, np.ndarray], dict[str, Hashable], Runtime] | None:
     """The operands in the order of `Call.inputs`, and a key for each option. A key has the types
-    too, since 1 equals True and 1.0, and an option may refuse one of them."""
+    too, since 1 equals True and 1.0, and an option may refuse one of them. None if no key can stand
+    for some argument."""
     arrays: dict[str, Any] = {"q": on_host(q), "k": on_host(k), "v": on_host(v)}
     settings: dict[str, Hashable] = {}
     runtime = None
@@ -94,24 +91,29 @@ def _take_apart(
                 settings[name] = kind, value
             elif name == "runtime" and kind is Runtime:
                 runtime = value
+            elif key := name if name in OPTIONAL_OPERANDS else _key_of(value, depth=2):
+                settings[name] = key
             else:
-                settings[name] = name if name in OPTIONAL_OPERANDS else _key_of(value, depth=2)
+                return None
         for name in OPTIONAL_OPERANDS:
             if options.get(name) is not None:
                 arrays[name] = on_host(options[name])
     for array in arrays.values():
         if array is None:
-            raise _NoKey
+            return None
     return arrays, settings, runtime or get_runtime()
 
 
-def _key_of(value: Any, depth: int) -> Hashable:
+def _key_of(value: Any, depth: int) -> tuple[Any, ...] | None:
     kind = type(value)
     if kind in _SCALARS:
         return kind, value
     if kind in (tuple, list) and depth and len(value) <= _MOST_NUMBERS:
-        return kind, *[_key_of(item, depth - 1) for item in value]
+        if _SCALARS.issuperset(types := (*map(type, value),)):
+            return kind, types, *value
+        keys = [_key_of(item, depth - 1) for item in value]
+        return (kind, None, *keys) if all(keys) else None
     array = np.asarray(value) if isinstance(value, np.generic) else on_host(value)
     if array is None or array.dtype.kind not in "biuf" or array.size > _MOST_NUMBERS:
-        raise _NoKey
+        return None
     return kind, array.dtype, array.shape, array.tobytes()

@@ -33,6 +33,7 @@ from startile.runtime.memory.staging import Staging
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.models import Models
 from startile.runtime.option import Option
+from startile.runtime.policies.dmda import Dmdas
 from startile.runtime.policies.policy import Policy
 
 Action = Job | Transfer
@@ -69,6 +70,8 @@ class Core:
         self._throttled: list[HostJob] = []
         self._fence: HostJob | None = None
         self._policy, self._models, self._observe = policy, models, observe
+        # Any other policy is shown every task.
+        self._note_alone = policy._note_alone if type(policy) is Dmdas else None
         self._groups: dict[Hashable, Group] = {}
         self._queued = self._staged = 0
         self._refused = 0
@@ -97,6 +100,20 @@ class Core:
             self.submit(job, job.dependencies)
         for root in temporaries:
             self.release(root)
+
+    def start_alone(self, job: TaskJob) -> bool:
+        """Where there is nothing to decide, `submit` and `dispatch` for a routine's only job, at a
+        fraction of their cost. The caller is to run it. False if there is."""
+        if self.graph.unfinished or job.owned or self._note_alone is None:
+            return False
+        (option,), worker = job.signature.options, next(reversed(self.view.idle))
+        if worker.device is not option.device:
+            return False
+        self._note_alone(job)
+        self.graph.unfinished[job.id], job.ready = job, job.submitted
+        self._occupy(worker, job, option, job.submitted)
+        self._actions.clear()
+        return True
 
     def wait(self, job: HostJob, after: Sequence[int] = ()) -> None:
         """A thread waits for the jobs `after`, and for its turn at the data in `job.views`."""

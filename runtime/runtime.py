@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
@@ -30,6 +30,7 @@ from startile.runtime.data.root import Root, View
 from startile.runtime.devices import Device, cuda
 from startile.runtime.devices.device import SIMULATED
 from startile.runtime.engines import watchdog as stalls
+from startile.runtime.engines.interrupts import DeferredInterrupts
 from startile.runtime.errors import ArgumentError, ArgumentTypeError, StartileWarning, StateError
 from startile.runtime.handle import Handle, Lease
 from startile.runtime.lifetime import Lifetime
@@ -105,17 +106,19 @@ class Runtime:
                     stacklevel=2,
                 )
         models = Models(Store(self.home) if self.home else None, frozen=settings.virtual)
-        self._engine, self.trace = start_engine(settings, models, trace_file)
+        # Ctrl-C must not fall between starting the threads and arranging for their end.
+        with nullcontext() if settings.cluster else DeferredInterrupts():
+            self._engine, self.trace = start_engine(settings, models, trace_file)
+            self._lifetime = Lifetime(self._engine, models, settings.watchdog_seconds)
+            weakref.finalize(self, self._lifetime.abandon).atexit = False
         self._failures = self._engine.core.failures.unraised
         self._topology, self._moves_data = self._engine.core.topology, settings.moves_data
-        self._lifetime = Lifetime(self._engine, models, settings.watchdog_seconds)
         self._recordings: dict[int, Recording] = {}
         """Of the threads that are inside `capture`."""
         self._registrations = Registrations()
         self._root_ids = itertools.count()
         self._watched = False
         """Until a `Watch` sets this, there is no need to note writes."""
-        weakref.finalize(self, self._lifetime.abandon).atexit = False
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -239,11 +242,12 @@ class Runtime:
         """Label, in the trace, the tasks that this thread submits inside the block."""
         if not isinstance(text, str):
             raise ArgumentTypeError(f"a label must be text, not {text!r}")
-        token = current.labels.set({**current.labels.get(), self: text})
+        outer = current.labels.get()
         try:
+            current.labels.set({**outer, self: text})
             yield
         finally:
-            current.labels.reset(token)
+            current.labels.set(outer)
 
     def wait(self) -> None:
         """Wait for every task submitted so far, and bring the registered arrays up to date.

@@ -112,16 +112,15 @@ class Engine(ABC):
         needs: Needs | None = None,
         event: Callable[[HostJob], None] | None = None,
     ) -> Iterator[HostJob]:
-        job, completed = self._host_job(views, modes, label), False
+        job = self._host_job(views, modes, label)
         job.borrows, job.needs = True, needs
         try:
             self._sleep(job, partial(event or self.core.wait, job))
             yield job
-            completed = True
-        finally:
-            with DeferredInterrupts():
-                job.end = self.now()
-                self._step(partial(self.core.give_back, job, completed))
+            self._give_back(job, completed=True)  # Not in a `finally`, where Ctrl-C could skip it.
+        except BaseException:
+            self._give_back(job, completed=False)
+            raise
 
     def atomically(self, event: Callable[[], None]) -> None:
         """Call `event` while no other thread is in the core."""
@@ -157,6 +156,12 @@ class Engine(ABC):
     @abstractmethod
     def _pass_time(self, job: HostJob) -> bool:
         """Wait a little for the job's signal. True once it has come."""
+
+    def _give_back(self, job: HostJob, completed: bool) -> None:
+        with DeferredInterrupts():
+            if job.state is not DONE:
+                job.end = self.now()
+                self._step(partial(self.core.give_back, job, completed))
 
     def _make_way(self) -> None:
         with DeferredInterrupts():

@@ -22,7 +22,7 @@ from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.execution import execute, execute_detached, move
 from startile.runtime.engines.guests import Guest, Team
 from startile.runtime.engines.interrupts import DeferredInterrupts
-from startile.runtime.job import DONE, HostJob, TaskJob
+from startile.runtime.job import HostJob, TaskJob
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Lane
 from startile.runtime.memory.transfer import Transfer
@@ -56,7 +56,10 @@ class ThreadEngine(Engine):
         """Submit and wait. If a CPU worker is free, this thread runs the task in its place."""
         if job.needs is not None or any(type(o.device) is not Device for o in job.options):
             return super().run(job)
-        self._run_alone(job, partial(self.core.submit, job))
+        job.signal = guest = Guest((job,), [])  # That tells the trace that a thread waits for it.
+        self._take_part(partial(self.core.submit, job), guest)
+        job.signal = None
+        self.wait([job])
 
     def is_undisturbed(self) -> bool:
         """Whether nothing that was submitted before now can still use any registered data."""
@@ -69,9 +72,9 @@ class ThreadEngine(Engine):
         self, jobs: list[TaskJob], temporaries: Sequence[Root], team: Team | None
     ) -> None:
         """Like `run`, for jobs that have their `dependencies` already, and `bind` for views."""
+        if len(jobs) == 1 and self._run_alone(jobs[0]):
+            return
         event = partial(self.core.submit_bound, jobs, temporaries)
-        if len(jobs) == 1:
-            return self._run_alone(jobs[0], event)
         self._take_part(event, Guest({*jobs}, [], team.size if team else 1), team)
         last = {job.id for job in jobs}.difference(*(job.dependencies for job in jobs))
         waiter = self._host_job()  # Even if they have ended: the trace is to show the wait.
@@ -97,12 +100,19 @@ class ThreadEngine(Engine):
         self.blas.lift()
         super().join()
 
-    def _run_alone(self, job: TaskJob, submit: Callable[[], None]) -> None:
-        job.signal = guest = Guest((job,), [])  # That tells the trace that a thread waits for it.
-        self._take_part(submit, guest)
-        job.signal = None
-        if job.state is not DONE:
-            self.wait([job])
+    def _run_alone(self, job: TaskJob) -> bool:
+        """On this thread, if the runtime has nothing else to do."""
+        with DeferredInterrupts():
+            if self._inbox or not self._lock.acquire(False):
+                return False
+            try:
+                if self._stopped or not self.core.start_alone(job):
+                    return False
+            finally:
+                self._lock.release()
+            job.signal = True
+            self._step(None, job, execute_detached(job, self.cache, None))
+        return True
 
     def _take_part(
         self, submit: Callable[[], None], guest: Guest, team: Team | None = None

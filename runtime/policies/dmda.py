@@ -90,6 +90,16 @@ class Dmda:
         if view.moves_data:
             view.prefetch(task, device, rank)
 
+    def _note_alone(self, task: ReadyTask) -> None:
+        """What `push` would record of a task that has one option, and an idle machine of one
+        memory to itself. The core then starts it unasked."""
+        (option,) = task.options
+        duration, source = option.predict()
+        joules = option.joules(duration)
+        fitness = duration and self.time * duration + self.energy * (joules or 0.0)
+        task.scores = ((duration, source, 0.0, 0.0, 0.0, joules, fitness),)
+        task.reason = "only option"
+
     def pop(self, worker: Worker, view: MachineView) -> Choice:
         is_ready = view.has_arrived if view.moves_data and self._sorted else None
         entry = self._queues[worker.device].take_next(worker, view.idle, is_ready)
@@ -194,6 +204,8 @@ class Dmda:
         self, task: ReadyTask, placed: Option, thief: Worker, view: MachineView
     ) -> Option | None:
         """The thief's option for a queued task, if it beats staying. The trace then gets both."""
+        if not (its_options := [o for o in task.options if o.device is thief.device]):
+            return None
         was, _, _, transfer, rest, joules, _ = task.scores[placed.index]
         (duration, source), device = placed.predict(), placed.device
         if duration is None:
@@ -210,7 +222,7 @@ class Dmda:
 
         best, scores = None, list(task.scores)
         scores[placed.index] = duration, source, wait, transfer, rest, joules, staying
-        for option in [option for option in task.options if option.device is thief.device]:
+        for option in its_options:
             seconds, its_rest = option.predict()[0], scores[option.index][4]
             if seconds is not None and self.time * (seconds + its_rest) < staying:
                 score = scores[option.index] = self._score(task, option, view, its_rest, weight)

@@ -30,6 +30,8 @@ class Part(NamedTuple):
         root, (offset, shape, strides) = view.root, view.layout
         if root.owned:
             return cls(slot, view.region[1:], None, None)
+        if view.layout == Layout.whole(root.shape):
+            return cls(slot, view.region[1:], (), None)
         units, added = Layout.whole(root.shape).strides, len(shape) - len(root.shape)
         starts = [offset // unit % n for unit, n in zip(units, root.shape, strict=True)]
         spans = [range(start, start + 1) for start in starts]

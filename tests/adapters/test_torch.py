@@ -1,6 +1,7 @@
 """`startile.torch.scaled_dot_product_attention` against PyTorch's own."""
 
 import inspect
+import sys
 
 import numpy as np
 import pytest
@@ -354,3 +355,32 @@ def test_what_would_compute_nothing_is_refused():
         ours(q, q.to("meta"), q)
     with pytest.raises(startile.UnsupportedError, match="axis of length 0"):
         torch.vmap(ours)(q[:0], q[:0], q[:0])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are PyTorch's threads borrowed")
+def test_pytorchs_threads_run_the_tasks_but_not_in_a_forked_child():
+    result = python("""
+        import os, threading, warnings, torch, startile
+        from startile.runtime.routines import routine
+        warnings.simplefilter("ignore", DeprecationWarning)
+        torch.set_num_threads(2)
+        q, bind, seen, both = torch.ones(64, 8), routine.bind, set(), threading.Barrier(2)
+
+        def meeting(*arguments):
+            seen.add(threading.get_ident())
+            both.wait(60)
+            return bind(*arguments)
+
+        def workers_used():
+            seen.clear()
+            with startile.Runtime(cpu=2):
+                startile.attention(q, q, q, tile=(32, 64))
+                return sum(t.ident in seen for t in threading.enumerate() if "startile" in t.name)
+
+        routine.bind = meeting
+        print(workers_used(), flush=True)
+        if os.fork() == 0:
+            os._exit(workers_used())
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """)
+    assert (result.stdout, result.stderr) == ("0\n1\n", "")

@@ -81,6 +81,16 @@ def test_a_routine_gives_the_bits_and_the_trace_of_submitted_tasks(rt, monkeypat
         assert ([x.tobytes() for x in make()], story(rt)) == expected
 
 
+def test_a_lone_task_is_scored_as_if_the_policy_had_been_asked():
+    cpu = startile.Device("warm", "cpu", "warm", 2, 1e11, 1e10, watts=5.0)
+    with startile.Runtime(cpu=0, devices=[cpu], home=False) as rt:
+        startile.attention(*SMALL)
+        startile.attention(*SMALL, out=np.empty_like(SMALL[0]))
+    for candidate in (task.candidates[0] for task in rt.trace.tasks):
+        assert (candidate.wait, candidate.energy) == (0, 5 * candidate.duration)
+        assert candidate.fitness == candidate.duration + 0.001 * candidate.energy
+
+
 def test_a_repeated_call_is_not_checked_again_yet_models_and_policies_see_it(checked):
     class Counting(Eager):
         pushed = 0
@@ -131,6 +141,10 @@ def test_what_may_change_between_like_calls_is_read_again(rt):
         seen = [x[:, :, 1 : lengths[0]] for x in SMALL[1:]]
         out = startile.attention(*SMALL, kv_lens=lengths, mask=mask)
         np.testing.assert_allclose(out, startile.attention(SMALL[0], *seen), atol=1e-6)
+    pool = [x.reshape(-1, 4, 8, 16)[:6] for x in (K, V)]
+    for page in (1, 4, 1):
+        out = startile.attention(SMALL[0], *pool, page_table=[[page]], kv_lens=[8])
+        assert np.array_equal(out, startile.attention(SMALL[0], *(x[page, None] for x in pool)))
     first, second = (startile.attention(*SMALL, dropout=0.5) for _ in range(2))
     assert not np.array_equal(first, second)
     swapped = [x.astype(">f4") for x in SMALL]
