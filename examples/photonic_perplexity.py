@@ -16,7 +16,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import startile.transformers
-from startile.runtime import spent
 
 MODEL = "distilbert/distilgpt2"
 TEXT = """\
@@ -61,7 +60,8 @@ def report(
     with startile.Runtime(devices=[chip], clock="virtual", home=False) as runtime, torch.no_grad():
         startile.transformers.register(**options)
         logits = model(tokens, use_cache=False).logits
-        seconds, joules = spent(runtime)
+    summary = runtime.trace.summary()
+    seconds, joules = summary.makespan, summary.total_energy
     perplexity = math.exp(torch.nn.functional.cross_entropy(logits[0, :-1], tokens[0, 1:]))
     if options.get("on") == "cpu":  # Exact attention needs no chip, so it pays for none.
         joules -= chip.idle_watts * seconds

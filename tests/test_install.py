@@ -48,10 +48,15 @@ def programs(tmp_path_factory):
 
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_installed_demo_runs(source, checkout, programs, tmp_path):
+    command = programs / "startile"
     run(programs / "pip", "uninstall", "--yes", "startile", cwd=tmp_path)
-    assert not (programs / "startile").exists()
+    assert not command.exists()
     run(programs / "pip", "install", "--no-compile", source(checkout), cwd=tmp_path)
     shutil.rmtree(checkout)
-    report = json.loads(run(programs / "startile", "demo", "--json", cwd=tmp_path))
+    report = json.loads(run(command, "demo", "--json", cwd=tmp_path))
     assert report["correct"]
+    # These two read the files that are not Python: the page's assets, and the chips' presets.
+    run(command, "trace", "report", "startile-demo.json", "-o", "page.html", cwd=tmp_path)
+    assert "uPlot" in (tmp_path / "page.html").read_text()
+    assert "crossbar-8bit" in run(command, "photonic", "presets", cwd=tmp_path)
     assert "torch" not in run(programs / "pip", "list", cwd=tmp_path)
