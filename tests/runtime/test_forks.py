@@ -1,0 +1,73 @@
+"""A child can use Startile, whatever its parent's other threads were doing at the fork."""
+
+import pytest
+
+from harness import python
+
+PROGRAM = """
+    import multiprocessing, os, signal, sys, threading, time, warnings
+    import numpy as np, startile
+    warnings.simplefilter("ignore", DeprecationWarning)
+
+    def use():
+        signal.alarm(30)
+        warnings.simplefilter("error")
+        with startile.Runtime(cpu=1, memory_limit="1MiB", home=sys.argv[1]) as rt:
+            rt.run(startile.codelet(("w",))(lambda x: x.fill(1)), rt.empty(3))
+        x = np.ones((20, 8), "f4")
+        return startile.attention(x, x, x)[0, 0]
+
+    def dawdling(original):
+        def function(*arguments):
+            if os.getpid() == parent and not inside.is_set():
+                inside.set()
+                time.sleep(0.2)
+            return original(*arguments)
+        return function
+
+    import {module} as module
+    parent, inside = os.getpid(), threading.Event()
+    module.{function} = dawdling(module.{function})
+    threading.Thread(target=use).start()
+    assert inside.wait(60)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        print(pool.apply_async(use).get(30))
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "function"),
+    [
+        ("startile.kernels.cpu.jit", "cached"),
+        ("startile.runtime.models.store", "_merge"),
+        ("startile.runtime.memory.needs", "Directory"),
+        ("startile.runtime.footprint", "describe"),
+    ],
+)
+def test_a_fork_while_another_thread_is_in(module, function, tmp_path):
+    result = python(PROGRAM.format(module=module, function=function), tmp_path)
+    assert (result.stdout, result.stderr) == ("1.0\n", "")
+
+
+def test_a_fork_while_a_worker_compiles_a_numba_codelet():
+    result = python("""
+        import os, signal, threading, time, warnings, startile
+        from numba.core.compiler_lock import global_compiler_lock
+        warnings.simplefilter("ignore", DeprecationWarning)
+        inside = threading.Event()
+
+        @startile.codelet(())
+        def compiling():
+            with global_compiler_lock:
+                inside.set()
+                time.sleep(0.2)
+
+        startile.get_runtime().submit(compiling)
+        assert inside.wait(60)
+        if os.fork() == 0:
+            signal.alarm(10)
+            with global_compiler_lock:
+                os._exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """)
+    assert (result.stdout, result.stderr) == ("7\n", "")
