@@ -13,6 +13,8 @@ import numpy as np
 
 from startile.runtime.errors import ArgumentError, ArgumentTypeError, StartileError
 
+_MOST_AXES = 64
+
 
 class BadIndexError(StartileError, IndexError, ValueError):
     """An index is out of range. Being an `IndexError`, it also ends iteration over a handle."""
@@ -73,6 +75,8 @@ class Layout(NamedTuple):
                 f"a handle is indexed by integers, slices, None and ..., not {key!r}: "
                 "anything else would need a copy"
             ) from None
+        if len(shape) + len(old_shape) - axis > _MOST_AXES:
+            raise BadIndexError(f"this index gives over {_MOST_AXES} axes, which NumPy cannot hold")
         return Layout(offset, (*shape, *old_shape[axis:]), (*strides, *old_strides[axis:]))
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019

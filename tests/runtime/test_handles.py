@@ -191,3 +191,10 @@ def test_many_registrations_that_only_read_are_never_compared(rt, monkeypatch):
     assert compared == []
     with pytest.raises(ValueError, match="shares memory"):
         rt.submit(increment, handles[0])
+
+
+def test_a_view_has_no_more_axes_than_an_array_can(rt):
+    x = rt.zeros((1,) * 63)[None]
+    assert x.read().ndim == 64
+    with pytest.raises(IndexError, match="over 64 axes"):
+        x[None]
