@@ -22,6 +22,7 @@ from playwright.sync_api import Page, sync_playwright
 import startile
 from startile.page import render
 
+WIDTH, HEIGHT = 1400, 1000
 FRAMES = 120
 TILE = 256
 MACHINE = """
@@ -70,12 +71,12 @@ def causal_run(folder: Path, workers: int, length: int, tasks: int) -> startile.
 
 
 @contextmanager
-def browser_page(height: int) -> Iterator[Page]:
+def browser_page() -> Iterator[Page]:
     if (chromium := shutil.which("chromium")) is None:
         raise SystemExit("This needs chromium on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-        yield browser.new_page(viewport={"width": 1400, "height": height})
+        yield browser.new_page(viewport={"width": WIDTH, "height": HEIGHT})
 
 
 def open_report(page: Page, path: Path) -> float:
@@ -112,12 +113,12 @@ def measure(folder: Path, tasks: int) -> None:
     )
     print("|---" * 8 + "|")
     path = folder / "report.html"
-    for workers in (7, 511):
+    for workers in (7, 63):
         trace = causal_run(folder, workers, 32 * TILE, tasks)
         start = time.perf_counter()
         path.write_text(render(trace))
         rendering = time.perf_counter() - start
-        with browser_page(height=1000) as page:
+        with browser_page() as page:
             opening = np.median([open_report(page, path) for _ in range(3)])
             explaining = explain(page, trace.tasks[tasks // 2].id)
             print(
@@ -132,13 +133,16 @@ def screenshot(folder: Path, picture: Path) -> None:
     trace = causal_run(folder, workers=4, length=10 * TILE, tasks=1)
     path = folder / "report.html"
     path.write_text(render(trace))
-    with browser_page(height=1200) as page:
+    with browser_page() as page:
         open_report(page, path)
-        critical = trace.summary().critical_path
-        explain(page, critical[len(critical) // 2])
+        kinds = {task.id: task.kind for task in trace.tasks}
+        moved = (t.id for t in trace.tasks if any(kinds[id] != t.kind for id in t.dependencies))
+        explain(page, next(moved))
         page.keyboard.press("0")
         page.locator("h1").click()
-        image = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
+        last = page.locator("#predictions").bounding_box()
+        clip = {"x": 0, "y": 0, "width": WIDTH, "height": last["y"] + last["height"] + 6}
+        image = Image.open(io.BytesIO(page.screenshot(full_page=True, clip=clip))).convert("RGB")
     image.quantize(dither=Image.Dither.NONE).save(picture, optimize=True)
 
 

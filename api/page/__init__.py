@@ -29,7 +29,7 @@ def render(trace: Trace) -> str:
         )
     run = {
         "timeline": timeline.of(trace, items),
-        "counters": timeline.counters_of(trace),
+        "counters": timeline.counters_of(trace, items.origin),
         "calls": tiles.calls(items.tasks, trace.devices),
     }
     return document.page(top, run, details.chunks(trace, items))

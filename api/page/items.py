@@ -21,16 +21,19 @@ class Items:
     others: list[Other]
     left_out: int
     """How many tasks started too late to be among them."""
+    origin: float
+    """When the first task started. The page counts time from there, as explanations do."""
 
     @classmethod
     def of(cls, trace: Trace, most_tasks: int) -> "Items":
         tasks = trace.tasks
         others: list[Other] = [*trace.transfers, *trace.acquires, *trace.waits, *trace.recoveries]
-        if len(tasks) <= most_tasks:
-            return cls(tasks, others, 0)
-        first = sorted(tasks, key=lambda task: task.start)[:most_tasks]
-        others = [other for other in others if other.start <= first[-1].start]
-        return cls(sorted(first, key=lambda task: task.id), others, len(tasks) - most_tasks)
+        origin = min((task.start for task in tasks if task.worker is not None), default=0.0)
+        if left_out := max(0, len(tasks) - most_tasks):
+            tasks = sorted(tasks, key=lambda task: task.start)[:most_tasks]
+            others = [other for other in others if other.start <= tasks[-1].start]
+            tasks.sort(key=lambda task: task.id)
+        return cls(tasks, others, left_out, origin)
 
     @property
     def records(self) -> list[TaskRecord | Other]:

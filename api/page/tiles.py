@@ -49,8 +49,8 @@ def calls(tasks: Sequence[TaskRecord], devices: Sequence[Device]) -> list[dict[s
         return place | {"items": tile.items, "devices": [numbers[x] for x in names if x in numbers]}
 
     return [
-        {"title": _title(n, call[0]), "grid": call[0].tag.grid, "tiles": [*map(drawn, call)]}
-        for n, call in enumerate(_by_call(_tiles(tasks)), 1)
+        {"title": _title(call[0]), "grid": call[0].tag.grid, "tiles": [*map(drawn, call)]}
+        for call in _by_call(_tiles(tasks))
     ]
 
 
@@ -82,7 +82,7 @@ def _by_call(tiles: Sequence[_Tile]) -> list[list[_Tile]]:
     return found
 
 
-def _title(number: int, tile: _Tile) -> str:
+def _title(tile: _Tile) -> str:
     label, (*_, queries, keys) = tile.task.label, tile.tag.grid
-    name = f"Call {number}" if label is None else f"Call {number} ({label})"
-    return f"{name}: {_PASSES[tile.task.codelet]}, {queries:,} queries by {keys:,} keys"
+    where = "" if label is None else f" in {label}"
+    return f"Attention's {_PASSES[tile.task.codelet]} pass{where}, {queries:,} by {keys:,}"

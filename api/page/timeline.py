@@ -39,8 +39,8 @@ def of(trace: Trace, items: Items) -> dict[str, Any]:
         "name": indices(map(_name, records)),
         "label": indices(getattr(record, "label", None) for record in records),
         "texts": list(texts),
-        "start": _rounded(record.start for record in records),
-        "end": _rounded(max(record.start, record.end) for record in records),
+        "start": _rounded(record.start - items.origin for record in records),
+        "end": _rounded(max(record.start, record.end) - items.origin for record in records),
         "predicted": _rounded(getattr(record, "predicted", None) or 0 for record in records),
         "troubled": [(item, word) for item, x in enumerate(records) if (word := _trouble(x))],
         "critical": critical,
@@ -52,14 +52,14 @@ def of(trace: Trace, items: Items) -> dict[str, Any]:
     }
 
 
-def counters_of(trace: Trace) -> list[dict[str, Any]]:
+def counters_of(trace: Trace, origin: float) -> list[dict[str, Any]]:
     marks = {"bytes": times_are(trace), "joules": energy_is(trace)}
     return [
         {
             "title": f"memory of {counter.name}" if counter.unit == "bytes" else counter.name,
             "unit": counter.unit,
             "mark": marks[counter.unit],
-            "times": _rounded(counter.times),
+            "times": _rounded(counter.times - origin),
             "values": np.nan_to_num(counter.values).tolist(),
         }
         for counter in trace.counters

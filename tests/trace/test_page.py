@@ -182,7 +182,7 @@ def test_zooming_and_panning_bring_another_task_under_the_pointer(show):
     for _ in range(3):
         tab.mouse.wheel(0, -100)
     tab.keyboard.up("Control")
-    expect(tab.locator("#range")).to_contain_text(re.compile(r"^1\.9\d s to 4\.[12]\d s$"))
+    expect(tab.locator("#range")).to_contain_text(re.compile(r"^1\.9\d s to 4\.\d+ s$"))
     tab.mouse.click(*point_in(tab, "cpu:0", 0.75))
     expect_task(tab, 3)
 
@@ -244,8 +244,8 @@ def test_the_keyboard_alone_is_enough(show, causal):
 def test_a_transfer_names_its_task_and_the_counters_follow_the_zoom(show, causal):
     tab = show(render(causal))
     first = min((x for x in causal.transfers if x.source == "host"), key=lambda x: x.start)
-    start, end = shown_seconds(tab)
-    tab.mouse.click(*point_in(tab, "host to gpu", ((first.start + first.end) / 2 - start) / end))
+    middle = (first.start + first.end) / 2 - min(task.start for task in causal.tasks)
+    tab.mouse.click(*point_in(tab, "host to gpu", np.interp(middle, shown_seconds(tab), [0, 1])))
     expect(tab.locator("#explanation")).to_contain_text(f"{size(first.bytes)} of array")
     tab.get_by_role("group", name="Done for").get_by_role("button").click()
     expect_task(tab, first.task)
@@ -282,8 +282,10 @@ def test_the_tile_grid_leads_to_tasks_and_follows_them(show, causal):
 
     last = [task for task in causal.tasks if task.codelet == "pv"][-1]
     go_to(tab, last.id)
-    assert "Call 2 (second)" in tab.locator("#call option:checked").text_content()
+    assert "forward pass in second, 512 by 512" in tab.locator("#call-title").text_content()
     assert int(tab.get_by_label("Batch").input_value()) in range(*json.loads(last.tag)["batch"])
+    tab.get_by_label("Call").press("ArrowDown")
+    expect(tab.locator("#call-title")).to_contain_text("in first")
 
 
 def test_the_theme_follows_the_system_and_its_button(show):
@@ -303,7 +305,7 @@ def test_the_theme_follows_the_system_and_its_button(show):
 @pytest.mark.parametrize("make", [render, for_notebook])
 def test_names_stay_text(show, make):
     named = startile.codelet(("rw",), name=AS_SHOWN, cost=lambda *_: 1.0)(lambda x: None)
-    device = startile.Device(AS_SHOWN, "cpu", AS_SHOWN, 1, 1e12, 1e12)
+    device = startile.Device(AS_SHOWN, "cpu", AS_SHOWN, 2, 1e12, 1e12)
     with modelled(cpu=0, devices=[device]) as rt, rt.label(HOSTILE):
         x = rt.register(np.zeros(1))
         for _ in range(2):
@@ -313,7 +315,7 @@ def test_names_stay_text(show, make):
     frame.get_by_role("button", name="Go", exact=True).click()
     expect(frame.locator("#explanation-title")).to_contain_text(f"Task 1: {AS_SHOWN}")
     frame.get_by_label("Colour by").select_option("label")
-    for part in ("#lane-names", "#categories", "#explanation .links"):
+    for part in ("h1", "#lane-names", "#categories", "#explanation .links"):
         assert AS_SHOWN in frame.locator(part).first.text_content()
     assert frame.locator("img").count() == 0
 

@@ -37,7 +37,7 @@ class CounterChart {
       },
       series: [
         {},
-        { stroke: colour, fill: () => `${colour()}38`, width: 1.5, points: { show: false } },
+        { stroke: colour, fill: () => `${colour()}38`, width: 1, points: { show: false } },
       ],
     };
     this.plot = new uPlot(options, [[], []], this.holder);
@@ -60,11 +60,8 @@ class CounterChart {
 
   #chooser(counter, choices) {
     const onchange = ({ target }) => this.#show(choices[target.value]);
-    const select = h("select", { "aria-label": "Memory node", onchange });
-    fillSelect(
-      select,
-      choices.map(({ title }) => title),
-    );
+    const options = choices.map(({ title }, value) => h("option", { value }, title));
+    const select = h("select", { "aria-label": "Memory node", onchange }, options);
     select.value = choices.indexOf(counter);
     return select;
   }
@@ -81,6 +78,7 @@ class CounterChart {
     // Steps are given as a line through both their corners, since uPlot thins only lines to pixels.
     const [xs, ys] = [[Math.min(this.view.least, times[0])], [0]];
     times.forEach((time, i) => {
+      if (values[i] === ys.at(-1)) return;
       xs.push(time, time);
       ys.push(ys.at(-1), values[i]);
     });

@@ -13,11 +13,6 @@ function h(tag, attributes = {}, ...children) {
   return element;
 }
 
-function fillSelect(select, names) {
-  select.replaceChildren();
-  names.forEach((name, i) => select.append(h("option", { value: i }, name)));
-}
-
 /** A section of the summary or of an explanation, less its title. */
 function sectionBody([title, lines, header, rows]) {
   const body = lines.map((line) => h("p", {}, line));

@@ -1,9 +1,9 @@
 // One frame of the timeline. Its cost follows the pixels, not the tasks: only the lanes in sight are
-// drawn, and items narrower than a pixel are drawn as one column, as high as the lane was busy.
+// drawn, and narrow items are gathered into columns, as high as the lane was busy.
 
 const AXIS_HEIGHT = 24;
 const TICK_SPACING = 110;
-const NARROWEST_BAR = 1.5;
+const COLUMN_WIDTH = 2;
 const NARROWEST_NAMED_BAR = 26;
 const BUSY_LEVELS = 4;
 const MOST_ARROWS = 200;
@@ -75,36 +75,30 @@ class Painter {
 
   #items(lane, y) {
     const { items, busy } = lane;
-    const { start, end } = this.run;
-    const pixel = this.view.span / this.width;
-    const isNarrow = (i) => end[items[i]] - start[items[i]] < NARROWEST_BAR * pixel;
+    const seconds = (COLUMN_WIDTH * this.view.span) / this.width;
+    const isNarrow = (i) => busy[i + 1] - busy[i] < seconds;
     const last = lane.firstStartingFrom(this.view.to);
     for (let i = lane.firstEndingFrom(this.view.from); i < last;) {
       if (!isNarrow(i)) {
         this.#bar(items[i++], y);
         continue;
       }
-      const column = Math.floor(this.x(start[items[i]]));
-      let next = Math.max(i + 1, lane.firstStartingFrom(this.time(column + 1)));
+      // Columns are fixed in time, not on the screen, so that they do not flicker in a pan.
+      const from = Math.floor(this.run.start[items[i]] / seconds) * seconds;
+      let next = Math.max(i + 1, lane.firstStartingFrom(from + seconds));
       if (!isNarrow(next - 1)) next--;
-      const level = clamp(
-        Math.ceil((BUSY_LEVELS * (busy[next] - busy[i])) / pixel),
-        1,
-        BUSY_LEVELS,
-      );
-      const height = Math.round((this.barHeight * level) / BUSY_LEVELS);
       const halfway = (busy[i] + busy[next]) / 2;
       const typical = i + bisect(next - i - 1, (n) => busy[i + n + 1] >= halfway);
-      const width = Math.max(1, Math.round(this.x(end[items[next - 1]]) - column));
-      this.#fill(
-        this.#colourOf(items[typical]),
-        column,
-        y + this.barHeight - height,
-        width,
-        height,
-      );
+      this.#column(items[typical], from, (busy[next] - busy[i]) / seconds, y);
       i = next;
     }
+  }
+
+  #column(typical, time, busyShare, y) {
+    const level = clamp(Math.ceil(BUSY_LEVELS * busyShare), 1, BUSY_LEVELS);
+    const height = Math.round((this.barHeight * level) / BUSY_LEVELS);
+    const [left, top] = [Math.round(this.x(time)), y + this.barHeight - height];
+    this.#fill(this.#colourOf(typical), left, top, COLUMN_WIDTH, height);
   }
 
   #bar(item, y) {
@@ -118,18 +112,19 @@ class Painter {
     if (text) this.#text(this.theme.onSeries, text, from, y + this.barHeight / 2);
   }
 
-  /** `draw(left, width)` for those of some items that are in sight, at most once a pixel. */
+  /** `draw(left, width)` over those of some items that are in sight. Neighbours are joined. */
   #marks(items, draw) {
     const { start, end } = this.run;
-    let i = bisect(items.length, (n) => end[items[n]] >= this.view.from);
-    while (i < items.length && start[items[i]] <= this.view.to) {
-      const [left, right] = this.#edges(items[i]);
-      draw(left, Math.max(1, right - left));
-      const covered = this.time(Math.max(left + 1, right));
-      i = Math.max(
-        i + 1,
-        bisect(items.length, (n) => end[items[n]] > covered),
-      );
+    const firstEndingAfter = (x) => bisect(items.length, (n) => end[items[n]] >= this.time(x));
+    const startsBy = (i, x) => i < items.length && start[items[i]] <= this.time(x);
+    for (let i = firstEndingAfter(0); startsBy(i, this.width);) {
+      const left = Math.round(this.#edges(items[i])[0]);
+      let right = left;
+      do {
+        right = Math.max(right + 1, Math.round(this.#edges(items[i])[1]));
+        i = Math.max(i + 1, firstEndingAfter(right));
+      } while (right < this.width && startsBy(i, right + 1));
+      draw(left, right - left);
     }
   }
 

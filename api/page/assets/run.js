@@ -112,7 +112,7 @@ class View extends EventTarget {
     const first = run.start.reduce((a, b) => Math.min(a, b));
     const last = run.end.reduce((a, b) => Math.max(a, b));
     const margin = Math.max((last - first) / 200, View.SHORTEST_SECONDS);
-    [this.least, this.most] = [Math.max(first - margin, Math.min(first, 0)), last + margin];
+    [this.least, this.most] = [first - margin, last + margin];
     this.fit();
   }
 

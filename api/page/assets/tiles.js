@@ -33,6 +33,13 @@ function texture(background, colour, lines, lineWidth) {
 
 const holds = ([from, to], n) => from <= n && n < to;
 
+/** The number in a field, which is first brought within `length`. */
+function indexIn(field, length) {
+  field.max = length - 1;
+  field.value = clamp(Math.floor(field.valueAsNumber) || 0, 0, length - 1);
+  return field.valueAsNumber;
+}
+
 class TileGrid {
   canvas = $("grid");
 
@@ -45,10 +52,6 @@ class TileGrid {
         for (const item of tile.items) this.placeOf.set(item, [n, tile]);
     });
 
-    fillSelect(
-      $("call"),
-      calls.map(({ title }) => title),
-    );
     for (const id of ["call", "batch", "head"])
       $(id).addEventListener("change", () => this.#show());
     selection.addEventListener("change", () => this.#followSelection());
@@ -111,12 +114,12 @@ class TileGrid {
   }
 
   #show() {
-    this.call = this.calls[$("call").value];
-    const [batch, head] = [$("batch"), $("head")].map((field, axis) => {
-      field.max = this.call.grid[axis] - 1;
-      field.value = clamp(Math.floor(field.valueAsNumber) || 0, 0, field.max);
-      return field.valueAsNumber;
-    });
+    const { calls } = this;
+    this.call = calls[indexIn($("call"), calls.length)];
+    const batch = indexIn($("batch"), this.call.grid[0]);
+    const head = indexIn($("head"), this.call.grid[1]);
+    $("call-title").textContent =
+      `${this.call.title}. The page has ${counted(calls.length, "call")}.`;
     // Dilated patterns overlap. The coarser go underneath.
     this.tiles = this.call.tiles
       .filter((tile) => holds(tile.batch, batch) && holds(tile.heads, head))
@@ -185,8 +188,9 @@ class TileGrid {
       if (Math.min(width, height) > 4) context.strokeRect(x + 0.5, y + 0.5, width, height);
     }
     if (this.#chosen()) {
-      Object.assign(context, { strokeStyle: theme.ink, lineWidth: 2.5 });
-      context.strokeRect(...this.#box(this.#chosen()));
+      const box = this.#box(this.#chosen());
+      Object.assign(context, { lineWidth: 6 }).strokeRect(...box);
+      Object.assign(context, { strokeStyle: theme.ink, lineWidth: 2 }).strokeRect(...box);
     }
 
     Object.assign(context, { font: theme.font, fillStyle: theme.muted, textBaseline: "middle" });
