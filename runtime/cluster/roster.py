@@ -192,8 +192,8 @@ class Roster:
 
     async def say_farewell(self) -> None:
         await self.close()
-        silent = {a for a, seen in self._seen.items() if seen.silent_seconds > 2}
-        sessions = [s for s in self._sessions if s[0] in self._seen and s[0] not in silent]
+        heard = {a for a, s in self._seen.items() if s.silent_seconds <= self.patience_seconds}
+        sessions = [session for session in self._sessions if session[0] in heard]
         farewells = [self._wire.call(address, agent.farewell, name) for address, name in sessions]
         await asyncio.gather(*farewells, return_exceptions=True)
 

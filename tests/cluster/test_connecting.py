@@ -215,3 +215,12 @@ def test_memory_is_flat_over_100000_tasks(cluster, monkeypatch):
     assert blocks[5:].min() - blocks[1:5].max() < 2000  # Less than one for 20 tasks.
     assert keys.max() <= 2 * 3 * 49
     assert resident[-1] - resident[4] < 8 << 20
+
+
+def test_a_worker_that_was_silent_for_a_while_is_still_told_of_the_end(cluster):
+    with cluster.runtime() as rt:
+        roster = rt._engine.roster
+        roster._update = lambda address, *_: setattr(roster._seen[address], "silent_seconds", 5.0)
+        polls = roster.polls
+        until(lambda: roster.polls > polls)
+    assert [threads for *_, threads in state_of(cluster.client)[1].values()] == [[], []]
