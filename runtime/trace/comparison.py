@@ -26,7 +26,7 @@ class Comparison(Worded):
         lines = [f"First: {self.first.cause}", f"Second: {self.second.cause}"]
         if self.speed_up is not None:
             lines.insert(0, f"The second run is {self.speed_up:,.2f} times as fast as the first.")
-        header = "", f"first ({names[0]})", f"second ({names[1]})"
+        header = "run", f"first ({names[0]})", f"second ({names[1]})"
         return [Section("Side by side", (), header, tuple(rows)), Section("Verdict", tuple(lines))]
 
 

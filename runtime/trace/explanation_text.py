@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _MOST_REGIONS = 12
 _MOST_IDS = 12
+_TERMS = ("wait", "transfer", "group")
 _USES = {"r": "reads", "w": "writes", "rw": "updates", "commute": "updates", "scratch": "scratch"}
 _REASONS = {
     "only option": "Nothing else could run it.",
@@ -35,10 +36,10 @@ def sections_of(explanation: "Explanation") -> list[Section]:
     task = explanation.task
     found = [
         _overview(explanation, marking),
-        _footprint(task),
         _waits(explanation, marking),
         _candidates(task),
         _ruled_out(task),
+        _footprint(task),
     ]
     return [section for section in found if section.lines or section.rows]
 
@@ -156,9 +157,9 @@ def _waits(explanation: "Explanation", marking: str) -> Section:
 
 def _candidates(task: TaskRecord) -> Section:
     def row(one: Candidate) -> tuple[str, ...]:
-        times = map(duration, (one.wait, one.transfer, one.group))
+        times = [duration(getattr(one, term)) for term in _TERMS]
         return (
-            "chosen" if one.chosen else "", _name(one, task), duration(one.duration),
+            "chosen" if one.chosen else "passed over", _name(one, task), duration(one.duration),
             one.source or "none", *times, energy(one.energy), duration(one.fitness),
         )  # fmt: skip
 
@@ -166,7 +167,7 @@ def _candidates(task: TaskRecord) -> Section:
     able.sort(key=lambda one: (not one.chosen, one.fitness is None, one.fitness or 0.0))
     omitted = task.candidates_omitted
     lines = (f"{omitted:,} more were far from the best, and not recorded.",) if omitted else ()
-    header = "", "candidate", "duration", "source", "wait", "transfer", "group", "energy", "fitness"
+    header = "outcome", "candidate", "duration", "source", *_TERMS, "energy", "fitness"
     return Section("Candidates (modelled)", lines, header if able else (), (*map(row, able),))
 
 

@@ -1,5 +1,6 @@
 """Answers in words. A terminal, a notebook and the report page all show the same sections."""
 
+import functools
 import re
 import textwrap
 from abc import ABC, abstractmethod
@@ -47,14 +48,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+@functools.lru_cache(maxsize=1024)
 def duration(seconds: float | None) -> str:
     return _scaled(seconds, ((1, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns")))
 
 
+@functools.lru_cache(maxsize=1024)
 def energy(joules: float | None) -> str:
     return _scaled(joules, ((1, "J"), (1e-3, "mJ"), (1e-6, "uJ"), (1e-9, "nJ")))
 
 
+@functools.lru_cache(maxsize=1024)
 def size(nbytes: float | None) -> str:
     return _scaled(nbytes, ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")))
 
@@ -67,6 +71,7 @@ def times(ratio: float) -> str:
     return f"{ratio:,.0f}" if 100 <= ratio < 1e9 else f"{ratio:#.3g}"
 
 
+@functools.lru_cache(maxsize=1024)
 def brief(footprint_text: str) -> str:
     """With each of its dtypes once."""
     dtypes, _, rest = footprint_text.partition(" ")
