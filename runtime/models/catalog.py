@@ -5,13 +5,17 @@ Trouble with the store costs a warning and never a task.
 
 import threading
 import warnings
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from startile.runtime.devices import Link
 from startile.runtime.errors import FileError, StartileWarning
 from startile.runtime.models.model import Model, ModelKey, Regression
 from startile.runtime.models.store import Store, StoredModel
+
+T = TypeVar("T")
 
 _IN_MEMORY = 1 << 14
 """Past this many, the models that were asked for longest ago are forgotten."""
@@ -29,17 +33,12 @@ class Models:
         """Whoever teaches a model adds it here."""
         self._lookup = threading.Lock()
         self._warned = False
-        self._snapshot: dict[ModelKey, list[StoredModel]] = defaultdict(list)
-        for row in self._read(None) if frozen else ():
-            self._snapshot[row.key].append(row)
+        if frozen:
+            self._store = self._read(Store.snapshot)
 
     def links(self) -> dict[str, Link]:
         """The measured links, by device model."""
-        try:
-            return self._store.read_links() if self._store else {}
-        except FileError as error:
-            self._warn(error)
-            return {}
+        return self._read(Store.read_links) or {}
 
     def get(self, key: ModelKey, footprint: str, description: str) -> Model:
         with self._lookup:
@@ -62,7 +61,7 @@ class Models:
                 samples = list(model.samples)[-new:]
                 identity = model.key, model.footprint, model.description
                 news.append(StoredModel(*identity, model.size, samples, new))
-        if news and self._store is not None:
+        if news and self._store is not None and not self.frozen:
             try:
                 self._store.add(news)
             except FileError as error:
@@ -70,7 +69,7 @@ class Models:
 
     def _load(self, key: ModelKey) -> Regression:
         regression = Regression()
-        stored = self._snapshot.get(key, []) if self.frozen else self._read(key)
+        stored = self._read(lambda store: store.read(key)) or []
         for row in stored[-_LOADED_FOR_A_KEY:]:
             model = Model(key, row.footprint, row.description, regression)
             model.restore(row.size, row.samples, row.runs)
@@ -78,13 +77,13 @@ class Models:
         self._regressions[key] = regression
         return regression
 
-    def _read(self, key: ModelKey | None) -> list[StoredModel]:
+    def _read(self, query: Callable[[Store], T]) -> T | None:
         try:
-            return self._store.read(key) if self._store else []
+            return query(self._store) if self._store else None
         except FileError as error:
             self._store = None
             self._warn(error)
-            return []
+            return None
 
     def _warn(self, error: FileError) -> None:
         if not self._warned:

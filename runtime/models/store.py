@@ -7,6 +7,7 @@ crash nor another writer loses a model. A file that cannot be understood is neve
 import json
 import sqlite3
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -80,6 +81,14 @@ class Store:
         """Append each model's samples, and add its runs, to what is stored."""
         self._patiently("write", lambda: self._add(news))
 
+    def snapshot(self) -> "Store":
+        """What is stored now, for one thread at a time to read. Copying the file takes a small
+        part of the time that parsing all its models would."""
+        copy = sqlite3.connect(":memory:", check_same_thread=False)
+        snapshot = _Snapshot(self.path.parent, copy)
+        self._patiently("read", lambda: self._look(lambda database: database.backup(copy)))
+        return snapshot
+
     def read_links(self) -> dict[str, Link]:
         """By device model."""
         query = "SELECT device, latency_seconds, bytes_per_second FROM links"
@@ -102,16 +111,21 @@ class Store:
         return [*map(_parse, self._rows(f"{_SELECT} {where} ORDER BY updated", key or ()))]
 
     def _rows(self, query: str, values: Sequence[Any]) -> list[Any]:
+        return self._look(lambda database: database.execute(query, values).fetchall()) or []
+
+    def _look(self, inside: Callable[[sqlite3.Connection], T]) -> T | None:
+        """In one transaction on the current format. None if nothing has ever been stored."""
         if not self.path.exists():
-            return []
+            return None
         with self._connect() as database:
             database.execute("BEGIN")
             if (version := self._version(database)) == FORMAT_VERSION:
-                return database.execute(query, values).fetchall()
+                return inside(database)
         if version is None:
-            return []
-        with self._writing() as database:
-            return database.execute(query, values).fetchall()
+            return None
+        with self._writing():
+            pass
+        return self._look(inside)
 
     def _change(self, statements: Sequence[tuple[str, Sequence[Any]]]) -> int:
         def attempt() -> int:
@@ -171,6 +185,16 @@ class Store:
                 if not busy or time.monotonic() > deadline:
                     message = f"cannot {action} the cost models in {self.path}: {error}"
                     raise FileError(f"{message}. Move that file, or set STARTILE_HOME") from error
+
+
+class _Snapshot(Store):
+    def __init__(self, home: Path, copy: sqlite3.Connection) -> None:
+        super().__init__(home)
+        self._copy = copy
+        weakref.finalize(self, copy.close).atexit = False
+
+    def _look(self, inside: Callable[[sqlite3.Connection], T]) -> T | None:
+        return None if self._version(self._copy) is None else inside(self._copy)
 
 
 def _merge(database: sqlite3.Connection, new: StoredModel) -> None:

@@ -9,7 +9,7 @@ import pytest
 import startile
 from harness import Rig, command, increment
 from startile.policies import Dmdas
-from startile.runtime.models import ModelKey, Models, Store, catalog
+from startile.runtime.models import ModelKey, Models, Store, StoredModel, catalog
 
 
 @startile.codelet(
@@ -208,3 +208,12 @@ def test_the_models_in_memory_are_bounded_however_many_codelets_there_are(monkey
     kept = [weakref.ref(models.get(key, "f", "").regression) for key in keys]
     assert sum(reference() is not None for reference in kept) == 10
     assert models.get(keys[0], "f", "").seconds == 3
+
+
+def test_frozen_models_do_not_see_what_is_stored_later(tmp_path):
+    store, key = Store(tmp_path), ModelKey(*"abcde")
+    before_any = Models(store, frozen=True)
+    store.add([StoredModel(key, "f", "", 1.0, [2.0], 1)])
+    frozen = Models(store, frozen=True)
+    store.add([StoredModel(key, "f", "", 1.0, [9.0, 9.0], 2)])
+    assert [m.get(key, "f", "").seconds for m in (before_any, frozen, Models(store))] == [0, 2, 9]
