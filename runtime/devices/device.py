@@ -81,6 +81,8 @@ class Device:
     def __post_init__(self) -> None:
         for name in ("name", "kind", "model", "node", "upstream"):
             checks.text(name, getattr(self, name))
+        if not self.name or not self.kind:
+            raise ArgumentError("a device's name and kind cannot be empty")
         if self.stand_in is not None:
             checks.text("stand_in", self.stand_in)
         if not isinstance(self.features, tuple | list):

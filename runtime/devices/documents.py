@@ -1,6 +1,7 @@
 """Reading the TOML files in which people describe machines and chips, and naming their mistakes."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -24,11 +25,11 @@ def read(path: Path, kind: str, version: int) -> dict[str, Any]:
     if len(raw) > _MAX_FILE_BYTES:
         raise FileError(f"{path} is over 1 MiB, which is too large for a {kind} file")
     try:
-        document = tomllib.loads(raw.decode("utf-8-sig"))
+        document = tomllib.loads(text := raw.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise FileError(f"{path} is not UTF-8, which TOML must be: save it so ({error})") from None
     except (ValueError, RecursionError) as error:
-        raise FileError(f"{path} is not TOML: {error}") from error
+        raise FileError(f"{path} is not TOML: {error}{_quote(text, error)}") from error
     with within(path, FileError):
         _check_sizes(document, depth=0)
         found = checks.integer("format_version", document.get("format_version", 1), 1)
@@ -37,6 +38,12 @@ def read(path: Path, kind: str, version: int) -> dict[str, Any]:
                 f"it has {kind} format version {found}, and this Startile reads {version}"
             )
     return document
+
+
+def _quote(text: str, error: Exception) -> str:
+    """The line at fault, spelled so that a pasted no-break space or curly quote shows."""
+    place = re.search(r"at line (\d+)", str(error))
+    return ": " + ascii(text.split("\n")[int(place[1]) - 1][:120]) if place else ""
 
 
 def _check_sizes(value: Any, depth: int) -> None:

@@ -1,6 +1,7 @@
 """A machine file: TOML that describes identical hosts, and the devices in each."""
 
 import difflib
+import unicodedata
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ FORMAT_VERSION = 1
 TASK_OVERHEAD_SECONDS = 15e-6
 """What the virtual clock charges a worker for each task, unless a machine file says otherwise."""
 
-_MAX_DEVICES, _MAX_WORKERS = 4096, 1 << 16
+_MAX_DEVICES, _MAX_WORKERS_IN_ALL = 4096, 1 << 16
 _HOST_BYTES = 1 << 62
 
 _BUILT_IN_KINDS = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "photonic": "photonic"}
@@ -57,9 +58,10 @@ class Machine:
             with within(f"device {number}"):
                 one_host += _devices(table, folder)
             workers = nodes * sum(device.workers for device in one_host)
-            if nodes * len(one_host) > _MAX_DEVICES or workers > _MAX_WORKERS:
+            if nodes * len(one_host) > _MAX_DEVICES or workers > _MAX_WORKERS_IN_ALL:
                 raise ArgumentError(
-                    f"a machine has up to {_MAX_DEVICES:,} devices and {_MAX_WORKERS:,} workers"
+                    f"a machine has up to {_MAX_DEVICES:,} devices "
+                    f"and {_MAX_WORKERS_IN_ALL:,} workers"
                 )
         one_host.sort(key=lambda device: device.link is not None)
         if len({device.name for device in one_host}) < len(one_host):
@@ -110,7 +112,7 @@ def _warn_of_slips(device: Device) -> None:
     for key, kind in (("kind", device.kind), ("stand_in", device.stand_in)):
         if kind is None or kind in _BUILT_IN_KINDS.values():
             continue
-        word = kind.strip().lower()
+        word = unicodedata.normalize("NFKC", kind).strip().lower()
         alike = [name for name in _BUILT_IN_KINDS if sorted(name) == sorted(word)]
         if alike := alike or difflib.get_close_matches(word, _BUILT_IN_KINDS, cutoff=0.75):
             warnings.warn(

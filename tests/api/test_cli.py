@@ -481,6 +481,8 @@ CPU = '[[device]]\nkind = "cpu"\nflops_per_second = 1e9\nbytes_per_second = 1e9\
     [
         ("workers = 0x" + "f" * 5000, "64-bit"),
         (f"name = '{'a' * 5000}'", "over 1,000 characters"),
+        ("workers =\N{NO-BREAK SPACE}2", r"'workers =\xa02'"),
+        ("name = ''", "empty"),
         ("name" + ".a" * 2000 + " = 1", "nested"),
         (
             f"memory_bytes = '{'9' * 400}GB'\n{LINK}",
@@ -489,8 +491,8 @@ CPU = '[[device]]\nkind = "cpu"\nflops_per_second = 1e9\nbytes_per_second = 1e9\
     ],
     ids=lambda text: text[:9],
 )
-def test_outsize_values_in_a_machine_file(refused, tmp_path, line, message):
-    (tmp_path / "machine.toml").write_text(CPU + line)
+def test_odd_values_in_a_machine_file(refused, tmp_path, line, message):
+    (tmp_path / "machine.toml").write_text(CPU + line, "utf-8")
     refused("machine machine.toml", message)
 
 
