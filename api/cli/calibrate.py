@@ -10,6 +10,7 @@ import numpy as np
 import typer
 
 from startile import ArgumentError, Link, Runtime, StartileWarning, attention, attention_vjp
+from startile._arrays import bfloat16
 from startile.cli.output import DeviceOption, JsonFlag, duration, print_json, print_table
 from startile.codelets.declarations import flash
 from startile.kernels.tile import DTYPES
@@ -83,12 +84,10 @@ def _measure_links(runtime: Runtime, folder: Path) -> dict[str, Link | str]:
 
 
 def _exercise(runtime: Runtime, kind: str, dtype: str) -> None:
-    if dtype == "bfloat16":
-        import ml_dtypes  # noqa: F401, for it registers the name.
-    rng = np.random.default_rng(0)
+    rng, real = np.random.default_rng(0), bfloat16() if dtype == "bfloat16" else np.dtype(dtype)
     for heads, queries, keys, size in _SHAPES + _DECODING:
         q, k, v = (
-            rng.random((heads, n, size), np.float32).astype(dtype) for n in (queries, keys, keys)
+            rng.random((heads, n, size), np.float32).astype(real) for n in (queries, keys, keys)
         )
         for causal in (False, True)[: 1 + (queries > 1)] * CALIBRATED:
             options: dict[str, Any] = {"causal": causal, "on": kind, "runtime": runtime}

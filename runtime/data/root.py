@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from startile.runtime.memory.directory import Directory
     from startile.runtime.watch import Watch
 
-_ALIGNMENT_BYTES = 64
+ALIGNMENT_BYTES = 64
 
 
 class Root:
@@ -126,6 +126,6 @@ class View:
 
 
 def aligned(nbytes: int, zeroed: bool = False) -> np.ndarray:
-    raw = (np.zeros if zeroed else np.empty)(nbytes + _ALIGNMENT_BYTES, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT_BYTES
+    raw = (np.zeros if zeroed else np.empty)(nbytes + ALIGNMENT_BYTES, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT_BYTES
     return raw[start : start + nbytes]

@@ -20,7 +20,7 @@ from startile.runtime.data.framing import FramedRoot
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, aligned
 from startile.runtime.memory.boxmap import BoxMap
-from startile.runtime.memory.mapped import Mapping
+from startile.runtime.memory.mapped import Mapping, advise
 from startile.runtime.memory.nodes import Node
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ def _host_buffer(nbytes: int) -> Any:
     if nbytes < _MAPPED_BYTES or not hasattr(mmap, "MAP_PRIVATE"):
         return aligned(nbytes)
     buffer = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    Mapping.advise(buffer, "MADV_HUGEPAGE", 0, nbytes)
+    advise(buffer, "MADV_HUGEPAGE", 0, nbytes)
     return buffer
 
 

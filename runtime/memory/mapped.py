@@ -36,9 +36,9 @@ class Mapping:
         """The pages stay in the system's cache, so this is safe while others use them."""
         start, end = byte_bounds(part)
         start = max(0, start - start % _AROUND_BYTES - self.address)
-        self.advise(self.pages, "MADV_DONTNEED", start, end + -end % _AROUND_BYTES - self.address)
+        advise(self.pages, "MADV_DONTNEED", start, end + -end % _AROUND_BYTES - self.address)
 
-    @staticmethod
-    def advise(pages: mmap.mmap, advice: str, start: int, end: int) -> None:
-        with suppress(AttributeError, OSError):  # Not every system takes every advice.
-            pages.madvise(getattr(mmap, advice), start, end - start)
+
+def advise(pages: mmap.mmap, advice: str, start: int, end: int) -> None:
+    with suppress(AttributeError, OSError):  # Not every system takes every advice.
+        pages.madvise(getattr(mmap, advice), start, end - start)

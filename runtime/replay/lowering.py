@@ -9,7 +9,7 @@ import numpy as np
 from numba.extending import is_jitted
 
 from startile.runtime.data.layout import Layout
-from startile.runtime.data.root import Root, View
+from startile.runtime.data.root import ALIGNMENT_BYTES, Root, View
 from startile.runtime.engines.execution import nest
 from startile.runtime.job import TaskJob
 from startile.runtime.modes import SCRATCH, Mode
@@ -19,7 +19,6 @@ from startile.runtime.signature import Signature
 
 _PYTHON_SECONDS = 20e-6
 """About what a task gains by being compiled into the loop."""
-_LINE_BYTES = 64
 
 
 class Lowering:
@@ -38,7 +37,7 @@ class Lowering:
             if mode is SCRATCH:
                 arrays.append(Scratch(*view.spec, scratch_bytes))
                 nbytes = math.prod(view.layout.shape) * view.root.dtype.itemsize
-                scratch_bytes += nbytes + -nbytes % _LINE_BYTES
+                scratch_bytes += nbytes + -nbytes % ALIGNMENT_BYTES
             else:
                 arrays.append(self._array(view, mode))
         self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)

@@ -83,21 +83,7 @@ class Program:
         for lock in self._locks:
             primitives.acquire_lock(lock, -1, 0)
             weakref.finalize(self, primitives.free_lock, lock).atexit = False
-        uses: dict[tuple[Root, Any, bool], View] = {
-            (view.root, view.layout, mode.writes): view
-            for job in recording.jobs
-            for view, mode in zip(job.views, job.modes, strict=True)
-            if mode is not SCRATCH and view.root not in self._buffers
-        }
-        if engine.core.topology is not None:  # Bringing each view home would take too long.
-            uses = {
-                (root, None, root in recording.written): View(
-                    root, Layout.whole(root.shape), root.array
-                )
-                for root, *_ in uses
-            }
-        self._views = [*uses.values()]
-        self._modes = [_AFTER if writes else _BEFORE for *_, writes in uses]
+        self._views, self._modes = _borrowed(recording, engine.core.topology is not None)
         self._has_run = False
         self._tables = self._plan(recording.predicted_seconds())
         idle = Run(self._tables)
@@ -121,16 +107,9 @@ class Program:
             self._drive(run, stopped)
             turn.progress = None
             run.log.times[...] += _SHIFT
-            names = [worker.name for worker in self._workers]
-            replay = Replay(
-                self._tables.planned,
-                first_id,
-                label,
-                submitted,
-                names,
-                self._tables.places,
-                *run.log[:2],
-            )
+            names, tables = [worker.name for worker in self._workers], self._tables
+            ran = names, tables.places, run.log.workers, run.log.times
+            replay = Replay(tables.planned, first_id, label, submitted, *ran)
             totals = self._totals(run.log.totals, label)
             engine.atomically(partial(engine.recorder.add_replay, replay, totals))
         if run.errors or stopped.cancellation:
@@ -220,3 +199,19 @@ class Program:
             span = start + _SHIFT, end + _SHIFT
             found.append((key, Total(int(tasks), busy, known, *span, self._held_bytes)))
         return found
+
+
+def _borrowed(recording: Recording, moves_data: bool) -> tuple[list[View], list[Mode]]:
+    """What a run holds, and how. Where data moves it is whole roots, since bringing each view home
+    would take too long."""
+    uses = {
+        (view.root, view.layout, mode.writes): view
+        for job in recording.jobs
+        for view, mode in zip(job.views, job.modes, strict=True)
+        if mode is not SCRATCH and view.root not in recording.users
+    }
+    if not moves_data:
+        return [*uses.values()], [_AFTER if writes else _BEFORE for *_, writes in uses]
+    roots = dict.fromkeys(root for root, *_ in uses)
+    views = [View(root, Layout.whole(root.shape), root.array) for root in roots]
+    return views, [_AFTER if root in recording.written else _BEFORE for root in roots]

@@ -63,11 +63,7 @@ def _follow(earlier: list[int], later: list[int], dependencies: list[tuple[int, 
             dependencies[place] = (*{*dependencies[place], *last},)
 
 
-def plan(
-    jobs: Sequence[TaskJob],
-    seconds: Sequence[float],
-    settings: Settings,
-) -> list[list[int]]:
+def plan(jobs: Sequence[TaskJob], seconds: Sequence[float], settings: Settings) -> list[list[int]]:
     """Each CPU worker's tasks in order, from a run of dmdas on the virtual clock."""
     cpu = settings.cpu
     assert cpu is not None
@@ -84,18 +80,8 @@ def plan(
         if (key := (model.signature, duration)) not in signatures:
             option = Option.taking(duration, 0, model.options[0].implementation, cpu)
             signatures[key] = dataclasses.replace(model.signature, options=(option,))
-        job = TaskJob(
-            model.id,
-            (),
-            (),
-            None,
-            0.0,
-            signatures[key],
-            None,
-            model.priority,
-            model.group_key,
-            None,
-        )
+        placing = model.priority, model.group_key
+        job = TaskJob(model.id, (), (), None, 0.0, signatures[key], None, *placing, tag=None)
         job.critical_seconds = critical[model.id]
         core.submit(job, model.dependencies)
     Timeline(overhead_seconds=0.0).drive(core)
