@@ -87,8 +87,9 @@ class Program:
         self._has_run = False
         self._tables = self._plan(recording.predicted_seconds())
         idle = Run(self._tables)
-        loop.stop(idle.shared)  # Compile both now, and not while holding the data.
-        loop.work(self._tables.rows, idle.shared, idle.log, 0, 0.0)
+        with DeferredInterrupts():  # Compile both now, and not while holding the data.
+            loop.stop(idle.shared)
+            loop.work(self._tables.rows, idle.shared, idle.log, 0, 0.0)
 
     def run(self, label: str | None) -> Stopped | None:
         engine, jobs = self._engine, self._recording.jobs

@@ -10,6 +10,7 @@ import threading
 import numba
 import numpy as np
 import pytest
+from llvmlite.binding import ExecutionEngine
 
 import startile
 from harness import increment
@@ -82,6 +83,22 @@ def test_a_compiled_graph_lets_go_of_its_data_and_its_thread(rt):
     for _ in interrupted(graph.run):
         assert_usable(rt, x)
     assert x.read() == 0
+
+
+def test_ctrl_c_is_not_lost_in_the_compiler(rt, monkeypatch):
+    find = ExecutionEngine._find_module_ptr  # LLVM's callbacks use it.
+
+    def interrupting(*arguments):
+        monkeypatch.setattr(ExecutionEngine, "_find_module_ptr", find)
+        signal.raise_signal(signal.SIGINT)
+        return find(*arguments)
+
+    with rt.capture() as graph:
+        rt.submit(startile.codelet(())(numba.njit(lambda: None)))
+    monkeypatch.setattr(ExecutionEngine, "_find_module_ptr", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        graph.run()
+    graph.run()
 
 
 def test_a_runtime_that_was_starting_or_closing_leaves_no_thread():
