@@ -38,6 +38,8 @@ from startile.runtime import (
 
 __version__ = "0.1.0"
 
+_EXTRAS = {"jax": "jax", "photonic": None, "torch": "torch", "transformers": "hf"}
+
 Trace._pages = functools.partial(importlib.import_module, f"{__name__}.page")
 
 __all__ = [
@@ -76,6 +78,13 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """The adapters import their frameworks, so each is loaded when it is first asked for."""
-    if name not in ("jax", "photonic", "torch", "transformers"):
+    if name not in _EXTRAS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f"{__name__}.{name}")
+    try:
+        return importlib.import_module(f"{__name__}.{name}")
+    except ModuleNotFoundError as error:
+        if _EXTRAS[name]:
+            error.add_note(
+                f"startile.{name} needs Startile installed with its {_EXTRAS[name]} extra"
+            )
+        raise

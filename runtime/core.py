@@ -25,6 +25,7 @@ from startile.runtime.job import (
     Group,
     HostJob,
     Job,
+    Released,
     TaskJob,
 )
 from startile.runtime.machine_state import MachineState
@@ -49,7 +50,7 @@ class Core:
         models: Models,
         budget: Budget,
         window: int,
-        observe: Callable[[Action], None],
+        observe: Callable[[Action | Released], None],
         topology: Topology | None = None,
         overhead_seconds: float = 0.0,
     ) -> None:
@@ -77,6 +78,7 @@ class Core:
         self._refused = 0
         """How many jobs at the head of the budget's queue have been refused memory."""
         self._actions: list[Action] = []
+        self._released: list[int] = []
 
     # Events
 
@@ -182,6 +184,8 @@ class Core:
             self.staging.reconsider()
 
     def release(self, root: Root) -> None:
+        if root.owned or self.staging is not None:
+            self._released.append(root.identity[0])
         if root.owned:
             self.budget.release(root)
         if self.staging is not None:
@@ -204,6 +208,9 @@ class Core:
         """Start each `TaskJob` on its `worker`, perform each `Transfer`, wake each `HostJob`."""
         view, ready, budget, staging = self.view, self.graph.ready, self.budget, self.staging
         view.now = now
+        if self._released:
+            self._observe(Released((*self._released,), now))
+            self._released.clear()
         while True:
             if budget.waiting:
                 self._admit()

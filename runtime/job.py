@@ -54,6 +54,13 @@ class Near(NamedTuple):
         return f"{self.name}, near {self.node}"
 
 
+class Released(NamedTuple):
+    """For the trace: the ids of roots on which no more tasks will be submitted."""
+
+    roots: tuple[int, ...]
+    time: float
+
+
 @dataclass(slots=True, eq=False)
 class Group:
     """The unfinished tasks that were submitted with one `group=`."""
@@ -127,8 +134,9 @@ class TaskJob(Job):
     """Those two are of the implementations that declined it."""
     compile_seconds: float = field(default=0.0, init=False)
     waited_for_memory: bool = field(default=False, init=False)
+    waited_for_room: bool = field(default=False, init=False)
     held_bytes: int | None = field(default=None, init=False)
-    """Those three are as in its `TaskRecord`."""
+    """Those four are as in its `TaskRecord`."""
     bind: Callable[[], list[Any]] | None = field(default=None, init=False)
     regions: Sequence[Region] = field(default=(), init=False)
     """A routine's job has no views. Those two give its arrays, and tell the trace of them."""

@@ -71,7 +71,12 @@ def test_attention_loads_no_heavy_library(dtype):
     result = python(f"""
         import sys, numpy as np, startile
         startile.attention(*np.ones((3, 4, 4), "{dtype}"))
-        heavy = "dask distributed scipy torch jax cupy numba ml_dtypes typer rich".split()
+        heavy = "dask distributed scipy torch jax cupy numba ml_dtypes typer rich pandas".split()
         print([name for name in heavy if name in sys.modules])
     """)
     assert result.stdout == "[]\n", result.stderr
+
+
+def test_an_adapter_without_its_framework_names_the_extra():
+    result = python("import sys, startile; sys.modules['torch'] = None; startile.transformers")
+    assert "needs Startile installed with its hf extra" in result.stderr

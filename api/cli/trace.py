@@ -13,9 +13,16 @@ from startile.cli.output import JsonFlag, print_json, printable
 from startile.runtime.atomic import check_writable, replacing
 from startile.runtime.policies import BY_NAME
 
-app = typer.Typer(help="Ask a saved trace why a run was slow.", no_args_is_help=True)
+app = typer.Typer(rich_markup_mode=None)
 
 TraceFile = Annotated[Path, typer.Argument(metavar="FILE", help="A saved or streamed trace.")]
+
+
+@app.callback(invoke_without_command=True)
+def _start(context: typer.Context) -> None:
+    """Ask a saved trace why a run was slow."""
+    if context.invoked_subcommand is None:
+        print(context.get_help())
 
 
 @app.command()
@@ -27,7 +34,7 @@ def summary(file: TraceFile, as_json: JsonFlag = False) -> None:
 @app.command()
 def explain(
     file: TraceFile,
-    task: Annotated[int, typer.Argument(help="Its id.")],
+    task: Annotated[int, typer.Argument(help="Its id, as in the summary's critical path.")],
     as_json: JsonFlag = False,
 ) -> None:
     """What one task waited for, where else it could have run, and why it ran where it did."""

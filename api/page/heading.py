@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from startile.page.items import energy_is, times_are
 from startile.runtime.trace import Trace
-from startile.runtime.trace.sections import Section, count, duration, energy
+from startile.runtime.trace.sections import Section, count, duration, energy, marking_of
 
 
 class Heading(NamedTuple):
@@ -17,7 +16,7 @@ class Heading(NamedTuple):
 
 
 def of(trace: Trace) -> Heading:
-    summary, mark = trace.summary(), times_are(trace)
+    summary, mark = trace.summary(), marking_of(trace.clock)
     overview, *sections = summary.sections()
     cause, *notices = overview.lines
     facts = [
@@ -32,5 +31,5 @@ def of(trace: Trace) -> Heading:
         figures.append(("Makespan", duration(summary.makespan), mark))
         figures.append(("Lower bound", duration(summary.lower_bound), "modelled"))
     if summary.total_energy is not None:
-        figures.append(("Energy", energy(summary.total_energy), energy_is(trace)))
+        figures.append(("Energy", energy(summary.total_energy), summary.energy_is))
     return Heading(cause, facts, figures, notices, sections)

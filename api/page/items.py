@@ -38,11 +38,3 @@ class Items:
     @property
     def records(self) -> list[TaskRecord | Other]:
         return [*self.tasks, *self.others]
-
-
-def times_are(trace: Trace) -> str:
-    return "modelled" if trace.clock == "virtual" else "measured"
-
-
-def energy_is(trace: Trace) -> str:
-    return "partly measured" if trace.summary().energy_measured else "modelled"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from startile.page.details import CHUNK_ITEMS
-from startile.page.items import Items, Other, energy_is, times_are
+from startile.page.items import Items, Other
 from startile.runtime.trace import (
     AcquireRecord,
     RecoveryRecord,
@@ -16,6 +16,7 @@ from startile.runtime.trace import (
     TransferRecord,
     WaitRecord,
 )
+from startile.runtime.trace.sections import marking_of
 from startile.runtime.trace.totals import device_name
 
 _MOST_ROWS = 4
@@ -46,14 +47,14 @@ def of(trace: Trace, items: Items) -> dict[str, Any]:
         "critical": critical,
         "lanes": [(0, "critical path", critical), *_lanes(trace, records)],
         "devices": [device.name for device in trace.devices],
-        "timesAre": times_are(trace),
+        "timesAre": marking_of(trace.clock),
         "isWhole": trace.complete and not (trace.dropped or items.left_out),
         "chunkItems": CHUNK_ITEMS,
     }
 
 
 def counters_of(trace: Trace, origin: float) -> list[dict[str, Any]]:
-    marks = {"bytes": times_are(trace), "joules": energy_is(trace)}
+    marks = {"bytes": marking_of(trace.clock), "joules": trace.summary().energy_is}
     return [
         {
             "title": f"memory of {counter.name}" if counter.unit == "bytes" else counter.name,

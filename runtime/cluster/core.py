@@ -28,7 +28,7 @@ from startile.runtime.data.root import Root
 from startile.runtime.devices import Worker
 from startile.runtime.errors import ClusterError
 from startile.runtime.failure import Failure, describe
-from startile.runtime.job import QUEUED, RUNNING, STAGING, WAITING, HostJob, Job, TaskJob
+from startile.runtime.job import QUEUED, RUNNING, STAGING, WAITING, HostJob, Job, Released, TaskJob
 from startile.runtime.models import Models
 from startile.runtime.modes import COMMUTE, READ_WRITE
 from startile.runtime.option import Option
@@ -65,7 +65,9 @@ Errand = Order | Fetch | Cancel
 class ClusterCore(Core):
     view: Outlook
 
-    def __init__(self, policy: Policy, models: Models, observe: Callable[[Action], None]) -> None:
+    def __init__(
+        self, policy: Policy, models: Models, observe: Callable[[Action | Released], None]
+    ) -> None:
         super().__init__((), policy, models, Budget(0, 0), 0, observe)
         self.errands: list[Errand] = []
         """For the courier. The engine takes them from here."""

@@ -150,7 +150,10 @@ class Staging:
                 if self._fetch(stay):
                     yield stay
             elif not lobby.borrowers:  # A thread may keep its room until a later job has run.
-                return
+                break
+        for stay in lobby.urgent:
+            if isinstance(stay.job, TaskJob):
+                stay.job.waited_for_room = True
         while lobby.placed and not lobby.urgent:
             stay = lobby.placed[0][-1]
             if stay.job.stay is stay:

@@ -73,11 +73,12 @@ class Costs:
             scale = device.prior_seconds(work) / self._recorded[model].prior_seconds(work)
         predicted = seconds if candidate.duration is None else candidate.duration
         implementation = Implementation(name, device.kind, "", print, None, False)
-        option = Option.taking(scale * predicted, index, implementation, device)
-        option._prior = scale * predicted, candidate.source or "prior"
-        option._model = self._models.setdefault((task.footprint, name, device.model), option._model)
+        if (key := (task.footprint, name, device.model)) not in self._models:
+            self._models[key] = Option.taking(0.0, 0, implementation, device).model
+        prior, joules = (scale * predicted, candidate.source or "prior"), None
         if candidate.device == device.model:
-            option._declared_joules = task.energy if candidate.chosen else candidate.energy
+            joules = task.energy if candidate.chosen else candidate.energy
+        option = Option(index, implementation, device, self._models[key], prior, 1.0, joules)
         return option, scale * seconds
 
     def _candidates(self, task: TaskRecord, device: Device) -> list[Candidate]:

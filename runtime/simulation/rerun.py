@@ -24,6 +24,7 @@ from startile.runtime.simulation.script import Act, Step, script
 from startile.runtime.trace import AcquireRecord, RegionRecord, TaskRecord, WaitRecord
 from startile.runtime.trace.analysis import Analysis
 from startile.runtime.trace.contents import Contents, Run
+from startile.runtime.trace.records import ReleaseRecord
 
 
 def simulate(analysis: Analysis, policy: Any, machine: Any) -> Contents:
@@ -67,18 +68,20 @@ class _Player:
         self, settings: Settings, core: Core, clock: Clock, costs: Costs, analysis: Analysis
     ) -> None:
         self._devices, self._core, self._clock, self._costs = settings.devices, core, clock, costs
-        self._took = analysis.durations.took
+        self._took, self._itemsizes = analysis.durations.took, _itemsizes(analysis.contents)
+        self._filled = {one.root for one in analysis.schedule.transfers if one.source is None}
         self._roots: dict[int, Root] = {}
         self._blocked: dict[int, Job] = {}
         """By the identity of the record, for the waits that are under way."""
 
     def play(self, steps: list[Step]) -> None:
         core, clock = self._core, self._clock
-        last_uses = {r.root: step for step in steps if _starts(step) for r in step.record.regions}  # type: ignore[union-attr]
         recorded_time = clock.now = steps[0].time if steps else 0.0
         has_waited = True
-        for step in steps:
-            time, _, act, record, lag = step
+        for time, _, act, record, lag in steps:
+            if isinstance(record, ReleaseRecord):
+                core.release(self._roots.pop(*record.roots))
+                continue
             thinking = 0.0 if act is Act.RESUME else time - recorded_time
             if act is Act.SUBMIT and has_waited:
                 thinking, has_waited = thinking + clock.start_up(), False
@@ -99,9 +102,6 @@ class _Player:
                 assert isinstance(job, HostJob)
                 job.end = clock.now
                 core.give_back(job, completed=True)
-            for region in record.regions if _starts(step) else ():  # type: ignore[union-attr]
-                if last_uses[region.root] is step and region.root in self._roots:
-                    core.release(self._roots.pop(region.root))
         clock.drive(core)
 
     def _submit(self, task: TaskRecord) -> None:
@@ -116,9 +116,10 @@ class _Player:
         )
         in_numba = task.end - task.start - self._took[task.id]
         self._clock.durations[task.id] = [one + in_numba for one in seconds]
+        group = None if task.declined_seconds else task.group  # It had left that behind.
         job = TaskJob(
             task.id, views, modes, task.label, self._clock.now,
-            signature, None, task.priority, task.group, task.tag,
+            signature, None, task.priority, group, task.tag,
         )  # fmt: skip
         job.needs, job.critical_seconds, job.compiled = needs, task.critical_seconds, task.compiled
         job.compile_seconds, job.declined_seconds = task.compile_seconds, task.declined_seconds
@@ -160,10 +161,12 @@ class _Player:
     def _view(self, region: RegionRecord) -> View:
         _check(region)
         if region.root not in self._roots:
-            # Of a broadcast view only the bytes matter: fewer of them to an element serves as well.
-            dtype = np.dtype(f"V{max(1, region.bytes // max(1, math.prod(region.shape)))}")
+            dtype = np.dtype(f"V{self._itemsizes[region.root]}")
+            initial = np.zeros((), dtype) if region.root in self._filled else None
             array = None if region.owned else Layout.whole(region.root_shape).phantom()
-            self._roots[region.root] = Root(region.root, region.root_shape, dtype, array)
+            self._roots[region.root] = Root(
+                region.root, region.root_shape, dtype, array, initial=initial
+            )
         return View(
             self._roots[region.root], Layout(region.offset, region.shape, region.strides), None
         )
@@ -184,6 +187,12 @@ def _check(region: RegionRecord) -> None:
         raise ArgumentError(f"the trace is damaged: no task could have used {region}")
 
 
-def _starts(step: Step) -> bool:
-    """Whether it begins a use of data."""
-    return step.act in (Act.SUBMIT, Act.BLOCK) and not isinstance(step.record, WaitRecord)
+def _itemsizes(contents: Contents) -> dict[int, int]:
+    """From each root's largest view. Of a broadcast one only the bytes matter, so fewer of them to
+    an element serve as well."""
+    largest: dict[int, tuple[int, int]] = {}
+    steps: list[TaskRecord | AcquireRecord] = [*contents.tasks, *contents.of_type(AcquireRecord)]
+    for region in (region for step in steps for region in step.regions):
+        its = math.prod(region.shape), region.bytes
+        largest[region.root] = max(its, largest.get(region.root, its))
+    return {root: max(1, nbytes // max(1, size)) for root, (size, nbytes) in largest.items()}

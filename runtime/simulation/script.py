@@ -7,10 +7,12 @@ stand between them.
 import bisect
 import enum
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from startile.runtime.trace import AcquireRecord, TaskRecord, TransferRecord, WaitRecord
 from startile.runtime.trace.contents import Contents
+from startile.runtime.trace.records import ReleaseRecord
 
 
 class Act(enum.Enum):
@@ -19,6 +21,7 @@ class Act(enum.Enum):
     RESUME = enum.auto()
     """It takes as long as what the program is blocked on, however long that was in the run."""
     GIVE_BACK = enum.auto()
+    RELEASE = enum.auto()
 
 
 class Step(NamedTuple):
@@ -26,7 +29,7 @@ class Step(NamedTuple):
     rank: float
     """Orders the steps of one moment, of which the virtual clock makes many."""
     act: Act
-    record: TaskRecord | AcquireRecord | WaitRecord
+    record: TaskRecord | AcquireRecord | WaitRecord | ReleaseRecord
     lag: float = 0.0
     """How long after all that it waited for the program resumed."""
 
@@ -70,4 +73,26 @@ def script(contents: Contents) -> list[Step]:
         ]
         if isinstance(record, AcquireRecord) and record.borrowed:
             steps.append(Step(max(blocked, record.end), after, Act.GIVE_BACK, record))
-    return sorted(steps, key=lambda step: step[:2])
+    steps.sort(key=lambda step: step[:2])
+    steps = sorted([*steps, *_releases(contents, steps)], key=lambda step: step[:2])
+    horizon = -math.inf if contents.run.horizon is None else contents.run.horizon
+    return [step if step.time >= horizon else step._replace(time=horizon) for step in steps]
+
+
+def _releases(contents: Contents, steps: list[Step]) -> Iterator[Step]:
+    """The core hears of a release a little late. If that was before the root's last task was ready,
+    the program had let go of it at once. So has a compiled graph, which tells of none."""
+    last_uses: dict[int, Step] = {}
+    times = {root: one.end for one in contents.of_type(ReleaseRecord) for root in one.roots}
+    for step in steps:
+        if isinstance(record := step.record, TaskRecord | AcquireRecord):
+            for region in record.regions:
+                if step.act is not Act.RESUME or isinstance(record, AcquireRecord):
+                    last_uses[region.root] = step
+                if region.owned and isinstance(record, TaskRecord) and record.is_replayed:
+                    times.setdefault(region.root, -math.inf)
+    for root in sorted(times.keys() & last_uses.keys()):
+        time, rank, _, record, _ = last_uses[root]
+        if times[root] > (record.ready if isinstance(record, TaskRecord) else time):
+            time, rank = times[root], -0.5
+        yield Step(time, rank, Act.RELEASE, ReleaseRecord((root,), time))

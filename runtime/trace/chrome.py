@@ -5,9 +5,9 @@
     ,{"cat":"task","ph":"X",...,"args":{the whole record}}
     ]}
 
-Each record is a complete ("X") event on a row. The arrows and counters are for Perfetto alone: they
-follow from the records, and are not read back. A stream has no totals, and tells of changes to the
-run in "run" events.
+Each record that takes time is a complete ("X") event on a row. The arrows and counters are for
+Perfetto alone: they follow from the records, and are not read back. A stream has no totals, and
+tells of changes to the run in "run" events.
 """
 
 import gzip
@@ -28,6 +28,7 @@ from startile.runtime.trace.records import (
     AcquireRecord,
     Record,
     RecoveryRecord,
+    ReleaseRecord,
     TaskRecord,
     TransferRecord,
     WaitRecord,
@@ -41,6 +42,7 @@ CATEGORIES: dict[type, str] = {
     TaskRecord: "task",
     AcquireRecord: "acquire",
     WaitRecord: "wait",
+    ReleaseRecord: "release",
     TransferRecord: "transfer",
     RecoveryRecord: "recovery",
 }
@@ -106,6 +108,11 @@ class Events:
             yield _lines([*events, *self._counts(chunk)])
 
     def _add(self, record: Record, events: list[dict[str, Any]]) -> None:
+        if isinstance(record, ReleaseRecord):
+            events.append(
+                {"cat": "release", "ph": "M", "name": "release", "pid": 1, "args": record}
+            )
+            return
         name, title = _name_and_row(record)
         title = self._lane(title, record)
         if (row := self._rows.get(title)) is None:

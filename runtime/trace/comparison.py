@@ -3,7 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from startile.runtime.trace.sections import Section, Worded, duration, energy, share, size
+from startile.runtime.trace.sections import (
+    Section,
+    Worded,
+    duration,
+    energy,
+    marking_of,
+    share,
+    size,
+)
 from startile.runtime.trace.summary import RunSummary
 
 
@@ -21,9 +29,11 @@ class Comparison(Worded):
 
     def sections(self) -> list[Section]:
         runs = self.first, self.second
-        names = ["modelled" if run.clock == "virtual" else "measured" for run in runs]
+        names = [marking_of(run.clock) for run in runs]
         rows = [(title, *map(cell, runs)) for title, cell in _ROWS.items()]
         lines = [f"First: {self.first.cause}", f"Second: {self.second.cause}"]
+        if self.first.cause == self.second.cause:
+            lines = [f"Both: {self.first.cause}"]
         if self.speed_up is not None:
             lines.insert(0, f"The second run is {self.speed_up:,.2f} times as fast as the first.")
         header = "run", f"first ({names[0]})", f"second ({names[1]})"
@@ -50,5 +60,8 @@ _ROWS: dict[str, Callable[[RunSummary], str]] = {
     },
     "bytes moved": lambda run: size(run.bytes_moved),
     "peak on a node": lambda run: size(max(run.peak_bytes.values(), default=None)),
-    "energy (modelled)": lambda run: energy(run.total_energy),
+    "energy": lambda run: (
+        "-" if run.total_energy is None else f"{energy(run.total_energy)} ({run.energy_is})"
+    ),
+    "records dropped": lambda run: f"{run.dropped:,}{'' if run.complete else ', and unfinished'}",
 }

@@ -8,7 +8,8 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct
 
 from startile.runtime.devices import NETWORK, Device
-from startile.runtime.trace.records import Amount, Count, Record, TaskRecord
+from startile.runtime.trace.records import Amount, Count, Record, TaskRecord, Time
+from startile.runtime.trace.sections import marking_of
 from startile.runtime.trace.totals import Total, TotalKey, Traffic
 
 R = TypeVar("R", bound=Record)
@@ -26,6 +27,8 @@ class Run(Struct, frozen=True):
     overhead_seconds: Amount
     peak_bytes: dict[str, Count] = {}
     dropped: Count = 0
+    horizon: Time | None = None
+    """What ended before this may have been dropped, or cleared."""
 
     @property
     def is_on_cluster(self) -> bool:
@@ -34,8 +37,7 @@ class Run(Struct, frozen=True):
 
     @property
     def marking(self) -> str:
-        """What its times are."""
-        return "modelled" if self.clock == "virtual" else "measured"
+        return marking_of(self.clock)
 
 
 class Contents:

@@ -1,5 +1,6 @@
 """Memory and energy over time."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,7 +27,7 @@ class Counters:
     def __init__(self) -> None:
         self._joules: float | None = 0.0
         """Beyond what the workers would use if all were idle. None once a task's is unknown."""
-        self._origin: float | None = None
+        self._origin = math.inf
 
     def advance(self, run: Run, records: Sequence[Record]) -> list[Counter]:
         devices = {device.name: device for device in run.devices}
@@ -40,18 +41,17 @@ class Counters:
                     self._joules = None
                 else:
                     joules -= device.idle_watts * (record.end - record.start)
-                if self._origin is None:
-                    self._origin = record.start
             elif type(record) is TransferRecord:
                 node, joules = record.destination, record.energy
             else:
                 continue
+            self._origin = min(self._origin, record.start)
             if joules is not None:
                 spent.append((record.end, joules))
             if record.held_bytes is not None:
                 held[node].append((record.end, record.held_bytes))
         counters = [Counter(node, "bytes", *_in_order(points)) for node, points in held.items()]
-        if spent and self._joules is not None and self._origin is not None:
+        if spent and self._joules is not None:
             times, steps = _in_order(spent)
             values = self._joules + np.cumsum(steps)
             self._joules = float(values[-1])

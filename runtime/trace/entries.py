@@ -41,7 +41,7 @@ def task_entry(job: TaskJob, joules: float | None) -> Entry:
         group if group is None or type(group) is int else str(group), job.tag,
         failure and (failure.task, failure.message), joules, job.metered_joules, scores,
         job.critical_seconds, job.compiled, job.compile_seconds, job.declined_seconds,
-        job.waited_for_memory, job.signal is not None, job.held_bytes,
+        job.waited_for_memory, job.waited_for_room, job.signal is not None, job.held_bytes,
         job.report and job.report.notes, job.dependencies,
         *(job.regions or map(_region, job.views)),
     )  # fmt: skip
@@ -52,7 +52,7 @@ def task_record(entry: Entry, epoch: float) -> TaskRecord:
         outline, id, label, submitted, ready, start, end,
         chosen, worker, reason, priority, group, tag, failure, joules, metered, scores,
         critical_seconds, compiled, compile_seconds, declined_seconds,
-        waited_for_memory, awaited, held_bytes, notes, dependencies, *regions,
+        for_memory, for_room, awaited, held_bytes, notes, dependencies, *regions,
     ) = entry  # fmt: skip
     codelet, footprint, footprint_text, modes, cost, places, refusals, on = outline
     candidates, winner = [], None
@@ -75,8 +75,8 @@ def task_record(entry: Entry, epoch: float) -> TaskRecord:
         tuple(sorted(dependencies)), priority, group, dict(cost), tag,
         "done" if failure is None else "failed" if failure[0] == id else "skipped",
         failure[1] if failure else None, on, critical_seconds or ZERO, compiled,
-        compile_seconds or ZERO, declined_seconds or ZERO, waited_for_memory, awaited, held_bytes,
-        metered is not None, omitted, dict(notes) if notes else {},
+        compile_seconds or ZERO, declined_seconds or ZERO, for_memory, for_room, awaited,
+        held_bytes, metered is not None, omitted, dict(notes) if notes else {},
     )  # fmt: skip
 
 

@@ -11,12 +11,15 @@ from startile.runtime.trace.records import AcquireRecord, TaskRecord, TransferRe
 from startile.runtime.trace.schedule import NONE, Gate, Schedule
 from startile.runtime.trace.sections import Section, Worded, size
 
+_MOST_THROUGH_ACQUIRES = 128
+"""Or each task after a `commute` round would list the whole round."""
+
 
 @dataclass(frozen=True, slots=True)
 class Wait:
     reason: str
-    """"program", "dependency", "memory", "worker", "declined", "recovery", "transfer", "compiling"
-    or "overhead"."""
+    """"program", "dependency", "worker", "memory", "turn", "unknown", "declined", "recovery",
+    "transfer", "overhead" or "compiling"."""
     seconds: float
     text: str
     task: int | None = None
@@ -36,7 +39,7 @@ class Explanation(Worded):
     """From its submission to its start, in order."""
     dependencies: tuple[int, ...]
     dependants: tuple[int, ...]
-    """Those two are ids of tasks that are in the trace."""
+    """Those two are ids of tasks in the trace. An acquire's negative id stands for many more."""
     transfers: tuple[TransferRecord, ...] = field(repr=False)
     """Those that were started for its sake."""
     is_critical: bool
@@ -52,6 +55,7 @@ class Explainer:
 
     def __init__(self, contents: Contents, schedule: Schedule) -> None:
         self._run, self._schedule = contents.run, schedule
+        self._origin = float(schedule.start.min()) if schedule.tasks else 0.0
         self._tasks = {task.id: task for task in contents.tasks}
         self._acquires = {one.id: one for one in contents.of_type(AcquireRecord)}
         self._critical = {schedule.tasks[i].id for i in schedule.critical_path.tolist()}
@@ -81,19 +85,22 @@ class Explainer:
             self._through_acquires(self._followers.get(id, ()), backwards=False),
             tuple(self._transfers.get(id, ())),
             id in self._critical,
-            task.start - self._schedule.first_start,
+            task.start - self._origin,
         )
 
     def _through_acquires(self, ids: Sequence[int], backwards: bool) -> tuple[int, ...]:
-        seen, unvisited = {*ids}, [id for id in ids if id in self._acquires]
+        found, unvisited = {*ids}, [id for id in ids if id in self._acquires]
+        allowance, unopened = _MOST_THROUGH_ACQUIRES, set[int]()
         while unvisited:
             id = unvisited.pop()
-            more = {
-                *(self._acquires[id].dependencies if backwards else self._followers.get(id, ()))
-            }
-            unvisited += [other for other in more - seen if other in self._acquires]
-            seen |= more
-        return tuple(sorted([id for id in seen if id in self._tasks]))
+            beyond = self._acquires[id].dependencies if backwards else self._followers.get(id, ())
+            if len(beyond) > allowance:
+                unopened.add(id)
+                continue
+            allowance -= len(beyond)
+            unvisited += [other for other in {*beyond} - found if other in self._acquires]
+            found.update(beyond)
+        return tuple(sorted([id for id in found if id in self._tasks or id in unopened]))
 
     def _waits(self, i: int) -> tuple[Wait, ...]:
         schedule, task = self._schedule, self._schedule.tasks[i]
@@ -105,10 +112,14 @@ class Explainer:
                 None,
             )
         ]
-        freer = schedule.opener[i] if schedule.gate[i] == Gate.MEMORY else NONE
-        for reason, other in zip(
-            _GATES, (schedule.blocker[i], schedule.previous[i], freer), strict=True
-        ):
+        gate = Gate(schedule.gate[i])
+        if gate is Gate.FORGOTTEN:
+            text = "something whose record was dropped or cleared"
+            moments.append((float(schedule.opened[i]), "unknown", text, None))
+        others = {"dependency": schedule.blocker[i]}
+        if gate in (Gate.MEMORY, Gate.TURN):
+            others[gate.name.lower()] = schedule.opener[i]
+        for reason, other in (*others.items(), ("worker", schedule.previous[i])):
             if other != NONE:
                 before = schedule.tasks[other]
                 text = _GATES[reason].format(f"task {before.id} ({before.codelet})")
@@ -134,6 +145,7 @@ _GATES = {
     "dependency": "its last dependency, {}",
     "worker": "its worker, which was last busy with {}",
     "memory": "memory, which {} freed",
+    "turn": "its turn at data on which it commutes, after {}",
 }
 _DELAYS = {
     "declined": "the attempts that were declined",

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING
 from startile.runtime.devices import HOST
 from startile.runtime.trace.contents import Run
 from startile.runtime.trace.records import Candidate, RegionRecord, TaskRecord
-from startile.runtime.trace.sections import Section, brief, count, duration, energy, flops, size
+from startile.runtime.trace.sections import (
+    Section,
+    brief,
+    count,
+    duration,
+    energy,
+    flops,
+    marking_of,
+    size,
+)
 
 if TYPE_CHECKING:
     from startile.runtime.trace.explanation import Explanation
@@ -32,7 +41,7 @@ _REASONS = {
 
 
 def sections_of(explanation: "Explanation") -> list[Section]:
-    marking = "modelled" if explanation.clock == "virtual" else "measured"
+    marking = marking_of(explanation.clock)
     task = explanation.task
     found = [
         _overview(explanation, marking),
@@ -195,6 +204,10 @@ def _pairs(values: Mapping[str, object]) -> str:
 
 
 def _ids(ids: Sequence[int]) -> str:
-    more = f" and {len(ids) - _MOST_IDS:,} more" if len(ids) > _MOST_IDS else ""
-    listed = ", ".join(map(str, ids[:_MOST_IDS]))
-    return f"task{'s' * (len(ids) > 1)} {listed}{more}" if ids else "no task"
+    tasks = [id for id in ids if id >= 0]
+    parts = [f"task{'s' * (len(tasks) > 1)} {', '.join(map(str, tasks[:_MOST_IDS]))}"] * bool(tasks)
+    if len(tasks) < len(ids):
+        parts.append("many others" if tasks else "many tasks")
+    elif len(tasks) > _MOST_IDS:
+        parts.append(f"{len(tasks) - _MOST_IDS:,} more")
+    return " and ".join(parts) or "no task in the trace"

@@ -2,24 +2,30 @@
 
 What the longest chain adds to the shared work is known from the bound. The rest lies on the
 critical path, as delays between tasks, and as more compute than the bound allows. That surplus is
-put down to whatever kept work from the other workers, as far as the path's tasks show it.
+put down first to placements that the path's tasks show to be mistaken. What is left goes by how
+idle the other workers were during each task, to whatever had kept that task from starting sooner.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 import numpy as np
 
-from startile.runtime.devices import DISK, HOST
 from startile.runtime.trace.bound import Bound
 from startile.runtime.trace.durations import Durations, is_off
 from startile.runtime.trace.records import Candidate, TaskRecord
 from startile.runtime.trace.schedule import NONE, Gate, Schedule, covered
-from startile.runtime.trace.sections import count, duration, nicknames, size
+from startile.runtime.trace.sections import nicknames
 
 _SUBMIT_SECONDS = 200e-6
 """Up to this much of the program's time for each task is the cost of submitting it."""
-_SMALL_SECONDS = 500e-6
+_CAUSES = {
+    Gate.DEPENDENCY: "chain",
+    Gate.WORKER: "placement",
+    Gate.PROGRAM: "program",
+    Gate.MEMORY: "memory",
+    Gate.TURN: "commute",
+    Gate.FORGOTTEN: "placement",
+}
 
 
 class Blame(defaultdict[str, float]):
@@ -37,61 +43,58 @@ class Blame(defaultdict[str, float]):
         return max(self, key=self.__getitem__)
 
 
-@dataclass(frozen=True, slots=True)
-class Loss:
-    cause: str
-    """"chain", "transfer", "cost model", "overhead", "program", "compiling", "probes", "memory",
-    "declined", "recovery" or "placement"."""
-    seconds: float
-    text: str
-    """A phrase that follows "went to"."""
-
-
-def losses(schedule: Schedule, bound: Bound, durations: Durations) -> tuple[Loss, ...]:
-    """Largest first. They add up to the span of the tasks less `bound.work_seconds`."""
-    if not schedule.tasks:
-        return ()
-    path = _Path(schedule, durations)
-    seconds = path.delays()
-    surplus = path.compute_seconds - bound.seconds
-    if surplus < 0 and (delayed := sum(seconds.values())):  # Some delays were hidden behind work.
-        seconds = {cause: max(0.0, x * (1 + surplus / delayed)) for cause, x in seconds.items()}
-    for cause, most in path.suspects().items():
-        seconds[cause] = seconds.get(cause, 0.0) + (taken := max(0.0, min(surplus, most)))
+def lost_seconds(path: "Path", bound: Bound) -> dict[str, float]:
+    """By cause. They add up to the schedule's span less `bound.work_seconds`."""
+    seconds, surplus = Blame(), float(path.took.sum()) - bound.seconds
+    seconds.update(path.delays)
+    if surplus < 0 and (delayed := seconds.total):  # Some delays were hidden behind work.
+        seconds.update({cause: x * max(0.0, 1 + surplus / delayed) for cause, x in seconds.items()})
+    surplus = max(0.0, surplus)
+    mistakes = {"cost model": path.models, "probes": path.probes, "transfer": path.avoided}
+    for cause, blame in mistakes.items():
+        seconds[cause] += (taken := min(surplus, blame.total))
         surplus -= taken
-    seconds["placement"] = max(0.0, surplus)
-    seconds["chain"] = bound.seconds - bound.work_seconds
-    found = sorted(seconds.items(), key=lambda pair: -pair[1])
-    least = 1e-6 * schedule.span
-    return tuple([Loss(c, x, _wording(c, x, path, bound)) for c, x in found if x > least])
+    weights = path.idleness()
+    seconds["chain"] = unexplained = bound.seconds - bound.work_seconds
+    for cause in ("chain", "program"):  # The bound's chain starts with the program, too.
+        weights[cause] -= (taken := min(unexplained, weights[cause]))
+        unexplained -= taken
+    weights["placement"] += 1e-9 * surplus
+    for cause, weight in weights.items() if surplus else ():
+        seconds[cause] += surplus * weight / weights.total
+    return seconds
 
 
-class _Path:
-    def __init__(self, schedule: Schedule, durations: Durations) -> None:
+class Path:
+    """The critical path, with what its tasks have to say."""
+
+    def __init__(self, schedule: Schedule, durations: Durations, workers: int) -> None:
+        self._workers = workers
         self.schedule, self.steps = schedule, schedule.critical_path
         self.tasks = [schedule.tasks[i] for i in self.steps.tolist()]
         self.took = np.array([durations.took[task.id] for task in self.tasks])
-        self._submissions = np.sort(schedule.submitted)
-        self.compute_seconds = float(self.took.sum())
+        self._regret_seconds = 0.0
         self.links, self.models, self.probes = Blame(), Blame(), Blame()
         self.avoided = Blame()
         """The links that kept tasks from where they would have ended sooner."""
         for task in self.tasks:
             if len(task.candidates) > 1:
                 self._question_placement(task, durations)
+        self.delays = self._delays()
+        """All of the span but what its tasks took."""
 
-    def delays(self) -> dict[str, float]:
-        """All of the span but `compute_seconds`."""
+    def _delays(self) -> dict[str, float]:
         schedule, steps = self.schedule, self.steps
         since = np.append(schedule.end, schedule.first_start)[schedule.opener[steps]]
         until = np.maximum(since, schedule.opened[steps])
-        homeward = [one for one in schedule.transfers if one.destination == HOST and one.source]
-        fetching = covered([(one.start, one.end) for one in homeward], since, until)
+        since, until = np.append(since, schedule.end[-1]), np.append(until, schedule.last_end)
+        moves = schedule.transfers
+        fetching = covered([(one.start, one.end) for one in moves], since, until)
         if (fetched := float(fetching.sum())) > 0:
-            scale = fetched / sum([one.end - one.start for one in homeward])
-            for one in homeward:
+            scale = fetched / sum([one.end - one.start for one in moves])
+            for one in moves:
                 self.links[one.link] += scale * (one.end - one.start)
-        submissions = np.searchsorted(self._submissions, [since, until], "right")
+        submissions = np.searchsorted(np.sort(schedule.submitted), [since, until], "right")
         in_program = until - since - fetching
         waking = np.maximum(0.0, covered(schedule.blocked, since, until) - fetching)
         submitting = _SUBMIT_SECONDS * (submissions[1] - submissions[0])
@@ -102,25 +105,25 @@ class _Path:
         ):
             if last != NONE:
                 self.links[schedule.transfers[last].link] += seconds
-        parts["transfer"] += fetching
-        parts["overhead"] += in_runtime
-        parts["compiling"] += (schedule.end - schedule.start)[steps] - self.took
-        parts["program"] = in_program - in_runtime
-        return {cause: float(seconds.sum()) for cause, seconds in parts.items()}
+        found = {cause: float(seconds.sum()) for cause, seconds in parts.items()}
+        found["transfer"] += fetched
+        found["overhead"] += float(in_runtime.sum())
+        found["compiling"] += float(((schedule.end - schedule.start)[steps] - self.took).sum())
+        return found | {"program": float((in_program - in_runtime).sum())}
 
-    def suspects(self) -> dict[str, float]:
-        """How much of the path's compute each might have put there. The surest come first."""
-        schedule, steps = self.schedule, self.steps
-        # No other task was unfinished, from its submission to its end.
-        is_alone = np.searchsorted(self._submissions, schedule.end[steps]) == steps + 1
-        is_alone &= schedule.submitted[steps] >= np.append(schedule.end, -np.inf)[steps - 1]
-        return {
-            "cost model": self.models.total,
-            "probes": self.probes.total,
-            "transfer": self.avoided.total,
-            "memory": float(self.took[schedule.gate[steps] == Gate.MEMORY].sum()),
-            "program": float(self.took[is_alone].sum()),
-        }
+    def idleness(self) -> Blame:
+        """The time of each task, times the share of the workers that were idle meanwhile."""
+        schedule, steps, blame = self.schedule, self.steps, Blame()
+        starts, ends = schedule.start[steps], schedule.end[steps]
+        before, after = schedule.busy_seconds(np.stack([starts, ends]))
+        idle = np.maximum(0.0, ends - starts - (after - before) / self._workers)
+        for gate, cause in _CAUSES.items():
+            blame[cause] += float(idle[schedule.gate[steps] == gate].sum())
+        # On a device that is slower than another, a task was placed badly however soon it began.
+        if (moved := min(self._regret_seconds, blame.total)) > 0:
+            blame.update({cause: x * (1 - moved / blame.total) for cause, x in blame.items()})
+        blame["placement"] += self._regret_seconds
+        return blame
 
     def _question_placement(self, task: TaskRecord, durations: Durations) -> None:
         chosen = next((one for one in task.candidates if one.chosen), None)
@@ -144,6 +147,7 @@ class _Path:
                 if (rival.transfer or 0.0) > seconds:
                     self.avoided[f"{chosen.node} to {rival.node}"] += took
                     return
+        self._regret_seconds += max(0.0, took - min(seconds for _, seconds in would_take))
 
 
 def _model(task: TaskRecord, candidate: Candidate, actual: float | None = None) -> str:
@@ -153,67 +157,3 @@ def _model(task: TaskRecord, candidate: Candidate, actual: float | None = None) 
         return name
     way = "slower" if actual > (candidate.duration or 0.0) else "faster"
     return f"{name} ran far {way} than its {candidate.source} said"
-
-
-def _wording(cause: str, seconds: float, path: _Path, bound: Bound) -> str:
-    match cause:
-        case "chain":
-            return _chain(bound.chain)
-        case "transfer":
-            return _transfer(path, seconds)
-        case "cost model":
-            return f"a wrong cost model: {path.models.worst}, so tasks were misplaced"
-        case "overhead":
-            return _overhead(path, seconds)
-        case "probes":
-            return f"probes that measured {path.probes.worst}, which a later run will not need"
-    return {
-        "program": "the program itself: workers had nothing to do while it computed, held data, "
-        "or waited for one task before it submitted the next",
-        "compiling": "compiling or loading kernels, which a warm run does not do",
-        "memory": "waiting for memory: tasks could not start until others had freed temporaries",
-        "declined": "attempts that an implementation gave up, so that tasks were placed again",
-        "recovery": "recovering from lost workers",
-        "placement": "uneven placement: some workers were idle, or had tasks that others do "
-        "faster, while the rest were busy, so try another policy or smaller tasks",
-    }[cause]
-
-
-def _chain(chain: list[TaskRecord]) -> str:
-    if len(chain) == 1:
-        return f"a single task, {chain[0].id} ({chain[0].codelet}), too large to share out"
-    seconds = Blame()
-    for task in chain:
-        seconds[task.codelet] += task.end - task.start
-    return (
-        f"a serial chain: {count(len(chain), 'task')}, mostly {seconds.worst}, each need the one "
-        f"before, from task {chain[0].id} to {chain[-1].id}, which leaves other workers idle"
-    )
-
-
-def _overhead(path: _Path, seconds: float) -> str:
-    typical, each = float(np.median(path.took)), seconds / len(path.took)
-    text = f"the runtime's overhead, {duration(each)} for each task on the critical path"
-    if typical > _SMALL_SECONDS and typical > each:
-        return f"{text}, in submitting it, starting it or waking the program"
-    return (
-        f"{text}: tasks are too small (half take {duration(typical)} or less), so give each "
-        "more work, as larger tiles do, or capture the graph and replay it"
-    )
-
-
-def _transfer(path: _Path, seconds: float) -> str:
-    if path.links.total < seconds / 2:
-        return (
-            f"a slow link: moving data from {path.avoided.worst} would have taken longer than "
-            "computing on it, so tasks stayed where they were"
-        )
-    link = path.links.worst
-    crossings = [one for one in path.schedule.transfers if one.link == link]
-    nbytes, busy = sum(t.bytes for t in crossings), sum(t.end - t.start for t in crossings)
-    moved = (
-        f"{count(len(crossings), 'transfer')} from {link} took {duration(busy)} for {size(nbytes)}"
-    )
-    if DISK in (crossings[0].source, crossings[0].destination):
-        return f"spilling: {moved}, so raise memory_limit if you can"
-    return f"a slow link: {moved}"

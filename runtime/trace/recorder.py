@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 from startile.runtime.devices import Device
 from startile.runtime.devices.device import description
-from startile.runtime.job import Job, TaskJob
+from startile.runtime.job import Job, Released, TaskJob
 from startile.runtime.memory.nodes import Topology
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.trace import entries
 from startile.runtime.trace.contents import Contents, Run
-from startile.runtime.trace.records import Record, RecoveryRecord, TransferRecord
+from startile.runtime.trace.records import Record, RecoveryRecord, ReleaseRecord, TransferRecord
 from startile.runtime.trace.replays import Replay
 from startile.runtime.trace.stream import Stream
 from startile.runtime.trace.totals import (
@@ -43,21 +43,28 @@ class Recorder:
         self._entries: deque[Any] = deque(maxlen=limit)
         self._stream: Stream | None = None
         self._unwritten: deque[Any] = deque()
-        self.clear()
-
-    def clear(self) -> None:
-        self._entries.clear()
         self._totals: dict[tuple[Any, ...], Total] = {}
         self._links: dict[str, Traffic] = {}
-        self.added = 0
+        self._horizon: float | None = None
         self._contents: tuple[int, Contents] | None = None
+        self.added = 0
+
+    def clear(self) -> None:
+        ends = [total.last_end for total in self._totals.copy().values()]
+        self._horizon = max(ends, default=self._horizon)
+        self._entries.clear()
+        self._totals, self._links, self._contents, self.added = {}, {}, None, 0
+        for node in self._topology.nodes.values() if self._topology else ():
+            node.peak_bytes = node.used_bytes
 
     # Observing
 
-    def add(self, job: Job | Transfer) -> None:
+    def add(self, job: Job | Transfer | Released) -> None:
         if type(job) is not TaskJob:
             if isinstance(job, Transfer):
                 self._keep(entries.transfer_record(job, self.epoch))
+            elif isinstance(job, Released):
+                self._keep(ReleaseRecord(job.roots, job.time - self.epoch))
             elif (record := entries.program_record(job, self.epoch)) is not None:
                 self._keep(record)
             return
@@ -140,7 +147,10 @@ class Recorder:
         if (known := self._contents) is None or known[0] != self.added:
             added, records = self.added, self._records(self._entries.copy())
             links = {link: copy.copy(traffic) for link, traffic in self._links.copy().items()}
-            run = replace(self.run, peak_bytes=self.peak_bytes(), dropped=self.dropped)
+            horizon = records[0].end if self.dropped and records else self._horizon
+            run = replace(
+                self.run, peak_bytes=self.peak_bytes(), dropped=self.dropped, horizon=horizon
+            )
             known = self._contents = added, Contents(run, records, self.totals, links)
         return known[1]
 

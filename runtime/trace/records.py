@@ -98,6 +98,8 @@ class TaskRecord(_Record, frozen=True):
     """Before its start, what the implementations that declined it took."""
     waited_for_memory: bool = False
     """Whether the budget for temporaries was the last thing to hold it back."""
+    waited_for_room: bool = False
+    """Whether its worker had it, and its memory node had no room for its data."""
     awaited: bool = False
     """Whether the program's own thread ran it."""
     held_bytes: Count | None = None
@@ -108,6 +110,11 @@ class TaskRecord(_Record, frozen=True):
     """On a large machine, those that were neither near the best nor the best of their model."""
     notes: dict[str, int | float | bool | str | None] = {}
     """From the implementation's `Report`."""
+
+    @property
+    def is_replayed(self) -> bool:
+        """From a compiled graph."""
+        return self.reason is not None and self.reason.startswith("replayed")
 
 
 class AcquireRecord(_Record, frozen=True):
@@ -136,6 +143,17 @@ class WaitRecord(_Record, frozen=True):
     start: Time
     end: Time
     dependencies: tuple[Id, ...] = ()
+
+
+class ReleaseRecord(_Record, frozen=True):
+    """The program let go of some roots. A simulation frees them when it did."""
+
+    roots: tuple[Id, ...]
+    end: Time
+
+    @property
+    def start(self) -> float:
+        return self.end
 
 
 class TransferRecord(_Record, frozen=True):
@@ -173,4 +191,4 @@ class RecoveryRecord(_Record, frozen=True):
     end: Time
 
 
-Record = TaskRecord | AcquireRecord | WaitRecord | TransferRecord | RecoveryRecord
+Record = TaskRecord | AcquireRecord | WaitRecord | ReleaseRecord | TransferRecord | RecoveryRecord

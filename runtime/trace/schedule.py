@@ -1,10 +1,10 @@
 """What each task waited for, and from that the critical path.
 
-A task's *gate* is the moment when the last of four things came: its worker was free, its
-dependencies had ended, the program had submitted it and given back its data, and the budget had
-admitted its memory. From the gate to its start it waited for a transfer, or lost time to the
-runtime. Stepping from the last task to whatever opened its gate, and so on back, covers the whole
-makespan. That is the critical path.
+A task's *gate* is the moment when the last of these things came: its dependencies had ended, its
+worker was free, the program had submitted it and given back its data, there was memory for it, and
+its turn in a `commute` round had come. From the gate to its start it waited for a transfer, or lost
+time to the runtime. Stepping from the last task to whatever opened its gate, and so on back, covers
+the makespan. That is the critical path.
 """
 
 import enum
@@ -15,6 +15,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from startile.runtime.modes import COMMUTE
 from startile.runtime.trace.contents import Contents
 from startile.runtime.trace.records import (
     AcquireRecord,
@@ -31,9 +32,12 @@ class Gate(enum.IntEnum):
     """On a tie the first wins."""
 
     DEPENDENCY = 0
-    WORKER = 1
-    PROGRAM = 2
-    MEMORY = 3
+    PROGRAM = 1
+    MEMORY = 2
+    TURN = 3
+    WORKER = 4
+    FORGOTTEN = 5
+    """Something whose record was dropped or cleared."""
 
 
 class Schedule:
@@ -46,30 +50,23 @@ class Schedule:
         self.transfers = sorted(contents.of_type(TransferRecord), key=attrgetter("end"))
         self.start, self.end = self._column("start"), self._column("end")
         self.submitted = self._column("submitted")
-        self.first_start = float(self.start.min()) if ran else 0.0
-        self.span = float(self.end[-1]) - self.first_start if ran else 0.0
+        self.first_start = self.last_end = 0.0
+        if ran:
+            self.first_start = min([float(self.start.min()), *(t.start for t in self.transfers)])
+            self.last_end = max([one.end for one in (self.tasks[-1], *self.transfers[-1:])])
+        self.is_on_cluster = contents.run.is_on_cluster
+        self.span = self.last_end - self.first_start
         numbers = {name: i for i, name in enumerate(contents.workers)}
         self.worker = np.array([numbers[task.worker or ""] for task in self.tasks], np.intp)
+        self.blocked = [(one.start, one.end) for one in contents.of_type(WaitRecord)]
+        self.blocked += [(one.submitted, one.start) for one in contents.of_type(AcquireRecord)]
+        """When the program waited for the runtime."""
 
         self.previous = self._previous_on_worker()
         self.blocker, self.released = self._blockers(contents)
         """The dependency that ended last, and when the program let the task go."""
-        admitted = np.where(self._column("waited_for_memory"), self._column("ready"), -math.inf)
-        ends = np.append(self.end, -math.inf)
-        moments = np.stack([ends[self.blocker], ends[self.previous], self.released, admitted])
-        others = moments[:-1].max(axis=0)
-        freed = self.last_ended_by(admitted)  # Memory comes back only when a task ends.
-        moments[-1] = np.where(ends[freed] > others, ends[freed], -math.inf)
-        self.gate, self.opened = moments.argmax(axis=0), np.minimum(moments.max(axis=0), self.start)
-        self.opener = np.choose(
-            self.gate, [self.blocker, self.previous, self.last_ended_by(self.opened), freed]
-        )
-        """The task whose end opened the gate, or was the last before the program did."""
-        self.opener[self.opener >= np.arange(len(ran))] = NONE  # Only if clocks disagree.
-
-        self.blocked = [(one.start, one.end) for one in contents.of_type(WaitRecord)]
-        self.blocked += [(one.submitted, one.start) for one in contents.of_type(AcquireRecord)]
-        """When the program waited for the runtime."""
+        self.gate, self.opened, self.opener = self._gates(contents.run.horizon)
+        """The opener's end opened the gate, or was the last before the program did."""
         self.last_transfer = self._last_transfers(contents)
         self.delays = self._split_delays(contents.of_type(RecoveryRecord))
         """The seconds from each gate to its start, by reason, in the order in which they pass."""
@@ -112,6 +109,25 @@ class Schedule:
                     released[i] = max(released[i], given_back.get(id, -math.inf))
         return np.array(blockers, int), np.array(released)
 
+    def _gates(self, horizon: float | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        ends, ready = np.append(self.end, -math.inf), self._column("ready")
+        plain = [ends[self.blocker], self.released]
+        # Memory comes back, and a turn is passed on, only when some task ends.
+        admitted = np.where(self._column("waited_for_memory"), ready, -math.inf)
+        freer = self.last_ended_by(np.where(self._column("waited_for_room"), self.start, admitted))
+        passer = self.last_ended_by(ready)
+        passer[ends[passer] <= np.max(plain, axis=0)] = NONE
+        for i in np.flatnonzero(passer != NONE).tolist():
+            if all(region.mode != COMMUTE.name for region in self.tasks[i].regions):
+                passer[i] = NONE
+        forgotten = np.minimum(self.start, -math.inf if horizon is None else horizon)
+        moments = np.stack([*plain, ends[freer], ends[passer], ends[self.previous], forgotten])
+        gate, opened = moments.argmax(axis=0), np.minimum(moments.max(axis=0), self.start)
+        latest = self.last_ended_by(opened)
+        opener = np.choose(gate, [self.blocker, latest, freer, passer, self.previous, latest])
+        opener[opener >= np.arange(len(opener))] = NONE  # Only if clocks disagree.
+        return gate, opened, opener
+
     def _last_transfers(self, contents: Contents) -> np.ndarray:
         """The last one to end between a task's gate and its start, among those that brought data to
         its node or made room there."""
@@ -129,8 +145,16 @@ class Schedule:
             found[tasks[is_late]] = its[last[is_late]]
         return found
 
+    def busy_seconds(self, times: np.ndarray) -> np.ndarray:
+        """How long all workers together had computed by each of those times."""
+        total = np.zeros(times.shape)
+        for sign, edges in ((1, np.sort(self.start)), (-1, self.end)):
+            before = np.searchsorted(edges, times)
+            total += sign * (before * times - np.append(0.0, np.cumsum(edges))[before])
+        return total
+
     def delays_in_span(self) -> dict[str, np.ndarray]:
-        """`delays`, less what came before the first task's start."""
+        """`delays`, less what came before the first task or transfer."""
         early, inside = np.maximum(0.0, self.first_start - self.opened), {}
         for reason, seconds in self.delays.items():
             inside[reason] = np.maximum(0.0, seconds - early)
@@ -167,4 +191,5 @@ def covered(spans: list[tuple[float, float]], starts: np.ndarray, ends: np.ndarr
     totals = np.cumsum(lasts - firsts)
     times = np.column_stack([firsts, lasts]).ravel()
     so_far = np.column_stack([totals - (lasts - firsts), totals]).ravel()
-    return np.clip(np.interp(ends, times, so_far) - np.interp(starts, times, so_far), 0.0, None)
+    within: np.ndarray = np.interp(ends, times, so_far) - np.interp(starts, times, so_far)
+    return within.clip(0.0)

@@ -85,6 +85,11 @@ def nicknames(devices: Iterable[tuple[str | None, str | None]]) -> dict[str | No
     return {model: str(kind if rivals[kind] == 1 else model) for model, kind in kinds.items()}
 
 
+def marking_of(clock: str) -> str:
+    """What the times of a run are."""
+    return "modelled" if clock == "virtual" else "measured"
+
+
 def share(part: float, whole: float) -> str:
     return f"{part / whole:.0%}" if whole > 0 else "-"
 

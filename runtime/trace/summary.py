@@ -2,15 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 import numpy as np
 
 from startile.runtime.trace import bound
+from startile.runtime.trace.causes import Loss, losses
 from startile.runtime.trace.contents import Contents
 from startile.runtime.trace.durations import Durations, Family
-from startile.runtime.trace.losses import Loss, losses
 from startile.runtime.trace.records import TaskRecord
 from startile.runtime.trace.schedule import Schedule
 from startile.runtime.trace.sections import Section, Worded, duration, share
@@ -25,7 +25,7 @@ class Summary:
     tasks: int
     """Those that ran, dropped records included."""
     makespan: float
-    """Seconds from the first start to the last end."""
+    """Seconds from the first start to the last end. A whole run's counts transfers too."""
     busy: float
     """Seconds inside tasks, over all workers."""
     lower_bound: float
@@ -102,6 +102,10 @@ class RunSummary(Summary, Worded):
     critical_seconds: dict[str, float] = field(repr=False)
     """What each codelet took on that path."""
 
+    @property
+    def energy_is(self) -> str:
+        return "partly measured" if self.energy_measured else "modelled"
+
     def sections(self) -> list[Section]:
         return sections_of(self)
 
@@ -123,9 +127,12 @@ def of_run(contents: Contents, durations: Durations, schedule: Schedule) -> RunS
     least = bound.lower_bound(contents.records, durations, workers)
     basics = _basics(contents, [*contents.totals.values()], least, workers)
     links = sorted(contents.links.values(), key=lambda traffic: -traffic.seconds)
+    if basics.tasks and links:
+        every: list[Total | Traffic] = [*contents.totals.values(), *links]
+        basics = replace(basics, makespan=_span(every))
     link_joules = sum([traffic.joules for traffic in links], 0.0)
     idle = idle_joules(run.devices, contents.totals, basics.makespan)
-    lost = losses(schedule, least, durations)
+    lost = losses(schedule, least, durations, len(contents.workers))
     path = [schedule.tasks[i] for i in schedule.critical_path.tolist()]
     on_path: dict[str, float] = defaultdict(float)
     for task in path:
@@ -147,7 +154,7 @@ def of_run(contents: Contents, durations: Durations, schedule: Schedule) -> RunS
         energy_measured=sum([task.energy_measured for task in schedule.tasks]),
         work_bound=least.work_seconds,
         chain_bound=least.chain_seconds,
-        cause=_cause(lost, schedule),
+        cause=_cause(lost, schedule, not run.dropped),
         losses=lost,
         workers=_worker_times(contents, schedule),
         predictions=tuple(sorted(predictions, key=lambda one: -one.busy)),
@@ -178,7 +185,7 @@ def _basics(
     joules = [total.joules for total in totals if total.joules is not None]
     return Summary(
         tasks=sum(total.tasks for total in totals),
-        makespan=max(t.last_end for t in totals) - min(t.first_start for t in totals),
+        makespan=_span(totals),
         busy=busy,
         lower_bound=seconds,
         energy=sum(joules) if len(joules) == len(totals) else None,
@@ -186,15 +193,20 @@ def _basics(
     )
 
 
-def _cause(lost: Sequence[Loss], schedule: Schedule) -> str:
+def _span(totals: Sequence[Total | Traffic]) -> float:
+    return max(one.last_end for one in totals) - min(one.first_start for one in totals)
+
+
+def _cause(lost: Sequence[Loss], schedule: Schedule, is_whole: bool) -> str:
     if not schedule.tasks:
         return "There is no record of a task that ran."
     seconds = sum(loss.seconds for loss in lost)
+    whole = "the makespan" if is_whole else "the part that the trace kept"
     if seconds <= _NEGLIGIBLE * schedule.span:
         busy = share(schedule.span - seconds, schedule.span)
-        return f"Little time was lost: the tasks' own work accounts for {busy} of the makespan."
+        return f"Little time was lost: the tasks' own work accounts for {busy} of {whole}."
     return (
-        f"Of {duration(seconds)} lost ({share(seconds, schedule.span)} of the makespan), "
+        f"Of {duration(seconds)} lost ({share(seconds, schedule.span)} of {whole}), "
         f"{duration(lost[0].seconds)} went to {lost[0].text}."
     )
 

@@ -11,6 +11,7 @@ from startile.runtime.trace.sections import (
     count,
     duration,
     energy,
+    marking_of,
     nicknames,
     share,
     size,
@@ -29,7 +30,7 @@ _LONGEST_FOOTPRINT = 72
 
 
 def sections_of(summary: "RunSummary") -> list[Section]:
-    marking = "modelled" if summary.clock == "virtual" else "measured"
+    marking = marking_of(summary.clock)
     parts = _losses, _workers, _predictions, _transfers, _memory_and_energy, _critical_path
     found = [part(summary, marking) for part in parts] if summary.tasks else []
     return [_overview(summary, marking), *(one for one in found if one.lines or one.rows)]
@@ -134,11 +135,10 @@ def _memory_and_energy(summary: "RunSummary", marking: str) -> Section:
     if summary.total_energy is None:
         line = "The energy is unknown, since some task has no meter, energy model or power."
     else:
-        metered = summary.energy_measured
-        source = f"measured for {count(metered, 'task')}, else modelled" if metered else "modelled"
         line = (
-            f"Energy: {energy(summary.total_energy)} ({source}), of which {energy(summary.energy)} "
-            f"in tasks, {energy(summary.link_energy)} in links and {energy(summary.idle_energy)} "
+            f"Energy: {energy(summary.total_energy)} ({summary.energy_is}), of which "
+            f"{energy(summary.energy)} in tasks, "
+            f"{energy(summary.link_energy)} in links and {energy(summary.idle_energy)} "
             "in idle workers."
         )
     peaks = sorted((x for x in summary.peak_bytes.items() if x[1]), key=lambda pair: -pair[1])
@@ -153,7 +153,7 @@ def _critical_path(summary: "RunSummary", marking: str) -> Section:
     computing = sum(summary.critical_seconds.values())
     line = (
         f"{count(len(summary.critical_path), 'task')}, computing for {duration(computing)} "
-        f"({share(computing, summary.span)} of the makespan): {', '.join(ids)}. Dependencies alone "
+        f"({share(computing, summary.span)} of the time): {', '.join(ids)}. Dependencies alone "
         f"allow no less than {duration(summary.chain_bound)} (modelled)."
     )
     return _capped(

@@ -47,6 +47,8 @@ class Traffic(Struct, gc=False):
 
     source: str | None
     destination: str
+    first_start: Time
+    last_end: Time
     transfers: Count = 0
     bytes: Count = 0
     seconds: Amount = 0.0
@@ -56,7 +58,11 @@ class Traffic(Struct, gc=False):
 
 def count_transfer(links: dict[str, Traffic], transfer: TransferRecord) -> None:
     if (traffic := links.get(link := transfer.link)) is None:
-        traffic = links[link] = Traffic(transfer.source, transfer.destination)
+        traffic = links[link] = Traffic(
+            transfer.source, transfer.destination, transfer.start, transfer.end
+        )
+    traffic.first_start = min(traffic.first_start, transfer.start)
+    traffic.last_end = max(traffic.last_end, transfer.end)
     traffic.transfers += 1
     traffic.bytes += transfer.bytes
     traffic.seconds += transfer.end - transfer.start

@@ -143,6 +143,10 @@ def test_a_mistake_gives_one_line(hostile, capsys, monkeypatch, arguments, messa
     assert (message in line, hostile.read_bytes()) == (True, before)
 
 
+def test_the_bare_command_lists_its_parts(capsys):
+    assert "simulate" in printed(capsys)
+
+
 def test_without_pandas(rt, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(startile.UnsupportedError, match="pandas extra"):

@@ -90,3 +90,12 @@ def test_a_bad_id(trace):
         trace.explain(9)
     with pytest.raises(startile.ArgumentTypeError, match="must be an integer"):
         trace.explain("2")
+
+
+def test_a_large_commute_round_is_not_listed_for_each_follower():
+    with virtual(cpu=2, compute=False) as rt:
+        x = rt.zeros(1)
+        for work in [taking(modes=("commute",), cpu=1)] * 200 + [taking(modes=("r",), cpu=1)]:
+            rt.submit(work, x)
+    assert len(rt.trace.explain(200).dependencies) == 1
+    assert "It depends on many tasks" in words(rt.trace.explain(200))

@@ -69,3 +69,28 @@ def test_the_time_that_the_program_takes_is_kept(rt):
     rt.wait()
     (task,), (held,) = rt.trace.simulate().tasks, rt.trace.acquires
     assert task.start >= held.end - 1e-9
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_data_is_freed_when_the_program_freed_it(is_kept, tmp_path):
+    with virtual(cpu=1, memory_limit="4MiB", spill_dir=tmp_path, compute=False) as rt:
+        kept = []
+        for _ in range(12):
+            kept = [*kept * is_kept, rt.empty(1 << 17)]
+            rt.submit(taking(modes=("r",), cpu=1e-6), kept[-1][:0])
+            rt.submit(taking(modes=("w",), cpu=1e-4), kept[-1]).wait()
+    run, again = rt.trace.summary(), rt.trace.simulate().summary()
+    assert (run.bytes_moved > 0, again.bytes_moved) == (is_kept, run.bytes_moved)
+    assert again.makespan == pytest.approx(run.makespan)
+
+
+def test_a_trace_cleared_in_mid_run():
+    with virtual(cpu=0, devices=[device("card", 1, 1e12)]) as rt:
+        rt.submit(taking(card=1), rt.zeros(1 << 20)).wait()
+        x = rt.zeros(1)
+        tasks = [rt.submit(taking(card=1), x) for _ in range(10)]
+        tasks[5].wait()
+        rt.trace.clear()
+    assert rt.trace.simulate().summary().makespan == pytest.approx(4, rel=1e-3)
+    assert [wait.reason for wait in rt.trace.explain(tasks[6]).waits] == ["unknown", "overhead"]
+    assert rt.trace.peak_bytes["card"] < 1 << 20

@@ -55,7 +55,7 @@ def test_a_slow_link():
         independent(rt, taking(card=0.1), 10, elements=1000)
     summary = summary_of(rt, "transfer")
     assert "a slow link: 10 transfers from host to card took 10 s" in summary.cause
-    assert summary.workers[0].transfer == pytest.approx(9 * 0.9, rel=1e-3)
+    assert summary.workers[0].transfer == pytest.approx(1 + 9 * 0.9, rel=1e-3)
     assert (summary.bytes_moved, summary.peak_bytes["card"] >= 8000) == (2 * 80_000, True)
 
 
@@ -110,6 +110,39 @@ def test_a_program_that_waits_for_each_task():
     summary_of(rt, "program")
 
 
+def test_phases_that_no_policy_could_overlap():
+    with virtual(cpu=4) as rt:
+        for _ in range(5):
+            x = rt.zeros(1)
+            for _ in range(6):
+                rt.submit(taking(cpu=1), x)
+            rt.wait()
+    assert "a serial chain: 25 tasks" in summary_of(rt, "chain").cause
+
+
+def test_tasks_that_commute():
+    with virtual(cpu=4) as rt:
+        for x in [rt.zeros(1)] * 12:
+            rt.submit(taking(modes=("commute",), cpu=1), x)
+    summary_of(rt, "commute")
+    assert rt.trace.explain(5).waits[0].reason == "turn"
+
+
+def test_room_for_one_task_at_a_time(tmp_path):
+    with virtual(cpu=4, memory_limit="3MiB", spill_dir=tmp_path, compute=False) as rt:
+        for _ in range(12):
+            rt.submit(taking(modes=("w",), cpu=1), rt.empty(1 << 18))
+    summary = summary_of(rt, "memory")
+    assert "memory" in [wait.reason for wait in rt.trace.explain(5).waits]
+    assert rt.trace.simulate().summary().makespan == pytest.approx(summary.makespan, rel=0.01)
+
+
+def test_one_upload_and_one_download():
+    with virtual(cpu=0, devices=[device("card", 1, 8)]) as rt:
+        independent(rt, taking(card=0.01), 1, elements=100)
+    assert summary_of(rt, "transfer").makespan == pytest.approx(200, rel=1e-3)
+
+
 def test_a_poor_policy():
     with virtual(cpu=1, devices=[device("card")], policy="eager") as rt:
         independent(rt, taking(cpu=50, card=1), 10)
@@ -145,11 +178,11 @@ def test_energy_over_time_ends_at_the_total():
             rt.submit(taking(modes=("r",), card=2), x)
     summary, counters = rt.trace.summary(), {one.name: one for one in rt.trace.counters}
     assert (summary.energy, summary.link_energy, summary.idle_energy) == pytest.approx(
-        (60, 4, 2), rel=1e-3
+        (60, 4, 4), rel=1e-3
     )
     assert counters["energy"].values[-1] == pytest.approx(summary.total_energy)
     assert counters["card"].values.max() == summary.peak_bytes["card"]
-    assert "Energy: 66 J (modelled)" in str(summary)
+    assert "Energy: 68 J (modelled)" in str(summary)
 
 
 def test_an_empty_trace_has_every_answer():
