@@ -44,7 +44,11 @@ def _attention(
 
 def _done_by(implementation: Callable[..., Any]) -> Callable[[F], F]:
     """For a function that only declares the options, so that those not given cost nothing."""
-    return lambda declared: cast(F, functools.wraps(declared)(implementation))
+
+    def replace(declared: F) -> F:
+        return cast(F, functools.wraps(declared)(implementation))
+
+    return replace
 
 
 @_done_by(_attention)

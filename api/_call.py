@@ -44,7 +44,7 @@ MEMO_KIB = 8192
 
 _OPTIONS = {*inspect.signature(parse).parameters, "on", "tolerance", "runtime"}
 _GRADIENTS = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
-_routines: Memos[Routine | None] = Memos(MEMO_KIB)
+_routines: Memos[Routine] = Memos(MEMO_KIB)
 
 Handles = dict[str, Handle]
 
@@ -119,10 +119,10 @@ class Call:
         has_gpu = self._on != "cpu" and any(d.kind == "cuda" for d in self.runtime.devices)
         return self._route is not None or (is_narrowed and has_gpu)
 
-    def weight_of(self, routine: Routine | None) -> int:
+    def weight_of(self, routine: Routine) -> int:
         """About how many KiB it takes to remember the call."""
         listed = self._options.grid[0] + sum([table.size for table in self.tables.values()])
-        return 2 * (len(routine.steps) if routine else 1) + listed // 64
+        return 2 * len(routine.steps) + listed // 64
 
     def count_tasks(self) -> int:
         planned = self._plan(False, self.inputs)
@@ -192,7 +192,7 @@ class Call:
             return False
         pages = self.tables["table"].tobytes() if "table" in data else None  # They decide views.
         known, key = _routines[runtime], (planned, self._on, pages, *data, *map(spec_of, arrays))
-        if (routine := known.get(key, known)) is known:
+        if (routine := known.get(key)) is None:
 
             def submit_named(handles: list[Handle], submit: Submit) -> None:
                 named = dict(zip(data, handles, strict=True))
@@ -201,7 +201,7 @@ class Call:
             routine = Routine.record(runtime, arrays, submit_named)
             known.keep(key, routine, self.weight_of(routine))
         self.routine = routine
-        return routine is not None and routine.run(runtime, arrays, None, self._team)
+        return routine.run(runtime, arrays, None, self._team)
 
     def _submit(
         self,

@@ -83,7 +83,7 @@ def _take_apart(
     too, since 1 equals True and 1.0, and an option may refuse one of them. None if no key can stand
     for some argument."""
     arrays: dict[str, Any] = {"q": on_host(q), "k": on_host(k), "v": on_host(v)}
-    settings: dict[str, Hashable] = {}
+    settings: dict[str, Any] = {}
     runtime = None
     if options:
         for name, value in options.items():

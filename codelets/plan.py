@@ -28,6 +28,8 @@ from startile.kernels.tile import Origin
 
 _CACHED_TILES = 512
 """A plan with more key tiles is made as it is submitted. That costs little beside running it."""
+_TILES_AT_ONCE = 8
+"""For each worker: so few are made before any is submitted."""
 _CACHED_SEQUENCES = 4096
 _MASKED_KEYS = 512
 """A fused run is broken where a mask hides this many keys together."""
@@ -109,11 +111,13 @@ class Plan:
 
     @property
     def is_kept(self) -> bool:
-        """Whether `plan` gives it to all calls with its options, and it keeps its tiles."""
+        """Whether `plan` gives it to all calls with its options, and it has all its tiles. One of
+        many tiles has them only after a first call, whose tasks start while it is being made."""
         if self._is_cached and self._tiles is None:
-            sizes = itertools.accumulate(map(_size, self))
-            self._is_cached = all(size <= _CACHED_TILES for size in sizes)
-        return self._is_cached
+            for size in itertools.accumulate(map(_size, self)):
+                if size > _TILES_AT_ONCE * self.workers:
+                    break
+        return self._is_cached and self._tiles is not None
 
     def __iter__(self) -> Iterator[QueryTile]:
         if self._tiles is not None:

@@ -37,7 +37,9 @@ class Lease:
             if root.owned or self.runtime._moves_data:
                 self.runtime._release(root)
 
-    __del__ = end
+    def __del__(self) -> None:
+        if hasattr(self, "root"):  # Ctrl-C may have cut `__init__` short.
+            self.end()
 
     def objection(self, mode: Mode) -> str | None:
         """Why the root cannot be used in this mode, if it cannot."""

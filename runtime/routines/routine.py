@@ -67,7 +67,7 @@ class Routine:
     _temporaries: Sequence[Root]
     """Patterns, which each run copies."""
     _codelets: Sequence[tuple[Codelet, Any]]
-    """With the implementations that each had."""
+    """Each with the implementations that it must still have for the routine to run."""
 
     @staticmethod
     def suits(runtime: "Runtime") -> bool:
@@ -81,10 +81,9 @@ class Routine:
         runtime: "Runtime",
         arrays: Sequence[np.ndarray],
         submit_all: Callable[[list[Handle], Callable[..., Any]], None],
-    ) -> "Routine | None":
+    ) -> "Routine":
         """Of what `submit_all` does with handles on the arrays and a stand-in for `submit`. It may
-        slice and transpose them, and no array may be empty. None if a task has several options:
-        a routine does not make its inputs read-only, which a user's implementation may rely on."""
+        slice and transpose them, and no array may be empty."""
         jobs: list[TaskJob] = []
         graph, places = Graph(), count()
 
@@ -94,8 +93,6 @@ class Routine:
 
         slots = {Root(n, x.shape, x.dtype, x): n for n, x in enumerate(arrays)}
         submit_all([*map(runtime._handle, slots)], submit)
-        if any(len(job.options) > 1 for job in jobs):
-            return None
         for job in jobs:
             for root in job.owned:
                 slots.setdefault(root, len(slots))
@@ -108,7 +105,9 @@ class Routine:
             for job in jobs
         ]  # fmt: skip
         patterns = [_copy(root, 0) for root in islice(slots, len(arrays), None)]
-        codelets = {job.codelet: job.codelet.implementations for job in jobs}
+        # A run does not make its inputs read-only, which another implementation may rely on.
+        is_plain = all(len(job.options) == 1 for job in jobs)
+        codelets = {job.codelet: is_plain and job.codelet.implementations for job in jobs}
         return cls(steps, [root.identity[1:] for root in slots], patterns, [*codelets.items()])
 
     def with_steps(self, steps: Sequence[Step], arrays: Sequence[np.ndarray]) -> "Routine":
