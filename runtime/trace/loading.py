@@ -164,9 +164,9 @@ def _not_json(path: Path, error: Exception) -> FileError:
 
 
 def _check_version(path: Path, version: Any) -> None:
-    if version != FORMAT_VERSION:
+    if type(version) is int and version != FORMAT_VERSION:
         raise FileError(
-            f"{path} has trace format version {version!r:.20}, and this Startile reads "
+            f"{path} has trace format version {version}, and this Startile reads "
             f"{FORMAT_VERSION}: upgrade Startile"
         )
 
