@@ -64,7 +64,7 @@ class Panel:
     def __getitem__(self, n: Index) -> Rows:
         return self.blocking.rows(self.batch, self.kv_head, self.first_block + n)
 
-    def following(self, steps: Value) -> "Panel":
+    def following(self, steps: Index) -> "Panel":
         """The panel so many later, or the last."""
         return self.blocking.panel(minimum(self.number + steps, self.blocking.panel_count - 1))
 

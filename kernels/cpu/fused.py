@@ -43,13 +43,16 @@ def _attend(
     origin: Origin,
     paging: Paging,
 ) -> None:
-    keys = Keys(k, table, visible, origin, paging)
+    keys = Keys(k, table, origin, paging)
     with workspace(q) as space:
         most_keys, lanes = shape = kind.block_shape(space)
         blocking = Blocking(q, k.shape[1], lanes, (q.shape[3] + v.shape[3]) * space.format.itemsize)
         products = kind(space, blocking, keys, k, v)
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
-        statistics, spare = space.array(blocking.panel_blocks, STATS, lanes), space.array(*shape)
+        statistics, spare = (
+            space.array(blocking.panel_blocks, STATS, lanes),
+            space.array(most_keys + stages.SPARE_ROWS, lanes),
+        )
 
         for panel in blocking.panels():
             for span in (sweep := Sweep(visible, panel, most_keys)):
@@ -73,7 +76,7 @@ def _attend(
                         products.add(n, rows.count, fetched, scores, statistics[n, RESCALE])
 
                     with when(ends):
-                        partial = products.partial(n)
+                        partial = products.partial(n, rows.count)
                         with when(ir.value(stats.shape[3]) < STATS):
                             stages.finish(partial, statistics[n])
                         store_block(partial, rows.of(out))

@@ -63,7 +63,7 @@ def backward(
     paging: Paging,
 ) -> None:
     """Add one tile's part of each gradient."""
-    keys = Keys(k, table, visible, origin, paging)
+    keys = Keys(k, table, origin, paging)
     with workspace(q) as space:
         lanes, scale, size = space.lanes, space.number(scoring.scale), q.shape[3]
         per_query = (3 * size + 2 * v.shape[3]) * space.format.itemsize
@@ -120,6 +120,10 @@ def backward(
                     start, stop = Variable(length(span)), Variable(ir.constant(0))
                     for n in loop(group.start, group.stop):
                         rows, lane = panel[n], (n - group.start) * lanes
+                        with when(sweep.ends(rows, span)[1]):
+                            ahead.expect(rows.of(dq))
+                            for operand in (q, out, dout):
+                                ahead.expect(panel.following(1)[n].of(operand))
                         p, ds = (_columns(x[: length(span)], lane, lanes) for x in (all_p, all_ds))
                         seen = changes.narrow(rows, span)
                         fetched = within(seen, span)

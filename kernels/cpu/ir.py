@@ -171,7 +171,7 @@ def broadcast(scalar: Value, lanes: int) -> Value:
 
 def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
     """Lanes picked from `a` and `b` laid end to end."""
-    mask = constant(list(picks), vector(I32, len(picks)))
+    mask = constant(list(picks), ir.VectorType(I32, len(picks)))
     return Value(builder().shuffle_vector(a.llvm, b.llvm, mask.llvm))
 
 

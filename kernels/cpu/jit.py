@@ -1,16 +1,17 @@
 """Compile a kernel generator to machine code, cache it, and make it callable from Python.
 
-A compiled kernel is a C function of `np.ndarray` objects and scalars. It runs without the
-interpreter lock, and checks nothing: its caller vouches for dtypes and shapes.
+A compiled kernel is a C function of `np.ndarray` objects. The last holds its scalars, since ctypes
+is slow to pass them singly. It runs without the interpreter lock, and checks nothing: its caller
+vouches for dtypes and shapes.
 """
 
 import ctypes
 import functools
 import os
+import struct
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,6 @@ from startile.kernels.cache import cached, source_version
 from startile.kernels.cpu import arrays, control, ir
 from startile.kernels.cpu.formats import FORMATS
 from startile.kernels.cpu.target import Target
-
-_SCALARS: dict[type, tuple[ir.Type, Any]] = {
-    bool: (ir.I64, ctypes.c_int64),
-    int: (ir.I64, ctypes.c_int64),
-    float: (ir.F64, ctypes.c_double),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,10 +61,10 @@ class Kernel:
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self._name, self._defaults = variant.name, variant.scalars
+        codes = ["d" if type(default) is float else "q" for default in self._defaults.values()]
+        self._pack = struct.Struct("".join(codes)).pack
         prototype = ctypes.CFUNCTYPE(
-            ctypes.c_int32,
-            *[ctypes.py_object] * len(variant.arrays),
-            *[_SCALARS[type(default)][1] for default in self._defaults.values()],
+            ctypes.c_int32, *[ctypes.py_object] * (len(variant.arrays) + 1)
         )
         self._address = int(self._engine.get_function_address(variant.name))
         self._function = prototype(self._address)
@@ -80,12 +75,12 @@ class Kernel:
 
     def lower(self, *operands: Any, **scalars: float) -> tuple[int, list[Any]]:
         """The same call for compiled code to make: the function's address, and its arguments."""
-        values = self._in_order(operands, scalars)
-        return self._address, [int(x) if type(x) is bool else x for x in values]
+        return self._address, self._in_order(operands, scalars)
 
     def _in_order(self, operands: tuple[Any, ...], scalars: dict[str, float]) -> list[Any]:
         values = [x if type(x) is not list else x[0] if x else _ABSENT for x in operands]
-        values += map(scalars.get, self._defaults, self._defaults.values())
+        words = self._pack(*map(scalars.get, self._defaults, self._defaults.values()))
+        values.append(np.frombuffer(words))
         return values
 
     def check(self, status: int) -> None:
@@ -126,17 +121,19 @@ def _compile(variant: Variant) -> bytes:
 
 def _optimise(variant: Variant) -> Any:
     def body(*parameters: ir.Value) -> None:
-        count = len(variant.arrays)
         unpacked = [
             arrays.Array.from_ndarray(ndarray, ndim, FORMATS[dtype])
-            for ndarray, (dtype, ndim) in zip(parameters[:count], variant.arrays, strict=True)
+            for ndarray, (dtype, ndim) in zip(parameters[:-1], variant.arrays, strict=True)
         ]
-        scalars = iter(parameters[count:])
-        records = [record(*islice(scalars, len(record._fields))) for record in variant.records]
+        words = arrays.Array.from_ndarray(parameters[-1], 1, FORMATS["int64"])
+        scalars = {
+            name: ir.load(words[n].data, ir.F64 if type(default) is float else ir.I64)
+            for n, (name, default) in enumerate(variant.scalars.items())
+        }
+        records = [record(*map(scalars.get, record._fields)) for record in variant.records]
         variant.generator(*unpacked, *records)
 
-    types = [ir.POINTER] * len(variant.arrays)
-    types += [_SCALARS[type(default)][0] for default in variant.scalars.values()]
+    types = [ir.POINTER] * (len(variant.arrays) + 1)
     machine = _machine(variant.target)
     module = llvm.parse_assembly(control.define(variant.name, types, body, variant.target))
     module.data_layout = str(machine.target_data)

@@ -8,18 +8,16 @@ from startile.kernels.cpu.blocks import Panel
 from startile.kernels.cpu.control import NO_SUCH_PAGE, leave, loop, when, while_
 from startile.kernels.cpu.ir import Value, Variable, minimum, where
 from startile.kernels.cpu.lookahead import Lookahead
-from startile.kernels.tile import Origin, Paging, Visibility
+from startile.kernels.tile import Origin, Paging
 
 
 class Keys:
     """Reads K or V, or adds to their gradients, for a span of a panel's keys."""
 
-    def __init__(
-        self, pool: Array, table: Array, visible: Visibility, origin: Origin, paging: Paging
-    ) -> None:
+    def __init__(self, pool: Array, table: Array, origin: Origin, paging: Paging) -> None:
         """Leaves the kernel if the table points outside the pool, so make this first."""
-        self.count, self._table, self._paging = visible.keys, table, paging
-        self._step = where(table.given, origin.step, 1)
+        self.paged, self._table, self._paging = table.given, table, paging
+        self._step = where(self.paged, origin.step, 1)
         for batch in loop(0, table.shape[0]):
             for entry in loop(0, table.shape[1]):
                 page = self._page(batch, entry)
@@ -43,7 +41,7 @@ class Keys:
         key, step, page_size = Variable(ir.value(span.start)), self._step, array.shape[2]
         for _ in while_(lambda: key < span.stop):
             page, row, count = Variable(panel.batch), Variable(key), Variable(span.stop - key)
-            with when(self._table.given):
+            with when(self.paged):
                 slot = key * step + self._paging.first_slot
                 page.set(self._page(panel.batch, slot // page_size))
                 row.set(slot % page_size)

@@ -12,10 +12,10 @@ from startile.kernels.cpu import ir
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.control import loop, subroutine, when
 from startile.kernels.cpu.formats import FORMATS
-from startile.kernels.cpu.ir import Value, Variable, minimum, where
+from startile.kernels.cpu.ir import Value, Variable, maximum, minimum, where
 from startile.kernels.cpu.workspace import CACHE_LINE_BYTES, Workspace
 
-_PIECE_BYTES = 2 * CACHE_LINE_BYTES
+PIECE_BYTES = 2 * CACHE_LINE_BYTES
 _MOST_PIECES = 4096
 _ABREAST = 8
 """Pieces that are listed with one store."""
@@ -51,7 +51,7 @@ class Lookahead:
         def fetch_piece() -> None:
             with when(height > 0):
                 piece = ir.pointer(self._stack[height].load())
-                for line in range(0, _PIECE_BYTES, CACHE_LINE_BYTES):
+                for line in range(0, PIECE_BYTES, CACHE_LINE_BYTES):
                     ir.prefetch(ir.advance(piece, line))
                 height.set(height - 1)
 
@@ -63,11 +63,11 @@ class Lookahead:
 def _push(stack: Array, address: Value, runs: Value, stride: Value, run_bytes: Value) -> None:
     """The first piece of each run, then the second, and so on. Runs that adjoin are cut afresh."""
     adjoining = stride.equals(run_bytes)
-    runs = where(adjoining, (runs * stride + _PIECE_BYTES - 1) // _PIECE_BYTES, runs)
-    stride, run_bytes = (where(adjoining, _PIECE_BYTES, x) for x in (stride, run_bytes))
-    for offset in loop(0, minimum(run_bytes, _MOST_PIECES * _PIECE_BYTES), _PIECE_BYTES):
+    runs = where(adjoining, (runs * stride + PIECE_BYTES - 1) // PIECE_BYTES, runs)
+    stride, run_bytes = (where(adjoining, PIECE_BYTES, x) for x in (stride, run_bytes))
+    for offset in loop(0, minimum(run_bytes, _MOST_PIECES * PIECE_BYTES), PIECE_BYTES):
         height = stack[0].load()
-        count = minimum(runs, _MOST_PIECES - height)
+        count = maximum(0, minimum(runs, _MOST_PIECES - height))
         pieces = Variable(address + offset + (count - 1 - ir.lane_numbers(_ABREAST)) * stride)
         for place in loop(height + 1, height + 1 + count, _ABREAST):
             stack[place].store(pieces)

@@ -22,11 +22,11 @@ def multiply(
             sums = [zeros_like(block) for _ in range(height)]
             panel = scalars[first:]
             for k, copy in unrolled(block.shape[0]):
+                if copy == 0 and height > 1:  # Any later, LLVM would load early and spill.
+                    fetch_piece()
                 row = block[k].load()
                 for r, total in enumerate(sums):
                     total.set(fma(panel[r, k].load(), row, total))
-                if copy == UNROLL - 1 and height > 1:
-                    fetch_piece()
             for r, total in enumerate(sums):
                 result = out[first + r]
                 result.store(total if keep is None else fma(result.load(), keep, total))

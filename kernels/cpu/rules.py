@@ -20,7 +20,7 @@ from startile.kernels.cpu.exponential import tanh
 from startile.kernels.cpu.ir import Index, Value, Variable, maximum, minimum, where
 from startile.kernels.cpu.workspace import Workspace
 from startile.kernels.scoring import Scoring
-from startile.kernels.tile import Origin, Visibility
+from startile.kernels.tile import OPEN, Origin, Visibility
 
 _XP = SimpleNamespace(minimum=minimum, maximum=maximum, tanh=tanh)
 
@@ -79,13 +79,16 @@ def seen_by_all(visible: Visibility, rows: Rows, span: slice) -> slice:
 
 def hide(visible: Visibility, block: Array, rows: Rows, span: slice, mark: float) -> None:
     """Put `mark` wherever a lane does not see a key."""
-    clear = seen_by_all(visible, rows, span)
+    clear = within(seen_by_all(visible, rows, span), span)
     with when(length(clear) < length(span)):
-        start, stop = visible.span(rows.lane_queries, _XP)
-        for edge in (slice(span.start, clear.start), slice(clear.stop, span.stop)):
+        start, stop = limits = [Variable(ir.lane_numbers(rows.lanes)) for _ in range(2)]
+        for is_band in either(visible.segment.equals(OPEN)):  # Division goes lane by lane.
+            known = visible._replace(segment=OPEN) if is_band else visible
+            for limit, key in zip(limits, known.span(rows.lane_queries, _XP), strict=True):
+                limit.set(key - span.start)
+        for edge in (slice(0, clear.start), slice(clear.stop, length(span))):
             for j in loop(edge.start, edge.stop):
-                row = block[j - span.start]
-                row.store(where((j >= start) & (j < stop), row.load(), mark))
+                block[j].store(where((j >= start) & (j < stop), block[j].load(), mark))
 
 
 def drop(block: Array, rows: Rows, span: slice, seed: Array, rate: Value, origin: Origin) -> None:

@@ -51,7 +51,7 @@ def qk(
     paging: Paging,
 ) -> None:
     """scores = scale * q . k, capped, biased and masked."""
-    keys = Keys(k, table, visible, origin, paging)
+    keys = Keys(k, table, origin, paging)
     with workspace(q) as space:
         shape = KEY_BLOCK, space.lanes
         blocking = Blocking(q, k.shape[1], space.lanes, q.shape[3] * space.format.itemsize)
@@ -121,7 +121,7 @@ def pv(
     link: Link,
 ) -> None:
     """partial = RESCALE * partial + weights . v."""
-    keys = Keys(v, table, visible, origin, paging)
+    keys = Keys(v, table, origin, paging)
     with workspace(weights) as space:
         blocking = Blocking(weights, v.shape[1], space.lanes, v.shape[3] * space.format.itemsize)
         fetched = Fetched(space, keys, v, ahead := Lookahead.of(space))

@@ -2,15 +2,19 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 
 from startile.kernels.cpu import ir
-from startile.kernels.cpu.arrays import Array
+from startile.kernels.cpu.arrays import Array, vector_lanes
 from startile.kernels.cpu.control import UNROLL, either, loop, spans, unrolled
 from startile.kernels.cpu.exponential import exp, log
 from startile.kernels.cpu.ir import Value, Variable, fma, maximum, where
 from startile.kernels.cpu.target import SSE2
 from startile.kernels.tile import CARRY, FINAL_MAX, FINAL_SUM, LSE, MAX, RESCALE, SUM
+
+SPARE_ROWS = 4
+"""Room that must follow a block of scores whose rows are shorter than a vector."""
 
 _SUM_LENGTH = 16
 """Weights are summed in subtotals this long, which are added with compensation. A plain sum would
@@ -23,23 +27,26 @@ def weigh(
     """One step of the online softmax: scores become exp(score - MAX), and `stats` moves on. Unless
     `marked`, a hidden key's weight is a plain zero."""
     previous = stats[MAX].load()
-    maxima = [Variable(previous) for _ in range(UNROLL)]
+    lanes, scores = previous.type.count, _filling_vectors(scores)
+    copies = scores.shape[1] // lanes
+    maxima = [Variable(ir.join([previous] * copies)) for _ in range(UNROLL)]
     for j, copy in unrolled(scores.shape[0]):
         maxima[copy].set(maximum(scores[j].load(), maxima[copy]))
-    largest = functools.reduce(maximum, maxima)
+    largest = functools.reduce(maximum, ir.split(functools.reduce(maximum, maxima), lanes))
 
     origin = _origin(largest)
-    rescale = exp(previous - origin)
+    rescale, origins = exp(previous - origin), ir.join([origin] * copies)
     total, carry = (Variable(stats[row].load() * rescale) for row in (SUM, CARRY))
     for span in spans(0, scores.shape[0], _SUM_LENGTH):
-        subtotal = Variable(carry)
+        subtotals = Variable(ir.join([carry, *[ir.constant(0.0, carry.type)] * (copies - 1)]))
         for marking in either(marked):
             for j in loop(span.start, span.stop):
                 score = scores[j].load()
-                weight = exp(score - origin)
+                weight = exp(score - origins)
                 scores[j].store(where(score.equals(-math.inf), -0.0, weight) if marking else weight)
-                subtotal.set(subtotal + weight)
+                subtotals.set(subtotals + weight)
                 each_row()
+        subtotal = functools.reduce(operator.add, ir.split(subtotals, lanes))
         rounded = total + subtotal
         carry.set(subtotal - (rounded - total))
         total.set(rounded)
@@ -84,6 +91,17 @@ def finish(partial: Array, stats: Array) -> None:
         partial[d].store(_divide(partial[d].load(), divisor))
     for row, value in ((LSE, largest + log(total)), (FINAL_MAX, largest), (FINAL_SUM, total)):
         stats[row].store(value)
+
+
+def _filling_vectors(scores: Array) -> Array:
+    """A block whose rows are shorter than a vector, as longer rows, padded with hidden keys."""
+    (rows, lanes), whole = scores.shape, vector_lanes(scores)
+    assert isinstance(lanes, int)
+    if lanes >= whole:
+        return scores
+    scores[rows].store(ir.constant(-math.inf, scores.load(whole).type))
+    strides = whole * scores.format.itemsize, scores.format.itemsize
+    return Array(scores.data, ((rows * lanes + whole - 1) // whole, whole), strides, scores.format)
 
 
 def _divide(x: Value, divisor: Value) -> Value:

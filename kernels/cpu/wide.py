@@ -1,13 +1,16 @@
 """The two products of attention, with a full block of queries along the lanes.
 
-Keys and values are copied a block at a time, and read from there by scalar broadcast.
+Keys and values are read by scalar broadcast, a block at a time: where they lie if their rows adjoin
+and need no widening, and else from a copy.
 """
+
+from dataclasses import replace
 
 from startile.kernels.cpu import ir
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.blocks import Blocking, load_block, scale_block
 from startile.kernels.cpu.control import either
-from startile.kernels.cpu.ir import Operand, Value, Variable
+from startile.kernels.cpu.ir import Operand, Value, Variable, where
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.products import all_finite, multiply, multiply_visible
@@ -15,7 +18,7 @@ from startile.kernels.cpu.rules import Sweep, length
 from startile.kernels.cpu.workspace import Workspace
 
 KEY_BLOCK = 96
-"""Keys that are copied and used together. Their scores for one block of queries stay in L1."""
+"""Keys that are used together. Their scores for one block of queries stay in L1."""
 
 
 class Fetched:
@@ -24,12 +27,24 @@ class Fetched:
     def __init__(self, space: Workspace, keys: Keys, source: Array, ahead: Lookahead) -> None:
         self._keys, self._source, self.ahead = keys, source, ahead
         self.size = source.shape[3]
-        self.rows = space.array(KEY_BLOCK, self.size)
+        self._copies = space.array(KEY_BLOCK, self.size)
+        dense = source.contiguous(3) & ir.value(source.strides[2]).equals(
+            self.size * space.format.itemsize
+        )
+        self._in_place = dense & ~keys.paged & (source.format is space.format)
+        self._first = Variable(self._copies.data)
+        stride = where(self._in_place, source.strides[2], self._copies.strides[0])
+        self.rows = replace(self._copies, data=self._first, strides=(stride, space.format.itemsize))
         self.finite = Variable(ir.constant(0, ir.I1))
         """Whether they are known to hold no NaN or infinity."""
 
     def fetch(self, sweep: Sweep, span: slice) -> None:
-        self._keys.read(self._source, sweep.panel, span, self.rows)
+        panel = sweep.panel
+        for in_place in either(self._in_place):
+            if in_place:
+                self._first.set(self._source[panel.batch, panel.kv_head, span].data)
+            else:
+                self._keys.read(self._source, panel, span, self._copies)
         self._keys.expect(self._source, *sweep.after(span), self.ahead)
 
     def check(self, span: slice) -> None:
@@ -109,5 +124,5 @@ class Products:
     def add(self, n: Value, count: Value, keys: slice, weights: Array, rescale: Array) -> None:
         self._sums.add(n, keys, weights, rescale.load())
 
-    def partial(self, n: Value) -> Array:
+    def partial(self, n: Value, count: Value) -> Array:
         return self._sums.blocks[n]

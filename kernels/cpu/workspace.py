@@ -24,12 +24,17 @@ class Workspace:
         self._saved_mode = ir.stack_slot(ir.I32)
 
     def array(self, *shape: Index, format_: Format | None = None) -> Array:
-        """Each row starts a cache line."""
+        """Each row starts a cache line, unless it is of a fixed length that is shorter."""
         format_ = format_ or self.format
-        lines = (shape[-1] * format_.itemsize + CACHE_LINE_BYTES - 1) // CACHE_LINE_BYTES
+        row_bytes = shape[-1] * format_.itemsize
+        lines = (row_bytes + CACHE_LINE_BYTES - 1) // CACHE_LINE_BYTES
         if isinstance(lines, Value) or lines > 2:
             lines |= 1  # An odd number of lines spreads a column over all the cache's sets.
-        strides: list[Index] = [lines * CACHE_LINE_BYTES, format_.itemsize]
+        is_short = isinstance(row_bytes, int) and row_bytes < CACHE_LINE_BYTES
+        strides: list[Index] = [
+            row_bytes if is_short else lines * CACHE_LINE_BYTES,
+            format_.itemsize,
+        ]
         for length in shape[-2::-1]:
             strides.insert(0, length * strides[0])
 
