@@ -1,7 +1,7 @@
 """Attention kernels for the CPU, generated as LLVM vector code. From the bottom up:
 
 - the vocabulary: `target`, `ir`, `control` and `exponential`;
-- memory: `formats`, `arrays`, `workspace`, `lookahead`, `blocks` and `keys`;
+- memory: `formats`, `arrays`, `workspace`, `lookahead`, `blocks`, `sweep` and `keys`;
 - the arithmetic on one block: `products`, `wide`, `narrow`, `rules` and `stages`;
 - the kernels: `fused`, `staged`, `merging` and `gradients`, which `jit` makes callable.
 

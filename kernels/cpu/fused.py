@@ -10,7 +10,8 @@ from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.blocks import Blocking, store_block
 from startile.kernels.cpu.control import when
 from startile.kernels.cpu.keys import Keys
-from startile.kernels.cpu.rules import Changes, Sweep, drop, length, within
+from startile.kernels.cpu.rules import Changes, drop
+from startile.kernels.cpu.sweep import Sweep, length, within
 from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import RESCALE, STATS, Origin, Paging, Visibility
@@ -49,16 +50,14 @@ def _attend(
         blocking = Blocking(q, k.shape[1], lanes, (q.shape[3] + v.shape[3]) * space.format.itemsize)
         products = kind(space, blocking, keys, k, v)
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
-        statistics, spare = (
-            space.array(blocking.panel_blocks, STATS, lanes),
-            space.array(most_keys + stages.SPARE_ROWS, lanes),
-        )
+        statistics = space.array(blocking.panel_blocks, STATS, lanes)
+        spare = space.array(most_keys + stages.SPARE_ROWS, lanes)
 
         for panel in blocking.panels():
             for span in (sweep := Sweep(visible, panel, most_keys)):
                 products.fetch(sweep, span)
                 for n, rows in panel:
-                    begins, ends = sweep.ends(rows, span)
+                    begins, ends = sweep.begins(rows, span), sweep.ends(rows, span)
                     with when(ends):
                         products.expect(rows.of(out))
                     with when(begins):

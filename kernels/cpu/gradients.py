@@ -28,12 +28,14 @@ from startile.kernels.cpu.products import (
     padded,
     zeros_like,
 )
-from startile.kernels.cpu.rules import Changes, Sweep, drop, length, within
-from startile.kernels.cpu.wide import KEY_BLOCK, Accumulator, Fetched, Scorer
+from startile.kernels.cpu.rules import Changes, drop
+from startile.kernels.cpu.sweep import Sweep, length, within
+from startile.kernels.cpu.wide import Accumulator, Fetched, Scorer
 from startile.kernels.cpu.workspace import Workspace, workspace
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import FINAL_MAX, FINAL_STATS, FINAL_SUM, LSE, Origin, Paging, Visibility
 
+KEY_BLOCK = 96
 GROUP_QUERIES = 64
 """dk and dv sum over queries, so the blocks that hold this many are multiplied together."""
 
@@ -120,7 +122,7 @@ def backward(
                     start, stop = Variable(length(span)), Variable(ir.constant(0))
                     for n in loop(group.start, group.stop):
                         rows, lane = panel[n], (n - group.start) * lanes
-                        with when(sweep.ends(rows, span)[1]):
+                        with when(sweep.ends(rows, span)):
                             ahead.expect(rows.of(dq))
                             for operand in (q, out, dout):
                                 ahead.expect(panel.following(1)[n].of(operand))
@@ -176,7 +178,7 @@ class _KeySums:
         self._lanes, self._size = blocking.lanes, padded(size, blocking.lanes)
         self._rows = space.array(blocking.panel_blocks * blocking.lanes, self._size)
         self.sums = space.array(KEY_BLOCK, self._size)
-        self._finite = Variable(ir.constant(1, ir.I1))
+        self._finite = Variable(ir.TRUE)
 
     def load(self, panel: Panel, blocks: Array) -> None:
         rows = self._rows[: panel.count * self._lanes]

@@ -155,6 +155,9 @@ def constant(number: float | Sequence[float], type_: Type = I64) -> Value:
     return Value(ir.Constant(type_, number))
 
 
+TRUE, FALSE = constant(1, I1), constant(0, I1)
+
+
 def value(x: Index) -> Value:
     return x if isinstance(x, Value) else constant(x)
 
@@ -251,11 +254,11 @@ def advance(pointer: Value, offset_bytes: Index) -> Value:
     return Value(builder().gep(pointer.llvm, _unify(offset_bytes), source_etype=I8))
 
 
-def address(pointer: Value) -> Value:
+def to_address(pointer: Value) -> Value:
     return cast("ptrtoint", pointer, I64)
 
 
-def pointer(address: Value) -> Value:
+def to_pointer(address: Value) -> Value:
     return Value(builder().inttoptr(address.llvm, POINTER))
 
 

@@ -41,7 +41,7 @@ class Lookahead:
         (rows, columns), by_rows = matrix.shape, matrix.contiguous(1)
         runs, stride = where(by_rows, rows, columns), where(by_rows, *matrix.strides)
         run_bytes = where(by_rows, columns, rows) * matrix.format.itemsize
-        _push(self._stack, ir.address(matrix.data), runs, stride, run_bytes)
+        _push(self._stack, ir.to_address(matrix.data), runs, stride, run_bytes)
 
     @contextmanager
     def fetching(self) -> Iterator[Callable[[], None]]:
@@ -50,7 +50,7 @@ class Lookahead:
 
         def fetch_piece() -> None:
             with when(height > 0):
-                piece = ir.pointer(self._stack[height].load())
+                piece = ir.to_pointer(self._stack[height].load())
                 for line in range(0, PIECE_BYTES, CACHE_LINE_BYTES):
                     ir.prefetch(ir.advance(piece, line))
                 height.set(height - 1)

@@ -1,12 +1,10 @@
 """The kernels that join partial results, each in an order that its operands fix."""
 
-from typing import Any
-
 from startile.kernels.cpu import stages
 from startile.kernels.cpu.arrays import Array, add, copy
-from startile.kernels.cpu.blocks import each_block, load_block, store_block
+from startile.kernels.cpu.blocks import Rows, each_block, load_block, store_block
 from startile.kernels.cpu.control import loop, spans, when
-from startile.kernels.cpu.rules import length
+from startile.kernels.cpu.sweep import length
 from startile.kernels.cpu.workspace import Workspace, workspace
 from startile.kernels.tile import STATS
 
@@ -73,7 +71,7 @@ def total(parts: Array, out: Array) -> None:
                         copy(block[: length(rows), : length(columns)], out[b, h, rows, columns])
 
 
-def _join_all(rows: Any, states: _State, total: _State, one: _State) -> None:
+def _join_all(rows: Rows, states: _State, total: _State, one: _State) -> None:
     for run in loop(0, states[0].shape[0]):
         for source, block in zip(states, one, strict=True):
             load_block(rows.of(source[run]), block)

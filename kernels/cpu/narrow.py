@@ -18,12 +18,13 @@ from startile.kernels.cpu.ir import Index, Value, Variable, fma, where
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import PIECE_BYTES, Lookahead
 from startile.kernels.cpu.products import is_hidden, padded
-from startile.kernels.cpu.rules import Sweep, length
 from startile.kernels.cpu.stages import SPARE_ROWS
+from startile.kernels.cpu.sweep import Sweep, length
 from startile.kernels.cpu.workspace import CACHE_LINE_BYTES, Workspace
 
 LANES = 4
-KEY_BLOCK = 64
+KEY_BLOCK = 32
+"""Each block costs a step of the softmax, but a longer one would sum with more rounding error."""
 _ABREAST = SPARE_ROWS
 """Keys that are scored together, or vectors of a value summed together, registers allowing."""
 
@@ -56,14 +57,14 @@ class Addresses:
         self._keys.expect(self._source, *sweep.after(span), self.ahead)
 
     def load(self, j: Index, column: Index) -> Value:
-        row, format_ = ir.pointer(self._addresses[j].load()), self._source.format
+        row, format_ = ir.to_pointer(self._addresses[j].load()), self._source.format
         return Array(ir.advance(row, column * format_.itemsize), (), (), format_).load(self.width)
 
     def _note(self, first: Index, matrix: Array) -> None:
         rows = matrix.shape[0]
         for j in loop(0, rows + _ABREAST - 1, _ABREAST):
             offsets = ir.minimum(ir.lane_numbers(_ABREAST) + j, rows - 1) * matrix.strides[0]
-            self._addresses[first + j].store(offsets + ir.address(matrix.data))
+            self._addresses[first + j].store(offsets + ir.to_address(matrix.data))
 
 
 class Products:
@@ -89,7 +90,7 @@ class Products:
 
     @property
     def needs_marks(self) -> Value:
-        return ir.constant(1, ir.I1)
+        return ir.TRUE
 
     def expect(self, matrix: Array) -> None:
         """A few queries are not worth prefetching."""

@@ -3,78 +3,21 @@
 Each option is a branch around a pass over the block, taken when the kernel runs. So one compiled
 kernel serves every combination, and an option that is not given costs a comparison a block.
 
-Spans of keys are slices, counted from the tile's first key. A block's row 0 is its span's first
-key.
+A block's row 0 is its span's first key.
 """
 
 import math
-from collections.abc import Iterator
-from types import SimpleNamespace
 
 from startile.kernels import scoring
-from startile.kernels.cpu import ir
+from startile.kernels.cpu import exponential, ir
 from startile.kernels.cpu.arrays import Array
-from startile.kernels.cpu.blocks import Panel, Rows, load_block
+from startile.kernels.cpu.blocks import Rows, load_block
 from startile.kernels.cpu.control import either, loop, when, while_
-from startile.kernels.cpu.exponential import tanh
-from startile.kernels.cpu.ir import Index, Value, Variable, maximum, minimum, where
+from startile.kernels.cpu.ir import Value, Variable, maximum, minimum, where
+from startile.kernels.cpu.sweep import length, seen_by_all, seen_by_any, within
 from startile.kernels.cpu.workspace import Workspace
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import OPEN, Origin, Visibility
-
-_XP = SimpleNamespace(minimum=minimum, maximum=maximum, tanh=tanh)
-
-
-def length(span: slice) -> Value:
-    count: Value = span.stop - span.start
-    return count
-
-
-def within(span: slice, outer: slice) -> slice:
-    """`span`, counted from the start of `outer`."""
-    return slice(span.start - outer.start, span.stop - outer.start)
-
-
-class Sweep:
-    """The keys that some block of a panel sees, in spans of `most`. Keys or none, there is a first
-    span, and each block of the panel begins in one span and ends in one."""
-
-    def __init__(self, visible: Visibility, panel: Panel, most: int) -> None:
-        self._visible, self.panel, self._most = visible, panel, most
-        start = minimum(visible.span(panel[0].query, _XP)[0], visible.keys)
-        stop = visible.span(panel[panel.count - 1].last_query, _XP)[1]
-        self._keys = slice(start, maximum(start, stop))
-
-    def __iter__(self) -> Iterator[slice]:
-        start, stop = self._keys.start, self._keys.stop
-        return map(self._span, loop(start, maximum(stop, start + 1), self._most))
-
-    def after(self, span: slice) -> tuple[Panel, slice]:
-        """What is fetched next, for this panel or another."""
-        goes_on = span.stop < self._keys.stop
-        panel = self.panel.following(where(goes_on, 0, 1))
-        sweep = Sweep(self._visible, panel, self._most)
-        return panel, sweep._span(where(goes_on, span.stop, sweep._keys.start))
-
-    def ends(self, rows: Rows, span: slice) -> tuple[Value, Value]:
-        """Whether the block begins in this span, and whether it ends there."""
-        seen = seen_by_any(self._visible, rows, self._keys)
-        last = maximum(seen.stop - 1, self._keys.start)
-        first, limit = minimum(seen.start, last), span.start + self._most
-        return (span.start <= first) & (first < limit), (span.start <= last) & (last < limit)
-
-    def _span(self, start: Value) -> slice:
-        return slice(start, minimum(start + self._most, self._keys.stop))
-
-
-def seen_by_any(visible: Visibility, rows: Rows, span: slice) -> slice:
-    start, stop = visible.span(rows.query, _XP)[0], visible.span(rows.last_query, _XP)[1]
-    return _clip(start, stop, span)
-
-
-def seen_by_all(visible: Visibility, rows: Rows, span: slice) -> slice:
-    start, stop = visible.span(rows.last_query, _XP)[0], visible.span(rows.query, _XP)[1]
-    return _clip(start, stop, span)
 
 
 def hide(visible: Visibility, block: Array, rows: Rows, span: slice, mark: float) -> None:
@@ -84,7 +27,7 @@ def hide(visible: Visibility, block: Array, rows: Rows, span: slice, mark: float
         start, stop = limits = [Variable(ir.lane_numbers(rows.lanes)) for _ in range(2)]
         for is_band in either(visible.segment.equals(OPEN)):  # Division goes lane by lane.
             known = visible._replace(segment=OPEN) if is_band else visible
-            for limit, key in zip(limits, known.span(rows.lane_queries, _XP), strict=True):
+            for limit, key in zip(limits, known.span(rows.lane_queries, ir), strict=True):
                 limit.set(key - span.start)
         for edge in (slice(0, clear.start), slice(clear.stop, length(span))):
             for j in loop(edge.start, edge.stop):
@@ -157,7 +100,7 @@ class Changes:
     ) -> None:
         with when(self.has_softcap):
             for j in loop(0, scores.shape[0]):
-                score, derivative = scoring.capped(scores[j].load(), self._softcap, _XP)
+                score, derivative = scoring.capped(scores[j].load(), self._softcap, exponential)
                 scores[j].store(score)
                 if cap_derivative is not None:
                     cap_derivative[j].store(derivative)
@@ -190,8 +133,3 @@ def _add_or_hide(block: Array, addend: Array) -> None:
     for j in loop(0, block.shape[0]):
         term = addend[j].load()
         block[j].store(where(term.equals(-math.inf), term, block[j].load() + term))
-
-
-def _clip(start: Index, stop: Index, span: slice) -> slice:
-    start = minimum(maximum(start, span.start), span.stop)
-    return slice(start, maximum(minimum(stop, span.stop), start))

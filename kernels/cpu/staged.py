@@ -21,16 +21,8 @@ from startile.kernels.cpu.control import when
 from startile.kernels.cpu.ir import Value
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import Lookahead
-from startile.kernels.cpu.rules import (
-    Changes,
-    Sweep,
-    drop,
-    hide,
-    length,
-    seen_by_all,
-    seen_by_any,
-    within,
-)
+from startile.kernels.cpu.rules import Changes, drop, hide
+from startile.kernels.cpu.sweep import Sweep, length, seen_by_all, seen_by_any, within
 from startile.kernels.cpu.wide import KEY_BLOCK, Accumulator, Fetched, Scorer
 from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
@@ -63,7 +55,7 @@ def qk(
                 ahead.clear()
                 fetched.fetch(sweep, span)
                 for n, rows in panel:
-                    with when(sweep.ends(rows, span)[0]):
+                    with when(sweep.begins(rows, span)):
                         scorer.load(n, rows.of(q), space.number(scoring.scale))
                         ahead.expect(panel.after(n).of(q))
                     _expect_next(ahead, scores, visible, panel, n, span)
@@ -104,7 +96,7 @@ def softmax(
                 with as_block(rows.of(scores)[:, seen], spare, "rw") as block:
                     hide(visible, block, rows, seen, -math.inf)
                     with ahead.fetching() as fetch_piece:
-                        stages.weigh(block, statistics, ir.constant(1, ir.I1), fetch_piece)
+                        stages.weigh(block, statistics, ir.TRUE, fetch_piece)
                     drop(block, rows, seen, seed, scoring.dropout, origin)
                 store_block(statistics, rows.of(stats))
 
@@ -132,7 +124,7 @@ def pv(
                 fetched.fetch(sweep, span)
                 fetched.check(span)
                 for n, rows in panel:
-                    begins, ends = sweep.ends(rows, span)
+                    begins, ends = sweep.begins(rows, span), sweep.ends(rows, span)
                     with when(begins):
                         sums.blocks[n].fill(0.0)
                     with when(begins & link.first.equals(0)):

@@ -24,15 +24,18 @@ round away the many small weights that follow one dominant key, as language mode
 def weigh(
     scores: Array, stats: Array, marked: Value, each_row: Callable[[], None] = lambda: None
 ) -> None:
-    """One step of the online softmax: scores become exp(score - MAX), and `stats` moves on. Unless
-    `marked`, a hidden key's weight is a plain zero."""
+    """One step of the online softmax: scores become exp(score - MAX), and `stats` moves on.
+
+    Unless `marked`, a hidden key's weight is a plain zero. `each_row` generates other work to be
+    spread over the exponentials.
+    """
     previous = stats[MAX].load()
     lanes, scores = previous.type.count, _filling_vectors(scores)
     copies = scores.shape[1] // lanes
     maxima = [Variable(ir.join([previous] * copies)) for _ in range(UNROLL)]
     for j, copy in unrolled(scores.shape[0]):
         maxima[copy].set(maximum(scores[j].load(), maxima[copy]))
-    largest = functools.reduce(maximum, ir.split(functools.reduce(maximum, maxima), lanes))
+    largest = functools.reduce(maximum, [x for one in maxima for x in ir.split(one, lanes)])
 
     origin = _origin(largest)
     rescale, origins = exp(previous - origin), ir.join([origin] * copies)

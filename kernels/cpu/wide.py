@@ -14,31 +14,31 @@ from startile.kernels.cpu.ir import Operand, Value, Variable, where
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.products import all_finite, multiply, multiply_visible
-from startile.kernels.cpu.rules import Sweep, length
+from startile.kernels.cpu.sweep import Sweep, length
 from startile.kernels.cpu.workspace import Workspace
 
-KEY_BLOCK = 96
+KEY_BLOCK = 192
 """Keys that are used together. Their scores for one block of queries stay in L1."""
 
 
 class Fetched:
-    """The rows of K or V for a span of keys. Their spans count from the first that was fetched."""
+    """The rows of K or V for a span of keys. Those who use them count keys from the first."""
 
     def __init__(self, space: Workspace, keys: Keys, source: Array, ahead: Lookahead) -> None:
         self._keys, self._source, self.ahead = keys, source, ahead
         self.size = source.shape[3]
         self._copies = space.array(KEY_BLOCK, self.size)
-        dense = source.contiguous(3) & ir.value(source.strides[2]).equals(
-            self.size * space.format.itemsize
-        )
+        itemsize = space.format.itemsize
+        dense = source.contiguous(3) & ir.value(source.strides[2]).equals(self.size * itemsize)
         self._in_place = dense & ~keys.paged & (source.format is space.format)
         self._first = Variable(self._copies.data)
         stride = where(self._in_place, source.strides[2], self._copies.strides[0])
-        self.rows = replace(self._copies, data=self._first, strides=(stride, space.format.itemsize))
-        self.finite = Variable(ir.constant(0, ir.I1))
+        self.rows = replace(self._copies, data=self._first, strides=(stride, itemsize))
+        self.finite = Variable(ir.FALSE)
         """Whether they are known to hold no NaN or infinity."""
 
     def fetch(self, sweep: Sweep, span: slice) -> None:
+        """Also expects the rows that the sweep comes to next."""
         panel = sweep.panel
         for in_place in either(self._in_place):
             if in_place:

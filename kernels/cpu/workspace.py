@@ -39,7 +39,7 @@ class Workspace:
             strides.insert(0, length * strides[0])
 
         memory = ir.call("malloc", ir.POINTER, ir.value(strides[0] + CACHE_LINE_BYTES))
-        address = ir.address(memory)
+        address = ir.to_address(memory)
         with when(address.equals(0)):
             self._close()
             leave(OUT_OF_MEMORY)

@@ -105,6 +105,16 @@ def test_a_bad_key_or_value_reaches_exactly_the_rows_that_see_it(rt, fuse, poiso
     np.testing.assert_array_equal(np.isfinite(out), np.isfinite(dense(q, k, v, causal=True)[0]))
 
 
+@pytest.mark.parametrize("rt", [*map(on_cpu, TARGETS)], indirect=True)
+@pytest.mark.parametrize("queries", [1, 3, 40])
+def test_keys_give_the_same_bits_read_in_place_or_from_a_copy(rt, queries):
+    q, k, v = random_qkv(queries=queries, keys=300, size=80)
+    apart = [np.repeat(x, 2, axis=-1)[..., ::2] for x in (k, v)]
+    out, lse = startile.attention(q, k, v, return_lse=True)
+    assert_accurate(out, lse, q, k, v)
+    np.testing.assert_array_equal(startile.attention(q, *apart), out)
+
+
 @each_unit
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_the_state_between_stages_is_as_documented_in_any_layout(rt, order):

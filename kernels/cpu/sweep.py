@@ -1,0 +1,77 @@
+"""Which keys a block sees, and the order in which a panel goes through them.
+
+Spans of keys are slices, counted from the tile's first key.
+"""
+
+from collections.abc import Iterator
+
+from startile.kernels.cpu import ir
+from startile.kernels.cpu.blocks import Panel, Rows
+from startile.kernels.cpu.control import loop
+from startile.kernels.cpu.ir import Index, Value, maximum, minimum, where
+from startile.kernels.tile import Visibility
+
+
+def length(span: slice) -> Value:
+    count: Value = span.stop - span.start
+    return count
+
+
+def within(span: slice, outer: slice) -> slice:
+    """`span`, counted from the start of `outer`."""
+    return slice(span.start - outer.start, span.stop - outer.start)
+
+
+def seen_by_any(visible: Visibility, rows: Rows, span: slice) -> slice:
+    start, stop = visible.span(rows.query, ir)[0], visible.span(rows.last_query, ir)[1]
+    return _clip(start, stop, span)
+
+
+def seen_by_all(visible: Visibility, rows: Rows, span: slice) -> slice:
+    start, stop = visible.span(rows.last_query, ir)[0], visible.span(rows.query, ir)[1]
+    return _clip(start, stop, span)
+
+
+class Sweep:
+    """The keys that some block of a panel sees, in spans of `most`. Keys or none, there is a first
+    span, and each block of the panel begins in one span and ends in one."""
+
+    def __init__(self, visible: Visibility, panel: Panel, most: int) -> None:
+        self._visible, self.panel, self._most = visible, panel, most
+        start = minimum(visible.span(panel[0].query, ir)[0], visible.keys)
+        stop = visible.span(panel[panel.count - 1].last_query, ir)[1]
+        self._keys = slice(start, maximum(start, stop))
+
+    def __iter__(self) -> Iterator[slice]:
+        start, stop = self._keys.start, self._keys.stop
+        return map(self._span, loop(start, maximum(stop, start + 1), self._most))
+
+    def after(self, span: slice) -> tuple[Panel, slice]:
+        """What is fetched next, for this panel or another."""
+        goes_on = span.stop < self._keys.stop
+        panel = self.panel.following(where(goes_on, 0, 1))
+        sweep = Sweep(self._visible, panel, self._most)
+        return panel, sweep._span(where(goes_on, span.stop, sweep._keys.start))
+
+    def begins(self, rows: Rows, span: slice) -> Value:
+        start = seen_by_any(self._visible, rows, self._keys).start
+        return self._holds(span, minimum(start, self._last_key(rows)))
+
+    def ends(self, rows: Rows, span: slice) -> Value:
+        return self._holds(span, self._last_key(rows))
+
+    def _last_key(self, rows: Rows) -> Value:
+        """A block that sees none gets a stand-in."""
+        return maximum(seen_by_any(self._visible, rows, self._keys).stop - 1, self._keys.start)
+
+    def _holds(self, span: slice, key: Value) -> Value:
+        offset: Value = key - span.start
+        return (offset >= 0) & (offset < self._most)
+
+    def _span(self, start: Value) -> slice:
+        return slice(start, minimum(start + self._most, self._keys.stop))
+
+
+def _clip(start: Index, stop: Index, span: slice) -> slice:
+    start = minimum(maximum(start, span.start), span.stop)
+    return slice(start, maximum(minimum(stop, span.stop), start))
