@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from startile.runtime import checks
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
@@ -99,7 +99,7 @@ class Codelet:
         asks = frozenset(x for x in described if _takes_device(_description(x, described[x])))
 
         def add(function: Function) -> Function:
-            if not callable(function):
+            if not callable(function) or isinstance(function, Codelet):
                 raise ArgumentTypeError(f"an implementation must be a function, not {function!r}")
             own_name = _name_of(function)
             chosen = checks.text("name", name or (kind if own_name == "_" else own_name))
@@ -120,6 +120,11 @@ class Codelet:
         """The kind of the implementations that `device` runs, if there are any."""
         kinds = [implementation.kind for implementation in self.implementations]
         return next((kind for kind in (device.kind, device.stand_in) if kind in kinds), None)
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        raise ArgumentTypeError(
+            f"{self.name} is a codelet: run it with rt.submit({self.name}, *handles, args=...)"
+        )
 
     def __repr__(self) -> str:
         return f"<Codelet {self.name}({', '.join(mode.name for mode in self.modes)})>"

@@ -184,6 +184,8 @@ def _cluster(
 
 
 def _listed(given: Any) -> tuple[Device | str, ...]:
+    if isinstance(given, Device):
+        raise ArgumentTypeError(f"devices must be a list: put {given.name} in [brackets]")
     if not isinstance(given, list | tuple | None):
         raise ArgumentTypeError(f"devices must be a list of devices or their names, not {given!r}")
     for item in given or ():

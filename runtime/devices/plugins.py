@@ -24,6 +24,8 @@ def load(name: str) -> Sequence[Device]:
             raise ArgumentError(f"no GPU can be used: {'; '.join(reasons)}")
         return gpus
     entries = installed()
+    if name == "photonic" and name not in entries:
+        raise ArgumentError("for a simulated chip, pass startile.Photonic(preset) and not a name")
     if name not in entries:
         known = ", ".join(sorted(entries)) or "none"
         raise ArgumentError(f"no package offers a device called {name!r} (installed: {known})")

@@ -11,7 +11,7 @@ import pytest
 import threadpoolctl
 
 import startile
-from harness import ROOT, Gate, increment, look, python
+from harness import ROOT, Gate, device, increment, look, python
 from own_device import Card, gemm
 from startile.cli import main
 from startile.runtime.engines import blas
@@ -200,3 +200,12 @@ def test_a_blas_that_a_codelet_loads_is_limited_too():
             print(x.read())
     """)
     assert result.stdout == "[1.]\n", result.stderr
+
+
+def test_a_newcomers_slips_say_what_to_write():
+    with pytest.raises(TypeError, match=r"rt\.submit\(increment, "):
+        increment(np.zeros(1))
+    with pytest.raises(ValueError, match=r"startile\.Photonic\(preset\)"):
+        startile.Runtime(devices=["photonic"])
+    with pytest.raises(TypeError, match=r"put card in \[brackets\]"):
+        startile.Runtime(devices=device("card"))
