@@ -7,6 +7,7 @@ the tests' oracle. The exit status is 1 if a result is wrong or a resource is no
 """
 
 import argparse
+import ctypes
 import gc
 import itertools
 import os
@@ -40,8 +41,26 @@ class Sample(NamedTuple):
     errands: int
     tasks: int
     mebibytes: float
+    idle_mebibytes: float
+    """Of those, what has been freed and `malloc` keeps."""
     threads: int
     files: int
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 8),
+        ("free", ctypes.c_size_t),
+        ("top", ctypes.c_size_t),
+    )
+
+
+def idle_bytes() -> float:
+    """NaN without glibc."""
+    if (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)) is None:
+        return float("nan")
+    mallinfo.restype = _MallocInfo
+    return mallinfo().free
 
 
 def attend(draw: random.Random, runtime: startile.Runtime) -> None:
@@ -103,7 +122,8 @@ def soak(seconds: float, seed: int) -> list[Sample]:
             errand(draw, runtime)
             next(errands)
 
-    print("| Seconds | Errands | Tasks | RSS, MiB | Threads | Files |\n" + "|---" * 6 + "|")
+    print("| Seconds | Errands | Tasks | RSS, MiB | Idle in malloc, MiB | Threads | Files |")
+    print("|---" * len(Sample._fields) + "|")
     for number in range(SAMPLES):
         pause = threading.Event()
         with ThreadPoolExecutor(THREADS) as pool:
@@ -118,7 +138,8 @@ def soak(seconds: float, seed: int) -> list[Sample]:
         gc.collect()
         sample = Sample(
             time.monotonic() - start, next(errands) - number, runtime.trace.tasks_run,
-            process.memory_info().rss / 2**20, threading.active_count(), process.num_fds(),
+            process.memory_info().rss / 2**20, idle_bytes() / 2**20,
+            threading.active_count(), process.num_fds(),
         )  # fmt: skip
         print("|", " | ".join(f"{value:,.0f}" for value in sample), "|", flush=True)
         samples.append(sample)
