@@ -33,6 +33,7 @@ bench: .venv/dev-$(STAMP)
 	$(BIN)/python benchmarks/report_page.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/photonic.py
 	$(BIN)/python benchmarks/photonic_tolerance.py
 	$(BIN)/python benchmarks/cuda_resources.py

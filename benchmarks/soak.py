@@ -18,6 +18,7 @@ import threading
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -147,10 +148,10 @@ def soak(seconds: float, seed: int) -> list[Sample]:
 
 
 def is_flat(samples: list[Sample], resource: str, slack: float) -> bool:
-    """The first half of the run is for the caches and the trace to fill. What leaks raises even
-    the least sample, and the file that the models are being saved to does not."""
+    """The first half of the run is for the caches and the trace to fill. A median is not moved
+    by the file that the models are being saved to."""
     values, quarter = [getattr(sample, resource) for sample in samples], len(samples) // 4
-    before, last = min(values[-2 * quarter : -quarter]), min(values[-quarter:])
+    before, last = median(values[-2 * quarter : -quarter]), median(values[-quarter:])
     flat = last <= before * (1 + slack)
     print(f"{resource}: {before:,.0f}, then {last:,.0f}: {'flat' if flat else 'GROWING'}")
     return flat
@@ -168,7 +169,7 @@ def main() -> int:
         samples = soak(60 * options.minutes, options.seed)
         dropped = startile.get_runtime().trace.dropped
         startile.get_runtime().close()
-    print("\nMeasured, the least in the third quarter of the run and in the last:")
+    print("\nMeasured, the median in the third quarter of the run and in the last:")
     slacks = {"mebibytes": MEMORY_SLACK, "threads": 0, "files": 0}
     verdicts = [is_flat(samples, resource, slack) for resource, slack in slacks.items()]
     if not dropped:

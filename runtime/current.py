@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from startile.runtime.runtime import Runtime
 
+_DEFAULT_TRACE_LIMIT = 10_000
+"""A program that never asked for a runtime should not pay much memory for its trace."""
+
 labels: ContextVar[Mapping["Runtime", str]] = ContextVar("labels", default={})  # noqa: B039
 _blocks: ContextVar[tuple["Runtime", ...]] = ContextVar("blocks", default=())
 _entered: dict["Runtime", int] = {}
@@ -28,7 +31,7 @@ def get_runtime() -> "Runtime":
         if _default is None or _default.closed:
             from startile.runtime.runtime import Runtime
 
-            _default = Runtime()
+            _default = Runtime(trace_limit=_DEFAULT_TRACE_LIMIT)
         return _default
 
 

@@ -9,6 +9,9 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
 
 _forking = threading.local()
 
@@ -18,6 +21,19 @@ def lock() -> "threading.RLock":
     new = threading.RLock()
     _around_fork(new.acquire, new.release)
     return new
+
+
+class cached_property(Generic[T]):
+    """Python 3.11's has one lock for all instances. Here two threads may both work a value out."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        return value
 
 
 def _around_fork(before: Callable[[], object], after: Callable[[], object]) -> None:

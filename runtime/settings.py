@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from startile.runtime import checks
-from startile.runtime.devices import HOST, NETWORK, Device, cuda, plugins
+from startile.runtime.devices import Device, cuda, plugins
 from startile.runtime.devices.cpu import cpu_device, usable_cores
-from startile.runtime.devices.device import MAX_WORKERS, SIMULATED
+from startile.runtime.devices.device import MAX_WORKERS, SIMULATED, check_together
 from startile.runtime.devices.machine import TASK_OVERHEAD_SECONDS, Machine
 from startile.runtime.errors import ArgumentError, ArgumentTypeError, FileError
 from startile.runtime.policies import BY_NAME, Policy
@@ -201,16 +201,7 @@ def parse_devices(cpu: Any, given: Any) -> tuple[Device, ...]:
     least = 0 if devices else 1
     if workers := usable_cores() if cpu is None else checks.integer("cpu", cpu, least, MAX_WORKERS):
         devices.insert(0, cpu_device(workers, any(SIMULATED in d.features for d in devices)))
-    names, nodes = set(), {HOST, NETWORK}
-    for device in devices:
-        if device.name in names:
-            raise ArgumentError(f"two of the devices are called {device.name!r}: rename one")
-        if device.upstream not in nodes:
-            raise ArgumentError(
-                f"no earlier device has {device.name}'s upstream, {device.upstream!r}"
-            )
-        names.add(device.name)
-        nodes.add(device.node)
+    check_together(devices)
     return tuple(devices)
 
 

@@ -154,6 +154,20 @@ class Device:
         destination[...] = source
 
 
+def check_together(devices: Sequence[Device]) -> None:
+    """That they make one machine."""
+    names, nodes = set(), {HOST, NETWORK}
+    for device in devices:
+        if device.name in names:
+            raise ArgumentError(f"two of the devices are called {device.name!r}: rename one")
+        if device.upstream not in nodes:
+            raise ArgumentError(
+                f"no earlier device has {device.name}'s upstream, {device.upstream!r}"
+            )
+        names.add(device.name)
+        nodes.add(device.node)
+
+
 def description(device: Device) -> Device:
     """The device's fields alone, holding on to nothing of a subclass."""
     return Device(**{f.name: getattr(device, f.name) for f in dataclasses.fields(Device)})

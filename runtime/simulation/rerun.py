@@ -10,6 +10,7 @@ from startile.runtime.assembly import observed_core
 from startile.runtime.core import Core
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View
+from startile.runtime.devices.device import check_together
 from startile.runtime.devices.machine import Machine
 from startile.runtime.errors import ArgumentError
 from startile.runtime.job import DONE, HostJob, Job, TaskJob
@@ -35,6 +36,7 @@ def simulate(analysis: Analysis, policy: Any, machine: Any) -> Contents:
             "record it again with trace_file, or a higher trace_limit"
         )
     if machine is None:
+        check_together(run.devices)
         devices, clock = run.devices, Clock.of(analysis)
     else:
         described = Machine.load(checks.path("machine", machine))
@@ -159,7 +161,7 @@ class _Player:
                 del self._blocked[id(record)]
 
     def _view(self, region: RegionRecord) -> View:
-        _check(region)
+        _check(region, self._roots.get(region.root))
         if region.root not in self._roots:
             dtype = np.dtype(f"V{self._itemsizes[region.root]}")
             initial = np.zeros((), dtype) if region.root in self._filled else None
@@ -172,12 +174,13 @@ class _Player:
         )
 
 
-def _check(region: RegionRecord) -> None:
+def _check(region: RegionRecord, root: Root | None) -> None:
     """Loading a file does not look this deep, since only a simulation needs it."""
     pairs = [*zip(region.shape, region.strides, strict=False)]
     low, high = (region.offset + sum(end(0, (n - 1) * s) for n, s in pairs) for end in (min, max))
     elements = math.prod(region.root_shape)
-    is_inside = 0 in region.shape or 0 <= low <= high < elements
+    is_inside = 0 in region.shape or (0 <= low <= high < elements and _is_distinct(pairs))
+    is_inside &= root is None or root.shape == region.root_shape
     is_sized = max(elements, 1) * max(region.bytes // max(1, math.prod(region.shape)), 1) < 1 << 60
     if (
         region.mode not in MODES
@@ -185,6 +188,16 @@ def _check(region: RegionRecord) -> None:
         or not (is_inside and is_sized)
     ):
         raise ArgumentError(f"the trace is damaged: no task could have used {region}")
+
+
+def _is_distinct(axes: list[tuple[int, int]]) -> bool:
+    """Whether no two elements coincide, given each axis's length and stride."""
+    reach = 0
+    for stride, length in sorted((abs(stride), n) for n, stride in axes if n > 1):
+        if stride <= reach:
+            return False
+        reach += (length - 1) * stride
+    return True
 
 
 def _itemsizes(contents: Contents) -> dict[int, int]:

@@ -1,13 +1,13 @@
 """What a trace holds at one moment. Nothing changes it, so what is worked out from it is kept."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
 from startile.runtime.devices import NETWORK, Device
+from startile.runtime.forks import cached_property
 from startile.runtime.trace.records import Amount, Count, Record, TaskRecord, Time
 from startile.runtime.trace.sections import marking_of
 from startile.runtime.trace.totals import Total, TotalKey, Traffic

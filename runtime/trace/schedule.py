@@ -10,11 +10,11 @@ the makespan. That is the critical path.
 import enum
 import math
 from collections import defaultdict
-from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
 
+from startile.runtime.forks import cached_property
 from startile.runtime.modes import COMMUTE
 from startile.runtime.trace.contents import Contents
 from startile.runtime.trace.records import (

@@ -140,3 +140,18 @@ def test_format_1_opens_for_ever():
     ]  # fmt: skip
     assert (len(trace.acquires), len(trace.waits), trace.peak_bytes["card"]) == (1, 1, 64)
     assert trace.simulate().summary().makespan == pytest.approx(trace.summary().makespan)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'"upstream":"host"', b'"upstream":"nowhere"', "no earlier device"),
+        (b"[4],[1],", b"[4],[0],", "no task could have used"),
+        (b"[0,[4],0,[4],[1],\"rw", b"[0,[2,2],0,[4],[1],\"rw", "no task could have used"),
+        (b"[4],0,[4]", b"[4],1,[4]", "no task could have used"),
+    ],
+)
+def test_what_only_a_simulation_needs_is_checked_there(saved, old, new, message):
+    saved.write_bytes(saved.read_bytes().replace(old, new))
+    with pytest.raises(startile.ArgumentError, match=message):
+        startile.Trace.load(saved).simulate()
