@@ -5,7 +5,7 @@
 It installs nothing and does not need Dask. It needs NumPy, ml_dtypes, threadpoolctl, llvmlite,
 CuPy, numba-cuda, pytest and Hypothesis, and for the benchmark PyTorch. Without
 nvidia-cudnn-frontend the cuDNN tests are skipped, and it says so. With pytest-xdist, the kernels
-are compiled on several cores.
+are compiled on several cores. Without msgspec, a stand-in holds the traces.
 """
 
 import argparse
@@ -42,6 +42,9 @@ def link_package(folder):
     ]:
         if path.name != "__pycache__":
             (package / path.name).symlink_to(path)
+    if find_spec("msgspec") is None:
+        print("msgspec is not installed, so tests/stand_ins has to do.")
+        (folder / "msgspec").symlink_to(ROOT / "tests" / "stand_ins" / "msgspec")
 
 
 def main():

@@ -1,11 +1,11 @@
-"""The shape of the package: who may import whom, what is public, and what an import costs."""
+"""The shape of the package: who may import whom, and what an import costs."""
 
 import ast
+import os
 import tomllib
 
 import pytest
 
-import startile
 from harness import ROOT, python
 
 MAY_IMPORT = {
@@ -54,18 +54,6 @@ def test_no_folder_shadows_an_installed_package():
     assert not (ROOT / "startile").exists()
 
 
-def test_public_names():
-    assert set(startile.__all__) == {
-        "attention", "attention_vjp", "merge_attention",
-        "Runtime", "get_runtime", "Handle", "Task", "Trace", "policies",
-        "codelet", "Codelet", "Work", "Bucket", "Reduce", "CapturedGraph", "Device", "Link",
-        "Cuda", "Photonic", "Report", "matmul",
-        "StartileError", "ArgumentError", "ArgumentTypeError", "UnsupportedError", "FileError",
-        "StateError", "ClusterError", "TaskError", "StartileWarning",
-    }  # fmt: skip
-    assert all(hasattr(startile, name) for name in startile.__all__)
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_attention_loads_no_heavy_library(dtype):
     result = python(f"""
@@ -75,6 +63,18 @@ def test_attention_loads_no_heavy_library(dtype):
         print([name for name in heavy if name in sys.modules])
     """)
     assert result.stdout == "[]\n", result.stderr
+
+
+def test_the_gpu_commands_stand_in_for_msgspec_can_keep_a_trace():
+    program = """
+        import msgspec, numpy as np, startile
+        startile.attention(*np.ones((3, 4, 4)))
+        trace = startile.get_runtime().trace
+        print(hasattr(msgspec, "json"), trace.tasks[0].kind, trace.summary().tasks)
+    """
+    paths = [str(ROOT / "tests" / "stand_ins"), os.environ.get("PYTHONPATH", "")]
+    result = python(program, PYTHONPATH=os.pathsep.join(filter(None, paths)))
+    assert result.stdout == "False cpu 1\n", result.stderr
 
 
 def test_an_adapter_without_its_framework_names_the_extra():

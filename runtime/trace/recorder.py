@@ -8,7 +8,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -21,7 +21,6 @@ from startile.runtime.trace import entries
 from startile.runtime.trace.contents import Contents, Run
 from startile.runtime.trace.records import Record, RecoveryRecord, ReleaseRecord, TransferRecord
 from startile.runtime.trace.replays import Replay
-from startile.runtime.trace.stream import Stream
 from startile.runtime.trace.totals import (
     Total,
     TotalKey,
@@ -30,6 +29,9 @@ from startile.runtime.trace.totals import (
     device_name,
     idle_joules,
 )
+
+if TYPE_CHECKING:
+    from startile.runtime.trace.stream import Stream
 
 _MAX_TOTALS = 16_384
 _OTHER_LABELS = "(other labels)"
@@ -108,6 +110,8 @@ class Recorder:
     # Streaming
 
     def stream_to(self, path: Path) -> None:
+        from startile.runtime.trace.stream import Stream  # Most programs store no trace.
+
         self._stream = Stream(path, self.run)
 
     def flush(self) -> None:

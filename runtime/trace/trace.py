@@ -11,7 +11,7 @@ from startile.runtime import checks
 from startile.runtime.devices import Device
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.policies import Policy
-from startile.runtime.trace import chrome, exports, loading, summary
+from startile.runtime.trace import exports, summary
 from startile.runtime.trace.analysis import Analysis
 from startile.runtime.trace.comparison import Comparison
 from startile.runtime.trace.contents import Contents, Run
@@ -44,10 +44,14 @@ class Trace:
     @classmethod
     def load(cls, path: FilePath) -> "Trace":
         """Read back, whole, what `save` or `Runtime(trace_file=...)` wrote."""
+        from startile.runtime.trace import loading  # Most programs store no trace.
+
         return cls(loading.read(checks.path("path", path)))
 
     def save(self, path: FilePath) -> None:
         """Write Chrome Trace Event JSON, which Perfetto opens as it is. ".gz" compresses it."""
+        from startile.runtime.trace import chrome
+
         chrome.write(checks.path("path", path), self._contents)
 
     def clear(self) -> None:

@@ -133,6 +133,7 @@ def test_it_travels_as_its_arguments_and_a_trace_keeps_its_description(tmp_path)
     assert (sent.name, sent.features, sent.memory_bytes) == ("emulated1", ("sm_75",), 1 << 20)
     with only(sent) as runtime:
         runtime.submit(double, runtime.zeros(4))
+    pytest.importorskip("msgspec.json")
     runtime.trace.save(tmp_path / "run.json")
     assert startile.Trace.load(tmp_path / "run.json").devices[0].features == ("sm_75",)
 
