@@ -130,8 +130,8 @@ class _Kind(NamedTuple):
 class Cudnn(OwnKernels):
     """The kernels that it falls back on are the float32 ones, which select the visible keys."""
 
-    def __init__(self, codelet: str, name: str, cache: Path | None) -> None:
-        super().__init__(codelet, name, cache, "float32")
+    def __init__(self, codelet: str, cache: Path | None) -> None:
+        super().__init__(codelet, "cudnn", cache, "float32")
         self._pass = cudnn.Passes.backward if codelet == "backward" else cudnn.Passes.forward
 
     def _run(self, gpu: Gpu, operands: tuple[Any, ...], args: Args) -> Report | None:

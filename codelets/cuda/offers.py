@@ -29,7 +29,6 @@ _CUDNN_SPEEDUP = 12.0
 _CUDNN_CODELETS = ("flash", "backward")
 """Not `decode`: a graph is slow to build and serves one length, which changes with every token."""
 _OPERATIONS = {"decode": "flash", "absorb": "merge"}
-_TENSOR_CORES = 80
 _FULL_RATE_FLOAT64 = (60, 70, 80, 90, 100)
 _warned: weakref.WeakKeyDictionary[Device, set[str]] = weakref.WeakKeyDictionary()
 
@@ -38,7 +37,7 @@ def declare(codelet: Codelet, contract: "Contract") -> None:
     operation = _OPERATIONS.get(codelet.name, codelet.name)
     for products in dispatch.offered(operation):
         offer = _Offer(contract, operation, products)
-        is_narrow = products not in ("float32", "float64")
+        is_narrow = products not in dispatch.REALS
         name = f"tensor-{products}" if is_narrow else products
         add = codelet.implementation(
             "cuda", name=name, can_run=offer.can_run, cost=offer.cost,
@@ -51,13 +50,13 @@ def declare(codelet: Codelet, contract: "Contract") -> None:
             "cuda", name="cudnn", can_run=other.can_run, cost=other.cost,
             version=source_version("cuda"), compiles=True, reports=True,
         )  # fmt: skip
-        add(partial(_start_cudnn, codelet.name, "cudnn"))
+        add(partial(_start_cudnn, codelet.name))
 
 
 def capability_of(device: Device) -> int:
     """A described GPU that names no chip is taken to be the first with all our kernels."""
     chips = (word[3:] for word in device.features if word.startswith("sm_"))
-    return next((int(chip) for chip in chips if chip.isdecimal()), _TENSOR_CORES)
+    return next((int(chip) for chip in chips if chip.isdecimal()), dispatch.TENSOR_CORES)
 
 
 def warn_if_slow(devices: Sequence[Device], precision: str) -> None:
@@ -93,8 +92,8 @@ class _Offer:
             return f"head sizes on a GPU go up to {dispatch.MAX_HEAD_SIZE}"
         if self.products != dispatch.wanted(dtype, precision):
             return f"with precision={precision!r}, {dtype} is multiplied in {chosen} here"
-        if capability < _TENSOR_CORES:
-            return f"it needs sm_{_TENSOR_CORES}, and this is sm_{capability}"
+        if capability < dispatch.TENSOR_CORES:
+            return f"it needs sm_{dispatch.TENSOR_CORES}, and this is sm_{capability}"
         return f"it has no kernel for a head size of {size}"
 
     def cost(self, shapes: "Shapes", dtypes: "Dtypes", args: "Args") -> Work:
@@ -133,9 +132,7 @@ def _start(
     return OwnKernels(codelet, implementation, cache, products)
 
 
-def _start_cudnn(
-    codelet: str, implementation: str, dtypes: "Dtypes", cache: Path | None
-) -> Callable[..., Any]:
+def _start_cudnn(codelet: str, dtypes: "Dtypes", cache: Path | None) -> Callable[..., Any]:
     from startile.codelets.cuda.cudnn import Cudnn
 
-    return Cudnn(codelet, implementation, cache)
+    return Cudnn(codelet, cache)

@@ -5,7 +5,6 @@ cannot be built, its whole implementation is disabled there, and the task is pla
 """
 
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -28,12 +27,12 @@ def redone(reason: str) -> Report:
     return Report(notes={"redone_by": "float32", "redone_because": reason})
 
 
-class Implementation(ABC):
+class OwnKernels:
     overloads: ClassVar[list[object]] = []
     """All that has been built. As with Numba, a run that adds to it is no sample for a model."""
 
-    def __init__(self, codelet: str, name: str, cache: Path | None) -> None:
-        self._codelet, self._name, self._cache = codelet, name, cache
+    def __init__(self, codelet: str, name: str, cache: Path | None, products: str) -> None:
+        self._codelet, self._name, self._cache, self._products = codelet, name, cache, products
 
     def __call__(self, *operands: Any, **args: Any) -> Report | None:
         if (gpu := current()) is None:
@@ -42,8 +41,19 @@ class Implementation(ABC):
             raise Disabled(reason)
         return self._run(gpu, operands, args)
 
-    @abstractmethod
-    def _run(self, gpu: Gpu, operands: tuple[Any, ...], args: Args) -> Report | None: ...
+    def _run(self, gpu: Gpu, operands: tuple[Any, ...], args: Args) -> Report | None:
+        operations = Operations(gpu, self._products, partial(self._prepare, gpu))
+        if operations.run(self._codelet, operands, args):
+            return redone("tensor cores met a NaN or an infinity")
+        return None
+
+    def _prepare(self, gpu: Gpu, variant: Variant) -> None:
+        if variant not in gpu.checked:
+            self.overloads.append(variant)
+            with self._on_trial(gpu, str(variant)):
+                gpu.load(variant, self._cache)
+                self_check.check_variant(gpu, variant, self._cache)
+            gpu.checked.add(variant)
 
     @contextmanager
     def _on_trial(self, gpu: Gpu, kernel: str) -> Iterator[None]:
@@ -63,23 +73,3 @@ class Implementation(ABC):
                 stacklevel=1,
             )
             raise Disabled(reason) from error
-
-
-class OwnKernels(Implementation):
-    def __init__(self, codelet: str, name: str, cache: Path | None, products: str) -> None:
-        super().__init__(codelet, name, cache)
-        self._products = products
-
-    def _run(self, gpu: Gpu, operands: tuple[Any, ...], args: Args) -> Report | None:
-        operations = Operations(gpu, self._products, partial(self._prepare, gpu))
-        if operations.run(self._codelet, operands, args):
-            return redone("tensor cores met a NaN or an infinity")
-        return None
-
-    def _prepare(self, gpu: Gpu, variant: Variant) -> None:
-        if variant not in gpu.checked:
-            self.overloads.append(variant)
-            with self._on_trial(gpu, str(variant)):
-                gpu.load(variant, self._cache)
-                self_check.check_variant(gpu, variant, self._cache)
-            gpu.checked.add(variant)

@@ -7,7 +7,7 @@ can be trusted, and if they cannot it has added nothing to a gradient.
 
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -16,11 +16,10 @@ import numpy as np
 from startile.kernels.cuda.dispatch import MAX_INDEX
 from startile.kernels.cuda.gpu import Gpu
 from startile.kernels.cuda.launches import Launch
+from startile.kernels.cuda.operations import Args
 from startile.kernels.cuda.parameters import Tile
 from startile.kernels.cuda.variant import Variant
 from startile.kernels.tile import LSE, OPEN, STATS, Visibility
-
-Args = Mapping[str, Any]
 
 OLDEST_VERSION = 91801
 """9.18.1, whose support matrix the limits follow."""

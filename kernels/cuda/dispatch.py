@@ -12,7 +12,8 @@ from startile.kernels.cuda.variant import WIDTH, Variant
 MAX_HEAD_SIZE = 256
 MAX_INDEX = (1 << 31) - 1024
 """Of a task's rows, keys and slots. A block's step past the last still fits in 32 bits."""
-OLDEST = 60
+OLDEST, TENSOR_CORES = 60, 80
+"""The least capability for any kernel, and for those on tensor cores."""
 
 _ANY_SIZE = 1 << 62
 _WIDE_ROWS = 128
@@ -33,18 +34,18 @@ class Entry(NamedTuple):
 HALVES, _TF32, REALS = ("float16", "bfloat16"), ("tf32",), ("float32", "float64")
 
 TABLE = (
-    Entry("flash", HALVES, 80, 64, "forward.tensor_flash", keys=128, warp_tiles=2),
-    Entry("flash", HALVES, 80, 128, "forward.tensor_flash", keys=64, warp_tiles=2),
-    Entry("flash", HALVES, 80, 128, "forward.tensor_flash", keys=64),
-    Entry("flash", HALVES, 80, 256, "forward.tensor_flash"),
-    Entry("flash", _TF32, 80, 128, "forward.tensor_flash"),
+    Entry("flash", HALVES, TENSOR_CORES, 64, "forward.tensor_flash", keys=128, warp_tiles=2),
+    Entry("flash", HALVES, TENSOR_CORES, 128, "forward.tensor_flash", keys=64, warp_tiles=2),
+    Entry("flash", HALVES, TENSOR_CORES, 128, "forward.tensor_flash", keys=64),
+    Entry("flash", HALVES, TENSOR_CORES, 256, "forward.tensor_flash"),
+    Entry("flash", _TF32, TENSOR_CORES, 128, "forward.tensor_flash"),
     Entry("flash", REALS, OLDEST, 256, "forward.shared_flash"),
-    Entry("qk", HALVES, 80, 256, "forward.qk"),
-    Entry("qk", _TF32, 80, 128, "forward.qk"),
+    Entry("qk", HALVES, TENSOR_CORES, 256, "forward.qk"),
+    Entry("qk", _TF32, TENSOR_CORES, 128, "forward.qk"),
     Entry("qk", REALS, OLDEST, _ANY_SIZE, "forward.qk"),
     Entry("softmax", REALS, OLDEST, _ANY_SIZE, "forward.softmax"),
-    Entry("pv", HALVES, 80, 256, "forward.pv"),
-    Entry("pv", _TF32, 80, 128, "forward.pv"),
+    Entry("pv", HALVES, TENSOR_CORES, 256, "forward.pv"),
+    Entry("pv", _TF32, TENSOR_CORES, 128, "forward.pv"),
     Entry("pv", REALS, OLDEST, 256, "forward.pv"),
     Entry("backward", REALS, OLDEST, 256, "backward.backward"),
     Entry("sink_gradient", REALS, OLDEST, _ANY_SIZE, "backward.sink_gradient"),

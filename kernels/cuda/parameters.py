@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from startile.kernels.cuda.variant import Variant
 from startile.kernels.scoring import DRAWS, Scoring
-from startile.kernels.tile import Number, Origin, Paging, Visibility, record_of
+from startile.kernels.tile import Link, Number, Origin, Paging, Visibility, record_of
 
 SLOT_BYTES = 8
 
@@ -46,11 +46,11 @@ class Tile(NamedTuple):
     """What dropout multiplies the weights that it keeps by."""
 
     @classmethod
-    def of(cls, args: Mapping[str, Any], parts: int = 1) -> "Tile":
+    def of(cls, args: Mapping[str, Any]) -> "Tile":
         visible, origin, paging = (record_of(kind, args) for kind in (Visibility, Origin, Paging))
-        (scale, softcap, dropout), first = record_of(Scoring, args), int(args.get("first", False))
+        (scale, softcap, dropout), (first,) = record_of(Scoring, args), record_of(Link, args)
         threshold, boost = int(dropout * DRAWS), 1 / (1 - dropout)
-        return cls(visible, origin, paging, first, parts, threshold, scale, softcap, boost)
+        return cls(visible, origin, paging, int(first), 1, threshold, scale, softcap, boost)
 
 
 def pack(variant: Variant, tensors: Sequence[Tensor], tile: Tile) -> bytes:

@@ -18,6 +18,8 @@ WIDTH = 32
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "tf32": 4, "float32": 4, "float64": 8}
 """The types in which products can be taken."""
 
+DIRECTORY_BYTES = 2048
+"""Where the tiles of `source/staged.py` begin in shared memory."""
 _PADDING_BYTES = 16
 """After each row in shared memory, so that eight rows start in different banks."""
 
@@ -150,7 +152,7 @@ class Variant:
         """What a block asks for limits how many share a multiprocessor."""
         if self.kernel.startswith(("merging.", "forward.softmax")):
             return 0
-        staged = 2048 + (64 + 64 + WIDTH) * self.pitch
+        staged = DIRECTORY_BYTES + (64 + 64 + WIDTH) * self.pitch
         return max(staged, self.v_tile + self.keys * self.v_pitch if self.on_tensor_cores else 0)
 
     @functools.cached_property

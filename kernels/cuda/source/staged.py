@@ -37,12 +37,11 @@ from startile.kernels.cuda.source.rows import (
     row_at,
     row_offset,
 )
-from startile.kernels.cuda.variant import WIDTH, V
+from startile.kernels.cuda.variant import DIRECTORY_BYTES, WIDTH, V
 from startile.kernels.tile import Number
 
 Q_ROWS, DOUT_ROWS, K_ROWS, V_ROWS = 0, 512, 1024, 1280
 """The directories, of 64 rows or WIDTH keys."""
-_TILES = 2048
 _LEFT, _WEIGHTS, _RIGHT = 0, 64, 128
 """The first row of each tile."""
 
@@ -163,4 +162,4 @@ def _dot(a: Any, b: Any, total: Number) -> Number:
 
 
 def _at(row: Number, column: Number) -> Number:
-    return row * V.pitch + (column * V.real_bytes + _TILES)
+    return row * V.pitch + (column * V.real_bytes + DIRECTORY_BYTES)
