@@ -82,15 +82,6 @@ def submit_verify(
                 whole += own
             parts.append([(run.rows.start, run.rows.stop, run.rows.step), args])
     how = {"parts": json.dumps(parts), "tolerance": route.tolerance, "may_redo": route.on is None}
-    submit(
-        verify,
-        *(
-            given.q[given.rows(tile, tile.queries)],
-            *lists,
-            given.seeds,
-            given.sinks_of(tile),
-            *results,
-        ),
-        args=how | {"draw": zlib.crc32(tile.tag.encode())},
-        tag=tile.tag,
-    )
+    how["draw"] = zlib.crc32(tile.tag.encode())
+    q, sinks = given.q[given.rows(tile, tile.queries)], given.sinks_of(tile)
+    submit(verify, q, *lists, given.seeds, sinks, *results, args=how, tag=tile.tag)

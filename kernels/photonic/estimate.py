@@ -73,11 +73,11 @@ def product(
     if not batch * m * k * n:
         return Estimate()
     core, costs = chip.core, chip.costs
-    # Where light has no sign, an input's two go through in turn. A finer slice is what rounding
-    # left over, and has both signs whatever the input has.
     is_resident = (
         core.architecture == "phase-change" and batch * effort.slices * k * n <= costs.cell_capacity
     )
+    # Where light has no sign, an input's two go through in turn. A finer slice is what rounding
+    # left over, and has both signs whatever the input has.
     is_split = not core.has_signed_inputs and (is_signed or effort.slices > 1)
     passes = effort.passes * (2 if is_split else 1)
     plan = _weight_stationary if chip.is_weight_stationary else _output_stationary

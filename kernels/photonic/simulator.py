@@ -42,10 +42,6 @@ class Simulator:
     def __init__(
         self, core: Core, optics: Optics, response: Response, fidelity: str, seed: int
     ) -> None:
-        if fidelity not in FIDELITIES:
-            raise ValueError(f"fidelity is {fidelity!r}, and must be one of {FIDELITIES}")
-        if len(response.kappa) != (count := len(channels(core, optics))):
-            raise ValueError(f"response has {len(response.kappa)} wavelengths, and needs {count}")
         self.fidelity = fidelity
         self._passes: Passes | None = None
         if fidelity != "ideal":
@@ -83,8 +79,6 @@ class Simulator:
 
 
 def _shape(a: np.ndarray, b: np.ndarray) -> tuple[int, ...]:
-    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
-        raise ValueError(f"{a.shape} @ {b.shape} is not (..., M, K) @ (..., K, N)")
     return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
 

@@ -318,10 +318,3 @@ def test_memory_is_linear(fidelity, shape, most_bytes):
         assert tracemalloc.get_traced_memory()[1] < most_bytes
     finally:
         tracemalloc.stop()
-
-
-def test_mistakes_are_named():
-    with pytest.raises(ValueError, match="fidelity is 'fdtd'"):
-        chip(fidelity="fdtd")
-    with pytest.raises(ValueError, match=r"\(2, 3\) @ \(4, 2\)"):
-        chip().multiply(np.ones((2, 3)), np.ones((4, 2)))

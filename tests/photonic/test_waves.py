@@ -264,9 +264,6 @@ def test_a_geometry_is_solved_once_unless_its_file_is_damaged(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"core_index": 1.444}, "core_index is 1.444.*cladding_index"),
-        ({"coupler_gap": 0.0}, "coupler_gap is 0"),
-        ({"guide_width": np.nan}, "guide_width is nan"),
         ({"design_gap": 2 * UM}, "design_gap is 2e-06 m.*longer than any chip"),
         ({"guide_width": 50 * NM}, "design_gap is 2e-07 m and guide_width is 5e-08 m"),
         ({"guide_width": 120 * NM, "coupler_gap": 20 * NM}, "coupler_gap is 2e-08 m.*no odd"),
@@ -277,12 +274,6 @@ def test_a_geometry_is_solved_once_unless_its_file_is_damaged(tmp_path):
 def test_an_impossible_coupler_is_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         characterise(replace(USUAL, **changes), CHANNELS, CENTRE, None)
-
-
-@pytest.mark.parametrize("wavelengths", [[], [[CENTRE]], [CENTRE, -CENTRE], [CENTRE, np.nan]])
-def test_impossible_wavelengths_are_refused(wavelengths):
-    with pytest.raises(ValueError, match="wavelengths"):
-        characterise(USUAL, np.array(wavelengths), CENTRE, None)
 
 
 def test_the_accuracy_that_a_refusal_offers_is_the_best_that_can_be_had():

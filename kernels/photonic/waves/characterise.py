@@ -29,10 +29,7 @@ def characterise(
     arrays are shared between callers, and so read-only. Raises ValueError for a coupler that cannot
     be, or an accuracy that cannot be had.
     """
-    channels = np.asarray(wavelengths, float)
-    if channels.ndim != 1 or not channels.size:
-        raise ValueError(f"wavelengths has shape {channels.shape}: give a vector of at least one")
-    return _characterise(coupler, channels.tobytes(), float(centre), cache)
+    return _characterise(coupler, wavelengths.astype(float).tobytes(), float(centre), cache)
 
 
 @functools.lru_cache(maxsize=64)

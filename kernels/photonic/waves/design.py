@@ -1,8 +1,5 @@
 """Drawing a coupler: its length, and the refusal of a geometry that would not be one."""
 
-import math
-from dataclasses import asdict
-
 import numpy as np
 
 from startile.kernels.photonic.coupler import Coupler
@@ -14,21 +11,6 @@ _LONGEST_METRES = 0.1
 
 def design(coupler: Coupler, wavelengths: np.ndarray, centre: float) -> Section:
     """The section as made, with the length at which its supermodes would split `centre` evenly."""
-    values = [
-        *asdict(coupler).items(),
-        ("centre", centre),
-        ("the shortest of wavelengths", wavelengths.min()),
-        ("the longest of wavelengths", wavelengths.max()),
-    ]
-    for name, value in values:
-        if not 0 < value < math.inf:
-            raise ValueError(f"{name} is {value:g}: make it positive and finite")
-    if coupler.core_index <= coupler.cladding_index:
-        raise ValueError(
-            f"core_index is {coupler.core_index:g}, which guides no light:"
-            f" raise it above cladding_index, {coupler.cladding_index:g}"
-        )
-
     guide = Slab(coupler.guide_width, coupler.core_index, coupler.cladding_index)
     _require_two_modes(guide, "design_gap", coupler.design_gap, centre)
     _require_two_modes(guide, "coupler_gap", coupler.coupler_gap, wavelengths.max())

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from startile.kernels.photonic.prices import Prices
     from startile.kernels.photonic.simulator import Simulator
 
+_MEMORY_BYTES = 16 << 30
+"""Of the DRAM beside a chip that has its own: an assumption."""
 _running = threading.local()
 
 
@@ -116,10 +118,6 @@ class Photonic(Device):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(Photonic, self.chip, self.fidelity, self.seed, name=self.name), ()
-
-
-_MEMORY_BYTES = 16 << 30
-"""Of the DRAM beside a chip that has its own: an assumption."""
 
 
 def running_device() -> Photonic:
