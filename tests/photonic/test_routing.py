@@ -16,6 +16,7 @@ from startile.kernels.sampling import Sample
 from startile.policies import Dmdas
 
 chip = functools.cache(Photonic)
+in_one_tile = functools.partial(startile.attention, tile=(384, 384))
 
 
 def beside(*devices, **settings):
@@ -170,7 +171,7 @@ def test_scores_stay_on_the_chip():
 def test_a_tighter_tolerance_buys_repeats_and_then_slices():
     def run(device, tolerance):
         with beside(device) as rt:
-            out = startile.attention(*gaussian(), on="photonic", tolerance=tolerance)
+            out = in_one_tile(*gaussian(), on="photonic", tolerance=tolerance)
             assert error(out, gaussian()) < tolerance
         (task,) = named(rt.trace, "qk")
         return task.notes["repeats"], task.notes["slices"], task.energy
@@ -215,7 +216,7 @@ def test_tiles_spread_over_cpu_gpu_and_chip():
 def test_data_that_would_need_too_much_is_declined_and_placed_again():
     qkv = gaussian() * np.array([12, 12, 1], "f4")[:, None, None, None]
     with beside() as rt:
-        assert error(startile.attention(*qkv, tolerance=0.1), qkv) < 0.1
+        assert error(in_one_tile(*qkv, tolerance=0.1), qkv) < 0.1
     (task,) = named(rt.trace, "qk")
     assert task.kind == "cpu"
     assert task.energy > rt.devices[0].watts * (task.end - task.start) + 1e-6  # The pilot's.
@@ -239,7 +240,7 @@ def test_what_on_photonic_cannot_do_raises_before_any_work(device, options, mess
 @pytest.mark.usefixtures("faulty")
 def test_on_photonic_raises_when_the_check_fails():
     with beside(), pytest.raises(startile.TaskError, match=r"cannot be sure of tolerance=0\.1"):
-        startile.attention(*gaussian(), on="photonic", tolerance=0.1)
+        in_one_tile(*gaussian(), on="photonic", tolerance=0.1)
 
 
 # Charging
@@ -248,7 +249,7 @@ def test_on_photonic_raises_when_the_check_fails():
 def test_a_redone_tile_is_charged_and_the_trace_keeps_that(request, tmp_path):
     def run():
         with beside() as rt:
-            assert error(startile.attention(*gaussian(), tolerance=0.1), gaussian()) < 0.1
+            assert error(in_one_tile(*gaussian(), tolerance=0.1), gaussian()) < 0.1
         rt.trace.save(tmp_path / "run.json")
         (check,) = named(startile.Trace.load(tmp_path / "run.json"), "verify")
         return check, named(rt.trace, "flash")[0]
@@ -265,7 +266,7 @@ def test_a_redone_tile_is_charged_and_the_trace_keeps_that(request, tmp_path):
 def test_a_runs_energy_has_its_link_and_its_idle_time():
     def run(link, **overrides):
         with beside(device := chip(link=link, **overrides)) as rt:
-            startile.attention(*gaussian(), on="photonic")
+            in_one_tile(*gaussian(), on="photonic")
         return device, rt.trace, rt.trace.summary()
 
     device, trace, summary = run("pcie")
