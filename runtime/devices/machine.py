@@ -125,7 +125,7 @@ def _warn_of_slips(device: Device) -> None:
 
 def _link(name: str, table: Any) -> Link:
     with within(name):
-        check_keys(table, _LINK_KEYS, required=_LINK_KEYS)
+        check_keys(table, (*_LINK_KEYS, "joules_per_byte"), required=_LINK_KEYS)
         return Link(**table)
 
 

@@ -209,3 +209,15 @@ def test_a_newcomers_slips_say_what_to_write():
         startile.Runtime(devices=["photonic"])
     with pytest.raises(TypeError, match=r"put card in \[brackets\]"):
         startile.Runtime(devices=device("card"))
+
+
+def test_a_machine_file_gives_a_link_its_energy(tmp_path):
+    (path := tmp_path / "machine.toml").write_text(
+        '[[device]]\nkind = "card"\nstand_in = "cpu"\nflops_per_second = 1e9\n'
+        'bytes_per_second = 1e9\nmemory_bytes = "1MiB"\n'
+        "link = { latency_seconds = 0, bytes_per_second = 1e9, joules_per_byte = 0.25 }"
+    )
+    touch = startile.codelet(("rw",), name="touch", cost=lambda *_: 1.0)(lambda x: None)
+    with startile.Runtime(clock="virtual", machine=path, home=False) as rt:
+        rt.submit(touch, rt.register(np.ones(100)))
+    assert rt.trace.summary().link_energy == 0.25 * 2 * 800
