@@ -20,7 +20,7 @@ from startile.runtime.data.framing import FramedRoot
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, aligned
 from startile.runtime.memory.boxmap import BoxMap
-from startile.runtime.memory.mapped import Mapping, advise
+from startile.runtime.memory.mapped import MappedFile, advise
 from startile.runtime.memory.nodes import Node
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Directory(FramedRoot):
         """All but the home."""
         holders = frozenset(() if root.owned else (self.home,))
         self.states = BoxMap(boxes.lengths(self.whole), State(holders))
-        self.mapping = None if root.array is None else Mapping.of(root.array)
+        self.mapping = None if root.array is None else MappedFile.of(root.array)
         self.extent: int | None = None
         """Where it starts in the spill file."""
         self.users = self.transfers = 0

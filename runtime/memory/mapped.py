@@ -13,12 +13,12 @@ _AROUND_BYTES = 2 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class Mapping:
+class MappedFile:
     pages: mmap.mmap
     address: int
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Mapping | None":
+    def of(cls, array: np.ndarray) -> "MappedFile | None":
         """The file behind `array`, unless it is copy-on-write: its changes would be lost."""
         base: Any = array
         shared = False

@@ -16,7 +16,6 @@ WINDOW = 15
 CALIBRATED = 3
 """The samples that a history needs to outrank the regression."""
 
-_REFRESH = WINDOW
 
 STARVATION = 100
 """An option is tried again once others have run for this many times its own predicted duration.
@@ -90,7 +89,7 @@ class Model:
             self.neglected_seconds = 0.0
         samples.append(sample)
         self.count += 1
-        if not self.count % _REFRESH or len(samples) < WINDOW:
+        if not self.count % WINDOW or len(samples) < WINDOW:
             self._estimate(size)
 
     def restore(self, size: float, samples: Iterable[float], count: int) -> None:

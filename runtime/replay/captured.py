@@ -75,6 +75,7 @@ class CapturedGraph:
             return self._program
 
     def _obstacle(self) -> str | None:
+        """Those that can be seen without importing Numba. `Lowering` finds the rest."""
         runtime, jobs = self._runtime, self._recording.jobs
         if runtime._cluster is not None:
             return "the runtime has a cluster"
