@@ -35,6 +35,8 @@ _SYNC_SECONDS = 30.0
 _GREETING_SECONDS = 5.0
 """The least that one is allowed. The worker may have to import Startile."""
 _MEASURED_PEERS = 8
+"""A new worker's links are measured to the client and to so many others. `members` guesses the
+rest, and large transfers correct the bandwidths."""
 _UNMEASURABLE_BYTES_PER_SECOND = 1e6
 
 
