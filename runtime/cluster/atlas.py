@@ -19,7 +19,7 @@ from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root
 from startile.runtime.job import DONE, Job
 from startile.runtime.memory.boxmap import BoxMap
-from startile.runtime.memory.mapped import Mapping
+from startile.runtime.memory.mapped import MappedFile
 from startile.runtime.modes import Mode
 
 _CACHED_USES = 1 << 14
@@ -141,7 +141,7 @@ class Atlas(FramedRoot):
 
 def _is_mapped(array: np.ndarray) -> bool:
     """For reading only: a read-only view of a map that can be written does not count."""
-    mapping = Mapping.of(array)
+    mapping = MappedFile.of(array)
     return mapping is not None and memoryview(mapping.pages).readonly
 
 
