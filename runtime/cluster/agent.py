@@ -43,7 +43,7 @@ from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.errors import StateError
 from startile.runtime.failure import Failure, describe
-from startile.runtime.job import RUNNING, TaskJob
+from startile.runtime.job import RUNNING, Released, TaskJob
 from startile.runtime.memory.nodes import Topology
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.models import Models
@@ -111,7 +111,7 @@ class Agent:
         bundles = batch.bundles()
         return (*bundles[0], receipt) if call.is_homeward else (*bundles, (receipt,))
 
-    def _observe(self, ended: Action) -> None:
+    def _observe(self, ended: Action | Released) -> None:
         if type(ended) is Transfer and (
             batch := self._batch_of.get(ended.destination.directory.root)
         ):

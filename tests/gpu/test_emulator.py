@@ -85,8 +85,8 @@ def replacing(old, new):
     ("function", "old", "new", "message"),
     [
         (staged.share, "own_row(r)", "own_row(r) // 2", "a race for byte"),
-        (staged._at, "_TILES", "_TILES + 4", "misaligned shared address"),
-        (staged._at, "_TILES", "_TILES + 65536", "past the shared memory"),
+        (staged._at, "DIRECTORY_BYTES", "DIRECTORY_BYTES + 4", "misaligned shared address"),
+        (staged._at, "DIRECTORY_BYTES", "DIRECTORY_BYTES + 65536", "past the shared memory"),
         (rows.own_offset, "first + own_column(0)", "first", "a race in global memory"),
         (rows.load_at, "column * ", "(column + 999) * ", "outside its tensor"),
     ],
