@@ -53,7 +53,7 @@ class Schedule:
         self.first_start = self.last_end = 0.0
         if ran:
             self.first_start = min([float(self.start.min()), *(t.start for t in self.transfers)])
-            self.last_end = max([one.end for one in (self.tasks[-1], *self.transfers[-1:])])
+            self.last_end = max([self.tasks[-1].end, *(t.end for t in self.transfers[-1:])])
         self.is_on_cluster = contents.run.is_on_cluster
         self.span = self.last_end - self.first_start
         numbers = {name: i for i, name in enumerate(contents.workers)}
