@@ -72,7 +72,7 @@ def on_host(value: Any) -> np.ndarray | None:
         return value
     try:
         return _view_tensor("", value) if _is_tensor(value) and value.is_cpu else None
-    except ArgumentTypeError:
+    except ArgumentTypeError:  # `as_input` is to say what is wrong with it.
         return None
 
 

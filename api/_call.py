@@ -106,9 +106,6 @@ class Call:
             self.inputs[name] = on_runtime(self.runtime, x)
         self._route, self._why_not = routing.priced(self.runtime, self._options, self._submit_to)
         self._team = team_for(q)
-        self.routine: Routine | None = None
-        """That of the latest pass, if it has one. Its arrays are the inputs, the tables, and then
-        those of the pass."""
 
     @property
     def repeats_forward(self) -> bool:
@@ -131,6 +128,12 @@ class Call:
 
     def forward(self, out: Any = None, for_backward: bool = False) -> tuple[Any, Any]:
         """The output, and the stats of its rows: the lse and, `for_backward`, what that needs."""
+        return self.forward_and_routine(out, for_backward)[0]
+
+    def forward_and_routine(
+        self, out: Any = None, for_backward: bool = False
+    ) -> tuple[tuple[Any, Any], Routine | None]:
+        """With the routine that ran, if one did. It takes the inputs, tables and results."""
         empty = partial(new_like, self.inputs["q"])
         result = empty(self.shape, self.dtype) if out is None else self._like_result("out", out)
         columns = saved_columns(self.dtype.itemsize, self.shape[-1]) if for_backward else 1
@@ -144,9 +147,10 @@ class Call:
 
         results = {"out": result, "lse": stats}
         awaited = ["lse", "out"] if for_backward else ["lse"]
-        if out is not None or not self._run_routine(False, submit_all, results):
+        routine = self._run_routine(False, submit_all, results) if out is None else None
+        if routine is None:
             self._submit(False, submit_all, {}, results, awaited)
-        return result, stats
+        return (result, stats), routine
 
     def backward(self, out: Any, stats: Any, dout: Any, bias_gradient: bool = True) -> Gradients:
         """`out` and `stats` come from `forward(for_backward=True)` with the same seed, or are
@@ -172,7 +176,7 @@ class Call:
             held, results = Saved(*(handles[name] for name in saved)), map(handles.get, _GRADIENTS)
             submit_backward(self._operands(handles), submit, planned, held, [*results])
 
-        if not self._run_routine(True, submit_all, saved | gradients):
+        if self._run_routine(True, submit_all, saved | gradients) is None:
             self._submit(True, submit_all, saved, gradients, [*gradients])
         return Gradients(*map(gradients.get, _GRADIENTS))
 
@@ -181,15 +185,15 @@ class Call:
         backward: bool,
         submit_all: Callable[[Plan, Handles, Submit], None],
         more: dict[str, Data],
-    ) -> bool:
+    ) -> Routine | None:
         """Run a pass whose tasks follow from shapes and options alone, on arrays of the host, as
-        the routine that the first such pass recorded. False if it has to be submitted."""
+        the routine that the first such pass recorded. None if it has to be submitted."""
         runtime, data = self.runtime, self.inputs | self.tables | more
         arrays = [np.asarray(x) for x in data.values() if isinstance(x, np.ndarray) and x.size]
         if len(arrays) < len(data) or not Routine.suits(runtime):
-            return False
+            return None
         if not (planned := self._plan(backward, self.inputs)).is_kept:
-            return False
+            return None
         pages = self.tables["table"].tobytes() if "table" in data else None  # They decide views.
         known, key = _routines[runtime], (planned, self._on, pages, *data, *map(spec_of, arrays))
         if (routine := known.get(key)) is None:
@@ -200,8 +204,7 @@ class Call:
 
             routine = Routine.record(runtime, arrays, submit_named)
             known.keep(key, routine, self.weight_of(routine))
-        self.routine = routine
-        return routine.run(runtime, arrays, None, self._team)
+        return routine if routine.run(runtime, arrays, None, self._team) else None
 
     def _submit(
         self,

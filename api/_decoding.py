@@ -6,6 +6,7 @@ Within both, a step's routine is that of an earlier step, with its views of the 
 
 import functools
 import json
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -21,8 +22,11 @@ _KEY_AXES = {"k": 2, "v": 2, "mask": 3, "bias": 3}
 """In the views that tasks take."""
 _ARGS_THAT_STAY = {"queries", "keys", "scale", "softcap", "precision"}
 """Not "first", so no staged call leads: its temporaries would have to grow too."""
-_UNSTEADY = ("alibi", "dilation", "page_table", "cu_seqlens", "tile")
-"""With these options, more than the length of a task's keys depends on their number."""
+_STEADY = frozenset({
+    "causal", "scale", "q_offset", "window", "mask", "bias", "kv_lens", "softcap", "sinks",
+    "dropout", "seed", "layout", "fuse", "on", "precision", "tolerance", "runtime",
+})  # fmt: skip
+"""The options with which only the length of a task's keys depends on their number."""
 
 
 class DecodingStep(NamedTuple):
@@ -75,29 +79,31 @@ class DecodingStep(NamedTuple):
         }
         for step in earlier.steps:
             signature, parts, args, tag, *links = step
+            old_room, blank_tag = _read_tag(tag)
             if args:
-                rows = parts[0].shape[0] * parts[0].shape[1]
+                rows = math.prod(parts[0].where[1][:2])
                 if power_of_two(rows * args["keys"]) != power_of_two(rows * self.keys):
                     return None
-                signature, parts = step.stretched(arrays, axes, self.keys)
+                signature, parts = step.stretched(arrays, axes, self.keys, old_room, self.room)
                 args = args | {"keys": self.keys}
-            tag = _tag_with_blanks(tag) % {"room": self.room, "keys": self.keys}
+            tag = blank_tag % {"room": self.room, "keys": self.keys}
             steps.append(Step(signature, parts, args, tag, *links))  # type: ignore[arg-type]
         return earlier.with_steps(steps, arrays)
 
 
 @functools.lru_cache(maxsize=256)
-def _tag_with_blanks(tag: str) -> str:
+def _read_tag(tag: str) -> tuple[int, str]:
+    """The room that it tells of, and the tag with blanks for what a later step changes."""
     where = json.loads(tag)
-    where["grid"][3] = "room?"
+    room, where["grid"][3] = where["grid"][3], "room?"
     if "keys" in where:
         where["keys"][1] = "keys?"
-    return json.dumps(where).replace('"room?"', "%(room)d").replace('"keys?"', "%(keys)d")
+    return room, json.dumps(where).replace('"room?"', "%(room)d").replace('"keys?"', "%(keys)d")
 
 
 def _is_last_query(options: Mapping[str, Any]) -> bool:
     """Whether the query stands at the last key, or nothing asks where it stands."""
-    if any(options.get(name) is not None for name in _UNSTEADY):
+    if any(options[name] is not None for name in options.keys() - _STEADY):
         return False
     offset = options.get("q_offset")
     if isinstance(offset, str) and offset == "bottom_right":

@@ -27,8 +27,18 @@ class TorchThreads:
         return sys.modules["torch"].get_num_threads() if _parallel(os.getpid()) else 1
 
     def share(self, work: Callable[[], None]) -> None:
+        raised: list[BaseException] = []
+
+        def guarded() -> None:
+            try:
+                work()
+            except BaseException as error:  # It cannot pass through C, and would be lost.
+                raised.append(error)
+
         # Asked for fewer than it has, GNU's library would end the rest, only to start them again.
-        _parallel(os.getpid())(_call, work, self.size, 0)
+        _parallel(os.getpid())(_call, guarded, self.size, 0)
+        if raised:
+            raise raised[0]
 
 
 @functools.cache

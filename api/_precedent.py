@@ -38,7 +38,7 @@ def forward(
 ) -> tuple[Any, Any]:
     """What `Call(q, k, v, **options).forward()` gives. `label` is for its tasks."""
     if (parts := _take_apart(q, k, v, options)) is None:
-        return _anew(Call(q, k, v, **options), label)
+        return _anew(Call(q, k, v, **options), label)[0]
     arrays, settings, runtime = parts
     known, key = _precedents[runtime], (*settings.items(), *map(spec_of, arrays.values()))
     precedent, step = known.get(key), None
@@ -51,22 +51,22 @@ def forward(
             return results
 
     call = Call(q, k, v, **options)
-    results = _anew(call, label)
+    results, recorded = _anew(call, label)
     # Dropout has a new seed each time, and an array of the other byte order has to be copied.
     is_as_given = all(array.dtype.isnative for array in arrays.values())
-    if precedent is None and call.routine and is_as_given and "seed" not in call.tables:
+    if precedent is None and recorded and is_as_given and "seed" not in call.tables:
         out, stats = ((x.shape, x.dtype) for x in results)
-        weight = call.weight_of(call.routine)
-        precedent = Precedent(call.routine, (*call.tables.values(),), out, stats, weight)
+        weight = call.weight_of(recorded)
+        precedent = Precedent(recorded, (*call.tables.values(),), out, stats, weight)
         known.keep(key, precedent, weight)
-        if step is not None and step.can_lead(call.routine):
+        if step is not None and step.can_lead(recorded):
             known.keep(step.kind, precedent, weight)
     return results
 
 
-def _anew(call: Call, label: str | None) -> tuple[Any, Any]:
+def _anew(call: Call, label: str | None) -> tuple[tuple[Any, Any], Routine | None]:
     with Site(call.runtime, label).labelling():
-        return call.forward()
+        return call.forward_and_routine()
 
 
 def _following(step: DecodingStep, known: Memo[Precedent], key: Hashable) -> Precedent | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from startile.runtime import Runtime, spent
+from startile.runtime import Runtime, settle, spent
 
 
 class Reading(NamedTuple):
@@ -20,8 +20,7 @@ class Meter:
 
     def __init__(self, runtime: Runtime, device: torch.device) -> None:
         self._runtime, self._device = runtime, device
-        runtime._engine.check_usable()
-        runtime._engine.wait_for_all()  # Or the program's earlier tasks would count as the call's.
+        settle(runtime)  # Or the program's earlier tasks would count as the call's.
         self._tasks, self._start = runtime.trace.tasks_by_kind, self._now()
 
     def read(self, used_pytorch: bool) -> Reading:

@@ -33,6 +33,7 @@ from startile.runtime import (
 )
 
 _NUMBERS = (float, int, np.floating, np.integer)
+_CONSTANTS = (type(None), bool, float, str)
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
@@ -50,18 +51,19 @@ def differentiable_attention(
 
     `label` names its tasks. Unlike a `Runtime.label` block, it can be compiled.
     """
-    wants_lse = flag("return_lse", return_lse)
+    wants_lse = return_lse is not False and flag("return_lse", return_lse)
     _check_differentiable(q, out, options.get("alibi"))
-    dropout = options.get("dropout", 0.0)
+    dropout = options.get("dropout")
     if isinstance(dropout, _NUMBERS) and dropout != 0 and options.get("seed") is None:
         options["seed"] = torch.randint(2**63 - 1, (), device="cpu")
 
-    if options.get("runtime") is None and not torch.compiler.is_compiling():
+    is_compiling = torch.compiler.is_compiling()
+    if options.get("runtime") is None and not is_compiling:
         options["runtime"] = _runtime_behind_backward()
 
-    is_traced, for_backward = _is_traced(), False
+    is_traced, for_backward = is_compiling or _is_traced(), False
     for x in (q, k, v, *options.values()):
-        if isinstance(x, Tensor):
+        if type(x) not in _CONSTANTS and isinstance(x, Tensor):  # The second is slow to say no.
             if x.is_meta and not q.is_meta:  # The operator would compute nothing.
                 raise ArgumentTypeError(
                     f"q is on {q.device}, and another tensor on the meta device"
@@ -115,13 +117,8 @@ def _check_differentiable(q: Any, out: Any, alibi: Any) -> None:
 
 
 def _is_traced() -> bool:
-    """Whether something must see the call as an operator."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or _is_transformed()
-    )
+    """Whether something other than the compiler must see the call as an operator."""
+    return torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0 or _is_transformed()
 
 
 def _is_transformed() -> bool:

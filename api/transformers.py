@@ -87,15 +87,17 @@ class _Attention:
         **others: Any,
     ) -> tuple[Tensor, None]:
         self._refuse(module, output_attentions, others)
-        q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
-        if q.shape[0] != k.shape[0]:  # Learned queries serve the whole batch.
+        q, k, v = autocast(query, key, value)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        batch, queries, _, _ = q.shape
+        if batch != k.shape[0]:  # Learned queries serve the whole batch.
             q = q.expand(k.shape[0], -1, -1, -1)
-        options = {
-            "scale": scaling, "softcap": softcap, "sinks": s_aux, "bias": position_bias,
-            "dropout": dropout, "layout": "blhd", "label": _label(module), **self._options,
-        }  # fmt: skip
-
-        bounds = _bounds(cu_seq_lens_q, cu_seq_lens_k)
+        # Between tokens the weights push all this code out of the caches, so each option counts.
+        options = {"scale": scaling, "layout": "blhd", "label": _label(module), **self._options}
+        if dropout or softcap is not None or s_aux is not None or position_bias is not None:
+            options.update(dropout=dropout, softcap=softcap, sinks=s_aux, bias=position_bias)
+        is_packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+        bounds = _bounds(cu_seq_lens_q, cu_seq_lens_k) if is_packed else None
 
         if attention_mask is not None:  # It holds causality and the window, but may lack packing.
             mask = None if bounds is None else _same_sequence(q, k, bounds)
@@ -107,12 +109,14 @@ class _Attention:
                 options["bias"] = position_bias + attention_mask
             return differentiable_attention(q, k, v, mask=mask, **options), None
 
+        # One query is the newest token. More are the first, even if a static cache is longer.
+        if queries == 1 and bounds is None and sliding_window is None:
+            return differentiable_attention(q, k, v, **options), None
         causal = _is_causal(module) if is_causal is None else is_causal
         options.update(causal=bool(causal), window=_window(sliding_window))
         if bounds is not None:
             return _packed(q, k, v, bounds, options), None
-        # One query is the newest token. More are the first, even if a static cache is longer.
-        options["q_offset"] = "bottom_right" if q.shape[1] == 1 else "top_left"
+        options["q_offset"] = "bottom_right" if queries == 1 else "top_left"
         return differentiable_attention(q, k, v, **options), None
 
     def _refuse(self, module: Any, output_attentions: Any, others: Mapping[str, Any]) -> None:
@@ -150,9 +154,7 @@ def _window(width: int | tuple[int, int] | None) -> tuple[int | None, ...] | Non
     return None if width is None else (width - 1, width - 1)
 
 
-def _bounds(cu_q: Tensor | None, cu_k: Tensor | None) -> tuple[Tensor, Tensor] | None:
-    if cu_q is None and cu_k is None:
-        return None
+def _bounds(cu_q: Tensor | None, cu_k: Tensor | None) -> tuple[Tensor, Tensor]:
     if cu_q is None or cu_k is None:
         raise ArgumentError("cu_seq_lens_q and cu_seq_lens_k go together: pass both")
     return cu_q, cu_k
@@ -175,7 +177,7 @@ def _packed(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: tuple[Tensor, Tensor], options: dict[str, Any]
 ) -> Tensor:
     """Sequences that lie end to end, as a padding-free collator leaves them."""
-    if options["bias"] is not None:
+    if options.get("bias") is not None:
         raise UnsupportedError("position_bias cannot be cut by cu_seq_lens_q: pad the batch")
     options.update(layout="thd", cu_seqlens=cu_seqlens, q_offset="bottom_right")
     out = differentiable_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)

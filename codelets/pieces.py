@@ -26,10 +26,10 @@ SMALL_SECONDS = 0.75e-3
 """A shorter call is quicker as one task on the calling thread than shared among workers."""
 LONGEST_SECONDS = 0.1
 FEW_ROWS = 8
-"""Up to this many queries to a key head go to `decode`, and take as long as reading the keys."""
+"""Up to this many queries to a key head go to `decode`."""
 
 _LANES = 16
-"""More queries than that, but fewer than this, take as long as this many."""
+"""Fewer queries take as long as this many: the lanes are empty, or the keys are slow to come."""
 _PAIRS_PER_ROW = 32
 """Loading, finishing and storing a query take as long as this many keys."""
 _ROW_STEP = 128
@@ -195,9 +195,8 @@ class Cutter:
         patterns, rows = self._options.dilation, self._unit * len(queries)
         pairs = strands.pairs(sequence, patterns, queries)
         pairs = self._unit * (band_of(pairs) if sequence.visible.queries == 1 else pairs)
-        lanes = FEW_ROWS if rows <= FEW_ROWS and self._form is Form.FUSED else max(rows, _LANES)
         overhead = rows * _PAIRS_PER_ROW * max(1, len(patterns))
-        return (pairs * lanes / rows + overhead) * self._pair_seconds
+        return (pairs * max(rows, _LANES) / rows + overhead) * self._pair_seconds
 
     def _units_in(self, seconds: float, sequence: Sequence) -> int:
         """How many units a piece can span in this time, and within the room for its scores."""

@@ -8,6 +8,7 @@ from startile.codelets.declarations import flash
 from startile.codelets.options import Options
 from startile.kernels.cuda import dispatch
 from startile.runtime import ArgumentError, Device, Runtime
+from startile.runtime.codelet import kind_for
 
 _OUTCLASSED = 16
 """Tasks are not made smaller for the sake of workers that a GPU is so many times faster than."""
@@ -31,9 +32,9 @@ class Resources(NamedTuple):
     ) -> "Resources":
         """With a call's `options`, GPUs count for what they can do of it. `is_on_gpu` says that
         its data is there already."""
-        able = [d for d in runtime.devices if on in (None, d.kind) and flash.kind_for(d)]
+        able = [d for d in runtime.devices if on in (None, d.kind) and kind_for(flash, d)]
         if not able:
-            kinds = sorted({device.kind for device in runtime.devices if flash.kind_for(device)})
+            kinds = sorted({device.kind for device in runtime.devices if kind_for(flash, device)})
             wanted = "no worker" if on is None else f"on={on!r}, but no such worker"
             if not kinds and any(device.kind == "photonic" for device in runtime.devices):
                 raise ArgumentError("a photonic device needs a CPU worker beside it: raise cpu=")

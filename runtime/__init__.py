@@ -38,6 +38,7 @@ from startile.runtime.runtime import (
     is_owned,
     label_of,
     moves_data,
+    settle,
     spent,
     weights_of,
 )
@@ -79,6 +80,7 @@ __all__ = [
     "is_owned",
     "label_of",
     "moves_data",
+    "settle",
     "spent",
     "weights_of",
 ]

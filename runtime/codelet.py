@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from startile.runtime import checks
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
@@ -116,16 +116,6 @@ class Codelet:
 
         return add
 
-    def kind_for(self, device: "Device") -> str | None:
-        """The kind of the implementations that `device` runs, if there are any."""
-        kinds = [implementation.kind for implementation in self.implementations]
-        return next((kind for kind in (device.kind, device.stand_in) if kind in kinds), None)
-
-    def __call__(self, *_: Any, **__: Any) -> NoReturn:
-        raise ArgumentTypeError(
-            f"{self.name} is a codelet: run it with rt.submit({self.name}, *handles, args=...)"
-        )
-
     def __repr__(self) -> str:
         return f"<Codelet {self.name}({', '.join(mode.name for mode in self.modes)})>"
 
@@ -151,6 +141,12 @@ def codelet(
         return declared
 
     return declare
+
+
+def kind_for(codelet: Codelet, device: "Device") -> str | None:
+    """The kind of the codelet's implementations that `device` runs, if there are any."""
+    kinds = [implementation.kind for implementation in codelet.implementations]
+    return next((kind for kind in (device.kind, device.stand_in) if kind in kinds), None)
 
 
 def _takes_device(function: Callable[..., Any] | None) -> bool:

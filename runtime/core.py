@@ -399,7 +399,7 @@ class Core:
             job.group.remove(old)
         if self.staging is not None:
             self.staging.withdraw(job)
-        job.worker = job.option = job.reason = job.signal = None
+        job.worker = job.option = job.reason = None
         job.state, job.scores, job.start = WAITING, (), 0.0
         self.graph.ready.append(job)
         return True
@@ -417,7 +417,7 @@ class Core:
     def _complete(self, job: Job) -> None:
         graph = self.graph
         if type(job) is TaskJob:
-            job.args = None
+            job.args = job.bind = None
             if job.failure is not None:
                 graph.spoil_outputs(job, job.failure)
             if job.group is not None:

@@ -113,7 +113,7 @@ class Graph:
         self.ever_spoiled = True
         if not job.views:  # A routine's data is its own, and only its successors could read that.
             for successor in job.successors or ():
-                if type(successor) is TaskJob and successor.bind is not None:
+                if type(successor) is TaskJob and successor.regions:
                     successor.failure = successor.failure or failure
         for view, mode in _accesses(job):
             if mode.writes:

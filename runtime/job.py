@@ -132,6 +132,8 @@ class TaskJob(Job):
     wasted_joules: float = field(default=0.0, init=False)
     declined_seconds: float = field(default=0.0, init=False)
     """Those two are of the implementations that declined it."""
+    awaited: bool = field(default=False, init=False)
+    """Whether its submitter waits for it to end."""
     compile_seconds: float = field(default=0.0, init=False)
     waited_for_memory: bool = field(default=False, init=False)
     waited_for_room: bool = field(default=False, init=False)

@@ -31,16 +31,6 @@ class Option:
     _overloads: Sized = ()
     """What a Numba function has compiled so far."""
 
-    @classmethod
-    def taking(
-        cls, seconds: float, index: int, implementation: Implementation, device: Device
-    ) -> "Option":
-        """For a simulation in which the duration is given, and nothing is learned."""
-        key = ModelKey("", implementation.name, "", device.model, "")
-        model = Model(key, "", "", Regression())
-        model.frozen = True
-        return cls(index, implementation, device, model, (seconds, "prior"), 1.0)
-
     def predict(self) -> tuple[float | None, str | None]:
         """Seconds, and their source: "history", "regression" or "prior". Or (None, None)."""
         model = self._model
@@ -77,14 +67,6 @@ class Option:
             return 0
         return max(CALIBRATED - len(model.samples), model.starved) - model.in_flight
 
-    def costing(self, work: Work) -> "Option":
-        """For other work of the same footprint, on a device that has no meter."""
-        seconds = self.device.prior_seconds(work)
-        return Option(
-            self.index, self.implementation, self.device, self._model, (seconds, "prior"),
-            max(1e-9, seconds), _function=self._function,
-        )  # fmt: skip
-
     def _prepare(self, dtypes: tuple[Any, ...], cache: Path | None) -> Callable[..., Any]:
         function = self.implementation.function
         if self.implementation.compiles:
@@ -92,3 +74,20 @@ class Option:
         self._overloads = getattr(function, "overloads", ())
         self._function = function
         return function
+
+
+def option_taking(
+    seconds: float, index: int, implementation: Implementation, device: Device
+) -> Option:
+    """For a simulation in which the duration is given, and nothing is learned."""
+    key = ModelKey("", implementation.name, "", device.model, "")
+    model = Model(key, "", "", Regression())
+    model.frozen = True
+    return Option(index, implementation, device, model, (seconds, "prior"), 1.0)
+
+
+def option_costing(like: Option, work: Work) -> Option:
+    """For other work of the same footprint, on a device that has no meter."""
+    seconds = like.device.prior_seconds(work)
+    given = like.index, like.implementation, like.device, like._model
+    return Option(*given, (seconds, "prior"), max(1e-9, seconds), _function=like._function)

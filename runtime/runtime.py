@@ -376,6 +376,12 @@ def is_capturing(runtime: Runtime) -> bool:
     return runtime._recording() is not None
 
 
+def settle(runtime: Runtime) -> None:
+    """Wait for every task submitted so far, and leave their failures for `wait` to raise."""
+    runtime._engine.check_usable()
+    runtime._engine.wait_for_all()
+
+
 def spent(runtime: Runtime) -> tuple[float, float | None]:
     """The seconds on its clock, and the joules so far with those of links and idle workers."""
     recorder = runtime._engine.recorder

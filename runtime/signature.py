@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from startile.runtime import footprint
-from startile.runtime.codelet import Codelet, Description, Implementation, Work
+from startile.runtime.codelet import Codelet, Description, Implementation, Work, kind_for
 from startile.runtime.devices import Device
 from startile.runtime.devices.device import SIMULATED
 from startile.runtime.errors import ArgumentError, ArgumentTypeError, StartileError
 from startile.runtime.models import ModelKey, Models
 from startile.runtime.modes import Mode
-from startile.runtime.option import Option
+from startile.runtime.option import Option, option_costing
 
 Spec = tuple[tuple[int, ...], np.dtype[Any]]
 """The shape and dtype of a view."""
@@ -63,7 +63,7 @@ class Signature:
         """For a task that has the same footprint, and differs only in its codelet's `Work`."""
         outline = [*self.outline]
         outline[_COST] = ("flops", work.flops), ("bytes", work.bytes)
-        options = tuple([option.costing(work) for option in self.options])
+        options = tuple([option_costing(option, work) for option in self.options])
         given = self.codelet, self.dtypes, self.modes, self.list_lengths
         return Signature(*given, options, (*outline,), self.devices)
 
@@ -206,7 +206,7 @@ class Signatures:
         refusals: list[tuple[Place, str]] = []
         runners: dict[str | None, list[Device]] = {}
         for device in self.devices:
-            runners.setdefault(codelet.kind_for(device), []).append(device)
+            runners.setdefault(kind_for(codelet, device), []).append(device)
         for implementation in codelet.implementations:
             if (kind := implementation.kind) not in runners:
                 runners[kind] = []  # One refusal stands for all of its kind.

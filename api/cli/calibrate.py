@@ -14,6 +14,7 @@ from startile._arrays import bfloat16
 from startile.cli.output import DeviceOption, JsonFlag, duration, print_json, print_table
 from startile.codelets.declarations import flash
 from startile.kernels.tile import DTYPES
+from startile.runtime.codelet import kind_for
 from startile.runtime.devices import DISK
 from startile.runtime.memory import calibration
 from startile.runtime.models import CALIBRATED, Store
@@ -41,7 +42,7 @@ def calibrate(
     with Runtime(devices=device) as runtime:
         links = _measure_links(runtime, spill_dir or home)
         Store(home).set_links({name: x for name, x in links.items() if isinstance(x, Link)})
-        for kind in {d.kind: None for d in runtime.devices if flash.kind_for(d)}:
+        for kind in {d.kind: None for d in runtime.devices if kind_for(flash, d)}:
             _exercise(runtime, kind, dtype)
     tasks = runtime.trace.tasks
     runs = Counter(task.codelet for task in tasks)

@@ -10,6 +10,7 @@ from startile import Runtime
 from startile.cli.output import DeviceOption, JsonFlag, print_json, print_table, printable
 from startile.codelets.declarations import flash, qk
 from startile.kernels.cpu.target import host
+from startile.runtime.codelet import kind_for
 from startile.runtime.devices import cuda, plugins
 
 
@@ -23,7 +24,7 @@ def machine(
         devices, home = runtime.trace.devices, runtime.home
     vector_unit, installed = host().unit.name, sorted(plugins.installed())
     reasons = [] if file else cuda.usable()[1]
-    unused = [d.name for d in devices if not (flash.kind_for(d) or qk.kind_for(d))]
+    unused = [d.name for d in devices if not (kind_for(flash, d) or kind_for(qk, d))]
     if as_json:
         print_json(
             {

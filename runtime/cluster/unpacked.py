@@ -37,7 +37,7 @@ from startile.runtime.memory.directory import Directory
 from startile.runtime.memory.needs import Needs
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.modes import MODES, READ
-from startile.runtime.option import Option
+from startile.runtime.option import option_taking
 from startile.runtime.signature import Signature
 from startile.runtime.trace import TransferRecord
 from startile.runtime.trace.entries import transfer_record
@@ -180,7 +180,7 @@ class Unpacked:
         implementation = Implementation(
             pattern.name, self._device.kind, "", function, None, compiles, reports=reports
         )
-        options = (Option.taking(0.0, 0, implementation, self._device),)
+        options = (option_taking(0.0, 0, implementation, self._device),)
         modes = tuple([MODES[name] for name in pattern.modes])
         return Signature(
             Codelet(pattern.name, ()), pattern.dtypes, modes, pattern.list_lengths, options, ()

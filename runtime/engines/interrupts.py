@@ -4,12 +4,12 @@
 import _signal as signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Sized
+from itertools import compress
 from typing import Any
 
 # The signals whose Python handlers commonly raise.
-_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)
-]
+_NAMES = "SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGPROF"
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class DeferredInterrupts:
@@ -22,9 +22,8 @@ class DeferredInterrupts:
         self._handlers: dict[int, Any] = {}
         self._received: list[tuple[int, Any]] = []
         if threading.current_thread() is threading.main_thread():  # No other runs handlers.
-            for number in _SIGNALS:
-                if callable(signal.getsignal(number)):
-                    self._handlers[number] = signal.signal(number, self._receive)
+            for number in compress(_SIGNALS, map(callable, map(signal.getsignal, _SIGNALS))):
+                self._handlers[number] = signal.signal(number, self._receive)
         return self._received
 
     def __exit__(self, *_: object) -> None:

@@ -56,9 +56,8 @@ class ThreadEngine(Engine):
         """Submit and wait. If a CPU worker is free, this thread runs the task in its place."""
         if job.needs is not None or any(type(o.device) is not Device for o in job.options):
             return super().run(job)
-        job.signal = guest = Guest((job,), [])  # That tells the trace that a thread waits for it.
-        self._take_part(partial(self.core.submit, job), guest)
-        job.signal = None
+        job.awaited = True
+        self._take_part(partial(self.core.submit, job), Guest((job,), []))
         self.wait([job])
 
     def is_undisturbed(self) -> bool:
@@ -110,7 +109,7 @@ class ThreadEngine(Engine):
                     return False
             finally:
                 self._lock.release()
-            job.signal = True
+            job.awaited = True
             self._step(None, job, execute_detached(job, self.cache, None))
         return True
 
@@ -137,9 +136,11 @@ class ThreadEngine(Engine):
     def _stand_in(self, guest: Guest, signals: Sized) -> None:
         me = get_ident()
         while guest.hand:
-            self.in_codelets.add(me)
-            error = execute_detached(job := guest.hand.pop(), self.cache, self.blas)
-            self.in_codelets.remove(me)
+            try:
+                self.in_codelets.add(me)
+                error = execute_detached(job := guest.hand.pop(), self.cache, self.blas)
+            finally:
+                self.in_codelets.discard(me)
             self._step(None, job, error, None if signals else guest)
 
     def _carry_out(self, actions: list[Action]) -> None:

@@ -12,7 +12,7 @@ from startile.runtime.data.root import Root, aligned
 from startile.runtime.engines.timeline import Timeline
 from startile.runtime.job import TaskJob
 from startile.runtime.models import Models
-from startile.runtime.option import Option
+from startile.runtime.option import option_taking
 from startile.runtime.policies import Dmdas
 from startile.runtime.replay.recording import Recording, critical_seconds
 from startile.runtime.settings import Settings
@@ -78,7 +78,7 @@ def plan(jobs: Sequence[TaskJob], seconds: Sequence[float], settings: Settings) 
     critical = critical_seconds([job.dependencies for job in jobs], seconds)
     for model, duration in zip(jobs, seconds, strict=True):
         if (key := (model.signature, duration)) not in signatures:
-            option = Option.taking(duration, 0, model.options[0].implementation, cpu)
+            option = option_taking(duration, 0, model.options[0].implementation, cpu)
             signatures[key] = dataclasses.replace(model.signature, options=(option,))
         placing = model.priority, model.group_key
         job = TaskJob(model.id, (), (), None, 0.0, signatures[key], None, *placing, tag=None)

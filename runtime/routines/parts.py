@@ -3,7 +3,6 @@
 A routine's data lies in numbered slots: first the caller's arrays, and then its temporaries.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -49,22 +48,19 @@ class Part(NamedTuple):
             key.pop()
         return cls(slot, view.region[1:], (*key,), None if order == (*in_order,) else order)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.where[1]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.where[1])
-
-    def stretched(self, root_shape: tuple[int, ...], axis: int, length: int) -> "Part":
-        """The first `length` elements on `axis`, of an array that may differ on that axis."""
-        assert self.key is not None
-        key = [*self.key, *[_ALL] * (len(self.shape) - len(self.key))]
-        key[self.order[axis] if self.order else axis] = slice(length)
-        layout = Layout.whole(root_shape).select((*key,))
-        layout = layout.transpose(self.order) if self.order else layout
-        return Part(self.slot, (*layout, self.where[3]), (*key,), self.order)
+    def stretched(self, axis: int, length: int, old_room: int, room: int) -> "Part":
+        """Of a view that starts an axis and takes two or more in a row: the same with `length`, of
+        an array that has `room` on that axis in place of `old_room`."""
+        slot, (offset, shape, strides, repeats), key, order = self
+        unit = strides[axis]
+        outer, inner = divmod(offset, unit * old_room)
+        shape = (*shape[:axis], length, *shape[axis + 1 :])
+        strides = tuple([step // old_room * room if step > unit else step for step in strides])
+        indices = [*(key or ()), *[_ALL] * len(shape)][: len(shape)]
+        indices[order[axis] if order else axis] = slice(length)
+        return Part(
+            slot, (outer * unit * room + inner, shape, strides, repeats), (*indices,), order
+        )
 
 
 def bind(parts: Sequence[Part], data: Sequence[Any]) -> list[np.ndarray]:

@@ -6,6 +6,7 @@ so it is only for when no other work could conflict with it. Its jobs then go th
 policy, models and trace as any others.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -42,18 +43,17 @@ class Step(NamedTuple):
     """Their slots."""
 
     def stretched(
-        self, arrays: Sequence[np.ndarray], axes: Mapping[int, int], length: int
+        self, arrays: Sequence[np.ndarray], axes: Mapping[int, int], length: int, *rooms: int
     ) -> tuple[Signature, list[Part]]:
-        """For a task whose view of each slot in `axes` has `length` on that axis. The caller
+        """For a task whose view of each slot in `axes` is `Part.stretched` on that axis. The caller
         vouches that it can still run, keeps its footprint, and has flops in proportion."""
         parts, work, growth = [*self.parts], self.signature.work, 1.0
         nbytes = work.bytes
-        for n, old in enumerate(parts):
-            if (axis := axes.get(old.slot)) is not None:
-                array = arrays[old.slot]
-                parts[n] = new = old.stretched(array.shape, axis, length)
-                nbytes += (new.size - old.size) * array.itemsize
-                growth = length / old.shape[axis]
+        for n, part in enumerate(parts):
+            if (axis := axes.get(part.slot)) is not None:
+                parts[n], shape = part.stretched(axis, length, *rooms), part.where[1]
+                each = math.prod(shape) // shape[axis] * arrays[part.slot].itemsize
+                nbytes, growth = nbytes + each * (length - shape[axis]), length / shape[axis]
         return self.signature.costing(Work(float(round(work.flops * growth)), nbytes)), parts
 
 
@@ -150,6 +150,8 @@ class Routine:
         engine.run_bound(jobs, temporaries, team)
         for job in jobs:
             if job.failure is not None:
+                for failure in filter(None, [other.failure for other in jobs]):
+                    failure.seen = True  # One error stands for the whole run.
                 job.raise_failure()
         return True
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from startile.runtime.codelet import Codelet, Implementation, Work
 from startile.runtime.devices import Device
 from startile.runtime.errors import ArgumentError
-from startile.runtime.option import Option
+from startile.runtime.option import Option, option_taking
 from startile.runtime.signature import Signature, place_of
 from startile.runtime.trace import Candidate, TaskRecord
 from startile.runtime.trace.durations import Durations
@@ -74,7 +74,7 @@ class Costs:
         predicted = seconds if candidate.duration is None else candidate.duration
         implementation = Implementation(name, device.kind, "", print, None, False)
         if (key := (task.footprint, name, device.model)) not in self._models:
-            self._models[key] = Option.taking(0.0, 0, implementation, device).model
+            self._models[key] = option_taking(0.0, 0, implementation, device).model
         prior, joules = (scale * predicted, candidate.source or "prior"), None
         if candidate.device == device.model:
             joules = task.energy if candidate.chosen else candidate.energy

@@ -126,7 +126,7 @@ class _Player:
         job.needs, job.critical_seconds, job.compiled = needs, task.critical_seconds, task.compiled
         job.compile_seconds, job.declined_seconds = task.compile_seconds, task.declined_seconds
         if task.awaited:
-            job.signal = self._blocked[id(task)] = job
+            job.awaited, self._blocked[id(task)] = True, job
         core.submit(job)
 
     def _block(self, record: AcquireRecord | WaitRecord) -> None:

@@ -41,7 +41,7 @@ def task_entry(job: TaskJob, joules: float | None) -> Entry:
         group if group is None or type(group) is int else str(group), job.tag,
         failure and (failure.task, failure.message), joules, job.metered_joules, scores,
         job.critical_seconds, job.compiled, job.compile_seconds, job.declined_seconds,
-        job.waited_for_memory, job.waited_for_room, job.signal is not None, job.held_bytes,
+        job.waited_for_memory, job.waited_for_room, job.awaited, job.held_bytes,
         job.report and job.report.notes, job.dependencies,
         *(job.regions or map(_region, job.views)),
     )  # fmt: skip

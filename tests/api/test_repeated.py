@@ -46,6 +46,7 @@ def story(runtime):
                     roots.setdefault(r.root, len(roots)),
                     r.root_shape,
                     r.offset,
+                    r.strides,
                     r.shape,
                     r.mode,
                     r.bytes,
@@ -232,12 +233,15 @@ def test_an_implementation_that_is_added_later_is_considered(rt, monkeypatch):
 def test_nothing_remembered_keeps_an_array_or_a_runtime_alive():
     runtime, x = startile.Runtime(cpu=2, home=False), Q.copy()
     for fuse in (True, False, False):
-        startile.attention(x, x, x, fuse=fuse, runtime=runtime)
+        startile.attention(x, x, x, fuse=fuse, tile=(150, 600), runtime=runtime)
     references = weakref.ref(runtime), weakref.ref(x)
-    runtime.close()
-    del runtime, x
+    del x
     gc.collect()
-    assert [reference() for reference in references] == [None, None]
+    assert references[1]() is None
+    runtime.close()
+    del runtime
+    gc.collect()
+    assert references[0]() is None
 
 
 def test_threads_share_routines(rt):
