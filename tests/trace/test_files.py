@@ -147,7 +147,7 @@ def test_format_1_opens_for_ever():
     [
         (b'"upstream":"host"', b'"upstream":"nowhere"', "no earlier device"),
         (b"[4],[1],", b"[4],[0],", "no task could have used"),
-        (b"[0,[4],0,[4],[1],\"rw", b"[0,[2,2],0,[4],[1],\"rw", "no task could have used"),
+        (b'[0,[4],0,[4],[1],"rw', b'[0,[2,2],0,[4],[1],"rw', "no task could have used"),
         (b"[4],0,[4]", b"[4],1,[4]", "no task could have used"),
     ],
 )
