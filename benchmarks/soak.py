@@ -7,7 +7,6 @@ the tests' oracle. The exit status is 1 if a result is wrong or a resource is no
 """
 
 import argparse
-import ctypes
 import gc
 import itertools
 import os
@@ -42,26 +41,8 @@ class Sample(NamedTuple):
     errands: int
     tasks: int
     mebibytes: float
-    idle_mebibytes: float
-    """Of those, what has been freed and `malloc` keeps."""
     threads: int
     files: int
-
-
-class _MallocInfo(ctypes.Structure):
-    _fields_ = (
-        ("before", ctypes.c_size_t * 8),
-        ("free", ctypes.c_size_t),
-        ("top", ctypes.c_size_t),
-    )
-
-
-def idle_bytes() -> float:
-    """NaN without glibc."""
-    if (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)) is None:
-        return float("nan")
-    mallinfo.restype = _MallocInfo
-    return mallinfo().free
 
 
 def attend(draw: random.Random, runtime: startile.Runtime) -> None:
@@ -123,7 +104,7 @@ def soak(seconds: float, seed: int) -> list[Sample]:
             errand(draw, runtime)
             next(errands)
 
-    print("| Seconds | Errands | Tasks | RSS, MiB | Idle in malloc, MiB | Threads | Files |")
+    print("| Seconds | Errands | Tasks | RSS, MiB | Threads | Files |")
     print("|---" * len(Sample._fields) + "|")
     for number in range(SAMPLES):
         pause = threading.Event()
@@ -139,7 +120,7 @@ def soak(seconds: float, seed: int) -> list[Sample]:
         gc.collect()
         sample = Sample(
             time.monotonic() - start, next(errands) - number, runtime.trace.tasks_run,
-            process.memory_info().rss / 2**20, idle_bytes() / 2**20,
+            process.memory_info().rss / 2**20,
             threading.active_count(), process.num_fds(),
         )  # fmt: skip
         print("|", " | ".join(f"{value:,.0f}" for value in sample), "|", flush=True)
@@ -148,10 +129,11 @@ def soak(seconds: float, seed: int) -> list[Sample]:
 
 
 def is_flat(samples: list[Sample], resource: str, slack: float) -> bool:
-    """The first half of the run is for the caches and the trace to fill. A median is not moved
-    by the file that the models are being saved to."""
+    """The first half of the run is for the caches and the trace to fill. Counts go by their
+    least, since the models may be being saved to a file."""
     values, quarter = [getattr(sample, resource) for sample in samples], len(samples) // 4
-    before, last = median(values[-2 * quarter : -quarter]), median(values[-quarter:])
+    typical = median if slack else min
+    before, last = typical(values[-2 * quarter : -quarter]), typical(values[-quarter:])
     flat = last <= before * (1 + slack)
     print(f"{resource}: {before:,.0f}, then {last:,.0f}: {'flat' if flat else 'GROWING'}")
     return flat
@@ -169,7 +151,7 @@ def main() -> int:
         samples = soak(60 * options.minutes, options.seed)
         dropped = startile.get_runtime().trace.dropped
         startile.get_runtime().close()
-    print("\nMeasured, the median in the third quarter of the run and in the last:")
+    print("\nMeasured, in the third quarter of the run and in the last:")
     slacks = {"mebibytes": MEMORY_SLACK, "threads": 0, "files": 0}
     verdicts = [is_flat(samples, resource, slack) for resource, slack in slacks.items()]
     if not dropped:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from startile.runtime import checks
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
@@ -115,6 +115,11 @@ class Codelet:
             return function
 
         return add
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        raise ArgumentTypeError(
+            f"{self.name} is a codelet: run it with rt.submit({self.name}, *handles, args=...)"
+        )
 
     def __repr__(self) -> str:
         return f"<Codelet {self.name}({', '.join(mode.name for mode in self.modes)})>"

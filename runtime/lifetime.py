@@ -16,6 +16,7 @@ from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.watchdog import Watchdog
 from startile.runtime.errors import StartileWarning, StateError, TaskError
 from startile.runtime.failure import Failure
+from startile.runtime.heap import Trimmer
 from startile.runtime.models import Models
 
 _SAVE_SECONDS = 1.0
@@ -72,11 +73,12 @@ class Lifetime:
             )
 
     def _keep(self) -> None:
-        request, watchdog = None, self._watchdog
+        request, watchdog, trimmer = None, self._watchdog, Trimmer()
         period = _SAVE_SECONDS if watchdog is None else min(_SAVE_SECONDS, watchdog.seconds / 4)
         while request is None:
             with suppress(Empty):
                 request = self._requests.get(timeout=max(period, 0.01))
+            trimmer.look(self._engine.core.progress)
             with suppress(Warning):  # Under `-W error` a warning must not end this thread.
                 self._engine.recorder.flush()
                 self._models.save()
