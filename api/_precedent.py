@@ -14,7 +14,7 @@ from startile._call import MEMO_KIB, OPTIONAL_OPERANDS, Call, spec_of
 from startile._decoding import DecodingStep
 from startile._memo import Memo, Memos
 from startile._sites import Site
-from startile.runtime import Routine, Runtime, get_runtime
+from startile.runtime import Routine, Runtime, get_runtime, heap
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _MOST_NUMBERS = 4096
@@ -46,7 +46,7 @@ def forward(
         precedent = _following(step, known, key)
     if precedent is not None:
         routine, tables, out, stats, _ = precedent
-        results = np.empty(*out), np.empty(*stats)
+        results = heap.empty(*out), np.empty(*stats)
         if routine.run(runtime, [*arrays.values(), *tables, *results], label, team_for(q)):
             return results
 

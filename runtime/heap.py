@@ -1,26 +1,70 @@
-"""Giving freed memory back to the system.
+"""When freed memory goes back to the system: neither at once, nor never.
 
-glibc keeps a heap for each thread, and shrinks one only from its top. Arrays of many sizes, made on
-some threads and freed on others, leave holes that stay resident, and a long run's memory creeps up.
+`malloc` unmaps a large block as soon as it is freed, and the next of its size is then faulted in
+and zeroed afresh, which can take a third of a call. Smaller blocks it keeps, in a heap for each
+thread that shrinks only from its top, so the holes make a long run's memory creep up.
 """
 
 import ctypes
+import math
 import sys
+from collections import deque
+from contextlib import suppress
 from time import monotonic
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
 
 _PERIOD_SECONDS = 10.0
-"""Pages that are given back have to be faulted in again, so this is seldom done."""
+_KEPT_BYTES = range(32 << 20, (1 << 30) + 1)
+"""From the size at which glibc always unmaps."""
+
+_spare: deque[tuple[np.ndarray, float]] = deque(maxlen=1)
+"""The last such block to be freed, and when."""
+_trimmers: WeakSet["Trimmer"] = WeakSet()
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """`np.empty`, in the memory of the last large one if that has just been freed and fits."""
+    if (nbytes := math.prod(shape) * dtype.itemsize) not in _KEPT_BYTES:
+        return np.empty(shape, dtype)
+    block = None
+    with suppress(IndexError):
+        block, _ = _spare.pop()
+    if block is None or block.nbytes != nbytes:
+        del block
+        block = np.empty(nbytes, np.uint8)
+    return np.asarray(_Loan(block)).view(dtype).reshape(shape)
+
+
+class _Loan:
+    """Every view of the block keeps this alive."""
+
+    def __init__(self, block: np.ndarray) -> None:
+        self._block, self.__array_interface__ = block, block.__array_interface__
+
+    def __del__(self) -> None:
+        if _trimmers:  # Otherwise nobody would ever let go of it.
+            _spare.append((self._block, monotonic()))
 
 
 class Trimmer:
     def __init__(self) -> None:
         self._due, self._progress = monotonic() + _PERIOD_SECONDS, 0
+        _trimmers.add(self)
 
     def look(self, progress: int) -> None:
-        """Trim if it is time, and the count of finished work has moved."""
-        if progress != self._progress and monotonic() >= self._due:
-            self._due, self._progress = monotonic() + _PERIOD_SECONDS, progress
-            if sys.platform == "linux" and (
-                trim := getattr(ctypes.CDLL(None), "malloc_trim", None)
-            ):
+        """Drop a spare block that is old. Trim if it is time, and any work has ended since."""
+        now = monotonic()
+        if any(now > freed + _PERIOD_SECONDS for _, freed in _spare.copy()):
+            _spare.clear()
+        if progress != self._progress and now >= self._due:
+            self._due, self._progress = now + _PERIOD_SECONDS, progress
+            libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+            if trim := getattr(libc, "malloc_trim", None):
                 trim(ctypes.c_size_t(0))
+
+    def close(self) -> None:
+        _trimmers.discard(self)
+        _spare.clear()

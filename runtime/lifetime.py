@@ -84,6 +84,7 @@ class Lifetime:
                 self._models.save()
                 if watchdog is not None:
                     watchdog.look()
+        trimmer.close()
         if request == "close":
             self.close_unattended()
 

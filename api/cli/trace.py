@@ -1,6 +1,7 @@
 """`startile trace`: why a saved run went as it did, and how else it could have gone."""
 
 import dataclasses
+import gc
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from startile import ArgumentError, Trace
 from startile.cli.output import JsonFlag, print_json, printable
 from startile.runtime.atomic import check_writable, replacing
 from startile.runtime.policies import BY_NAME
+from startile.runtime.trace import loading
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -28,7 +30,14 @@ def _start(context: typer.Context) -> None:
 @app.command()
 def summary(file: TraceFile, as_json: JsonFlag = False) -> None:
     """Where the time went, and the chief cause of what was lost."""
-    _show(Trace.load(file).summary(), as_json)
+    gc.disable()  # Nothing here is garbage, and there may be tens of millions of objects.
+    try:
+        trace = Trace(loading.read(file, for_summary=True))
+        _show(trace.summary(), as_json)
+        vars(trace)["cycle"] = trace  # To free them one by one at exit would take seconds.
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 @app.command()

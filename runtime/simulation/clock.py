@@ -69,7 +69,8 @@ class _ClusterClock(Clock):
 def _overheads(schedule: Schedule) -> tuple[float, float]:
     """The mean for a task, and the excess of those that found their worker idle since a wait."""
     overhead = schedule.delays["overhead"]
-    resumed = np.array([-np.inf, *sorted([end for start, end in schedule.blocked if end > start])])
+    ends = [end for start, end in schedule.blocked if end > start]
+    resumed = np.sort([-np.inf, *ends, *(task.end for task in schedule.tasks if task.awaited)])
     last_wait = resumed[np.searchsorted(resumed, schedule.submitted, "right") - 1]
     is_first = np.append(schedule.end, -np.inf)[schedule.previous] <= last_wait
     is_first &= np.append(schedule.end, -np.inf)[schedule.blocker] <= last_wait

@@ -53,13 +53,16 @@ def lower_bound(
     records: Iterable[Record], durations: Durations, workers: Mapping[str, int]
 ) -> Bound:
     """`records` are in order of completion. `workers` counts them by device model."""
-    steps = [step for step in records if type(step) is TaskRecord or type(step) is AcquireRecord]
-    ran = [step for step in steps if type(step) is TaskRecord and step.worker is not None]
+    steps = [step for step in records if isinstance(step, (TaskRecord, AcquireRecord))]
+    ran = [step for step in steps if isinstance(step, TaskRecord) and step.worker is not None]
     if not ran or not workers:
         return Bound(0.0, 0.0, [])
     seconds = _by_model(ran, durations, [*workers])
     fastest = seconds.min(axis=1)
-    chain = _longest_chain(steps, dict(zip([t.id for t in ran], fastest.tolist(), strict=True)))
+    by_id = durations.took
+    if len(workers) > 1:
+        by_id = dict(zip([task.id for task in ran], fastest.tolist(), strict=True))
+    chain = _longest_chain(steps, by_id)
     return Bound(_shared_work(seconds, fastest, np.array([*workers.values()])), *chain)
 
 
@@ -100,7 +103,7 @@ def _longest_chain(
     length, chain = max(lengths.values()), []
     for step in reversed(steps):
         if step.id == wanted:
-            if type(step) is TaskRecord:
+            if isinstance(step, TaskRecord):
                 chain.append(step)
             before = step.dependencies
             if len(before) == 1:

@@ -1,5 +1,7 @@
 """What a trace holds at one moment. Nothing changes it, so what is worked out from it is kept."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Literal, TypeVar
@@ -52,11 +54,11 @@ class Contents:
         """`records` are in order of completion."""
         self.run, self.records, self.totals, self.links = run, records, totals, links
         self.complete = complete
-        self._by_type: dict[type, list[Any]] = {}
+        self._by_type: dict[type, list[Any]] = defaultdict(list)
+        for type_, alike in itertools.groupby(records, type):
+            self._by_type[TaskRecord if issubclass(type_, TaskRecord) else type_] += alike
 
     def of_type(self, type_: type[R]) -> list[R]:
-        if type_ not in self._by_type:
-            self._by_type[type_] = [record for record in self.records if type(record) is type_]
         return self._by_type[type_]
 
     @cached_property

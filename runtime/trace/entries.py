@@ -14,6 +14,7 @@ from typing import Any
 from startile.runtime.data.root import Region, region_bytes
 from startile.runtime.job import HostJob, Job, TaskJob
 from startile.runtime.memory.transfer import Transfer
+from startile.runtime.modes import COMMUTE
 from startile.runtime.signature import Place
 from startile.runtime.trace.records import (
     ZERO,
@@ -69,14 +70,15 @@ def task_record(entry: Entry, epoch: float) -> TaskRecord:
     return TaskRecord(
         id, codelet, footprint, footprint_text,
         submitted - epoch, ready - epoch, start - epoch, end - epoch,
-        tuple(map(_region_record, regions, modes)), tuple(candidates),
+        tuple(candidates), tuple(map(_region_record, regions, modes)),
         winner.implementation if winner else None, worker, winner.kind if winner else None, label,
         winner.duration if winner else None, joules, None if reason is None else str(reason),
         tuple(sorted(dependencies)), priority, group, dict(cost), tag,
         "done" if failure is None else "failed" if failure[0] == id else "skipped",
         failure[1] if failure else None, on, critical_seconds or ZERO, compiled,
-        compile_seconds or ZERO, declined_seconds or ZERO, for_memory, for_room, awaited,
-        held_bytes, metered is not None, omitted, dict(notes) if notes else {},
+        compile_seconds or ZERO, declined_seconds or ZERO, for_memory, for_room,
+        COMMUTE.name in modes, awaited, held_bytes, metered is not None, omitted,
+        dict(notes) if notes else {},
     )  # fmt: skip
 
 

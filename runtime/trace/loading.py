@@ -1,14 +1,17 @@
 """Reading a stored trace. Whatever passes is sound enough for everything that a trace can do."""
 
 import codecs
+import functools
 import gzip
 import io
+import itertools
 import json
 import mmap
+import operator
 import re
 import zlib
 from pathlib import Path
-from typing import Any, NoReturn, Union
+from typing import Any, NoReturn
 
 import msgspec
 from msgspec import Struct
@@ -16,13 +19,14 @@ from msgspec import Struct
 from startile.runtime.errors import FileError
 from startile.runtime.trace.chrome import CATEGORIES, DECORATIONS, FORMAT_VERSION, TAIL, Header
 from startile.runtime.trace.contents import Contents, Run
-from startile.runtime.trace.records import AcquireRecord, TaskRecord, TransferRecord
+from startile.runtime.trace.records import AcquireRecord, RegionRecord, TaskRecord, TransferRecord
 from startile.runtime.trace.totals import Traffic, count_transfer, totals_of
 
 MOST_BYTES = 4 << 30
 
 Text = bytes | bytearray | mmap.mmap
 
+_NOT_SUMMARISED = ("regions", "tag", "group", "notes", "error")
 _MOST_WORKERS = 1 << 20
 _PEEK_BYTES, _BLOCK_BYTES = 4096, 1 << 24
 _STILL_STREAMING = re.compile(
@@ -31,19 +35,27 @@ _STILL_STREAMING = re.compile(
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
-def _event(category: str, *fields: tuple[str, type]) -> type:
-    return msgspec.defstruct(category, fields, tag_field="cat", tag=category, gc=False)
+class _Brief(TaskRecord, frozen=True, rename={name: f"-{name}" for name in _NOT_SUMMARISED}):
+    """Under names that no file has, those fields are not read."""
+
+    regions: tuple[RegionRecord, ...] = ()
+    tag: str | None = None
+    group: int | str | None = None
+    notes: Any = None
+    error: str | None = None
 
 
-_EVENTS = (
-    *(_event(category, ("args", type_)) for type_, category in {**CATEGORIES, Run: "run"}.items()),
-    *map(_event, DECORATIONS),
-)
-_Other = msgspec.defstruct("_Other", [("startile", Header)])
-_Document = msgspec.defstruct(
-    "_Document",
-    [("otherData", _Other), ("traceEvents", list[Union[_EVENTS]])],  # type: ignore[valid-type]  # noqa: UP007
-)
+@functools.cache
+def _document_type(task_type: type) -> type:
+    def event(category: str, *fields: tuple[str, type]) -> type:
+        return msgspec.defstruct(category, fields, tag_field="cat", tag=category, gc=False)
+
+    types = {category: type_ for type_, category in CATEGORIES.items()}
+    types |= {"task": task_type, "run": Run}
+    events = [event(category, ("args", type_)) for category, type_ in types.items()]
+    any_event: Any = functools.reduce(operator.or_, [*events, *map(event, DECORATIONS)])
+    other = msgspec.defstruct("OtherData", [("startile", Header)])
+    return msgspec.defstruct("Trace", [("otherData", other), ("traceEvents", list[any_event])])
 
 
 class _Front(Struct):
@@ -52,12 +64,13 @@ class _Front(Struct):
     otherData: dict[str, Any]
 
 
-def read(path: Path) -> Contents:
+def read(path: Path, for_summary: bool = False) -> Contents:
+    """`for_summary`, it leaves out the half of each task that a summary does not use."""
     text = _text(path)
     if _STILL_STREAMING.match(text):
         text = _mended(text)
     try:
-        document = _decode(text, _Document)
+        document = _decode(text, _document_type(_Brief if for_summary else TaskRecord))
     except msgspec.ValidationError as error:
         _check_version(path, _version(path, text))
         raise FileError(f"{path} is a damaged trace: {error}") from None
@@ -175,8 +188,10 @@ def _flaw(contents: Contents) -> str | None:
     """What the types alone cannot tell."""
     if sum(device.workers for device in contents.run.devices) > _MOST_WORKERS:
         return f"it has over {_MOST_WORKERS:,} workers"
-    if late := next((record for record in contents.records if record.end < record.start), None):
-        return f"a {CATEGORIES[type(late)]} ends before its start, at {late.start}"
+    if any(
+        itertools.starmap(operator.gt, map(operator.attrgetter("start", "end"), contents.records))
+    ):
+        return "a record ends before its start"
     tasks, acquires = contents.of_type(TaskRecord), contents.of_type(AcquireRecord)
     ids = {task.id for task in tasks}
     if len(ids) < len(tasks) or min(ids, default=0) < 0 or any(one.id >= 0 for one in acquires):

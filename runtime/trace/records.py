@@ -67,8 +67,8 @@ class TaskRecord(_Record, frozen=True):
     ready: Time
     start: Time
     end: Time
-    regions: tuple[RegionRecord, ...]
     candidates: tuple[Candidate, ...]
+    regions: tuple[RegionRecord, ...]
     implementation: str | None = None
     worker: str | None = None
     kind: str | None = None
@@ -100,6 +100,7 @@ class TaskRecord(_Record, frozen=True):
     """Whether the budget for temporaries was the last thing to hold it back."""
     waited_for_room: bool = False
     """Whether its worker had it, and its memory node had no room for its data."""
+    commutes: bool = False
     awaited: bool = False
     """Whether the program's own thread ran it."""
     held_bytes: Count | None = None

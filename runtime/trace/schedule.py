@@ -8,6 +8,7 @@ the makespan. That is the critical path.
 """
 
 import enum
+import itertools
 import math
 from collections import defaultdict
 from operator import attrgetter
@@ -15,7 +16,6 @@ from operator import attrgetter
 import numpy as np
 
 from startile.runtime.forks import cached_property
-from startile.runtime.modes import COMMUTE
 from startile.runtime.trace.contents import Contents
 from startile.runtime.trace.records import (
     AcquireRecord,
@@ -26,6 +26,11 @@ from startile.runtime.trace.records import (
 )
 
 NONE = -1
+
+_COLUMNS = (
+    "submitted", "ready", "start", "end", "compile_seconds", "declined_seconds",
+    "waited_for_memory", "waited_for_room", "commutes",
+)  # fmt: skip
 
 
 class Gate(enum.IntEnum):
@@ -46,10 +51,14 @@ class Schedule:
     def __init__(self, contents: Contents) -> None:
         ran = [task for task in contents.of_type(TaskRecord) if task.worker is not None]
         self.tasks = sorted(ran, key=attrgetter("end"))
-        self.index = {task.id: i for i, task in enumerate(self.tasks)}
+        self.index = dict(zip(map(attrgetter("id"), self.tasks), itertools.count()))
         self.transfers = sorted(contents.of_type(TransferRecord), key=attrgetter("end"))
-        self.start, self.end = self._column("start"), self._column("end")
-        self.submitted = self._column("submitted")
+        # One pass: a million records are far apart in memory.
+        rows = itertools.chain.from_iterable(map(attrgetter(*_COLUMNS), self.tasks))
+        table = np.fromiter(rows, float, len(ran) * len(_COLUMNS)).reshape(-1, len(_COLUMNS))
+        self._columns = dict(zip(_COLUMNS, table.T.copy(), strict=True))
+        self.start, self.end = self._columns["start"], self._columns["end"]
+        self.submitted = self._columns["submitted"]
         self.first_start = self.last_end = 0.0
         if ran:
             self.first_start = min([float(self.start.min()), *(t.start for t in self.transfers)])
@@ -84,9 +93,6 @@ class Schedule:
             i = opener[i]
         return np.array(path[::-1], int)
 
-    def _column(self, name: str) -> np.ndarray:
-        return np.fromiter(map(attrgetter(name), self.tasks), float, len(self.tasks))
-
     def _previous_on_worker(self) -> np.ndarray:
         order, previous = np.argsort(self.worker, kind="stable"), np.full(len(self.tasks), NONE)
         follows = self.worker[order[1:]] == self.worker[order[:-1]]
@@ -110,18 +116,22 @@ class Schedule:
         return np.array(blockers, int), np.array(released)
 
     def _gates(self, horizon: float | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        ends, ready = np.append(self.end, -math.inf), self._column("ready")
-        plain = [ends[self.blocker], self.released]
+        ends, ready = np.append(self.end, -math.inf), self._columns["ready"]
         # Memory comes back, and a turn is passed on, only when some task ends.
-        admitted = np.where(self._column("waited_for_memory"), ready, -math.inf)
-        freer = self.last_ended_by(np.where(self._column("waited_for_room"), self.start, admitted))
-        passer = self.last_ended_by(ready)
-        passer[ends[passer] <= np.max(plain, axis=0)] = NONE
-        for i in np.flatnonzero(passer != NONE).tolist():
-            if all(region.mode != COMMUTE.name for region in self.tasks[i].regions):
-                passer[i] = NONE
+        admitted = np.where(self._columns["waited_for_memory"], ready, -math.inf)
+        freer = self.last_ended_by(np.where(self._columns["waited_for_room"], self.start, admitted))
+        passer = self.last_ended_by(np.where(self._columns["commutes"], ready, -math.inf))
         forgotten = np.minimum(self.start, -math.inf if horizon is None else horizon)
-        moments = np.stack([*plain, ends[freer], ends[passer], ends[self.previous], forgotten])
+        moments = np.stack(
+            [
+                ends[self.blocker],
+                self.released,
+                ends[freer],
+                ends[passer],
+                ends[self.previous],
+                forgotten,
+            ]
+        )
         gate, opened = moments.argmax(axis=0), np.minimum(moments.max(axis=0), self.start)
         latest = self.last_ended_by(opened)
         opener = np.choose(gate, [self.blocker, latest, freer, passer, self.previous, latest])
@@ -169,8 +179,8 @@ class Schedule:
             left[...] -= taken
             return np.asarray(taken)
 
-        compiling = take(self._column("compile_seconds"))
-        declined = take(self._column("declined_seconds"))
+        compiling = take(self._columns["compile_seconds"])
+        declined = take(self._columns["declined_seconds"])
         recovery = take(covered([(r.start, r.end) for r in recoveries], self.opened, self.start))
         moves = [(one.start, one.end) for one in self.transfers]
         arrival = np.array([*(end for _, end in moves), -math.inf])[self.last_transfer]

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from statistics import median
+from operator import attrgetter, countOf
 
 import numpy as np
 
@@ -123,7 +123,7 @@ def of_parts(contents: Contents, durations: Durations, by: str) -> dict[str | No
 
 
 def of_run(contents: Contents, durations: Durations, schedule: Schedule) -> RunSummary:
-    run, workers = contents.run, _workers(contents)
+    run, workers, tasks = contents.run, _workers(contents), contents.of_type(TaskRecord)
     least = bound.lower_bound(contents.records, durations, workers)
     basics = _basics(contents, [*contents.totals.values()], least, workers)
     links = sorted(contents.links.values(), key=lambda traffic: -traffic.seconds)
@@ -150,8 +150,8 @@ def of_run(contents: Contents, durations: Durations, schedule: Schedule) -> RunS
         dropped=run.dropped,
         complete=contents.complete,
         span=schedule.span,
-        failed=sum([task.status != "done" for task in contents.of_type(TaskRecord)]),
-        energy_measured=sum([task.energy_measured for task in schedule.tasks]),
+        failed=len(tasks) - countOf(map(attrgetter("status"), tasks), "done"),
+        energy_measured=sum(map(attrgetter("energy_measured"), tasks)),
         work_bound=least.work_seconds,
         chain_bound=least.chain_seconds,
         cause=_cause(lost, schedule, not run.dropped),
@@ -233,9 +233,10 @@ def _worker_times(contents: Contents, schedule: Schedule) -> tuple[WorkerTime, .
 
 def _prediction(family: Family, tasks: Sequence[TaskRecord]) -> Prediction:
     codelet, footprint, implementation, device = family
-    took = [task.end - task.start for task in tasks]
+    took = np.array([task.end - task.start for task in tasks])
     predicted = [task.predicted for task in tasks if task.predicted is not None]
     return Prediction(
         codelet, footprint, tasks[0].footprint_text, implementation, tasks[0].kind, device,
-        len(tasks), sum(took), median(predicted) if predicted else None, median(took),
+        len(tasks), float(took.sum()), float(np.median(predicted)) if predicted else None,
+        float(np.median(took)),
     )  # fmt: skip

@@ -43,6 +43,7 @@ def everything(trace):
 def test_a_saved_trace_loads_whole(trace, saved, tmp_path):
     loaded = startile.Trace.load(saved)
     assert everything(loaded) == everything(trace)
+    assert startile.Trace(loading.read(saved, for_summary=True)).summary() == trace.summary()
     loaded.save(tmp_path / "again.json.gz")
     assert gzip.decompress((tmp_path / "again.json.gz").read_bytes()) == saved.read_bytes()
 
