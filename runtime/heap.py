@@ -2,7 +2,7 @@
 
 `malloc` unmaps a large block as soon as it is freed, and the next of its size is then faulted in
 and zeroed afresh, which can take a third of a call. Smaller blocks it keeps, in a heap for each
-thread that shrinks only from its top, so the holes make a long run's memory creep up.
+thread that shrinks only from its top, so the holes stay resident after the work is done.
 """
 
 import ctypes
