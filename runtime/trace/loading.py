@@ -19,7 +19,13 @@ from msgspec import Struct
 from startile.runtime.errors import FileError
 from startile.runtime.trace.chrome import CATEGORIES, DECORATIONS, FORMAT_VERSION, TAIL, Header
 from startile.runtime.trace.contents import Contents, Run
-from startile.runtime.trace.records import AcquireRecord, RegionRecord, TaskRecord, TransferRecord
+from startile.runtime.trace.records import (
+    AcquireRecord,
+    RegionRecord,
+    TaskRecord,
+    TransferRecord,
+    link_name,
+)
 from startile.runtime.trace.totals import Traffic, count_transfer, totals_of
 
 MOST_BYTES = 4 << 30
@@ -85,7 +91,7 @@ def read(path: Path, for_summary: bool = False) -> Contents:
             run = value
         elif value is not None:
             records.append(value)
-    links = {f"{t.source or 'new'} to {t.destination}": t for t in header.links or ()}
+    links = {link_name(t.source, t.destination): t for t in header.links or ()}
     contents = Contents(run, records, dict(header.totals or ()), links, not header.streaming)
     if problem := _flaw(contents):
         raise FileError(f"{path} is a damaged trace: {problem}")

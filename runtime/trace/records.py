@@ -177,7 +177,11 @@ class TransferRecord(_Record, frozen=True):
 
     @property
     def link(self) -> str:
-        return f"{self.source or 'new'} to {self.destination}"
+        return link_name(self.source, self.destination)
+
+
+def link_name(source: str | None, destination: str) -> str:
+    return f"{source or 'new'} to {destination}"
 
 
 class RecoveryRecord(_Record, frozen=True):
