@@ -5,9 +5,10 @@ import importlib
 from types import ModuleType
 
 from startile import policies
-from startile._attention import attention, attention_vjp
+from startile._attention import attention
 from startile._matmul import matmul
 from startile._merge import merge_attention
+from startile._vjp import attention_vjp
 from startile.runtime import (
     ArgumentError,
     ArgumentTypeError,

@@ -1,4 +1,4 @@
-"""`attention` and `attention_vjp`: the signatures, and results of the kind that came in."""
+"""`attention`: its signature, and results of the kind that came in."""
 
 import functools
 import inspect
@@ -12,14 +12,12 @@ from startile._arrays import (
     is_being_compiled,
     mark_written,
     needs_autograd,
-    version_of,
 )
-from startile._call import Call, Gradients, refuse_unknown
+from startile._call import Call, refuse_unknown
 from startile._precedent import forward
 from startile.codelets.options import flag
 from startile.kernels.tile import LSE
-from startile.runtime import Handle, Runtime, StateError
-from startile.runtime.watch import Watch
+from startile.runtime import Handle, Runtime
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,7 +26,7 @@ def _attention(
     q: Any, k: Any, v: Any, *, return_lse: Any = False, out: Any = None, **options: Any
 ) -> Any:
     if options:
-        refuse_unknown(options, _KEYWORDS)
+        refuse_unknown(options, KEYWORDS)
     learned = (options.get("bias"), options.get("sinks"), options.get("alibi")) if options else ()
     if is_being_compiled(q) or needs_autograd(q, k, v, *learned):
         from startile._torch_operator import differentiable_attention
@@ -38,8 +36,8 @@ def _attention(
     if out is None:
         result, stats = forward(q, k, v, options)
     else:
-        result, stats = _call(q, k, v, out, options).forward(out)
-    return _returned(q, out, result, stats if wants_lse else None)
+        result, stats = call_for(q, k, v, out, options).forward(out)
+    return as_returned(q, out, result, stats if wants_lse else None)
 
 
 def _done_by(implementation: Callable[..., Any]) -> Callable[[F], F]:
@@ -125,52 +123,15 @@ def attention(
     """
 
 
-_KEYWORDS = inspect.signature(attention).parameters.keys()
+KEYWORDS = inspect.signature(attention).parameters.keys()
 
 
-def attention_vjp(
-    q: Any, k: Any, v: Any, *, return_lse: bool = False, out: Any = None, **options: Any
-) -> tuple[Any, Callable[[Any], Gradients]]:
-    """What `attention` returns for the same arguments, to rounding, and its gradient function.
-
-    `vjp(dout)` has `dq`, `dk`, `dv`, `dbias` and `dsinks`, and may be called any number of times.
-    It reads the inputs again, so leave them as they are: it raises if a handle or a tensor has been
-    written since, but cannot tell that of a NumPy array.
-    """
-    refuse_unknown(options, _KEYWORDS)
-    wants_lse, call = flag("return_lse", return_lse), _call(q, k, v, out, options)
-    result, stats = call.forward(out, for_backward=not call.repeats_forward)
-    returned = _returned(q, out, result, stats if wants_lse else None)
-    # The caller may change their output unseen.
-    result, stats = (None, None) if call.repeats_forward else (copy_of(result), stats)
-    given = {"q": q, "k": k, "v": v} | options
-    versions = {name: version_of(given[name]) for name in call.inputs}
-    saved = call.inputs | {"the output": result, "the lse": stats}
-    watches = {name: Watch(x) for name, x in saved.items() if isinstance(x, Handle)}
-
-    def vjp(dout: Any) -> Gradients:
-        changed = [name for name, watch in watches.items() if watch.written]
-        changed += [
-            name for name, version in versions.items() if version_of(given[name]) != version
-        ]
-        if changed:
-            raise StateError(
-                f"{changed[0]} has been written since attention_vjp saved it, so the gradients "
-                "would be wrong: call vjp first, or write to a copy"
-            )
-        gradients = call.backward(result, stats, dout)
-        pairs = zip(gradients, map(given.get, ("q", "k", "v", "bias", "sinks")), strict=True)
-        return Gradients(*(None if x is None else as_kind_of(q, x, like) for x, like in pairs))
-
-    return returned, vjp
-
-
-def _call(q: Any, k: Any, v: Any, out: Any, options: dict[str, Any]) -> Call:
+def call_for(q: Any, k: Any, v: Any, out: Any, options: dict[str, Any]) -> Call:
     if isinstance(out, Handle) and options.get("runtime") is None:
         options = options | {"runtime": out.runtime}
     return Call(q, k, v, **options)
 
 
-def _returned(q: Any, out: Any, result: Data, stats: Data | None) -> Any:
+def as_returned(q: Any, out: Any, result: Data, stats: Data | None) -> Any:
     output = as_kind_of(q, result) if out is None else mark_written(out)
     return output if stats is None else (output, as_kind_of(q, copy_of(stats, (..., LSE))))

@@ -135,7 +135,12 @@ class Call:
     ) -> tuple[tuple[Any, Any], Routine | None]:
         """With the routine that ran, if one did. It takes the inputs, tables and results."""
         empty = partial(new_like, self.inputs["q"])
-        result = empty(self.shape, self.dtype) if out is None else self._like_result("out", out)
+        if out is None:
+            result = empty(self.shape, self.dtype)
+        else:
+            result = like_result(
+                self.runtime, "out", as_operand("out", out), self.shape, self.dtype
+            )
         columns = saved_columns(self.dtype.itemsize, self.shape[-1]) if for_backward else 1
         stats = empty((*self.shape[:-1], columns), state_dtype(self.dtype))
 
@@ -152,19 +157,23 @@ class Call:
             self._submit(False, submit_all, {}, results, awaited)
         return (result, stats), routine
 
-    def backward(self, out: Any, stats: Any, dout: Any, bias_gradient: bool = True) -> Gradients:
-        """`out` and `stats` come from `forward(for_backward=True)` with the same seed, or are
-        ignored if it `repeats_forward`."""
+    def backward(
+        self, out: Any, stats: Any, dout: Any, dlse: Any = None, bias_gradient: bool = True
+    ) -> Gradients:
+        """The gradients of sum(out * dout) + sum(lse * dlse).
+
+        `out` and `stats` come from `forward(for_backward=True)` with the same seed. They are
+        ignored if the call `repeats_forward`.
+        """
+        saved = {"dout": self._saved("dout", dout)}
+        if dlse is not None:
+            saved["dlse"] = self._saved("dlse", dlse, of="lse")
         if self.repeats_forward:
-            self._saved("dout", dout)
             options = dataclasses.replace(self._options, precision="auto")
             exact = self._changed(_route=None, _options=options)
-            return exact.backward(*exact.forward(for_backward=True), dout, bias_gradient)
-        saved = {
-            "out": self._saved("out", out),
-            "dout": self._saved("dout", dout),
-            "stats": as_input("stats", stats),
-        }
+            out, stats = exact.forward(for_backward=True)
+            return exact.backward(out, stats, saved["dout"], saved.get("dlse"), bias_gradient)
+        saved |= {"out": self._saved("out", out), "stats": as_input("stats", stats)}
         runtime_of(saved.values(), self.runtime)
         gradients = {
             name: new_like(self.inputs["q"], x.shape, x.dtype, zeroed=True)
@@ -173,8 +182,10 @@ class Call:
         }
 
         def submit_all(planned: Plan, handles: Handles, submit: Submit) -> None:
-            held, results = Saved(*(handles[name] for name in saved)), map(handles.get, _GRADIENTS)
-            submit_backward(self._operands(handles), submit, planned, held, [*results])
+            dlses = [handles["dlse"][..., None]] if "dlse" in handles else []
+            held = Saved(handles["out"], handles["dout"], handles["stats"], dlses)
+            results = [*map(handles.get, _GRADIENTS)]
+            submit_backward(self._operands(handles), submit, planned, held, results)
 
         if self._run_routine(True, submit_all, saved | gradients) is None:
             self._submit(True, submit_all, saved, gradients, [*gradients])
@@ -248,16 +259,8 @@ class Call:
                 raise ArgumentError(f"out overlaps {name}: give the result memory of its own")
         check("out", handles["out"], "w")
 
-    def _saved(self, name: str, value: Any) -> Data:
-        return self._like_result(name, on_runtime(self.runtime, as_input(name, value)))
-
-    def _like_result(self, name: str, value: Any) -> Data:
-        data = as_operand(name, value)
-        runtime_of([data], self.runtime)
-        if (data.shape, data.dtype) != (self.shape, self.dtype):
-            result = f"{self.dtype} {self.shape}"
-            raise ArgumentError(f"{name} is {data.dtype} {data.shape}, and the result is {result}")
-        return data
+    def _saved(self, name: str, value: Any, of: str = "result") -> Data:
+        return like_result(self.runtime, name, as_input(name, value), self.shape, self.dtype, of)
 
     def _submit_to(self, route: Route | None, twin: Runtime) -> None:
         def like(x: Any) -> Handle:
@@ -269,6 +272,24 @@ class Call:
     def _changed(self, **fields: Any) -> "Call":
         vars(other := copy.copy(self)).update(fields)
         return other
+
+
+def like_result(
+    runtime: Runtime,
+    name: str,
+    value: Any,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    of: str = "result",
+) -> Data:
+    """Check that `value` is like an output of this shape and dtype, or with of="lse" its lse."""
+    if of == "lse":
+        shape, dtype = shape[:-1], state_dtype(dtype)
+    if (value.shape, value.dtype) != (shape, dtype):
+        found = f"{value.dtype} {value.shape}"
+        raise ArgumentError(f"{name} is {found}, and the {of} is {dtype} {shape}")
+    runtime_of([value], runtime)
+    return on_runtime(runtime, value)
 
 
 def spec_of(array: np.ndarray) -> tuple[Hashable, ...]:

@@ -1,16 +1,17 @@
 """`merge_attention`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from startile._arrays import Data, as_input, as_kind_of, needs_autograd, new_like, on_runtime
+from startile._call import like_result
 from startile._loan import Loan, runtime_of
 from startile.codelets.contract import MAX_HEAD_SIZE
-from startile.codelets.forward import submit_merge
+from startile.codelets.merging import submit_merge, submit_merge_gradients
 from startile.codelets.shapes import check_float
 from startile.kernels.tile import state_dtype
-from startile.runtime import ArgumentError, ArgumentTypeError, Runtime, UnsupportedError
+from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime, UnsupportedError
 
 _SMALL_ELEMENTS = 1 << 18
 
@@ -23,31 +24,62 @@ def merge_attention(
     The parts are as `attention(..., return_lse=True)` returns them, in any one layout, and are
     joined in the order given. A row whose lse is -inf saw no key in that part, and adds nothing.
     """
-    pairs = _parse(parts)
-    runtime = runtime_of([x for pair in pairs for x in pair], runtime)
-    pairs = [[on_runtime(runtime, x) for x in pair] for pair in pairs]
+    if needs_autograd(*(x for part in _pairs(parts) for x in part)):
+        raise UnsupportedError("merge_attention has no gradient: detach the tensors")
+    pairs, runtime = parse_parts(parts, runtime)
     first = pairs[0][0]
     out = new_like(first, first.shape, first.dtype)
     lse = new_like(first, first.shape[:-1], state_dtype(first.dtype))
     with Loan(runtime) as loan:
-        handles = [(loan.handle("out", x), loan.handle("lse", y)[..., None]) for x, y in pairs]
-        results = loan.result("out", out), loan.result("lse", lse)[..., None]
-        submit = loan.submitter(len(pairs) * math.prod(first.shape) <= _SMALL_ELEMENTS)
-        submit_merge(submit, handles, *results)
-        loan.wait_for(results[1:])
+        handles = [_handles(loan.handle, pair) for pair in pairs]
+        merged = _handles(loan.result, (out, lse))
+        submit_merge(loan.submitter(_is_small(pairs)), handles, merged)
+        loan.wait_for(merged[1:])
     return as_kind_of(parts[0][0], out), as_kind_of(parts[0][0], lse)
 
 
-def _parse(parts: Any) -> list[list[Data]]:
+def merge_gradients(
+    parts: Sequence[Sequence[Any]], dout: Any, dlse: Any = None, runtime: Runtime | None = None
+) -> list[tuple[Any, Any]]:
+    """The (dout, dlse) of each part, given those of what `merge_attention` made of them."""
+    pairs, runtime = parse_parts(parts, runtime)
+    first = pairs[0][0]
+    like = first.shape, first.dtype
+    dmerged = [like_result(runtime, "dout", as_input("dout", dout), *like)]
+    if dlse is not None:
+        dmerged.append(like_result(runtime, "dlse", as_input("dlse", dlse), *like, of="lse"))
+    dpairs = [[new_like(first, x.shape, x.dtype) for x in pair] for pair in pairs]
+    with Loan(runtime) as loan:
+        handles = [_handles(loan.handle, pair) for pair in pairs]
+        results = [_handles(loan.result, pair) for pair in dpairs]
+        submit = loan.submitter(_is_small(pairs))
+        submit_merge_gradients(submit, handles, _handles(loan.handle, dmerged), results)
+        loan.wait_for([its_dlse for _, its_dlse in results])
+    return [(as_kind_of(parts[0][0], x), as_kind_of(parts[0][0], y)) for x, y in dpairs]
+
+
+def _handles(handle_of: Callable[[str, Data], Handle], pair: Sequence[Data]) -> list[Handle]:
+    """An output and its lse, if there is one, as the codelets take them."""
+    return [handle_of("out", pair[0]), *(handle_of("lse", x)[..., None] for x in pair[1:])]
+
+
+def _is_small(pairs: list[list[Data]]) -> bool:
+    return len(pairs) * math.prod(pairs[0][0].shape) <= _SMALL_ELEMENTS
+
+
+def _pairs(parts: Any) -> Sequence[Sequence[Any]]:
     if not isinstance(parts, list | tuple) or not all(
         isinstance(part, list | tuple) and len(part) == 2 for part in parts
     ):
         raise ArgumentTypeError("merge_attention takes a list of (out, lse) pairs")
     if not parts:
         raise ArgumentError("merge_attention needs at least one (out, lse) pair")
-    if needs_autograd(*(x for part in parts for x in part)):
-        raise UnsupportedError("merge_attention has no gradient: detach the tensors")
-    pairs = [[as_input("out", out), as_input("lse", lse)] for out, lse in parts]
+    return parts
+
+
+def parse_parts(parts: Any, runtime: Runtime | None) -> tuple[list[list[Data]], Runtime]:
+    """The checked (out, lse) pairs, and the runtime that is to merge them."""
+    pairs = [[as_input("out", out), as_input("lse", lse)] for out, lse in _pairs(parts)]
     first = pairs[0][0]
     if not 1 <= len(first.shape) <= 4 or first.shape[-1] > MAX_HEAD_SIZE:
         raise ArgumentError(
@@ -63,4 +95,5 @@ def _parse(parts: Any) -> list[list[Data]]:
                 f"part {n} has out {out.shape} and lse {lse.shape}: "
                 f"each must have the shapes {first.shape} and {first.shape[:-1]}"
             )
-    return pairs
+    runtime = runtime_of([x for pair in pairs for x in pair], runtime)
+    return [[on_runtime(runtime, x) for x in pair] for pair in pairs], runtime

@@ -54,7 +54,7 @@ class Case(NamedTuple):
             self.products,
             {name: (dtypes[x.kind], len(x.axes)) for name, x in operands.items()},
             size=self.size * ("q" in names),
-            value_size=self.size * ("v" in names or self.operation in ("merge", "reopen", "total")),
+            value_size=self.size * ("v" in names or self.operation in dispatch.ROW_WISE),
             features=frozenset(options if self.has_options else ()),
             rows=4096 if self.is_wide else 1,
             is_aligned=self.is_aligned,

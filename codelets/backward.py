@@ -6,6 +6,7 @@ bits. Nothing is stored but the gradients themselves, in float32 or wider.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,15 @@ class Saved(NamedTuple):
     out: Handle
     dout: Handle
     stats: Handle
+    dlse: list[Handle]
+    """One handle with a last axis of length 1, or none if the lse has no gradient."""
+
+    def mapped(self, function: Callable[[Handle], Handle]) -> "Saved":
+        out, dout, stats = map(function, (self.out, self.dout, self.stats))
+        return Saved(out, dout, stats, [*map(function, self.dlse)])
+
+    def at(self, *index: slice) -> "Saved":
+        return self.mapped(lambda x: x[index])
 
 
 def submit_backward(
@@ -40,7 +50,7 @@ def submit_backward(
     """`gradients` are dq, dk, dv, dbias and dsinks, zeroed and in the caller's layout, or None."""
     layout, wide = given.options.layout, state_dtype(given.options.dtype)
     out, stats = unrounded(saved.out, saved.stats)
-    saved = Saved(*(as_bhld(x, layout) for x in (out, saved.dout, stats)))
+    saved = saved._replace(out=out, stats=stats).mapped(lambda x: as_bhld(x, layout))
     dq, dk, dv, dbias, dsinks = gradients
     results = [as_bhld(dq, layout), given.like_keys(dk), given.like_keys(dv)]
     copies = [1, 1, 1]
@@ -63,7 +73,7 @@ def submit_backward(
         submit_here = submit if tile.leg is None else tile.leg.steering(submit)
         for run in tile.runs:
             rows = given.rows(tile, run.queries)
-            q, own_dq, *own_saved = (x[rows] for x in (given.q, dq, *saved))
+            q, own_dq, own_saved = given.q[rows], dq[rows], saved.at(*rows)
             for span in run.tiles:
                 k, v, table, args, keys, pages = given.keys(tile, span)
                 used_matrices[given.pages_of(tile, span) if table else keys[0]] = True
@@ -95,14 +105,15 @@ def submit_backward(
 
 def _submit_sinks(submit: Submit, saved: Saved, sinks: Handle, dsinks: Handle) -> None:
     (batch, heads, queries, size), runtime = saved.out.shape, dsinks.runtime
-    head_bytes = sum(batch * queries * x.shape[3] * x.dtype.itemsize for x in saved)
+    read = saved.out, saved.dout, saved.stats, *saved.dlse
+    head_bytes = sum(batch * queries * x.shape[3] * x.dtype.itemsize for x in read)
     fits = head_bytes <= Resources.of(runtime).room_bytes
     for (some,) in slabs((heads,), batch * queries * size, runtime):
         if fits:
-            submit(sink_gradient, *(x[:, some] for x in (*saved, sinks, dsinks)))
+            submit(sink_gradient, *saved.at(slice(None), some), sinks[:, some], dsinks[:, some])
             continue
         cuts = list(slabs((batch, queries), size, runtime))
         parts = runtime.empty((len(cuts), *dsinks[:, some].shape), saved.stats.dtype)
         for part, (sequences, rows) in zip(parts, cuts, strict=True):  # type: ignore[call-overload]
-            submit(sink_gradient, *(x[sequences, some, rows] for x in saved), sinks[:, some], part)
+            submit(sink_gradient, *saved.at(sequences, some, rows), sinks[:, some], part)
         submit(total, parts, dsinks[:, some])

@@ -17,7 +17,12 @@ def _state(name: str, mode: str, axes: str) -> Operand:
 
 _Q, _K, _V = Operand("q", "r", "bhqd"), Operand("k", "r", "bgkd"), Operand("v", "r", "bgke")
 _OUT = Operand("out", "w", "bhqe")
-_SAVED = Operand("out", "r", "bhqe"), Operand("dout", "r", "bhqe"), _state("stats", "r", "bhqs")
+_SAVED = (
+    Operand("out", "r", "bhqe"),
+    Operand("dout", "r", "bhqe"),
+    _state("stats", "r", "bhqs"),
+    Operand("dlse", "r", "bhq1", "state", optional=True),
+)
 _TABLE = Operand("table", "r", "bt", "int64", optional=True)
 _CHANGES = (
     Operand("mask", "r", "bhqk", "bool", optional=True, broadcasts=True),
@@ -113,6 +118,16 @@ backward = Contract(
 sink_gradient = Contract(
     gradients.sink_gradient,
     (*_SAVED, Operand("sinks", "r", "1h11", "float"), Operand("dsinks", "w", "1h11", "float")),
+    stats_columns=(FINAL_STATS,),
+).declare()
+
+merge_gradient = Contract(
+    gradients.merge_gradient,
+    (
+        *_SAVED,
+        *(Operand("part", "r", "bhqe"), Operand("part_lse", "r", "bhq1", "float")),
+        *(Operand("dpart", "w", "bhqe"), Operand("dpart_lse", "w", "bhq1", "float")),
+    ),
     stats_columns=(FINAL_STATS,),
 ).declare()
 

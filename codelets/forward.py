@@ -6,7 +6,7 @@ of scores, so the scores alive at once are bounded by the runtime's budget, what
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,11 +19,10 @@ from startile.codelets.declarations import (
     merge,
     pv,
     qk,
-    reopen,
     softmax,
     total,
 )
-from startile.codelets.operands import Operands, as_bhld, four_axes
+from startile.codelets.operands import Operands, as_bhld
 from startile.codelets.photonic.route import Route
 from startile.codelets.photonic.verify import submit_verify
 from startile.codelets.pieces import FEW_ROWS, Form
@@ -76,7 +75,7 @@ class Forward:
         """Each leg is absorbed at once, so a tile has one state however many shards there are."""
         if leg.is_first:
             self._open[leg.tile] = [
-                _state(out.runtime, (1, *out.shape[:3]), columns, stats.dtype, zeroed=True)
+                new_state(out.runtime, (1, *out.shape[:3]), columns, stats.dtype, zeroed=True)
                 for columns in (out.shape[3], STATS)
             ]
         *states, _ = self._runs(tile, form, out, stats.dtype)
@@ -91,8 +90,8 @@ class Forward:
         leading, group = (tile.slots, *out.shape[:3]), None
         # A pattern leaves rows out, and zeros are no keys.
         sparse = bool(self.given.options.dilation)
-        partials = _state(out.runtime, leading, out.shape[3], dtype)
-        stats = _state(out.runtime, leading, STATS, dtype, zeroed=sparse)
+        partials = new_state(out.runtime, leading, out.shape[3], dtype)
+        stats = new_state(out.runtime, leading, STATS, dtype, zeroed=sparse)
         for run in tile.runs:
             state = (x[run.slot, :, :, run.rows] for x in (partials, stats))
             if form is Form.FUSED:
@@ -129,7 +128,7 @@ class Forward:
         given, submit = self.given, self.submit
         q = given.q[given.rows(tile, run.queries)]
         longest = max(span.args["keys"] for span in run.tiles)
-        room = _state(q.runtime, q.shape[:3], longest, stats.dtype)
+        room = new_state(q.runtime, q.shape[:3], longest, stats.dtype)
         for span in run.tiles:
             k, v, table, args, *_ = given.keys(tile, span)
             scores = room if args["keys"] == longest else room[..., : args["keys"]]
@@ -160,23 +159,7 @@ def unrounded(out: Handle, saved: Handle) -> tuple[Handle, Handle]:
     return saved[..., FINAL_STATS:], saved[..., :FINAL_STATS]
 
 
-def submit_merge(
-    submit: Submit, parts: Sequence[tuple[Handle, Handle]], out: Handle, lse: Handle
-) -> None:
-    """Join finished results over different keys. Each lse has a last axis of one."""
-    parts = [(four_axes(one), four_axes(its_lse)) for one, its_lse in parts]
-    out, lse = four_axes(out), four_axes(lse)
-    for slab in slabs(lse.shape[:3], len(parts) * (out.shape[3] + STATS), out.runtime):
-        leading = (len(parts), *lse[slab].shape[:3])
-        partials, stats = (
-            _state(out.runtime, leading, n, lse.dtype) for n in (out.shape[3], STATS)
-        )
-        for n, (one, its_lse) in enumerate(parts):
-            submit(reopen, one[slab], its_lse[slab], partials[n], stats[n])
-        submit(merge, partials, stats, out[slab], lse[slab], [])
-
-
-def _state(
+def new_state(
     runtime: Runtime,
     leading: tuple[int, ...],
     columns: int,

@@ -64,11 +64,17 @@ class Call:
         """(out, lse) as arrays."""
         return tuple(map(read, startile.attention(**self.arguments(rt)[1])))
 
-    def backward(self, rt):
-        """(out, lse, gradients)."""
+    def draw_dlse(self):
+        dtype = np.float64 if self.q.dtype == np.float64 else np.float32
+        return np.random.default_rng(0).standard_normal(self.dout.shape[:-1]).astype(dtype)
+
+    def backward(self, rt, dlse=None):
+        """(out, lse, gradients). `dlse` is a handle if `dout` is."""
         dout, arguments = self.arguments(rt)
         results, vjp = startile.attention_vjp(**arguments)
-        return *map(read, results), vjp(dout)
+        if dlse is not None and "dout" in self.handles:
+            dlse = rt.register(dlse)
+        return *map(read, results), vjp(dout, dlse)
 
     def __repr__(self):
         named = dict(zip("qkv", self.qkv, strict=True)) | self.meaning | self.how
@@ -98,10 +104,12 @@ def check_forward(rt, call):
 
 
 def check_backward(rt, call):
+    """Every third call drawn gives the lse a gradient too."""
     with _naming(call):
-        out, lse, gradients = call.backward(rt)
+        dlse = call.draw_dlse() if (call.drawn_from or 0) % 3 == 1 else None
+        out, lse, gradients = call.backward(rt, dlse)
         assert_accurate(out, lse, *call.qkv, **call.meaning)
-        assert_gradients_accurate(gradients, call.dout, *call.qkv, **call.meaning)
+        assert_gradients_accurate(gradients, call.dout, *call.qkv, dlse=dlse, **call.meaning)
 
 
 def check(rt, call):

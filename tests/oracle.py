@@ -21,7 +21,8 @@ def dense(q, k, v, *, dtype=np.float64, **options):
 
 
 def dense_gradients(dout, q, k, v, *, dtype=np.float64, **options):
-    """The gradients of sum(out * dout) by name, with None for an absent bias or sinks."""
+    """The gradients of sum(out * dout) by name, with None for an absent bias or sinks. The option
+    `dlse` adds sum(lse * dlse)."""
     values, _ = _evaluate(dout, q, k, v, dtype, **options)
     return {name: values.get(name) for name in GRADIENTS}
 
@@ -109,7 +110,7 @@ def _assert_within(factor, ours, dout, q, k, v, options):
 
 def _evaluate(dout, q, k, v, dtype, *, layout="bhld", kv_lens=None, cu_seqlens=None,
               page_table=None, q_offset=0, mask=None, bias=None, alibi=None, sinks=None,
-              dropout=0.0, seed=None, **rest):  # fmt: skip
+              dropout=0.0, seed=None, dlse=None, **rest):  # fmt: skip
     """Two dicts of arrays by name: the results, and how far rounding may move each element."""
     shapes = {"out": (*q.shape[:-1], v.shape[-1]), "lse": q.shape[:-1]}
     if dout is not None:
@@ -122,7 +123,8 @@ def _evaluate(dout, q, k, v, dtype, *, layout="bhld", kv_lens=None, cu_seqlens=N
     def corner(x, b, queries, keys):
         return x if x is None else full(x, 4)[b % len(full(x, 4)), :, :queries, :keys]
 
-    q, k, v, dout = map(full, (q, k, v, dout))
+    dlse = (np.zeros(shapes["lse"]) if dlse is None else dlse)[..., None]
+    q, k, v, dout, dlse = map(full, (q, k, v, dout, dlse))
     sequences = list(places(q, k, layout, kv_lens, cu_seqlens, page_table))
     batch, heads = len(sequences), q.shape[2 if layout == "blhd" else 1]
     keep = None
@@ -144,6 +146,7 @@ def _evaluate(dout, q, k, v, dtype, *, layout="bhld", kv_lens=None, cu_seqlens=N
                 None if dout is None else dout[rows].swapaxes(0, 1),
                 *(x.swapaxes(0, 1) for x in (q[rows], k[columns], v[columns])),
                 dtype,
+                dlse=dlse[rows].swapaxes(0, 1),
                 offset=offset,
                 mask=corner(mask, b, queries, keys),
                 bias=corner(bias, b, queries, keys),
@@ -170,7 +173,7 @@ def _evaluate(dout, q, k, v, dtype, *, layout="bhld", kv_lens=None, cu_seqlens=N
     return values, slack
 
 
-def _sequence(dout, q, k, v, dtype, *, offset, mask, bias, alibi, sinks, keep, dropout,
+def _sequence(dout, q, k, v, dtype, *, dlse, offset, mask, bias, alibi, sinks, keep, dropout,
               causal=False, scale=None, window=None, softcap=None, dilation=None):  # fmt: skip
     """Yields (name, (value, slack)) for one sequence of (heads, length, size) arrays."""
     wide, (heads, queries, size), (kv_heads, keys, _) = _wide(dtype), q.shape, k.shape
@@ -242,7 +245,8 @@ def _sequence(dout, q, k, v, dtype, *, offset, mask, bias, alibi, sinks, keep, d
 
     dout = rounded(dout)
     dweights = np.where(visible, rounded(rounded(dout @ v.mT) * boost), 0)
-    mean = (weights * dweights).sum(-1, keepdims=True)
+    dlse = dlse.astype(wide)
+    mean = (weights * dweights).sum(-1, keepdims=True) - dlse
     dscores = np.where(visible, rounded(weights * (dweights - mean)), 0)
     dproducts = rounded(rounded(dscores * slope) * scale)
 
@@ -250,7 +254,7 @@ def _sequence(dout, q, k, v, dtype, *, offset, mask, bias, alibi, sinks, keep, d
     relative = eps * (4 + blur + (1 - weights) * magnitude)
     terms = np.where(visible, np.abs(dout) @ np.abs(v).mT * boost, 0)
     mean_slack = (weights * relative * terms).sum(-1, keepdims=True)
-    score_slack = np.where(visible, weights * (relative * terms + mean_slack), 0)
+    score_slack = np.where(visible, weights * (relative * (terms + np.abs(dlse)) + mean_slack), 0)
     product_slack = score_slack * abs(scale)
 
     dq = rounded(_selecting(dproducts, k, visible))
@@ -260,9 +264,11 @@ def _sequence(dout, q, k, v, dtype, *, offset, mask, bias, alibi, sinks, keep, d
     if bias is not None:
         yield "dbias", (dscores, score_slack)
     if sinks is not None:
-        # A sink only scales its row's output, so a row of zeros does not depend on it.
-        counted = (out != 0).any(-1, keepdims=True) & (sink != -np.inf)[:, None, None]
-        dsinks, slack = (np.where(counted, sunk * x, 0).sum((1, 2)) for x in (-mean, mean_slack))
+        # A sink only scales its row's output, so an output of zeros does not depend on it.
+        scaled, counted = (out != 0).any(-1, keepdims=True), (sink != -np.inf)[:, None, None]
+        lse_slack = eps * (4 + blur + np.abs(np.where(counted, sink[:, None, None], 0))) * abs(dlse)
+        parts = np.where(scaled, -mean, dlse), np.where(scaled, mean_slack, 0) + lse_slack
+        dsinks, slack = (np.where(counted, sunk * x, 0).sum((1, 2)) for x in parts)
         yield "dsinks", (rounded(dsinks), slack)
 
 

@@ -53,7 +53,7 @@ def refusals(
 
     tile = Tile.of(args)
     options = {"bias": "bias", "mask": "mask", "slopes": "alibi", "table": "page table"}
-    options |= {"seed": "dropout", "dbias": "bias"}
+    options |= {"seed": "dropout", "dbias": "bias", "dlse": "gradient of the lse"}
     yield from (f"it takes no {word}" for name, word in options.items() if named.get(name))
     yield from (f"it takes no {name}" for name in ("softcap", "dropout") if args.get(name))
     if not _SCALES[0] < tile.scale < _SCALES[1]:
@@ -124,7 +124,7 @@ class _Kind(NamedTuple):
         stats[..., FINAL_SUM] = rng.uniform(0.5, 1.5, rows)
         stats[..., LSE] = stats[..., FINAL_MAX] + np.log(stats[..., FINAL_SUM])
         gradients = [np.zeros(shape, np.float32) for shape in shapes]
-        return [q, k, v, out, dout, stats, *gradients, *[None] * 6], args
+        return [q, k, v, out, dout, stats, None, *gradients, *[None] * 6], args
 
 
 class Cudnn(OwnKernels):

@@ -1,8 +1,8 @@
 """The backward pass. With P the softmax of the scores S, which are computed again:
 
-    delta = rowsum(dout * out)        dv += P^T dout
-    dP    = dout v^T                  dk += scale * dS^T q
-    dS    = P * (dP - delta)          dq += scale * dS k          dbias += dS
+    delta = rowsum(dout * out) - dlse     dv += P^T dout
+    dP    = dout v^T                      dk += scale * dS^T q
+    dS    = P * (dP - delta)              dq += scale * dS k          dbias += dS
 
 Dropout scales dP, and the P in dv, as it scaled the weights. A softcap's derivative multiplies dS
 after dbias has taken it. S comes from the forward pass's own routines, so it has the same bits and
@@ -10,11 +10,20 @@ never exceeds the saved maximum.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from startile.kernels.cpu import ir
 from startile.kernels.cpu.arrays import Array, add, copy
-from startile.kernels.cpu.blocks import Blocking, Panel, Rows, each_block, load_block, scale_block
+from startile.kernels.cpu.blocks import (
+    Blocking,
+    Panel,
+    Rows,
+    each_block,
+    load_block,
+    scale_block,
+    store_block,
+)
 from startile.kernels.cpu.control import either, loop, spans, when
 from startile.kernels.cpu.exponential import exp
 from startile.kernels.cpu.ir import Index, Value, Variable, fma, maximum, minimum, where
@@ -50,6 +59,7 @@ def backward(
     out: Array,
     dout: Array,
     stats: Array,
+    dlse: Array,
     dq: Array,
     dk: Array,
     dv: Array,
@@ -106,7 +116,9 @@ def backward(
         for panel in blocking.panels():
             for n, rows in panel:
                 scorer.load(n, rows.of(q), scale)
-                _load_row_terms(rows, out, dout, stats, outs, douts.blocks[n], statistics[n])
+                _load_row_terms(
+                    rows, (out, dout, stats, dlse), outs, douts.blocks[n], statistics[n]
+                )
                 dqs.blocks[n].fill(0.0)
             dks.load(panel, scorer.blocks)
             dvs.load(panel, douts.blocks)
@@ -148,7 +160,9 @@ def backward(
                 add_block(dqs.blocks[n], rows.of(dq))
 
 
-def sink_gradient(out: Array, dout: Array, stats: Array, sinks: Array, dsinks: Array) -> None:
+def sink_gradient(
+    out: Array, dout: Array, stats: Array, dlse: Array, sinks: Array, dsinks: Array
+) -> None:
     """A sink has no value, so its dS is -P * delta. Sum that over each head's rows."""
     with workspace(stats) as space:
         lanes = space.lanes
@@ -156,17 +170,46 @@ def sink_gradient(out: Array, dout: Array, stats: Array, sinks: Array, dsinks: A
         statistics, terms = space.array(FINAL_STATS, lanes), space.array(2, lanes)
         for h in loop(0, out.shape[1]):
             total = Variable(ir.constant(0.0, ir.F64))
-            operands = [x[:, h : h + 1] for x in (out, dout, stats)]
+            operands = [x[:, h : h + 1] for x in (out, dout, stats, dlse)]
             for rows in each_block(operands[0], lanes):
-                _load_row_terms(
-                    rows, operands[0], operands[1], operands[2], outs, douts, statistics
-                )
+                _load_row_terms(rows, operands, outs, douts, statistics)
                 load_block(rows.of(sinks[:, h : h + 1].broadcast()), terms)
                 terms[1].fill(0.0)
                 _through_softmax(terms[:1], terms[1:], statistics)
                 for lane in loop(0, rows.count):
                     total.set(total + ir.cast("fpext", terms[1, lane].load(), ir.F64))
             dsinks[0, h, 0, 0].store(total)
+
+
+def merge_gradient(
+    out: Array,
+    dout: Array,
+    stats: Array,
+    dlse: Array,
+    part: Array,
+    part_lse: Array,
+    dpart: Array,
+    dpart_lse: Array,
+) -> None:
+    """The gradients of one of the parts that were merged into `out`.
+
+    A part counts as one key, whose score is its lse and whose value is its output.
+    """
+    with workspace(stats) as space:
+        lanes = space.lanes
+        outs, douts = (space.array(out.shape[3], lanes) for _ in range(2))
+        statistics, terms = space.array(FINAL_STATS, lanes), space.array(2, lanes)
+        for rows in each_block(out, lanes):
+            _load_row_terms(rows, (out, dout, stats, dlse), outs, douts, statistics)
+            load_block(rows.of(part), outs)
+            load_block(rows.of(part_lse), terms)
+            terms[1].store(_dot(outs, douts))
+            _through_softmax(terms[:1], terms[1:], statistics)
+            weight = terms[0].load()
+            for d in loop(0, douts.shape[0]):
+                douts[d].store(where(is_hidden(weight), 0.0, weight * douts[d].load()))
+            store_block(douts, rows.of(dpart))
+            store_block(terms[1:], rows.of(dpart_lse))
 
 
 class _KeySums:
@@ -204,17 +247,26 @@ class _KeySums:
 
 
 def _load_row_terms(
-    rows: Rows, out: Array, dout: Array, stats: Array, outs: Array, douts: Array, statistics: Array
+    rows: Rows, saved: Sequence[Array], outs: Array, douts: Array, statistics: Array
 ) -> None:
-    """delta is summed in the order that dP is, so a row with one key gets a dS of exactly zero. A
-    row with none gets a delta of zero, whatever its dout."""
+    """Load some rows of `saved`, which is (out, dout, stats, dlse), and work out their delta."""
+    out, dout, stats, dlse = saved
     for array, block in ((out, outs), (dout, douts), (stats, statistics)):
         load_block(rows.of(array), block)
-    delta = zeros_like(statistics)
+    statistics[_DELTA].fill(0.0)
+    with when(dlse.given):
+        load_block(rows.of(dlse), statistics[_DELTA:])
+    statistics[_DELTA].store(_dot(outs, douts) - statistics[_DELTA].load())
+
+
+def _dot(outs: Array, douts: Array) -> Value:
+    """rowsum(dout * out), summed in the order that dP is, so that a row with one key gets a dS of
+    exactly zero. A row with no key gets zero, whatever its dout."""
+    total = zeros_like(outs)
     for d in loop(0, outs.shape[0]):
         part = outs[d].load()
-        delta.set(where(part.equals(0.0), delta, fma(part, douts[d].load(), delta)))
-    statistics[_DELTA].store(delta)
+        total.set(where(part.equals(0.0), total, fma(part, douts[d].load(), total)))
+    return total
 
 
 def _through_softmax(p: Array, ds: Array, statistics: Array) -> None:

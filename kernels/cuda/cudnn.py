@@ -191,7 +191,7 @@ class Passes:
     def backward(self, operands: Sequence[Any], args: Args) -> bool:
         """Given the whole row's lse and output, cuDNN gives this tile's part of each gradient. It
         wants a gradient laid out as its tensor is, so here all of them are compact."""
-        q, k, v, out, dout, stats, dq, dk, dv, *_ = operands
+        q, k, v, out, dout, stats, _, dq, dk, dv, *_ = operands
         gpu, tile = self._gpu, Tile.of(args)
         lse = self._compact(stats[..., LSE : LSE + 1], stats.dtype)
         if not self._is_moderate(lse):

@@ -51,8 +51,13 @@ TABLE = (
     Entry("sink_gradient", REALS, OLDEST, _ANY_SIZE, "backward.sink_gradient"),
     Entry("merge", REALS, OLDEST, _ANY_SIZE, "merging.merge"),
     Entry("reopen", REALS, OLDEST, _ANY_SIZE, "merging.reopen"),
+    Entry("merge_gradient", REALS, OLDEST, _ANY_SIZE, "merging.merge_gradient"),
     Entry("total", REALS, OLDEST, _ANY_SIZE, "merging.total"),
 )
+
+
+ROW_WISE = frozenset(entry.operation for entry in TABLE if entry.kernel.startswith("merging."))
+"""The operations that take no keys or values, so that `out` gives their value size."""
 
 
 def offered(operation: str) -> list[str]:
@@ -123,7 +128,7 @@ def variant(task: Task, capability: int) -> Variant:
     entry = next(entry for entry in fitting if may_be_wide or entry.warp_tiles == 1)
 
     size, value_size = (max(1, -(-n // WIDTH)) * WIDTH for n in (task.size, task.value_size))
-    if entry.kernel.startswith("merging."):
+    if task.operation in ROW_WISE:
         value_size = WIDTH if value_size == WIDTH else 4 * WIDTH
     elif task.operation in ("backward", "sink_gradient"):
         value_size = WIDTH

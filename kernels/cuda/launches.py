@@ -16,6 +16,7 @@ from startile.kernels.tile import OPEN, dtype_name
 _ABSENT = {
     "table": ("int64", 2), "seed": ("int64", 1), "mask": ("bool", 4), "bias": ("float32", 4),
     "slopes": ("float32", 4), "sinks": ("float32", 4), "dbias": ("float32", 4),
+    "dlse": ("float32", 4),
 }  # fmt: skip
 """The optional operands, and what each is compiled as when it is not there."""
 
@@ -47,7 +48,7 @@ class Launch(NamedTuple):
         q, k, v = map(arrays.get, "qkv")
         if args.get("for_backward") and v is not None and products not in dispatch.REALS:
             features.add("split_weights")
-        values = arrays.get("out") if operation in ("merge", "reopen", "total") else v
+        values = arrays.get("out") if operation in dispatch.ROW_WISE else v
         task = dispatch.Task(
             operation,
             products,

@@ -47,6 +47,7 @@ class Variant:
     has_segments: bool = False
     has_sinks: bool = False
     has_dbias: bool = False
+    has_dlse: bool = False
     has_split_weights: bool = False
     """What rounding takes off the weights is multiplied by V too. See `source/tensor_cores.py`."""
     scales_first: bool = True

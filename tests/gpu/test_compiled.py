@@ -39,6 +39,7 @@ SAMPLE = [
     Case("backward", "float32", 64, 90, has_options=True, dtype="bfloat16"),
     Case("sink_gradient", "float32", 64, 75),
     Case("merge", "float32", 128, 80, has_options=True, dtype="bfloat16"),
+    Case("merge_gradient", "float32", 64, 90, has_options=True, dtype="bfloat16"),
     Case("reopen", "float32", 64, 75, dtype="float16"),
     Case("total", "float64", 64, 90),
 ]

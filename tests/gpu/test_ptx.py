@@ -74,9 +74,11 @@ def test_every_feature_forward_and_backward():
         bias=rng.standard_normal((2, 37, 48)).astype(dtype), alibi=[1 / 8, 1 / 32], softcap=2.0,
         sinks=np.array([0.5, -1], dtype), dropout=0.25, seed=(1 << 63) + 12345,
     )  # fmt: skip
-    (out, lse, gradients), variants = interpret(call.backward)
+    (out, lse, gradients), variants = interpret(lambda rt: call.backward(rt, call.draw_dlse()))
     assert_accurate(out, lse, *call.qkv, **call.meaning)
-    assert_gradients_accurate(gradients, call.dout, *call.qkv, **call.meaning)
+    assert_gradients_accurate(
+        gradients, call.dout, *call.qkv, dlse=call.draw_dlse(), **call.meaning
+    )
 
     assert variants.keys() >= {"tensor_flash", "backward", "sink_gradient"}
     features = [name for name in vars(variants["backward"]) if name.startswith("has_")]

@@ -194,5 +194,22 @@ def run_every_kernel(rt, dtype, queries, keys, size, value_size, low, high, segm
     rt.submit(pv, scores, v, stats, partial, [], args=args)
     rt.submit(merge, partial[None], stats[None], out, final, [])
     np.testing.assert_array_equal(out.read(), expected)
-    rt.submit(backward, q, k, v, out, out, final, dq, dk, dv, [dbias], [], *changes, [], args=args)
+    rt.submit(
+        backward,
+        q,
+        k,
+        v,
+        out,
+        out,
+        final,
+        [final[..., :1]],
+        dq,
+        dk,
+        dv,
+        [dbias],
+        [],
+        *changes,
+        [],
+        args=args,
+    )
     np.testing.assert_allclose(dv.read().sum(), expected.sum(), rtol=1e-4)

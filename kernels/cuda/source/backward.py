@@ -50,8 +50,8 @@ from startile.kernels.tile import FINAL_MAX, FINAL_SUM, Number
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, dout: Tensor, stats: Tensor, dq: Tensor,
-    dk: Tensor, dv: Tensor, dbias: Tensor, table: Tensor, mask: Tensor, bias: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, dout: Tensor, stats: Tensor, dlse: Tensor,
+    dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor, table: Tensor, mask: Tensor, bias: Tensor,
     slopes: Tensor, seed: Tensor, alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
     block, keys = locate(q, k.shape[1], tile), Keys(table, alarms)
@@ -59,7 +59,8 @@ def backward(
     sums, terms = registers((2, V.size // 4)), registers((2, 3))
     fill(sums, V.size // 4, 0.0)
     for r in range(2):
-        terms[r, 0], terms[r, 1], terms[r, 2] = _terms(out, dout, stats, row_at(block, own_row(r)))
+        row = row_at(block, own_row(r))
+        terms[r, 0], terms[r, 1], terms[r, 2] = row_terms(out, dout, stats, dlse, row)
     staged.list_rows(q, dout, block)
 
     for first in range(block.start, block.stop, V.keys):
@@ -75,7 +76,7 @@ def backward(
         for r in range(2):
             own_terms = terms[r, 0], terms[r, 1], terms[r, 2]
             for c in range(V.own_keys):
-                p[r, c], ds[r, c] = _through_softmax(p[r, c], ds[r, c], own_terms)
+                p[r, c], ds[r, c] = through_softmax(p[r, c], ds[r, c], own_terms)
         drop(p, seed, block, first, tile)
         _through_changes(ds, p, cap, dbias, block, first)
 
@@ -97,8 +98,8 @@ def backward(
 
 
 def sink_gradient(
-    out: Tensor, dout: Tensor, stats: Tensor, sinks: Tensor, dsinks: Tensor, alarms: Tensor,
-    tile: Tile,
+    out: Tensor, dout: Tensor, stats: Tensor, dlse: Tensor, sinks: Tensor, dsinks: Tensor,
+    alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
     """A block has one head. A sink has no value, so its dP is zero."""
     head, rows, total = block_index(), out.shape[0] * out.shape[2], real(0.0)
@@ -106,7 +107,7 @@ def sink_gradient(
     for first in range(0, rows, THREADS):
         batch, query = divide(minimum(first + thread(), rows - 1), out.shape[2])
         row = Row(batch, head, query, first + thread() < rows)
-        ds = _through_softmax(sink, real(0.0), _terms(out, dout, stats, row))[1]
+        ds = through_softmax(sink, real(0.0), row_terms(out, dout, stats, dlse, row))[1]
         total = total + where(row.exists, ds, 0.0)
     shared_store(thread() * V.real_bytes, total)
     barrier()
@@ -116,18 +117,28 @@ def sink_gradient(
     store(dsinks, head * dsinks.strides[1], total, thread() == 0)
 
 
-def _terms(out: Tensor, dout: Tensor, stats: Tensor, row: Row) -> tuple[Number, Number, Number]:
-    """A row's maximum, 1 / its sum, and its delta. That is summed in the order that dP is, so a
-    row with one key gets a dS of zero. A row with none gets zeros, whatever its dout."""
-    delta = real(0.0)
-    for column in range(out.shape[3]):
-        part = load_at(out, row, column, True)
-        delta = where(part == 0.0, delta, fma(part, load_at(dout, row, column, True), delta))
+def row_terms(
+    out: Tensor, dout: Tensor, stats: Tensor, dlse: Tensor, row: Row
+) -> tuple[Number, Number, Number]:
+    """A row's maximum, 1 / its sum, and its delta."""
+    delta = row_dot(out, dout, row)
+    if V.has_dlse:
+        delta = delta - load_at(dlse, row, 0, True)
     total = load_at(stats, row, FINAL_SUM, True)
     return load_at(stats, row, FINAL_MAX, True), where(total == 0.0, 0.0, 1.0 / total), delta
 
 
-def _through_softmax(score: Number, dp: Number, terms: Any) -> tuple[Number, Number]:
+def row_dot(out: Tensor, dout: Tensor, row: Row) -> Number:
+    """rowsum(dout * out), summed in the order that dP is, so that a row with one key gets a dS of
+    zero. A row with no key gets zero, whatever its dout."""
+    total = real(0.0)
+    for column in range(out.shape[3]):
+        part = load_at(out, row, column, True)
+        total = where(part == 0.0, total, fma(part, load_at(dout, row, column, True), total))
+    return total
+
+
+def through_softmax(score: Number, dp: Number, terms: Any) -> tuple[Number, Number]:
     """P and dS. Another kernel made the saved maximum, so a score may exceed it by a rounding."""
     largest, inverse, delta = terms
     is_hidden = (score == HIDDEN) | (inverse == 0.0)

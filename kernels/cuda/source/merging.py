@@ -5,6 +5,7 @@ from startile.kernels.cuda.primitives import (
     barrier,
     block_index,
     divide,
+    is_minus_zero,
     load,
     maximum,
     minimum,
@@ -12,6 +13,7 @@ from startile.kernels.cuda.primitives import (
     thread,
     where,
 )
+from startile.kernels.cuda.source.backward import row_dot, row_terms, through_softmax
 from startile.kernels.cuda.source.rows import Row, load_at, store_at
 from startile.kernels.cuda.source.softmax import HIDDEN, exp, origin_for, store_state, store_stats
 from startile.kernels.cuda.variant import THREADS, V
@@ -61,6 +63,22 @@ def reopen(
         column = first + lane
         is_there = column < out.shape[3]
         store_at(partial, row, column, load_at(out, row, column, is_there), is_there)
+
+
+def merge_gradient(
+    out: Tensor, dout: Tensor, stats: Tensor, dlse: Tensor, part: Tensor, part_lse: Tensor,
+    dpart: Tensor, dpart_lse: Tensor, alarms: Tensor, tile: Tile,
+) -> None:  # fmt: skip
+    """A part counts as one key, whose score is its lse and whose value is its output."""
+    row, lane = _own_row(out), thread() % V.row_lanes
+    terms = row_terms(out, dout, stats, dlse, row)
+    weight, ds = through_softmax(load_at(part_lse, row, 0, True), row_dot(part, dout, row), terms)
+    store_at(dpart_lse, row, 0, ds, lane == 0)
+    for first in range(0, out.shape[3], V.row_lanes):
+        column = first + lane
+        is_there = column < out.shape[3]
+        value = weight * load_at(dout, row, column, is_there)
+        store_at(dpart, row, column, where(is_minus_zero(weight), 0.0, value), is_there)
 
 
 def total(parts: Tensor, out: Tensor, alarms: Tensor, tile: Tile) -> None:
