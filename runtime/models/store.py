@@ -42,14 +42,6 @@ _SCHEMA = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
-_FROM_VERSION_1 = (  # It had no links, and every model was of seconds.
-    "DROP INDEX by_age",
-    "ALTER TABLE models RENAME TO old",
-    *_SCHEMA,
-    """INSERT INTO models SELECT codelet, implementation, version, device, dtypes, 'seconds',
-        footprint, description, size, samples, count, updated FROM old""",
-    "DROP TABLE old",
-)
 _SELECT = f"SELECT {_KEY}, footprint, description, size, samples, count FROM models"
 
 
@@ -114,18 +106,12 @@ class Store:
         return self._look(lambda database: database.execute(query, values).fetchall()) or []
 
     def _look(self, inside: Callable[[sqlite3.Connection], T]) -> T | None:
-        """In one transaction on the current format. None if nothing has ever been stored."""
+        """Call `inside` in one read transaction. Return None if nothing has ever been stored."""
         if not self.path.exists():
             return None
         with self._connect() as database:
             database.execute("BEGIN")
-            if (version := self._version(database)) == FORMAT_VERSION:
-                return inside(database)
-        if version is None:
-            return None
-        with self._writing():
-            pass
-        return self._look(inside)
+            return inside(database) if _has_tables(database) else None
 
     def _change(self, statements: Sequence[tuple[str, Sequence[Any]]]) -> int:
         def attempt() -> int:
@@ -136,13 +122,13 @@ class Store:
 
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
-        """One transaction, which first brings the file to the current format."""
+        """One write transaction, which first creates the tables if the file is new."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._connect() as database:
             database.execute("BEGIN IMMEDIATE")
-            version = self._version(database)
-            for statement in _SCHEMA if version is None else _FROM_VERSION_1 * (version == 1):
-                database.execute(statement)
+            if not _has_tables(database):
+                for statement in _SCHEMA:
+                    database.execute(statement)
             yield database
             database.execute("COMMIT")
 
@@ -159,19 +145,6 @@ class Store:
 
     def _connect(self) -> closing[sqlite3.Connection]:
         return closing(sqlite3.connect(self.path, timeout=0.25, isolation_level=None))
-
-    def _version(self, database: sqlite3.Connection) -> int | None:
-        """None for an empty file."""
-        if database.execute("SELECT count(*) FROM sqlite_master").fetchone() == (0,):
-            return None
-        if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
-            raise ValueError("it is another program's database")
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if not 1 <= version <= FORMAT_VERSION:
-            raise ValueError(
-                f"it has format version {version}; this Startile reads {FORMAT_VERSION}"
-            )
-        return int(version)
 
     def _patiently(self, action: str, attempt: Callable[[], T]) -> T:
         """Wait for another process's lock in short turns, since Ctrl-C cannot reach into one."""
@@ -194,7 +167,19 @@ class _Snapshot(Store):
         weakref.finalize(self, copy.close).atexit = False
 
     def _look(self, inside: Callable[[sqlite3.Connection], T]) -> T | None:
-        return None if self._version(self._copy) is None else inside(self._copy)
+        return inside(self._copy) if _has_tables(self._copy) else None
+
+
+def _has_tables(database: sqlite3.Connection) -> bool:
+    """False for an empty file. Raises `ValueError` if the tables are not of the current format."""
+    if database.execute("SELECT count(*) FROM sqlite_master").fetchone() == (0,):
+        return False
+    if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
+        raise ValueError("it is another program's database")
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if version != FORMAT_VERSION:
+        raise ValueError(f"it has format version {version}; this Startile reads {FORMAT_VERSION}")
+    return True
 
 
 def _merge(database: sqlite3.Connection, new: StoredModel) -> None:

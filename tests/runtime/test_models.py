@@ -123,6 +123,7 @@ def execute(statement):
     [
         (lambda path: path.write_bytes(b"garbage" * 999), "not a database"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "malformed"),
+        (execute("PRAGMA user_version = 1"), "version 1; this Startile reads 2. Move that file"),
         (execute("PRAGMA user_version = 7"), "format version 7"),
         (execute("PRAGMA application_id = 1"), "another program"),
         (execute("UPDATE models SET samples = '[-1]'"), "damaged"),
