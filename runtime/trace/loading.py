@@ -1,6 +1,5 @@
 """Reading a stored trace. Whatever passes is sound enough for everything that a trace can do."""
 
-import codecs
 import functools
 import gzip
 import io
@@ -34,7 +33,7 @@ Text = bytes | bytearray | mmap.mmap
 
 _NOT_SUMMARISED = ("regions", "tag", "group", "notes", "error")
 _MOST_WORKERS = 1 << 20
-_PEEK_BYTES, _BLOCK_BYTES = 4096, 1 << 24
+_BLOCK_CHARACTERS = 1 << 20
 _STILL_STREAMING = re.compile(
     rb'\{"otherData":\{"startile":\{"format_version":\d+,"streaming":true'
 )
@@ -107,31 +106,30 @@ def _add_up(contents: Contents, links: dict[str, Traffic]) -> None:
 
 
 def _text(path: Path) -> Text:
-    """As UTF-8, however it was saved."""
+    """The file's JSON as UTF-8, which is all that msgspec reads."""
     try:
         with path.open("rb") as file:
             nbytes, is_packed = path.stat().st_size, file.peek(2)[:2] == b"\x1f\x8b"
             _check_size(path, nbytes)
-            if nbytes and file.peek(1)[:1] == b"{":  # A copy would cost as much as parsing it.
+            content = gzip.GzipFile(fileobj=file) if is_packed else file
+            encoding = json.detect_encoding(start := content.peek(4))
+            if start.decode(encoding, "replace").lstrip()[:1] not in ("{", ""):
+                raise FileError(f"{path} is not a Startile trace")
+            if nbytes and not is_packed and encoding == "utf-8":
+                # A copy would cost as much as parsing it.
                 return mmap.mmap(file.fileno(), nbytes, access=mmap.ACCESS_READ)
-            text = _read_all(path, gzip.GzipFile(fileobj=file) if is_packed else file)
-        if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return text.decode("utf-16").encode()
+            with io.TextIOWrapper(content, encoding, newline="") as decoded:
+                return _read_all(path, decoded)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise FileError(f"{path} is truncated or damaged: {error}") from None
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror or error}") from error
-    if text.startswith(codecs.BOM_UTF8):
-        del text[: len(codecs.BOM_UTF8)]
-    return text
 
 
-def _read_all(path: Path, file: io.BufferedIOBase) -> bytearray:
-    text = bytearray(file.read(_PEEK_BYTES))
-    if text.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] not in b"{":
-        raise FileError(f"{path} is not a Startile trace")
-    while block := file.read(_BLOCK_BYTES):
-        text += block
+def _read_all(path: Path, file: io.TextIOBase) -> bytearray:
+    text = bytearray()
+    while block := file.read(_BLOCK_CHARACTERS):
+        text += block.encode()
         _check_size(path, len(text))
     return text
 

@@ -54,6 +54,16 @@ def test_a_write_torn_at_any_byte_loses_only_its_last_line(tmp_path):
     assert (min(counts), max(counts)) == (1, 3)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_torn_stream_that_was_saved_again_opens(tmp_path, encoding):
+    with streaming(path := tmp_path / "run.json") as rt:
+        run(rt, 3)
+        rt._engine.recorder.flush()
+        torn = path.read_text()[:-20]
+    path.write_text(torn, encoding, newline="\r\n")
+    assert startile.Trace.load(path).tasks == rt.trace.tasks
+
+
 def test_what_was_written_before_a_crash_opens(tmp_path):
     program = """
         import os, sys, time, startile
