@@ -11,23 +11,24 @@ from typing import Any
 from startile.runtime import checks
 from startile.runtime.errors import ArgumentError, ArgumentTypeError, FileError, StartileError
 
-_MAX_FILE_BYTES = 1 << 20
+_MAX_FILE_CHARACTERS = 1 << 20
 _MAX_TEXT, _MAX_DEPTH = 1000, 8
 
 
-def read(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """A file that describes a `kind` of thing, in a format no newer than `version`."""
+def read(path: Path, kind: str, version: int, keys: Collection[str]) -> dict[str, Any]:
+    """Read a `kind` of file whose format is no newer than `version`. `keys` are the keys that may
+    appear at its top level, and nowhere else."""
     try:
-        with path.open("rb") as file:
-            raw = file.read(_MAX_FILE_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise FileError(f"cannot read the {kind} file {path}: {error}") from error
-    if len(raw) > _MAX_FILE_BYTES:
-        raise FileError(f"{path} is over 1 MiB, which is too large for a {kind} file")
-    try:
-        document = tomllib.loads(text := raw.decode("utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_FILE_CHARACTERS + 1)
     except UnicodeDecodeError as error:
         raise FileError(f"{path} is not UTF-8, which TOML must be: save it so ({error})") from None
+    except (OSError, ValueError) as error:
+        raise FileError(f"cannot read the {kind} file {path}: {error}") from error
+    if len(text) > _MAX_FILE_CHARACTERS:
+        raise FileError(f"{path} is over 1 MiB, which is too large for a {kind} file")
+    try:
+        document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise FileError(f"{path} is not TOML: {error}{_quote(text, error)}") from error
     with within(path, FileError):
@@ -37,6 +38,8 @@ def read(path: Path, kind: str, version: int) -> dict[str, Any]:
             raise ArgumentError(
                 f"it has {kind} format version {found}, and this Startile reads {version}"
             )
+        check_keys(document, keys)
+        check_placement(document, keys, "at the top level", "the first [table] header")
     return document
 
 
@@ -70,6 +73,21 @@ def check_keys(table: Any, known: Collection[str], required: Collection[str] = (
     for key in required:
         if key not in table:
             raise ArgumentError(f"{key} is missing")
+
+
+def check_placement(table: dict[str, Any], keys: Collection[str], home: str, header: str) -> None:
+    """Refuse any of `table`'s own `keys` that is in a table below it. That slip is easy to make,
+    because TOML gives each key to the last header above it."""
+    for name, value in table.items():
+        for inner in value if isinstance(value, list) else [value]:
+            if not isinstance(inner, dict):
+                continue
+            if key := next((key for key in inner if key in keys), None):
+                raise ArgumentError(
+                    f"{key} is misplaced: it belongs {home}, and is inside the table {name}. "
+                    f"Move it above {header}"
+                )
+            check_placement(inner, keys, home, header)
 
 
 def suggestion(word: str, known: Collection[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from startile.runtime import checks
 from startile.runtime.devices.device import HOST, NETWORK, Device, Link
-from startile.runtime.devices.documents import check_keys, read, within
+from startile.runtime.devices.documents import check_keys, check_placement, read, within
 from startile.runtime.devices.photonic.device import Photonic
 from startile.runtime.errors import ArgumentError, FileError, StartileWarning
 
@@ -39,7 +39,7 @@ class Machine:
 
     @classmethod
     def load(cls, path: Path) -> "Machine":
-        document = read(path, "machine", FORMAT_VERSION)
+        document = read(path, "machine", FORMAT_VERSION, _MACHINE_KEYS)
         with within(path, FileError):
             return cls._parse(document, path.parent)
 
@@ -78,6 +78,8 @@ class Machine:
 
 
 def _devices(table: Any, folder: Path) -> list[Device]:
+    if isinstance(table, dict):
+        check_placement(table, {*_DEVICE_KEYS} - {*_LINK_KEYS}, "to the device", "[device.link]")
     is_chip = isinstance(table, dict) and "chip" in table
     if not is_chip:
         check_keys(table, _DEVICE_KEYS, required=("kind", *_RATES))

@@ -69,9 +69,10 @@ def test_sources_are_no_part_of_equality():
     assert chip.sources != restated.sources
 
 
-def test_a_file_from_windows_reads_like_a_clean_one(saved):
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_a_file_from_another_system_reads_like_a_clean_one(saved, line_end):
     text = BASE + 'programming_time = "3 µs"\n'
-    chip = load(saved(text.replace("\n", "\r\n"), "utf-8-sig"))
+    chip = load(saved(text.replace("\n", line_end), "utf-8-sig"))
     assert chip == load("crossbar-8bit", name="mine", programming_time=3e-6)
 
 
@@ -157,6 +158,17 @@ def test_a_quantity_reads_however_it_is_typed(text, unit, expected):
 def test_a_mistake_in_a_file_is_named(line, message, saved):
     with pytest.raises(FileError, match=f"mine.toml.*{message}"):
         load(saved(BASE + line))
+
+
+@pytest.mark.parametrize(
+    "line", [BASE, "format_version = 1", 'name = "x"', "bits = 6", 'clock = { value = "4 GHz" }']
+)
+def test_a_top_level_key_after_a_table_header_is_called_misplaced(line, saved):
+    start, table = "" if line == BASE else BASE, '[idle_power]\nvalue = "2 W"\n'
+    message = f"{line.split()[0]} is misplaced.* table idle_power. Move it above the first"
+    with pytest.raises(FileError, match=message):
+        load(saved(start + table + line))
+    assert load(saved(f"{start}{line}\n{table}")).costs.idle_power == 2
 
 
 def test_a_file_with_no_base_needs_every_key(saved):

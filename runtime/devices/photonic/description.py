@@ -91,9 +91,8 @@ def _preset(name: str) -> Chip:
 
 
 def _from_file(path: Path) -> Chip:
-    document = read(path, "chip", FORMAT_VERSION)
+    document = read(path, "chip", FORMAT_VERSION, ("format_version", "base", *_KEYS))
     with within(path, FileError):
-        check_keys(document, ("format_version", "base", *_KEYS))
         document.pop("format_version", None)
         with within("base"):
             base = _preset(checks.text("it", document.pop("base"))) if "base" in document else None
