@@ -14,6 +14,7 @@ from typing import Any
 from startile.runtime.devices import Link
 
 _LIBRARIES = ("numpy", "numba", "cloudpickle", "dask", "distributed")
+_PARTS = ("startile", "startile.codelets", "startile.kernels", "startile.runtime")
 _PINGS = 3
 _SMALLEST_BYTES, _LARGEST_BYTES = 1 << 14, 1 << 20
 _ENOUGH_SECONDS = 0.02
@@ -34,6 +35,18 @@ def mismatch(theirs: dict[str, str]) -> str | None:
         if theirs.get(name) != version
     ]
     return f"it has {'; '.join(differences)}" if differences else None
+
+
+def source_files() -> dict[str, Path]:
+    """The code and presets, by their path in the package. An editable install may have its parts in
+    separate folders."""
+    return {
+        "/".join([*part.split("."), *path.relative_to(folder).parts]): path
+        for part in _PARTS
+        for folder in importlib.import_module(part).__path__
+        for path in Path(folder).rglob("[!.]*")
+        if path.suffix in (".py", ".toml")
+    }
 
 
 async def measure(echo: Callable[[bytes], Awaitable[Any]]) -> Link:
@@ -69,8 +82,9 @@ def _installed() -> dict[str, str]:
 
 @functools.cache
 def _source_hash() -> str:
-    package = Path(__file__).parents[1]
-    digest = hashlib.blake2b(digest_size=4)
-    for path in sorted(package.rglob("*.py")):
-        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    """Of the names and contents of the package's files, wherever it is installed."""
+    digest = hashlib.blake2b(digest_size=8)
+    for name, path in sorted(source_files().items()):
+        text = path.read_bytes().replace(b"\r\n", b"\n")
+        digest.update(f"{name} {len(text)}\n".encode() + text)
     return digest.hexdigest()
