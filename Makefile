@@ -28,6 +28,7 @@ bench: .venv/dev-$(STAMP)
 	$(BIN)/python benchmarks/prediction.py
 	$(BIN)/python benchmarks/policies.py
 	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/cluster_protocols.py
 	$(BIN)/python benchmarks/cluster_scaling.py
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/report_page.py

@@ -18,7 +18,7 @@ import numpy as np
 
 import startile
 from harness import cache_kernels_in
-from startile.runtime.cluster import local
+from startile.runtime.cluster import local, server
 from startile.runtime.settings import default_home
 
 PRELOADED = ["clusters", "dask.array", "programs", "startile.runtime.cluster.agent"]
@@ -62,7 +62,7 @@ def serve(environment, streams):
     for number, stream in enumerate(streams):
         os.dup2(stream.fileno(), number)
     with open(0) as sys.stdin, cache_kernels_in(default_home() / "kernels"):
-        asyncio.run(local._serve())
+        server.main()
 
 
 class Cluster:
@@ -70,7 +70,7 @@ class Cluster:
 
     def __init__(self, workers=2, threads=1, limit_bytes=None, heals=True):
         self.size, self.heals = workers, heals
-        self.processes = ForkedProcesses(workers, threads, limit_bytes, None, None)
+        self.processes = ForkedProcesses(workers, threads, limit_bytes, None, None, protocol="tcp")
         self.client = distributed.Client(self.processes.address, set_as_default=False)
         self._closed = threading.Event()
         self._nanny = threading.Thread(target=self._look_after, daemon=True)

@@ -23,14 +23,17 @@ class Connection:
         with ExitStack() as undo:
             if isinstance(given, int):
                 self.processes = LocalProcesses(
-                    given, settings.threads, settings.limit_bytes, settings.spill_dir, home
+                    given, settings.threads, settings.limit_bytes, settings.spill_dir, home, seconds
                 )
                 undo.callback(self.processes.close)
                 self.expected_workers = given, max(seconds, START_SECONDS)
                 given = self.processes.address
-            self.client = _connect(given, seconds) if isinstance(given, str) else _check(given)
             if isinstance(given, str):
+                security = self.processes.security if self.processes else None
+                self.client = _connect(given, security, seconds)
                 undo.callback(_close, self.client)
+            else:
+                self.client = _check(given)
             self._undo = undo.pop_all()
         self.loop: asyncio.AbstractEventLoop = self.client.loop.asyncio_loop
 
@@ -38,16 +41,17 @@ class Connection:
         self._undo.close()
 
 
-def _connect(address: str, seconds: float) -> Any:
+def _connect(address: str, security: Any, seconds: float) -> Any:
     """Unless the program has a default client, this becomes it, so that `dask.array` uses it."""
     is_first = True
     with suppress(ValueError):
         is_first = distributed.default_client() is None
     try:
+        security = security or _configured_security(address)
         with ThreadPoolExecutor(1) as pool:  # This thread may have an event loop of its own.
-            pool.submit(asyncio.run, _knock(address, seconds)).result()
+            pool.submit(asyncio.run, _knock(address, security, seconds)).result()
         return distributed.Client(
-            address, timeout=seconds, set_as_default=is_first, name="startile"
+            address, security=security, timeout=seconds, set_as_default=is_first, name="startile"
         )
     except (ValueError, TypeError) as error:
         raise ArgumentError(f"cluster={address!r} is not a scheduler's address: {error}") from None
@@ -56,9 +60,15 @@ def _connect(address: str, seconds: float) -> Any:
         raise ClusterError(f"cannot reach a scheduler at {address}: {cause}") from error
 
 
-async def _knock(address: str, seconds: float) -> None:
+def _configured_security(address: str) -> Any:
+    """The settings that a `Client` of this address takes from Dask's configuration."""
+    loaded = distributed.client._maybe_call_security_loader(address) or {}
+    return distributed.Security(**loaded) if isinstance(loaded, dict) else loaded
+
+
+async def _knock(address: str, security: Any, seconds: float) -> None:
     """A `Client` would wait for ever on a port that accepts it and says nothing."""
-    arguments = distributed.Security().get_connection_args("client")
+    arguments = security.get_connection_args("client")
     async with distributed.rpc(address, timeout=seconds, connection_args=arguments) as server:
         identity = await in_time(1.25 * seconds, server.identity())
     if identity["type"] in ("Worker", "Nanny"):

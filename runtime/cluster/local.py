@@ -1,23 +1,25 @@
-"""A scheduler and workers on this machine, as child processes that listen on loopback only.
+"""Starting and ending a scheduler and workers on this machine. Each runs `server.py`.
 
 `distributed.LocalCluster` would import the user's main module again in each worker, so that every
 script needed a `__main__` guard, and would run its scheduler under the user's interpreter lock.
 
-This module is also what the children run. Each ends when its standard input does, so none outlives
-a client that was killed.
+A child gets its settings on its standard input, where other processes do not see the secret.
 """
 
-import json
 import os
-import shutil
+import pickle
 import subprocess
 import sys
-import tempfile
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import distributed
+
+from startile.runtime.cluster import authentication, server
+from startile.runtime.cluster.spill import ScratchFolder
 from startile.runtime.errors import ClusterError
 
 START_SECONDS = 60.0
@@ -32,23 +34,24 @@ class LocalProcesses:
         limit_bytes: int | None,
         spill_dir: Path | None,
         home: Path | None,
+        timeout_seconds: float = 0.0,
+        protocol: str | None = None,
     ) -> None:
-        """`limit_bytes` is what each worker holds before it spills."""
-        if spill_dir is not None:
-            spill_dir.mkdir(parents=True, exist_ok=True)
-        self._folder = tempfile.mkdtemp(prefix="startile-", dir=spill_dir)
+        """`limit_bytes` is what each worker holds before it spills. The default `protocol` lets
+        in only this program, or else whom the user's TLS settings do."""
+        self.security = distributed.Security()
+        protocol = protocol or authentication.local_protocol(self.security)
+        self._folder = ScratchFolder(spill_dir)
         self._environment = (
             _ONE_THREAD
             | dict(os.environ)
             | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         )
         self._environment |= {} if home is None else {"STARTILE_HOME": str(home)}
-        self._settings = {
-            "count": count,
-            "threads": threads,
-            "limit": limit_bytes,
-            "folder": self._folder,
-        }
+        self._settings = server.ServerSettings(
+            count, threads, limit_bytes, str(self._folder.path),
+            protocol, self.security, authentication.secret, timeout_seconds,
+        )  # fmt: skip
         self._lock = threading.Lock()
         self.scheduler: subprocess.Popen[bytes] | None = None
         self.workers: list[subprocess.Popen[bytes]] = []
@@ -87,11 +90,11 @@ class LocalProcesses:
                 _end(self.workers.pop())
             if self.scheduler is not None:
                 _end(self.scheduler)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.remove()
 
     def _spawn(self, **streams: Any) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
+            [sys.executable, "-P", "-c", f"from {server.__name__} import main; main()"],
             stdin=subprocess.PIPE,
             env=self._environment,
             start_new_session=True,  # Ctrl-C is for the client to handle.
@@ -99,10 +102,12 @@ class LocalProcesses:
         )
 
     def _tell(self, process: "subprocess.Popen[bytes]", number: int | None) -> None:
-        role = {} if number is None else {"name": f"worker{number}", "address": self.address}
+        settings = self._settings
+        if number is not None:
+            settings = replace(settings, name=f"worker{number}", scheduler=self.address)
         assert process.stdin is not None
         with suppress(BrokenPipeError):
-            process.stdin.write(json.dumps(self._settings | role).encode() + b"\n")
+            pickle.dump(settings, process.stdin)
             process.stdin.flush()
 
 
@@ -112,49 +117,3 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
     for stream in filter(None, (process.stdin, process.stdout)):
         with suppress(BrokenPipeError):
             stream.close()
-
-
-async def _serve() -> None:
-    import logging
-
-    import dask
-    import distributed
-    from distributed.system import MEMORY_LIMIT
-
-    import startile.runtime.cluster.agent  # noqa: F401, so that the greeting is quick.
-
-    settings = json.loads(sys.stdin.readline() or "null") or sys.exit()
-
-    def end_with_the_client() -> None:
-        os.read(0, 1)
-        shutil.rmtree(settings["folder"], ignore_errors=True)
-        os._exit(0)
-
-    threading.Thread(target=end_with_the_client, daemon=True).start()
-    logging.disable(logging.CRITICAL)  # Faults are expected, and told of in the trace.
-    share = MEMORY_LIMIT // settings["count"]
-    dask.config.set({
-        "distributed.worker.profile.enabled": False,
-        "distributed.worker.http.routes": [],
-        "distributed.scheduler.http.routes": [],
-        "distributed.worker.memory.target": min(0.6, (settings["limit"] or share) / share),
-    })  # fmt: skip
-    loopback = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
-    if "address" in settings:
-        server = await distributed.Worker(
-            settings["address"], name=settings["name"], nthreads=settings["threads"],
-            memory_limit=share, local_directory=settings["folder"], dashboard=False, **loopback,
-        )  # fmt: skip
-    else:
-        server = await distributed.Scheduler(
-            port=0, local_directory=settings["folder"], dashboard=False, **loopback
-        )
-        print(server.address, flush=True)
-    await server.finished()
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    import asyncio
-
-    asyncio.run(_serve())

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from clusters import Cluster
+from clusters import Cluster, ForkedProcesses
 
 
 @pytest.fixture(scope="module")
@@ -16,3 +16,9 @@ def cluster(request):
 def rt(cluster):
     with cluster.runtime() as runtime:
         yield runtime
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """`cluster=N` forks its processes, and so starts at once."""
+    monkeypatch.setattr("startile.runtime.cluster.connection.LocalProcesses", ForkedProcesses)

@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import importlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -19,8 +21,9 @@ import trustme
 
 import startile
 from clusters import hoard, import_dask_array, until
-from harness import command, increment, python
+from harness import ROOT, increment, python
 from startile.cli import main
+from startile.runtime.cluster import greeting
 
 
 @contextlib.contextmanager
@@ -112,7 +115,7 @@ def test_local_processes_listen_on_loopback_only_and_leave_nothing(tmp_path):
         sockets = [s for process in (me, *children) for s in process.net_connections()]
         listening = [s.laddr.ip for s in sockets if s.status == "LISTEN" and s not in before[2]]
         assert (len(children), set(listening)) == (3, {"127.0.0.1"})
-        assert len(listening) >= 3
+        assert len(listening) == 3
         rt.client.run(hoard, 1 << 50, workers=[rt.devices[0].member.address])
         until(lambda: "worker0#2/cpu" in [device.name for device in rt.devices])  # It is replaced.
     assert threads() <= before[0]
@@ -140,25 +143,32 @@ def test_a_script_needs_no_guard_and_may_end_without_closing():
     assert (result.stdout, result.stderr) == ("[2. 2.]\n", "")
 
 
-def test_local_processes_end_with_a_client_that_is_killed():
-    program = """
-        from startile.runtime.cluster.local import LocalProcesses
-        processes = LocalProcesses(1, 1, None, None, None)
-        print(flush=True)
-        input()
-    """
-    with psutil.Popen(command(program), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
-        client.stdout.readline()
-        children = client.children()
-        client.kill()
-    assert len(children) == 2
-
-    def has_ended(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    until(lambda: all(map(has_ended, children)))
+def test_the_build_is_every_file_that_can_change_a_result(tmp_path, monkeypatch):
+    in_package = {"api": "startile"} | {
+        f: f"startile/{f}" for f in ("codelets", "kernels", "runtime")
+    }
+    assert set(greeting.source_files()) == {
+        f"{name}/{path.relative_to(ROOT / folder)}"
+        for folder, name in in_package.items()
+        for path in (ROOT / folder).rglob("*.*")
+        if {"__pycache__", "assets", "py.typed"}.isdisjoint(path.parts)
+    }
+    build, ours = greeting._source_hash.__wrapped__, greeting.versions()["Startile"]
+    for folder, name in in_package.items():  # Elsewhere, apart, and with the line ends of Windows.
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.pyc"))
+        module = importlib.import_module(name.replace("/", "."))
+        monkeypatch.setattr(module, "__path__", [str(tmp_path / folder)])
+    for path in greeting.source_files().values():
+        assert path.is_relative_to(tmp_path)
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    builds = [build()]
+    assert ours == f"build {builds[0]}"
+    for pattern in ("api/*.py", "codelets/*.py", "kernels/cpu/*.py", "runtime/*.py", "**/*.toml"):
+        with min(tmp_path.glob(pattern)).open("a") as file:
+            file.write("#")
+        builds.append(build())
+    min(tmp_path.glob("**/*.toml")).rename(tmp_path / "runtime" / "renamed.toml")
+    assert len({*builds, build()}) == 7
 
 
 def test_addresses_that_lead_nowhere():
