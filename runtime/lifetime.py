@@ -20,7 +20,10 @@ from startile.runtime.heap import Trimmer
 from startile.runtime.models import Models
 
 _SAVE_SECONDS = 1.0
+_LAST = -(1 << 30)
+"""Among the priorities of `multiprocessing`'s finalizers."""
 _open: set["Lifetime"] = set()
+_has_finalizer = False
 
 
 class Lifetime:
@@ -31,6 +34,9 @@ class Lifetime:
         self._keeper = threading.Thread(target=self._keep, name="startile keeper", daemon=True)
         self._keeper.start()
         _open.add(self)
+        if (util := sys.modules.get("multiprocessing.util")) is not None:
+            self._close_when_child_exits()
+            util.register_after_fork(self, Lifetime._close_when_child_exits)
 
     def close(self) -> list[Failure]:
         """End the threads, and return the failures that nobody has seen."""
@@ -72,6 +78,16 @@ class Lifetime:
                 f"nothing waited for this: {failure.message}", StartileWarning, stacklevel=1
             )
 
+    def _close_when_child_exits(self) -> None:
+        """A forked child of `multiprocessing` skips `atexit`, and runs only its own finalizers.
+        Starting the child clears those, after it has imported the main module."""
+        from multiprocessing import parent_process, util
+
+        global _has_finalizer
+        if parent_process() is not None and self in _open and not _has_finalizer:
+            _has_finalizer = True
+            util.Finalize(None, _close_all_after_threads, exitpriority=_LAST)
+
     def _keep(self) -> None:
         request, watchdog, trimmer = None, self._watchdog, Trimmer()
         period = _SAVE_SECONDS if watchdog is None else min(_SAVE_SECONDS, watchdog.seconds / 4)
@@ -91,15 +107,23 @@ class Lifetime:
 
 @atexit.register
 def close_all() -> None:
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    reason = sys.exception() or getattr(sys, "last_value", None)
     for lifetime in list(_open):
-        if interrupted:
+        if isinstance(reason, KeyboardInterrupt):
             lifetime._engine.cancel()
         with suppress(StateError):  # The program ended inside an acquire block.
             lifetime.close_unattended()
 
 
+def _close_all_after_threads() -> None:
+    """The program's other threads may still submit. So they end first, as at an ordinary exit."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    close_all()
+
+
 def _disown_all() -> None:
+    global _has_finalizer
+    _has_finalizer = False
     while _open:
         _open.pop()._engine.disown()
 
