@@ -244,15 +244,13 @@ class Staging:
                 room.unpin(stay)
 
     def _hand_back(self, directory: Directory) -> None:
-        """The user may now change the array unseen, which would leave its copies stale."""
-        assert directory.array is not None
+        """The user may now change the array unseen, which would leave its copies stale. That holds
+        for a read-only array too: its memory may be written through another view, or its file."""
         is_idle = not directory.users and not directory.transfers and directory.is_home()
+        self.coherence.trust_only_home(directory)
         if is_idle:
             self._away.pop(directory, None)
-        if directory.array.flags.writeable:
-            self.coherence.trust_only_home(directory)
-            if is_idle:
-                self._vacate(directory)
+            self._vacate(directory)
 
     def _tidy(self, directory: Directory) -> None:
         """Free a root that no task will use again, once the user's array is up to date."""
