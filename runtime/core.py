@@ -417,7 +417,7 @@ class Core:
     def _complete(self, job: Job) -> None:
         graph = self.graph
         if type(job) is TaskJob:
-            job.args = job.bind = None
+            job.args = job.bind = job.context = None
             if job.failure is not None:
                 graph.spoil_outputs(job, job.failure)
             if job.group is not None:

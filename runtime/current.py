@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -38,6 +38,14 @@ def get_runtime() -> "Runtime":
 def block_of(thread: int) -> "Runtime | None":
     """The innermost `with Runtime()` block of a thread, for code that runs on its behalf."""
     return next((rt for rt, owner in reversed(_entered.copy().items()) if owner == thread), None)
+
+
+def task_context() -> Context:
+    """This thread's context variables as they are now, for a task to run in. Its `with Runtime()`
+    blocks are left out, since a codelet may not use the runtime that runs it."""
+    context = copy_context()
+    context.run(_blocks.set, ())
+    return context
 
 
 def enter(runtime: "Runtime") -> None:

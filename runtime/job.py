@@ -14,6 +14,7 @@ and then the garbage collector's time.
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import Context
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
@@ -142,9 +143,11 @@ class TaskJob(Job):
     bind: Callable[[], list[Any]] | None = field(default=None, init=False)
     regions: Sequence[Region] = field(default=(), init=False)
     """A routine's job has no views. Those two give its arrays, and tell the trace of them."""
+    context: Context | None = field(default=None, init=False)
+    """The context variables that its implementation sees. None if it is native code."""
     critical_seconds: float = field(default=0.0, init=False)
     cargo: Any = field(default=None, init=False)
-    """On a cluster, its implementations and its args as they travel."""
+    """On a cluster, its implementations, its args and its context as they travel."""
 
     @property
     def codelet(self) -> Codelet:

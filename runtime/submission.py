@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from startile.runtime import builtin
 from startile.runtime.arguments import check_hints, check_reasons, copy_args, handle_list
 from startile.runtime.codelet import Codelet
-from startile.runtime.current import labels
+from startile.runtime.current import labels, task_context
 from startile.runtime.devices import Device
 from startile.runtime.handle import Handle
 from startile.runtime.job import TaskJob
@@ -74,7 +74,7 @@ def make_job(
         next(ids), views, signature.modes, labels.get().get(runtime), runtime._engine.now(),
         signature, args, priority, group, tag,
     )  # fmt: skip
-    job.needs = needs
+    job.needs, job.context = needs, task_context()
     return job
 
 

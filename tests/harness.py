@@ -1,5 +1,6 @@
 """Codelets that many tests use, a way to run a program in a new process, and `Rig`."""
 
+import contextvars
 import itertools
 import os
 import subprocess
@@ -27,6 +28,7 @@ from startile.runtime.settings import Settings
 from startile.runtime.signature import Signatures
 
 ROOT = Path(__file__).parent.parent
+SETTING = contextvars.ContextVar("setting", default=0)
 
 
 @startile.codelet(modes=("w",))
@@ -52,6 +54,14 @@ def look(x):
 @startile.codelet(modes=("rw",))
 def explode(x):
     raise ZeroDivisionError("boom")
+
+
+def _read_setting(x):
+    x[...] = SETTING.get()
+    SETTING.set(-1)
+
+
+read_setting = startile.codelet(modes=("w",))(_read_setting)
 
 
 class Gate:

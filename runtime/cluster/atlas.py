@@ -14,11 +14,11 @@ from startile.runtime.cluster.program import Buffer, axis_order, raw, within
 from startile.runtime.cluster.versions import Holding, Replica, Version
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
+from startile.runtime.data.boxmap import BoxMap
 from startile.runtime.data.framing import FramedRoot
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root
 from startile.runtime.job import DONE, Job
-from startile.runtime.memory.boxmap import BoxMap
 from startile.runtime.memory.mapped import MappedFile
 from startile.runtime.modes import Mode
 

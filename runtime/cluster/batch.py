@@ -94,7 +94,7 @@ class _Draft:
     sources: set[Member | None] = field(default_factory=set)
     views: dict[tuple[Use | None, Layout, Any], int] = field(default_factory=dict)
     patterns: dict[tuple[Signature, int, int], tuple[int, TaskJob]] = field(default_factory=dict)
-    steps: list[tuple[int, list[int], Any]] = field(default_factory=list)
+    steps: list[tuple[int, list[int], Any, bytes]] = field(default_factory=list)
 
 
 class Drafts:
@@ -128,11 +128,10 @@ class Drafts:
                 draft.nbytes += use.atlas.nbytes(use.box)
             if use is not None and use.writes:
                 self._write(draft, region)
-        functions, args = job.cargo
+        functions, args, context = job.cargo
         pattern = job.signature, job.option.index, id(functions)
-        draft.steps.append(
-            (draft.patterns.setdefault(pattern, (len(draft.patterns), job))[0], views, args)
-        )
+        number, _ = draft.patterns.setdefault(pattern, (len(draft.patterns), job))
+        draft.steps.append((number, views, args, context))
         draft.jobs.append(job)
         draft.seconds += seconds / device.workers
         end = draft.ends[job.worker] = now + draft.transfer_seconds - transfer_seconds + seconds

@@ -1,4 +1,4 @@
-"""A task's implementations and args, pickled for the workers when it is submitted."""
+"""A task's implementations, args and context, pickled for the workers when it is submitted."""
 
 import hashlib
 import importlib
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from startile.runtime.cluster import versions
+from startile.runtime.cluster.context import ContextPickler
 from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.program import Code, Slot
 from startile.runtime.cluster.versions import Holding, Load, Replica
@@ -45,6 +46,7 @@ class Packer:
     def __init__(self) -> None:
         self._functions: dict[tuple[Implementation, ...], Functions] = {}
         self._earlier = self._functions.copy()
+        self._contexts = ContextPickler()
 
     def pack(self, job: TaskJob) -> None:
         codelet, args = job.signature.codelet, job.args
@@ -53,9 +55,12 @@ class Packer:
             if isinstance(reason := functions[option.implementation], str):
                 raise ArgumentTypeError(f"{codelet.name} cannot be sent to a cluster: {reason}")
         is_plain = not args or PLAIN.issuperset(map(type, args.values()))
-        job.cargo = functions, args if is_plain else _pickle_args(args)
+        assert job.context is not None
+        context = self._contexts.dumps(job.context)
+        job.cargo = functions, args if is_plain else _pickle_args(args), context
 
     def refresh(self) -> None:
+        self._contexts.forget()
         if self._functions:
             self._earlier, self._functions = self._functions, {}
 

@@ -96,8 +96,8 @@ class Program(NamedTuple):
     """Into which buffer each input goes, and where."""
     views: list[tuple[int | None, Layout, np.dtype[Any]]]
     patterns: list[Pattern]
-    steps: list[tuple[int, list[int], dict[str, Any] | bytes | None]]
-    """A pattern, views, and args. Those that are not plain are pickled."""
+    steps: list[tuple[int, list[int], dict[str, Any] | bytes | None, bytes]]
+    """A pattern, views, args and a pickled context. Args that are not plain are pickled too."""
     bundles: list[list[tuple[int, Box]]]
     """The outputs."""
 

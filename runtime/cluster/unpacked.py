@@ -1,6 +1,7 @@
 """A batch in a worker: its buffers as registered roots, and its steps as ordinary jobs."""
 
 import dataclasses
+import functools
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from startile.runtime.cluster.context import load_context
 from startile.runtime.cluster.program import (
     Buffer,
     Bundle,
@@ -69,9 +71,10 @@ class Unpacked:
         self.roots = [*map(self._root, program.buffers, slots)]
         views = [self._view(*view) for view in program.views]
         signatures = [*map(self._signature, program.patterns, call.codes)]
+        self._load_context = functools.cache(load_context)
         self.jobs = [
-            self._job(signatures[f], [views[i] for i in used], args)
-            for f, used, args in program.steps
+            self._job(signatures[f], [views[i] for i in used], args, context)
+            for f, used, args, context in program.steps
         ]
         for step in call.doomed:
             self.jobs[step].failure = _ELSEWHERE
@@ -186,7 +189,7 @@ class Unpacked:
             Codelet(pattern.name, ()), pattern.dtypes, modes, pattern.list_lengths, options, ()
         )
 
-    def _job(self, signature: Signature, views: list[View], args: Any) -> TaskJob:
+    def _job(self, signature: Signature, views: list[View], args: Any, context: bytes) -> TaskJob:
         engine = self._engine
         job = TaskJob(
             next(engine.ids), views, signature.modes, None, 0.0, signature, args, 0, None, None
@@ -195,6 +198,7 @@ class Unpacked:
             for view in views if self._broken else ():
                 if view.root in self._broken:
                     raise self._broken[view.root]
+            job.context = self._load_context(context).copy()
             if type(args) is bytes:
                 job.args = pickle.loads(args)
             if (topology := engine.core.topology) is not None:

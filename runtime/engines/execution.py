@@ -2,9 +2,9 @@
 
 import functools
 import itertools
+import operator
 import sys
 from collections.abc import Callable
-from operator import itemgetter
 from pathlib import Path
 from threading import get_ident
 from time import perf_counter
@@ -37,14 +37,14 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
             arrays = nest(arrays, signature.list_lengths)
         # A Numba function compiles inside its first call with each set of types.
         overloads, device = option._overloads, option.device
-        known = len(overloads)
+        known, run = len(overloads), operator.call if job.context is None else job.context.run
         if type(device) is Device:
             job.start = perf_counter()
-            result = function(*arrays, **job.args) if job.args else function(*arrays)
+            result = run(function, *arrays, **job.args) if job.args else run(function, *arrays)
             job.end = perf_counter()
         else:
             before, job.start = device.read_meter(), perf_counter()
-            result = device.run(function, arrays, job.args or {})
+            result = run(device.run, function, arrays, job.args or {})
             job.end = perf_counter()
             if (seconds := device.read_timer()) is not None:
                 job.start = max(job.start, job.end - seconds)
@@ -98,4 +98,6 @@ def nest(arrays: list[Any], lengths: tuple[int | None, ...]) -> list[Any]:
 def _gatherer(lengths: tuple[int | None, ...]) -> Callable[[list[Any]], tuple[Any, ...]]:
     starts = itertools.accumulate([1 if n is None else n for n in lengths], initial=0)
     pairs = zip(starts, lengths, strict=False)
-    return itemgetter(*[start if n is None else slice(start, start + n) for start, n in pairs])
+    return operator.itemgetter(
+        *[start if n is None else slice(start, start + n) for start, n in pairs]
+    )

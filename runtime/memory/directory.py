@@ -16,10 +16,10 @@ import numpy as np
 
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
+from startile.runtime.data.boxmap import BoxMap
 from startile.runtime.data.framing import FramedRoot
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, aligned
-from startile.runtime.memory.boxmap import BoxMap
 from startile.runtime.memory.mapped import MappedFile, advise
 from startile.runtime.memory.nodes import Node
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from startile.runtime import forks
 from startile.runtime.arguments import copy_args
+from startile.runtime.current import task_context
 from startile.runtime.data.root import Root
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.errors import ArgumentError, StateError
@@ -137,7 +138,7 @@ class CapturedGraph:
                     model.signature, model.args and copy_args(model.args), model.priority,
                     model.group_key, model.tag,
                 )  # fmt: skip
-                job.critical_seconds = critical[model.id]
+                job.critical_seconds, job.context = critical[model.id], task_context()
                 job.needs = Needs.of(job.views, job.modes, topology)
                 if stopped is not None:
                     self._resume(model, job, stopped)

@@ -35,7 +35,7 @@ class Recording:
         self._created[handle._lease.root] = weakref.ref(handle._lease)
 
     def add(self, job: TaskJob, arguments: Sequence[Any]) -> None:
-        job.id, job.needs = len(self.jobs), None
+        job.id, job.needs, job.context = len(self.jobs), None, None
         self.jobs.append(job)
         for argument in arguments:
             for handle in [argument] if type(argument) is Handle else handle_list(argument):

@@ -10,7 +10,7 @@ import pytest
 import startile
 from harness import Gate, fill, increment
 from own_device import Card
-from startile.runtime.memory.boxmap import BoxMap
+from startile.runtime.data.boxmap import BoxMap
 
 
 def on_both(modes, function=lambda *arrays: None, seconds=1.0):
