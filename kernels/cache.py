@@ -1,9 +1,11 @@
-"""Compiled kernels on disk. A file is a checksum and then the code, and a damaged one is redone."""
+"""Compiled kernels on disk.
+
+A file holds a checksum and then the code. One that fails its checksum is compiled and written
+again, so files are written in place: a killed process leaves no temporary file behind.
+"""
 
 import functools
 import hashlib
-import os
-import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -33,10 +35,7 @@ def cached(folder: Path | None, name: str, key: object, compile: Callable[[], by
     code = compile()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as drafts:
-            draft = Path(drafts, path.name)
-            draft.write_bytes(_checksum(code) + code)
-            os.replace(draft, path)
+        path.write_bytes(_checksum(code) + code)
     except OSError as error:
         warnings.warn(
             f"cannot cache kernels in {folder} ({error.strerror}): each process will compile them",
