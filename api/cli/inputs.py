@@ -1,64 +1,58 @@
-"""Where a run's arrays come from: INPUT, .npy files, and numbers on the command line.
+"""Where a run's arrays come from: INPUT, other files, and numbers on the command line.
 
-It remembers what it has read, so that no output replaces an input and no array that was meant
-for an option is passed over in silence.
+It remembers what it has read, so that no output replaces an input and no array in INPUT is passed
+over in silence.
 """
 
-import re
-from collections.abc import Iterator
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from startile import ArgumentError, FileError
-from startile._files import Bundle, is_npy, read_npy
+from startile._arrays import as_input
+from startile._files import Bundle, is_npy, name_of
 from startile.cli import values
+from startile.cli.results import RESULTS
 
-_ARRAY_OPTIONS = {
-    "--mask": "masks?",
-    "--bias": "bias",
-    "--kv-lens": "kv_lens?|cache_seqlens",
-    "--cu-seqlens-k": "cu(_seqlens)?_kv?",
-    "--cu-seqlens": "cu_seqlens|cu_q",
-    "--page-table": "(page|block)_tables?",
-    "--alibi": "alibi",
-    "--sinks": "sinks?|s_aux",
-    "--q-offset": "q_offsets?",
-}
-"""For each option that can name an array, the words that give away an array meant for it."""
-
-_OTHER_OPTIONS = ("causal", "scale", "window", "dilation", "softcap", "dropout", "seed", "layout")
-_RESULTS = ("out", "lse")
+_SUFFIXES = (".npy", ".npz", ".safetensors")
+_MOST_LISTED = 8
 
 
 class Inputs:
     """Each method takes an option's text, or None if it was not given, and returns its value."""
 
     def __init__(self, source: Path) -> None:
-        self._bundle = Bundle(source)
-        self._named_files: list[Path] = []
+        self._source = Bundle(source)
+        self._read: list[tuple[Bundle, str]] = []
 
-    def qkv(self) -> list[np.ndarray]:
-        return [self._bundle.read(name[0], name) for name in ("query", "key", "value")]
+    def qkv(self, query: str | None, key: str | None, value: str | None) -> list[np.ndarray]:
+        arrays = []
+        for word, text in {"query": query, "key": key, "value": value}.items():
+            array = self._usual(word) if text is None else self.array(f"--{word[0]}", text)
+            arrays.append(as_input(word[0], array))
+        return arrays
 
     def array(self, option: str, text: str | None) -> np.ndarray | None:
         if text is None:
             return None
         try:
-            if not is_npy(text):
-                return self._bundle.read(text)
-            self._named_files.append(Path(text))
-            return read_npy(Path(text))
+            return self._take(*self._locate(text))
         except FileError as error:
             raise FileError(f"{option}: {error}") from error
 
     def numbers(
         self, option: str, text: str | None, kind: type[values.Number]
     ) -> list[values.Number] | np.ndarray | None:
-        if text is None or is_npy(text) or (text[:1].isidentifier() and "," not in text):
+        if text is None or (text[:1].isidentifier() and "," not in text):
             return self.array(option, text)
-        return values.numbers(option, text, kind)
+        try:
+            return values.numbers(option, text, kind)
+        except ArgumentError:
+            if not (self._source.find(text) or _as_file(text)):
+                raise
+        return self.array(option, text)
 
     def q_offset(self, text: str | None) -> Any:
         if text in ("top_left", "bottom_right"):
@@ -80,26 +74,89 @@ class Inputs:
 
     @property
     def files(self) -> list[Path]:
-        """What no output may replace. In a folder, that is all but the results of earlier runs."""
-        source = self._bundle.path
-        stale = [f"{name}.npy" for name in _RESULTS if name in self._bundle.unread]
-        arrays = [f for f in source.glob("*") if is_npy(f.name) and f.name not in stale]
-        return [source, *arrays, *self._named_files]
+        """What no output may replace: every file that was read, and all of INPUT but the results
+        of earlier runs."""
+        source = self._source
+        kept = [(source, entry) for entry in source.entries if name_of(entry) not in RESULTS]
+        return [source.path, *(_file_of(*array) for array in (*kept, *self._read))]
 
-    def overlooked(self) -> Iterator[str]:
-        """A remark on each array in INPUT that is named like an option and was not read."""
-        source = self._bundle.path
-        named = {file.resolve() for file in self._named_files}
-        for name in self._bundle.unread:
-            if (advice := _advice(name)) and (source / f"{name}.npy").resolve() not in named:
-                yield f"the array {name} in {source} is ignored: {advice}"
+    @property
+    def unread(self) -> list[str]:
+        """The names of the arrays in INPUT that were not read, by name or by path."""
+        source, read = self._source, {_identity(*array) for array in self._read}
+        return [name_of(entry) for entry in source.entries if _identity(source, entry) not in read]
+
+    def _usual(self, word: str) -> np.ndarray:
+        """The array in INPUT that is named `word`, or its first letter."""
+        source, letter = self._source, word[0]
+        entries = source.find(letter, word)
+        if len(entries) == 1:
+            return self._take(source, entries[0])
+        if entries:
+            problem = f"{source.path} has more than one {word} array, {_listed(entries)}"
+        elif len(source.entries) == 1:
+            problem = f"{source.path} holds one array, and none named {letter} or {word}"
+        else:
+            problem = _absent(source, f"{letter} or {word}")
+        raise FileError(f"{problem}. Say which array is {letter} with --{letter} ARRAY")
+
+    def _locate(self, text: str) -> tuple[Bundle, str]:
+        """A name in INPUT goes before a file of that name, unless it ends in .npy."""
+        source = self._source
+        if source.find(text) and not is_npy(text):
+            return source, _entry(source, text)
+        if (file := _as_file(text)) is None:
+            raise FileError(f"{_absent(source, text)}. No file has that name either")
+        path, name = file
+        bundle = Bundle(path)
+        if name is not None:
+            return bundle, _entry(bundle, name)
+        if len(bundle.entries) != 1:
+            advice = f": choose one with {text}:NAME" if bundle.entries else ""
+            raise FileError(f"{path} holds {_listed(bundle.entries)}{advice}")
+        return bundle, bundle.entries[0]
+
+    def _take(self, bundle: Bundle, entry: str) -> np.ndarray:
+        self._read.append((bundle, entry))
+        return bundle.read(entry)
 
 
-def _advice(name: str) -> str | None:
-    def has(words: str) -> bool:
-        return re.search(f"(?<![a-z])({words})(?![a-z])", name.lower()) is not None
+def _as_file(text: str) -> tuple[Path, str | None] | None:
+    """`text` as FILE, or FILE:NAME. None unless that file exists, or has the suffix of a format."""
+    colons = [i for i, character in enumerate(text) if character == ":"]
+    readings = [(text, None), *((text[:i], text[i + 1 :]) for i in colons)]
+    existing = [(path, name) for path, name in readings if os.path.exists(path)]
+    missing = [(path, name) for path, name in readings if path.lower().endswith(_SUFFIXES)]
+    return next(((Path(path), name) for path, name in existing + missing), None)
 
-    for option, words in _ARRAY_OPTIONS.items():
-        if has(words):
-            return f"to use it, give {option} {name}"
-    return next((f"only --{word} sets that option" for word in _OTHER_OPTIONS if has(word)), None)
+
+def _entry(bundle: Bundle, name: str) -> str:
+    """The entry with exactly this name, or else the only one that `Bundle.find` matches."""
+    entries = bundle.find(name)
+    entries = [entry for entry in entries if name_of(entry) == name] or entries
+    if len(entries) > 1:
+        raise FileError(
+            f"{bundle.path} has more than one {name} array, {_listed(entries)}: give one in full"
+        )
+    if not entries:
+        raise FileError(_absent(bundle, name))
+    return entries[0]
+
+
+def _absent(bundle: Bundle, name: str) -> str:
+    return f"{bundle.path} has no array named {name}: it has {_listed(bundle.entries)}"
+
+
+def _file_of(bundle: Bundle, entry: str) -> Path:
+    return bundle.path / entry if bundle.path.is_dir() else bundle.path
+
+
+def _identity(bundle: Bundle, entry: str) -> tuple[str, str | None]:
+    """Equal for two ways to name one array."""
+    is_alone = bundle.path.is_dir() or len(bundle.entries) == 1
+    return os.path.realpath(_file_of(bundle, entry)), None if is_alone else entry
+
+
+def _listed(entries: list[str]) -> str:
+    names = [name_of(entry) for entry in entries[:_MOST_LISTED]]
+    return f"{names}{' and more' * (len(entries) > _MOST_LISTED)}" if names else "no array"

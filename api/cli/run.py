@@ -11,8 +11,7 @@ import typer
 
 from startile import ArgumentError, Photonic, Runtime, StartileWarning
 from startile._call import Call
-from startile._files import destinations, writing
-from startile.cli import values
+from startile.cli import masks, values
 from startile.cli.inputs import Inputs
 from startile.cli.output import (
     ClusterOption,
@@ -24,6 +23,7 @@ from startile.cli.output import (
     printable,
     progress,
 )
+from startile.cli.results import Results
 from startile.kernels.tile import state_dtype
 from startile.runtime import spent
 from startile.runtime.atomic import check_writable
@@ -47,6 +47,9 @@ def run(
         typer.Option("--output", "-o", parser=_path, metavar="PATH", help="Gets the array out."),
     ],
     lse: Annotated[bool, typer.Option("--lse", help="Also write the array lse.")] = False,
+    query: Annotated[str | None, _text("ARRAY", "Default: q or query.", "--q", "--query")] = None,
+    key: Annotated[str | None, _text("ARRAY", "Default: k or key.", "--k", "--key")] = None,
+    value: Annotated[str | None, _text("ARRAY", "Default: v or value.", "--v", "--value")] = None,
     layout: Annotated[str, typer.Option(help="bhld, blhd, or thd for packed sequences.")] = "bhld",
     scale: Annotated[float | None, typer.Option(help="Default: 1/sqrt(head size).")] = None,
     causal: Annotated[bool, typer.Option("--causal", help="Hide later keys.")] = False,
@@ -59,8 +62,15 @@ def run(
     dilation: Annotated[
         str | None, _text("W:R,...", "LongNet patterns: every Rth token of each segment of W.")
     ] = None,
-    mask: Annotated[str | None, _text("ARRAY", "Boolean. True keeps a key.")] = None,
-    bias: Annotated[str | None, _text("ARRAY", "Added to the scores.")] = None,
+    padding_mask: Annotated[
+        str | None, _text("ARRAY", "(batch, keys), as tokenizers give. 1 or True keeps a key.")
+    ] = None,
+    mask: Annotated[
+        str | None, _text("ARRAY", "Boolean, (batch, heads, queries, keys). True keeps a key.")
+    ] = None,
+    mask_axes: Annotated[str | None, _text("AXES", "Those of bhqk that the mask has.")] = None,
+    bias: Annotated[str | None, _text("ARRAY", "Added to the scores. Shaped like a mask.")] = None,
+    bias_axes: Annotated[str | None, _text("AXES", "Those of bhqk that the bias has.")] = None,
     kv_lens: Annotated[str | None, _text("LIST", "Valid keys in each sequence.")] = None,
     cu_seqlens: Annotated[
         str | None, _text("LIST", "Cumulative lengths, for thd.", "--cu-seqlens", "--cu-seqlens-q")
@@ -94,20 +104,18 @@ def run(
 
     INPUT and OUTPUT are each a .npz file, a .safetensors file, or a folder of .npy files.
 
-    An ARRAY is the name of an array in INPUT, or a .npy file. A LIST is either of those, or
-    numbers such as 5,7.
+    An ARRAY is the name of an array in INPUT, a file that holds one array, or FILE:NAME. A LIST
+    is any of those, or numbers such as 5,7.
     """
     inputs = Inputs(source)
-    q, k, v = inputs.qkv()
-    options = {
+    q, k, v = inputs.qkv(query, key, value)
+    options: dict[str, Any] = {
         "layout": layout,
         "scale": scale,
         "causal": causal,
         "q_offset": inputs.q_offset(q_offset),
         "window": None if window is None else values.window(window),
         "dilation": None if dilation is None else values.dilation(dilation),
-        "mask": inputs.array("--mask", mask),
-        "bias": inputs.array("--bias", bias),
         "kv_lens": inputs.numbers("--kv-lens", kv_lens, int),
         "cu_seqlens": inputs.cu_seqlens(cu_seqlens, cu_seqlens_k, paged=page_table is not None),
         "page_table": inputs.array("--page-table", page_table),
@@ -119,6 +127,16 @@ def run(
         "tile": None if tile is None else values.numbers("--tile", tile, int),
         "fuse": fuse,
     }
+    if mask_axes is not None and mask is None:
+        raise _no_effect("--mask-axes", "--mask")
+    if bias_axes is not None and bias is None:
+        raise _no_effect("--bias-axes", "--bias")
+    scores = masks.Scores(q, k, v, options)
+    options["mask"], options["bias"] = masks.combine(
+        scores.align("--mask", inputs.array("--mask", mask), mask_axes),
+        scores.align("--bias", inputs.array("--bias", bias), bias_axes),
+        scores.align_padding(inputs.array("--padding-mask", padding_mask)),
+    )
     if seed is not None and dropout is None:
         raise _no_effect("--seed", "--dropout")
     if photonic is not None:
@@ -128,11 +146,9 @@ def run(
         options |= {"on": "photonic"} if tolerance is None else {"tolerance": tolerance}
     elif tolerance is not None:
         raise _no_effect("--tolerance", "--photonic")
-    files = destinations(output, ["out", "lse"] if lse else ["out"])
+    results = Results(output, ["out", "lse"] if lse else ["out"])
     chips = [] if photonic is None else [photonic]
-    _check_destinations(
-        [*inputs.files, *map(Path, filter(os.path.isfile, chips))], output, files, trace
-    )
+    _check_destinations([*inputs.files, *map(Path, filter(os.path.isfile, chips))], results, trace)
 
     devices, clock = [*(device or ()), *map(Photonic, chips)], "virtual" if chips else "wall"
     with Runtime(
@@ -145,9 +161,10 @@ def run(
         if lse:
             blanks["lse"] = (call.shape[:-1], state_dtype(call.dtype))
         tasks = call.count_tasks()
-        with writing(output, blanks) as arrays:
-            for remark in inputs.overlooked():  # Only now, so that a mistake stays one line.
-                warnings.warn(remark, StartileWarning, stacklevel=1)
+        with results.writing(blanks) as arrays:
+            if unread := inputs.unread:  # Only now, so that a mistake stays one line.
+                message = f"no option names these arrays in {source}, so they are ignored: "
+                warnings.warn(message + ", ".join(unread), StartileWarning, stacklevel=1)
             with progress("attention", tasks, lambda: runtime.trace.tasks_run):
                 start = time.perf_counter()
                 _, stats = call.forward(arrays["out"])
@@ -157,27 +174,31 @@ def run(
                 arrays["lse"][...] = stats[..., 0]
     if trace is not None:
         runtime.trace.save(trace)
-    _report(call, files, cost, as_json)
+    _report(call, results.files, cost, as_json)
 
 
 def _no_effect(option: str, partner: str) -> ArgumentError:
     return ArgumentError(f"{option} has no effect without {partner}: add that, or leave this out")
 
 
-def _check_destinations(
-    inputs: Iterable[Path], output: Path, files: Iterable[Path], trace: Path | None
-) -> None:
-    def refuse(option: str, path: Path, others: Iterable[Path]) -> None:
-        if os.path.realpath(path) in map(os.path.realpath, others):
-            raise ArgumentError(f"{option} {path} would overwrite a file that this run uses")
-
+def _check_destinations(inputs: Iterable[Path], results: Results, trace: Path | None) -> None:
     taken = list(inputs)
-    for file in files:
-        refuse("--output", file, taken)
-        taken.append(file)
+
+    def claim(option: str, verb: str, path: Path) -> None:
+        if os.path.realpath(path) in map(os.path.realpath, taken):
+            raise ArgumentError(
+                f"{option} would {verb} {path}, which this run uses: choose another {option}"
+            )
+        taken.append(path)
+
+    for file in results.files:
+        claim("--output", "overwrite", file)
+    for file in results.outdated:
+        claim("--output", "remove", file)
     if trace is not None:
-        refuse("--trace", trace, [*taken, output])
-        if trace.parent != output:  # That folder may be yet to come.
+        taken.append(results.path)
+        claim("--trace", "overwrite", trace)
+        if trace.parent != results.path:  # That folder may be yet to come.
             check_writable(trace)
 
 
