@@ -1,6 +1,7 @@
 """A machine file: TOML that describes identical hosts, and the devices in each."""
 
 import difflib
+import re
 import unicodedata
 import warnings
 from dataclasses import dataclass
@@ -110,19 +111,29 @@ def _on_paper(table: dict[str, Any]) -> Device:
 
 
 def _warn_of_slips(device: Device) -> None:
-    """Any word can be a kind, so one that is nearly a built-in's is suspect and not wrong."""
-    for key, kind in (("kind", device.kind), ("stand_in", device.stand_in)):
-        if kind is None or kind in _BUILT_IN_KINDS.values():
-            continue
-        word = unicodedata.normalize("NFKC", kind).strip().lower()
-        alike = [name for name in _BUILT_IN_KINDS if sorted(name) == sorted(word)]
-        if alike := alike or difflib.get_close_matches(word, _BUILT_IN_KINDS, cutoff=0.75):
+    """Any word can be a kind or a feature, so a near miss of a known one is only a warning."""
+    slips = [(key, getattr(device, key), _nearest_kind) for key in ("kind", "stand_in")]
+    slips += [("features", word, _nearest_chip) for word in device.features]
+    for key, word, nearest in slips:
+        meant = word and nearest(unicodedata.normalize("NFKC", word).strip().lower())
+        if meant and meant != word:
             warnings.warn(
-                f"the device {device.name!r} has {key} = {kind!r}, for which no built-in codelet "
-                f"has an implementation: did you mean {_BUILT_IN_KINDS[alike[0]]!r}?",
+                f"the device {device.name!r} has {word!r} in {key}, which no built-in codelet "
+                f"knows: did you mean {meant!r}?",
                 StartileWarning,
                 stacklevel=1,
             )
+
+
+def _nearest_kind(word: str) -> str | None:
+    alike = [name for name in _BUILT_IN_KINDS if sorted(name) == sorted(word)]
+    alike = alike or difflib.get_close_matches(word, _BUILT_IN_KINDS, cutoff=0.75)
+    return _BUILT_IN_KINDS[alike[0]] if alike else None
+
+
+def _nearest_chip(word: str) -> str | None:
+    match = re.fullmatch(r"sm[ _-]?(\d+)[a-z]?", word)
+    return f"sm_{match[1]}" if match else None
 
 
 def _link(name: str, table: Any) -> Link:
