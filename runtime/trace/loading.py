@@ -118,7 +118,8 @@ def _text(path: Path) -> Text:
             if nbytes and not is_packed and encoding == "utf-8":
                 # A copy would cost as much as parsing it.
                 return mmap.mmap(file.fileno(), nbytes, access=mmap.ACCESS_READ)
-            with io.TextIOWrapper(content, encoding, newline="") as decoded:
+            # A crash may have cut a stream in the middle of a character.
+            with io.TextIOWrapper(content, encoding, "surrogateescape", newline="") as decoded:
                 return _read_all(path, decoded)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise FileError(f"{path} is truncated or damaged: {error}") from None
@@ -129,7 +130,7 @@ def _text(path: Path) -> Text:
 def _read_all(path: Path, file: io.TextIOBase) -> bytearray:
     text = bytearray()
     while block := file.read(_BLOCK_CHARACTERS):
-        text += block.encode()
+        text += block.encode(errors="surrogateescape")
         _check_size(path, len(text))
     return text
 

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import numpy as np
@@ -54,13 +55,20 @@ def test_a_write_torn_at_any_byte_loses_only_its_last_line(tmp_path):
     assert (min(counts), max(counts)) == (1, 3)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_torn_stream_that_was_saved_again_opens(tmp_path, encoding):
+@pytest.mark.parametrize(
+    "save_again",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: gzip.compress(f"{text}é".encode()[:-1]),
+    ],
+)
+def test_a_torn_stream_that_was_saved_again_opens(tmp_path, save_again):
     with streaming(path := tmp_path / "run.json") as rt:
         run(rt, 3)
         rt._engine.recorder.flush()
         torn = path.read_text()[:-20]
-    path.write_text(torn, encoding, newline="\r\n")
+    path.write_bytes(save_again(torn))
     assert startile.Trace.load(path).tasks == rt.trace.tasks
 
 
