@@ -87,6 +87,14 @@ class Cluster:
         workers = self.client.scheduler_info()["workers"]
         return next(a for a, info in workers.items() if info["name"] == f"worker{number}")
 
+    def holders(self, futures):
+        """The numbers of the workers that have any of them."""
+        workers = self.client.scheduler_info()["workers"]
+        where = self.client.who_has(futures).values()
+        return {
+            int(workers[a]["name"][6]) for addresses in where for a in addresses if a in workers
+        }
+
     def keys(self):
         return self.client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.tasks))
 
@@ -112,6 +120,28 @@ class Cluster:
         while not self._closed.wait(0.05):
             if self.heals:
                 self.processes.replace_the_dead()
+
+
+@startile.codelet(("r", "rw"), cost=lambda *_: 2e-3)
+def mix(source, target, *, salt):
+    """The order of any two of these shows, and so does running one twice in place."""
+    time.sleep(0.002)
+    target[...] = (31 * target + source + salt) % 1_000_003
+
+
+def stencil(rt, steps=20, size=8, then=None):
+    """Calls `then` in mid-run with the number of a worker that is in use, and checks the values."""
+    array = np.arange(4 * size).reshape(4, size)
+    expected, rows = array.copy(), rt.register(array).partition((1, -1))[:, 0]
+    for step in range(steps):
+        for i in range(4):
+            rt.submit(mix, rows[i - 1], rows[i], args={"salt": step})
+            expected[i] = (31 * expected[i] + expected[i - 1] + step) % 1_000_003
+        if step == steps // 2 and then is not None:
+            rows[3].wait()
+            then(int(rt.trace.tasks[-1].worker.split("/")[0].removeprefix("worker")[0]))
+    rt.wait()
+    np.testing.assert_array_equal(array, expected)
 
 
 def hoard(nbytes, dask_worker):
@@ -144,6 +174,10 @@ def persisted(cluster, array, chunks, place):
         name, workers = (lazy.name, *index), [addresses[place(index)]]
         graph |= cluster.client.scatter({name: array[key].copy()}, workers=workers)
     return dask.array.Array(graph, lazy.name, lazy.chunks, array.dtype)
+
+
+def losses(rt):
+    return [record for record in rt.trace.recoveries if record.action == "lost"]
 
 
 def moved(trace, source=None, destination=None):

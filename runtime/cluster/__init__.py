@@ -8,6 +8,8 @@ moves their data.
 
 `engine.py` is the front door. The left half is synchronous, and runs under the engine's lock.
 `courier`, `roster` and `wire` are coroutines on the Dask client's event loop, with `checkpoints`,
-`parcels` and `retries`. `agent` and `unpacked` run in the workers.
+`locator`, `parcels`, `results` and `retries`. `agent`, `handover` and `unpacked` run in the
+workers, and `substitutes` on the scheduler. `local`, `server`, `authentication` and `spill` make up
+`cluster=N`.
 Nothing here is imported until a runtime has a cluster.
 """

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -32,12 +31,19 @@ from startile.runtime.handle import Handle
 def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:
     """Compute the array's chunks on the cluster, and make them the root's first versions."""
     client = engine.connection.client
-    if any(f.client.scheduler.address != client.scheduler.address for f in futures_of(array)):
+    # By layers, since the graph's cache may still have futures that `bring_home` has replaced.
+    sources = futures_of([*map(dict, array.dask.layers.values())])
+    if any(future.client.status != "running" for future in sources):
+        raise ArgumentError("this dask.array is made of futures whose Client has been closed")
+    if any(future.client.scheduler.address != client.scheduler.address for future in sources):
         raise ArgumentError("this dask.array is persisted on another cluster than the runtime's")
-    futures = {future.key: future for future in futures_of(array) if future.client is client}
+    futures = {future.key: future for future in sources if future.client is client}
     if not futures.keys() >= {*flatten(array.__dask_keys__())}:
+        spares = [getattr(future, "spares", None) for future in futures.values()]
         array = client.persist(array)
         futures = {future.key: future for future in futures_of(array)}
+        for future in futures.values():  # The program may drop the results that this comes of.
+            future.spares = spares
     names = [*flatten(array.__dask_keys__())]
     keys = [Key(name, None, 0, futures[name], is_ours=False) for name in names]
     chunks = [*zip(keys, _boxes(array.chunks), strict=True)]
@@ -57,7 +63,6 @@ def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:
 
 
 def export(engine: ClusterEngine, handle: Handle, chunks: Any) -> Any:
-    """Each chunk is put together on the worker that has most of it."""
     handle.wait()
     views = [handle[(*[slice(*ends) for ends in box], ...)]._view for box in _boxes(chunks)]
     filled = [view for view in views if view.layout.size]
@@ -72,11 +77,9 @@ def export(engine: ClusterEngine, handle: Handle, chunks: Any) -> Any:
             wanted.append((loads, Chunk(atlas.buffer(box, is_written=False), view.layout)))
 
     engine.atomically(look_up)
-    futures = dict(
-        zip(filled, engine.await_on_loop(engine.courier.checkpoints.export(wanted)), strict=True)
-    )
+    graph = engine.await_on_loop(engine.results.export(wanted))
     engine.atomically(engine.take_events)  # So that the trace has the transfers.
-    name, graph = f"startile-result-{uuid.uuid4().hex}", {f.key: f for f in futures.values()}
+    name, futures = graph.name, dict(zip(filled, graph.futures, strict=True))
     for index, view in zip(np.ndindex(*map(len, chunks)), views, strict=True):
         key = name, *index
         graph[key] = Alias(key, futures[view].key) if view in futures else np.empty(*view.spec)
@@ -89,7 +92,10 @@ def holder_of(engine: ClusterEngine, view: View) -> str | None:
     def look_up() -> None:
         atlas = engine.core.atlases.of[view.root]
         for part, state in atlas.states.items(atlas.box_of(view.layout)):
-            if state.holding and (member := state.holding.member) and not member.loss:
+            if (holding := state.holding) is None:
+                continue
+            moved_to = [place.key.member for place in holding.version.kept]
+            if member := next((m for m in (holding.member, *moved_to) if m and not m.loss), None):
                 nbytes[member.name] += boxes.volume(part)
 
     if view.layout.size:
@@ -101,14 +107,28 @@ async def _locate(engine: ClusterEngine, keys: list[Key]) -> None:
     wire = engine.wire
     wire.keys.update({("chunk", id(key)): key for key in keys})
     try:
-        await engine.retries.while_staffed(wire.finish(keys))
+        await engine.retries.while_staffed(_await_chunks(engine, keys))
     except Setback as setback:
         cause = setback.__cause__ or setback
         raise ClusterError(f"Dask could not compute this array: {describe(cause)}") from cause
     where = await wire.scheduler.who_has(keys=[key.name for key in keys])
     members = {member.address: member for member in engine.roster.members}
     for key in keys:
-        key.member = next((members[a] for a in sorted(where[key.name]) if a in members), None)
+        key.address = min(where[key.name], key=lambda a: (a not in members, a), default=None)
+        key.member = members.get(key.address or "")
+
+
+async def _await_chunks(engine: ClusterEngine, keys: list[Key]) -> None:
+    """The locator may give a chunk another future meanwhile, or find that it cannot be had."""
+    while not (obstacles := [key.obstacle for key in keys if key.obstacle]):
+        finishing = asyncio.ensure_future(engine.wire.finish(keys))
+        try:
+            await asyncio.wait([finishing, engine.roster.changed], return_when="FIRST_COMPLETED")
+            if finishing.done():
+                return finishing.result()
+        finally:
+            finishing.cancel()
+    raise ClusterError(f"a chunk of this dask.array is held up: {obstacles[0]}")
 
 
 async def _check(engine: ClusterEngine, chunks: list[tuple[Key, Box]], dtype: Any) -> None:

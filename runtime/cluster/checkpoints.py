@@ -50,26 +50,25 @@ class Checkpoints:
             await asyncio.wait({self._under_way[holding] for holding in deep})
 
     async def mend(self) -> None:
-        """After a change of members: replace the copies that were lost. With one worker left, the
-        client takes the second, unless that would be of a `dask.array`."""
+        """After members or keys have changed: see that each checkpoint is on two members. With one
+        left, the client takes the second copy, unless that would be of a `dask.array`."""
         async with self._mending:
             for version in list(self.twinned):
-                sound = [place for place in version.kept if place.key.is_sound]
-                safe = [place for place in sound if place.key.member in self._roster.members]
-                while sound and len(safe) < min(2, len(self._roster.members)):
+                while _holders(version) and len(safe := self._safe(version)) < self._copies():
                     key = await self._twin(version.hold(), safe[0].key.member if safe else None)
                     if safe and key.member is safe[0].key.member:
                         break
-                    safe.append(Place(key, 0, version.box))
-                    version.kept = (*safe,) if len(safe) == 2 else (*version.kept, safe[0])
-                if len(safe) == 1 and not version.stays_away:
+                    version.kept += (Place(key, 0, version.box),)
+                if len(safe := self._safe(version)) > 1:
+                    version.kept = (*safe[:2],)
+                elif safe and not version.stays_away:
                     await self._take_home([version.hold()])
 
     async def await_mending(self) -> None:
         """Give a replacement a little while to join, if some checkpoint has one copy."""
 
         def are_safe() -> bool:
-            return all(sum(p.key.is_sound for p in v.kept) != 1 for v in list(self.twinned))
+            return all(len(_holders(version)) != 1 for version in list(self.twinned))
 
         await self.mend()
         if not await self._roster.until(are_safe, self._roster.patience_seconds / 4):
@@ -77,37 +76,15 @@ class Checkpoints:
 
     def depend_on(self, address: str) -> bool:
         """Whether the worker there has the last copy of any."""
-        holders = (
-            {
-                place.key.member.address
-                for place in v.kept
-                if place.key.is_sound and place.key.member
-            }
-            for v in list(self.twinned)
-        )
-        return {address} in holders
+        return any(_holders(version) == {address} for version in list(self.twinned))
 
-    async def export(self, chunks: list[tuple[list[Load], Chunk]]) -> list[Any]:
-        """Futures for the user. If the worker of one is lost later, it fails and does not hang."""
-        made: dict[int, Key] = {}
+    def _copies(self) -> int:
+        return min(2, len(self._roster.members))
 
-        async def make(i: int) -> None:
-            made[i] = await self._persist(self._orphan, chunks[i][0], None, chunks[i][1])
-
-        async def attempt() -> list[Key]:
-            lacking = [i for i in range(len(chunks)) if i not in made or not made[i].is_sound]
-            await asyncio.gather(*map(make, lacking))
-            keys = [made[i] for i in range(len(chunks))]
-            members = {key.member for key in keys if key.member is not None}
-            await self._retries.guard(self._wire.ping(members), keys)
-            return keys
-
-        keys = await self._persist(attempt)
-        futures = [key.future for key in keys]
-        for key in keys:
-            key.future = None
-        await self._wire.scheduler.set_restrictions(worker={key.name: None for key in keys})
-        return futures
+    def _safe(self, version: Version) -> list[Place]:
+        """Its sound copies on members, one for each. Dask may have moved two to the same."""
+        sound = {place.key.member: place for place in version.kept if place.key.is_sound}
+        return [place for member, place in sound.items() if member in self._roster.members]
 
     async def _store(self, holdings: list[Holding]) -> None:
         def is_small(holding: Holding) -> bool:
@@ -135,22 +112,26 @@ class Checkpoints:
         holding.place, holding.member = Place(keys[0], 0, version.box), keys[0].member
         if len(self._roster.members) > 1:
             keys.append(await self._twin(holding, keys[0].member))
-            if keys[0].member is not keys[1].member and keys[0].is_sound:
+            if keys[0].address != keys[1].address and keys[0].is_sound:
                 version.kept = tuple([Place(key, 0, version.box) for key in keys])
                 version.origin = None
                 self.twinned.add(version)
         version.depth = 0.0
 
     async def _twin(self, holding: Holding, avoided: Member | None) -> Key:
-        key = await self._persist(self._orphan, [Load(holding, holding.version.box)], avoided)
+        key = await self._persist(self.orphan, [Load(holding, holding.version.box)], avoided)
         key.is_checkpoint = key.is_sound
         return key
 
-    async def _orphan(
-        self, loads: list[Load], avoided: Member | None, chunk: Chunk | None = None
+    async def orphan(
+        self,
+        loads: list[Load],
+        avoided: Member | None,
+        chunk: Chunk | None = None,
+        spare: Any = None,
     ) -> Key:
         """A key that has no ancestors, where most of the loads are unless that is `avoided`.
-        It holds them as a bundle, or as a chunk."""
+        It holds them as a bundle, or as a chunk. If it is lost, it copies the key named `spare`."""
         # Dask's error for a result whose client is closed gives nothing but the key's name.
         kind = "kept" if chunk is None else "result-that-needs-its-open-client"
         wire, guard = self._wire, self._retries.guard
@@ -176,13 +157,18 @@ class Checkpoints:
                 function, given, keys = agent.only, [], made[:]
             await guard(wire.finish(keys), made + shipment.needed, shipment)
             self._courier.parcels.note_parcels(shipment, start)
-            call = function, pickle.dumps(given), pickle.dumps([key.name for key in keys])
+            call = function, *map(pickle.dumps, (given, [key.name for key in keys], spare))
             made.append(wire.task(kind, member, held.total(), agent.orphan, *call))
             await guard(wire.finish(made), made + keys)
         except Setback:
             wire.abandon(made + shipment.made)
             raise
         return made[-1]
+
+
+def _holders(version: Version) -> set[str | None]:
+    """The addresses of the workers that have a sound copy."""
+    return {place.key.address for place in version.kept if place.key.is_sound}
 
 
 def _lies_only_on(member: Member, key: Key) -> bool:

@@ -28,7 +28,8 @@ class Connection:
                 undo.callback(self.processes.close)
                 self.expected_workers = given, max(seconds, START_SECONDS)
                 given = self.processes.address
-            if isinstance(given, str):
+            self.owns_client = isinstance(given, str)
+            if self.owns_client:
                 security = self.processes.security if self.processes else None
                 self.client = _connect(given, security, seconds)
                 undo.callback(_close, self.client)

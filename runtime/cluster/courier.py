@@ -170,7 +170,7 @@ class Courier:
             run.sent.clear()
             self._wire.abandon(made + shipment.made)
             self._roster.stir()
-            if made and member.loss is not None:
+            if made and member.loss is not None and not member.is_retired:
                 killers = len(run.killers)
                 await self._blame(run, member)
                 setback.is_progress = len(run.killers) > killers
@@ -256,6 +256,8 @@ class Courier:
         version = holding.version
         while version.value is None:
             if sound := [p for p in (*version.kept, holding.place) if p and p.key.is_sound]:
+                if holding.member is not None and holding.member.loss is not None:
+                    holding.member = sound[0].key.member or holding.member  # For the planner.
                 return next((place for place in sound if place.key.member is near), sound[0])
             if (batch := version.origin) is None:
                 raise ClusterError(_why_lost(version.kept))
@@ -304,12 +306,15 @@ def _is_sound(place: Place | None) -> bool:
 
 
 def _why_lost(kept: Sequence[Place]) -> str:
-    if kept[0].key.is_ours:
-        holders = " and ".join(str(place.key.member and place.key.member.name) for place in kept)
-        return f"both copies of a checkpoint were lost at once, with {holders}"
-    return (
-        f"Dask has lost the chunk {kept[0].key.name} of a dask.array, and cannot compute it again"
-    )
+    key = kept[0].key
+    if key.is_ours:
+        keys = [place.key for place in kept]
+        holders = " and ".join(str(k.member.name if k.member else k.address) for k in keys)
+        return f"every copy of a checkpoint was lost, with {holders}"
+    if key.obstacle is not None:
+        return f"a chunk of a dask.array is held up: {key.obstacle}"
+    name = (key.original or key.future).key
+    return f"Dask has lost the chunk {name} of a dask.array, and cannot compute it again"
 
 
 def _unpickle_error(data: bytes, device: RemoteDevice) -> BaseException:

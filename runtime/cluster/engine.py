@@ -21,6 +21,7 @@ from startile.runtime.cluster.connection import Connection
 from startile.runtime.cluster.core import ClusterCore, Errand, Outcome
 from startile.runtime.cluster.courier import Courier
 from startile.runtime.cluster.members import Member, PacedOption
+from startile.runtime.cluster.results import Results
 from startile.runtime.cluster.retries import Retries
 from startile.runtime.cluster.roster import Roster
 from startile.runtime.cluster.wire import Wire, in_time
@@ -219,9 +220,12 @@ class ClusterEngine(Engine):
         assert settings.cluster is not None
         connection, record = self.connection, partial(self._post, self.recorder.add_record)
 
+        def mend() -> None:
+            self.retries.spawn(self.courier.checkpoints.mend())
+
         def regroup(members: list[Member]) -> None:
             self._post(self._regroup, members)
-            self.retries.spawn(self.courier.checkpoints.mend())
+            mend()
 
         def supervise() -> None:
             """Our own workers have no nanny. One with the last copy of a checkpoint is spared."""
@@ -233,15 +237,22 @@ class ClusterEngine(Engine):
                 processes.replace_the_dead()
 
         devices, caches = settings.cluster.devices, settings.home is not None
-        self.roster = Roster(self.wire, self._patience_seconds, devices, caches, regroup, record)
+        self.roster = Roster(
+            self.wire, self._patience_seconds, devices, caches, regroup, mend, record
+        )
         self.retries = Retries(self.roster, self._fail)
         self.courier = Courier(self.wire, self.roster, self.retries, self._report, record)
+        self.results = Results(self.courier, self.wire, self.roster, self.retries)
         await self.roster.start(*connection.expected_workers, supervise)
         self.retries.spawn(self.roster.watch(supervise))
 
     def _disconnect(self) -> None:
-        async def leave() -> None:
+        async def keep_results() -> None:
             await self.retries.close()
+            if self.connection.owns_client:
+                await self.results.bring_home(direct=self.connection.processes is not None)
+
+        async def leave() -> None:
             is_reachable = self.connection.client.status == "running"
             if is_reachable and self.connection.processes is None:
                 await asyncio.gather(self.wire.release_all(), self.roster.say_farewell())
@@ -253,7 +264,10 @@ class ClusterEngine(Engine):
                 await self.roster.close()
 
         try:
-            if hasattr(self, "courier") and self.connection.loop.is_running():
+            if hasattr(self, "results") and self.connection.loop.is_running():
+                future = asyncio.run_coroutine_threadsafe(keep_results(), self.connection.loop)
+                while not future.done() and self.connection.loop.is_running():
+                    concurrent.futures.wait([future], timeout=0.1)
                 future = asyncio.run_coroutine_threadsafe(leave_in_time(), self.connection.loop)
                 with suppress(Exception):  # What cannot be reached cannot be tidied.
                     future.result(_GOODBYE_SECONDS + 1)

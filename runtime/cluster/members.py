@@ -36,6 +36,8 @@ class Member:
     """By device: its durations, as a multiple of those of its model."""
     loss: str | None = None
     """Why it was given up."""
+    is_retired: bool = False
+    """Whether it was asked to leave, so that no task is to blame."""
     _typical_link: Link | None = None
 
     def adopt(self, reported: Sequence[Device]) -> None:

@@ -94,7 +94,7 @@ class Parcels:
                 for (version, box), users in wanted.items():
                     slots |= dict.fromkeys(users, Slot(0, len(shipment.literal), box))
                     shipment.literal.append(_contiguous(version, box))
-                self._note(_manifest(wanted), None, member, shipment.reason, task, perf_counter())
+                self.note(_manifest(wanted), None, member, shipment.reason, task, perf_counter())
                 continue
             if source is None:
                 key = self._upload(member, [*wanted], task)
@@ -137,7 +137,7 @@ class Parcels:
                 made.append(key)
             await self._wire.finish([key])
             start, bundle = perf_counter(), await self._wire.gather(key)
-            self._note(_manifest(parts), member, None, reason, task, start)
+            self.note(_manifest(parts), member, None, reason, task, start)
             for i, place in wanted.items():
                 values[i] = Slot(0, place.item, place.box).take([bundle], loads[i].box)
 
@@ -159,7 +159,7 @@ class Parcels:
         for name, start, end, nbytes in receipt.arrivals:
             if (key := self._wire.keys.get(name)) is not None and key.manifest is not None:
                 times = start - offset, end - offset
-                self._note(key.manifest, key.member, member, "fetch", key.task, *times)
+                self.note(key.manifest, key.member, member, "fetch", key.task, *times)
                 member.learn_link(key.member, nbytes, end - start)
         for own in receipt.transfers:
             self._record(
@@ -175,13 +175,13 @@ class Parcels:
 
     def note_homeward(self, versions: list[Version], member: Member, task: int) -> None:
         manifest = _manifest([(version, version.box) for version in versions])
-        self._note(manifest, member, None, "checkpoint", task, perf_counter())
+        self.note(manifest, member, None, "checkpoint", task, perf_counter())
 
     def note_parcels(self, shipment: Shipment, start: float) -> None:
         """For a task that gives no receipt. The times are those of the task."""
         for key in shipment.made:
             if key.manifest is not None:
-                self._note(key.manifest, key.member, key.target, shipment.reason, None, start)
+                self.note(key.manifest, key.member, key.target, shipment.reason, None, start)
                 key.manifest = None
 
     def _cut(self, source: Member, parts: list[tuple[Place, Box]], nbytes: int) -> Key:
@@ -195,14 +195,14 @@ class Parcels:
 
         def note(upload: asyncio.Future[None]) -> None:
             if not upload.cancelled() and upload.exception() is None:
-                self._note(manifest, None, member, "fetch", task, start)
+                self.note(manifest, None, member, "fetch", task, start)
                 member.learn_link(None, nbytes, perf_counter() - start)
 
         assert key.upload is not None
         key.upload.add_done_callback(note)
         return key
 
-    def _note(
+    def note(
         self,
         manifest: dict[int, int],
         source: Member | None,

@@ -84,8 +84,9 @@ class Retries:
     ) -> T:
         """Await, for as long as the keys are sound, and the links of the shipment whole."""
         task, roster = asyncio.ensure_future(awaitable), self._roster
+        generations = {key: key.generation for key in keys}
         try:
-            while all(key.is_sound for key in keys):
+            while all(key.is_sound and key.generation == n for key, n in generations.items()):
                 waited: list[asyncio.Future[Any]] = [task, roster.changed]
                 done, _ = await asyncio.wait(
                     waited, timeout=roster.patience_seconds / 8, return_when="FIRST_COMPLETED"

@@ -1,16 +1,16 @@
 """Who is in the cluster. The roster polls the scheduler, greets newcomers, and gives up on workers
-far sooner than Dask would. A worker that was given up may be greeted again, as a new member."""
+far sooner than Dask would. Giving up only means not using a worker, which is otherwise left alone.
+It may be greeted again, as a new member."""
 
 import asyncio
 import pickle
 import random
 import uuid
 import warnings
-import weakref
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
@@ -18,8 +18,9 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from startile.runtime.cluster import agent, greeting
+from startile.runtime.cluster.locator import Locator
 from startile.runtime.cluster.members import Member
-from startile.runtime.cluster.wire import Key, Wire, end, in_time
+from startile.runtime.cluster.wire import Wire, end, in_time
 from startile.runtime.devices import Link
 from startile.runtime.errors import ClusterError, StartileWarning
 from startile.runtime.failure import describe
@@ -38,6 +39,7 @@ _MEASURED_PEERS = 8
 """A new worker's links are measured to the client and to so many others. `members` guesses the
 rest, and large transfers correct the bandwidths."""
 _UNMEASURABLE_BYTES_PER_SECOND = 1e6
+_LEAVING = ("closing", "closing_gracefully")
 
 
 @dataclass(slots=True)
@@ -53,12 +55,13 @@ class _Seen:
     """Those two grow only while polls are answered on time."""
     member: Member | None = None
     greeting: "asyncio.Task[None] | None" = None
-    freeing: "asyncio.Task[None] | None" = None
     refusal: str | None = None
     """Why it will never be used."""
     cut_off_from: Member | None = None
     is_stuck: bool = False
-    checkpoints: list[weakref.ref[Key]] = field(default_factory=list)
+    """Whether it has been silent or paused for too long."""
+    is_unreachable: bool = False
+    """Whether it has been silent for too long, or is cut off from a member."""
 
 
 class Roster:
@@ -69,6 +72,7 @@ class Roster:
         devices: Any,
         caches: bool,
         on_change: Callable[[list[Member]], None],
+        on_move: Callable[[], None],
         record: Callable[[RecoveryRecord], None],
     ) -> None:
         self.members: list[Member] = []
@@ -77,7 +81,10 @@ class Roster:
         """Is done, and replaced, whenever a member or a key has come or gone."""
         self.polls = 0
         self._wire, self._on_change, self._record = wire, on_change, record
-        self._greeting = cloudpickle.dumps(devices), caches
+        self._locator, self._on_move = Locator(wire, patience_seconds), on_move
+        self._locate_until = 0
+        """Up to this count of polls, keys are located even if no worker has changed."""
+        self._greeting = wire.client.id, cloudpickle.dumps(devices), caches
         self._seen: dict[str, _Seen] = {}
         self._names: Counter[str] = Counter()
         self._sessions: set[tuple[str, str]] = set()
@@ -127,8 +134,9 @@ class Roster:
                     self.spawn(self._sync_again(member))
 
     async def settle(self) -> None:
-        """Wait until a loss that has just happened would be known."""
+        """Wait until a loss or a move that has just happened would be known."""
         polls = self.polls
+        self._locate_until = polls + 2
         while self.polls < polls + 2:
             await asyncio.sleep(0.05)
 
@@ -159,8 +167,10 @@ class Roster:
         seen.member, self.members = None, [other for other in self.members if other is not member]
         self._record(RecoveryRecord("lost", member.name, cause, (), seen.heard_at, now))
         ours = [key for key in self._wire.keys_of(member) if key.is_ours]
-        seen.checkpoints += [weakref.ref(key) for key in ours if key.is_checkpoint and is_paused]
-        self._wire.abandon([key for key in ours if not (key.is_checkpoint and is_paused)])
+        for key in ours:
+            if key.is_checkpoint and is_paused:  # A paused worker still serves its data.
+                key.member = None
+        self._wire.abandon([key for key in ours if key.member is not None])
         self._announce()
 
     def stuck(self) -> list[tuple[Any, str]]:
@@ -170,12 +180,8 @@ class Roster:
         ]
 
     def forget(self, address: str) -> None:
-        """The checkpoints that it held while it was paused are gone too."""
-        seen = self._seen[address]
-        if keys := [key for reference in seen.checkpoints if (key := reference()) is not None]:
-            self._wire.abandon(keys)
-            self._announce()
-        seen.checkpoints, seen.is_stuck = [], False
+        """That worker has been ended, so it is not to be reported as stuck again."""
+        self._seen[address].is_stuck = False
 
     def stir(self) -> None:
         changed, self.changed = self.changed, asyncio.get_running_loop().create_future()
@@ -207,17 +213,51 @@ class Roster:
             raise self._wire.lost("it was restarted")
         self._scheduler_id, listed = identity["id"], identity["workers"]
         passed = min(perf_counter() - since, 2 * period)
-        for address, seen in list(self._seen.items()):
-            if address not in listed or listed[address]["local_directory"] != seen.incarnation:
-                if seen.member is not None:
-                    self.give_up(seen.member, "it died, or left the cluster")
-                if seen.greeting is not None:
-                    seen.greeting.cancel()
-                self.forget(address)
-                del self._seen[address]
+        gone = {
+            address: seen
+            for address, seen in self._seen.items()
+            if address not in listed or listed[address]["local_directory"] != seen.incarnation
+        }
+        leaving = gone.keys() | {a for a, info in listed.items() if info["status"] in _LEAVING}
+        leavers = [member for member in self.members if member.address in leaving]
+        for member in leavers:
+            member.is_retired = member.address not in gone or await self._was_retired(
+                member.address
+            )
+        await self._locate(leaving)  # First, so that what Dask has moved is not given up.
+        for member in leavers:
+            self.give_up(
+                member, "it was retired" if member.is_retired else "it died, or left the cluster"
+            )
+        for address, seen in gone.items():
+            if seen.member is not None:  # Its greeting has ended meanwhile.
+                self.give_up(seen.member, "it died, or left the cluster")
+            if seen.greeting is not None:
+                seen.greeting.cancel()
+            del self._seen[address]
         for address, info in listed.items():
             self._update(address, info, passed)
         self.polls += 1
+
+    async def _was_retired(self, address: str) -> bool:
+        """A retirement can begin and end between two polls, but the scheduler logs it."""
+        log = await self._ask(self._wire.scheduler.events, topic=address)
+        was_asked = was_retired = False
+        for event in (event for _, event in log if isinstance(event, dict)):
+            if event.get("action") == "closing-worker":
+                was_asked = True
+            elif event.get("action") == "remove-worker":  # The address may have had several.
+                was_asked, was_retired = False, was_asked or event["expected"]
+        return was_retired
+
+    async def _locate(self, leaving: set[str]) -> None:
+        silent = {a for a, seen in self._seen.items() if seen.is_unreachable}
+        stuck = {a for a, seen in self._seen.items() if seen.is_stuck} | silent
+        if leaving or stuck or self.polls < self._locate_until or self._locator.is_in_doubt():
+            staying = [member for member in self.members if member.address not in leaving]
+            if await self._ask(self._locator.update, staying, stuck, silent):
+                self._on_move()
+                self.stir()
 
     def _update(self, address: str, info: dict[str, Any], passed: float) -> None:
         seen = self._seen.setdefault(address, _Seen(info["name"], info["local_directory"]))
@@ -234,13 +274,7 @@ class Roster:
         member, patience = seen.member, self.patience_seconds
         is_silent, is_paused = seen.silent_seconds > patience, seen.paused_seconds > patience / 2
         is_cut_off = seen.cut_off_from is not None and not seen.cut_off_from.loss
-        if is_silent:
-            self.forget(address)
-        seen.is_stuck = is_silent or is_paused
-        if (seen.is_stuck or is_cut_off) and (seen.freeing is None or seen.freeing.done()):
-            seen.freeing = self.spawn(
-                self._free_chunks(address, is_silent or is_cut_off, is_silent)
-            )
+        seen.is_stuck, seen.is_unreachable = is_silent or is_paused, is_silent or is_cut_off
         if member is not None and is_silent:
             self.give_up(member, f"it was silent for {patience:g} s")
         elif member is not None and is_paused:
@@ -248,26 +282,6 @@ class Roster:
         is_welcome = info["status"] == "running" and not (seen.silent_seconds or is_cut_off)
         if is_welcome and not (member or seen.greeting or seen.refusal):
             seen.greeting = self.spawn(self._admit(address, seen))
-
-    async def _free_chunks(self, address: str, is_unreachable: bool, is_silent: bool) -> None:
-        """Dask computes a chunk of the user's again only once it has dropped its worker. So if this
-        one holds a chunk up, do what Dask would in five minutes."""
-        scheduler = self._wire.scheduler
-        chunks = [key.name for key in list(self._wire.keys.values()) if not key.is_ours]
-        where = await scheduler.who_has(keys=chunks) if chunks else {}
-        usable = {member.address for member in self.members}
-        is_holding = any(address in held and usable.isdisjoint(held) for held in where.values())
-        is_awaited = not all(where.values())
-        if is_awaited and not is_silent:
-            is_awaited = not is_unreachable and bool(
-                (await scheduler.processing(workers=[address]))[address]
-            )
-        if is_awaited or (is_holding and is_unreachable):
-            how = {"stimulus_id": "startile", "wait_for_workers": False, "on_error": "return"}
-            with suppress(Exception):  # Its nanny may be out of reach too.
-                restart = scheduler.restart_workers(workers=[address], timeout=2, **how)
-                await in_time(2.5, restart)
-            await scheduler.unregister(address=address, stimulus_id="startile", close=False)
 
     async def _ask(self, request: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
         self._wire.check()

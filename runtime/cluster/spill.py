@@ -4,7 +4,6 @@ Each worker spills to a file that has no name. Dask also wants a folder, which i
 client holds a lock in it, so a later run can tell that a folder's owner has died, and remove it.
 """
 
-import fcntl
 import os
 import shutil
 import tempfile
@@ -12,10 +11,11 @@ import threading
 from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from distributed.spill import SpillBuffer
 from distributed.utils import ensure_memoryview
+from filelock import lock_descriptor
 
 from startile.runtime.memory.disk import Extents
 
@@ -28,29 +28,22 @@ class ScratchFolder:
     def __init__(self, parent: Path | None) -> None:
         parent = parent or Path(tempfile.gettempdir())
         parent.mkdir(parents=True, exist_ok=True)
-        for lock_file in parent.glob(f"{_PREFIX}*/{_LOCK}"):
-            with suppress(OSError):  # It is in use, or another run has just removed it.
-                if lock_file.parent.lstat().st_uid == os.getuid():
-                    with _locked(lock_file):
-                        shutil.rmtree(lock_file.parent)
+        for path in parent.glob(f"{_PREFIX}*/{_LOCK}"):
+            with suppress(OSError):  # Another run may have just removed it.
+                if path.parent.lstat().st_uid == os.getuid():
+                    with path.open("rb+") as file:
+                        if lock_descriptor(file.fileno(), blocking=False):
+                            shutil.rmtree(path.parent)
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        # The file is locked before it has the name that other runs look for.
-        self._lock = _locked(unlisted := self.path / "new.lock")
-        unlisted.rename(self.path / _LOCK)
+        self._lock = (self.path / "new.lock").open("wb")
+        # Other runs see the file only once it is locked, so never on a file system without locks.
+        with suppress(OSError):
+            lock_descriptor(self._lock.fileno())
+            os.rename(self._lock.name, self.path / _LOCK)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
         self._lock.close()
-
-
-def _locked(path: Path) -> IO[bytes]:
-    file = path.open("ab")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        file.close()
-        raise
-    return file
 
 
 def spill_buffer(worker_local_directory: str, target_bytes: int, most_bytes: int | bool) -> Any:

@@ -44,9 +44,11 @@ class Key:
 
     name: Any
     member: Member | None
-    """Where it is computed. For a chunk of the user's, where it was last seen."""
+    """Where it is computed, or was last seen. None if that is on a worker which is no member."""
     nbytes: int
     future: Any = None
+    address: str | None = None
+    """Of that worker, whether or not it is a member."""
     target: Member | None = None
     """For a parcel, the member that it is for. Dask may keep either copy."""
     manifest: dict[int, int] | None = None
@@ -57,14 +59,20 @@ class Key:
     is_checkpoint: bool = False
     """Such a key stays in use while its worker is merely paused."""
     is_abandoned: bool = False
+    generation: int = 0
+    """Grows when tasks that already depend on the key may hang, and must be sent again."""
+    original: Any = None
+    """For a chunk of the user's that has a substitute, the chunk's own future."""
+    obstacle: str | None = None
+    """For a chunk of the user's, why it cannot be had at present."""
 
     @property
     def is_sound(self) -> bool:
         """Whether it is there, or may be expected. Dask looks after the user's keys."""
         if not self.is_ours:
-            return self.future.status not in ("error", "cancelled")
+            return self.obstacle is None and self.future.status not in ("error", "cancelled")
         has_lost = any(member and member.loss for member in (self.member, self.target))
-        return not self.is_abandoned and (self.is_checkpoint or not has_lost)
+        return not (self.is_abandoned or has_lost)
 
 
 class Wire:
@@ -86,10 +94,16 @@ class Wire:
         return ClusterError(f"lost the scheduler at {self.scheduler.address}: {cause}")
 
     def task(
-        self, kind: str, member: Member, nbytes: int, function: Callable[..., Any], *args: Any
+        self,
+        kind: str,
+        member: Member,
+        nbytes: int,
+        function: Callable[..., Any],
+        *args: Any,
+        name: Any = None,
     ) -> Key:
         """Pin a call to a member. A `Key` among `args` stands for its value."""
-        key = self._key(kind, member, nbytes)
+        key = self._key(name or self.new_name(kind), member, nbytes)
         arguments = [TaskRef(arg.name) if isinstance(arg, Key) else arg for arg in args]
         self._unsent.append((key, Task(key.name, function, *arguments)))
         return key
@@ -97,7 +111,7 @@ class Wire:
     def scatter(self, member: Member, value: Any, nbytes: int) -> Key:
         """No task may use the key until its `upload` is done. That is never cancelled: the
         scheduler would finish it all the same, and leave a key that nothing could release."""
-        key = self._key("upload", member, nbytes)
+        key = self._key(self.new_name("upload"), member, nbytes)
 
         async def upload() -> None:
             futures = await self.client.scatter(
@@ -172,34 +186,38 @@ class Wire:
                 key.future.release()
             key.future = None
         # Releases travel in order, so a last one shows when all have arrived.
-        name = self._key("farewell", None, 0).name
+        name = self.new_name("farewell")
         futures = self.client.get({name: Task(name, int)}, [name], workers=["nowhere"], sync=False)
         for is_known in (True, False):
             while bool((await self.scheduler.get_task_status(keys=[name]))[name]) != is_known:
                 await asyncio.sleep(0.003)
             futures[0].release()
 
-    def _key(self, kind: str, member: Member | None, nbytes: int) -> Key:
+    def new_name(self, kind: str) -> Any:
         # The scheduler keeps each first word for ever, so there are few of them.
-        key = Key((f"startile-{kind}", self._token, next(self._count)), member, nbytes)
-        self.keys[key.name] = key
+        return f"startile-{kind}", self._token, next(self._count)
+
+    def submit(self, layers: list[tuple[dict[Any, Any], dict[str, Any]]], names: list[Any]) -> Any:
+        """Send tasks, each group with its annotations. Returns the futures of `names`."""
+        if not names:
+            return []
+        named = {str(i): MaterializedLayer(*layer) for i, layer in enumerate(layers)}
+        graph = HighLevelGraph(named, {name: set() for name in named})
+        return self.client.get(graph, names, sync=False, retries=0, fifo_timeout=0)
+
+    def _key(self, name: Any, member: Member, nbytes: int) -> Key:
+        key = self.keys[name] = Key(name, member, nbytes, address=member.address)
         return key
 
     def _send(self) -> None:
         unsent, self._unsent = [pair for pair in self._unsent if not pair[0].is_abandoned], []
-        by_member: dict[Any, dict[Any, Any]] = defaultdict(dict)
+        by_address: dict[Any, dict[Any, Any]] = defaultdict(dict)
         for key, task in unsent:
-            by_member[key.member][key.name] = task
-        layers = {
-            member.address: MaterializedLayer(tasks, annotations={"workers": [member.address]})
-            for member, tasks in by_member.items()
-        }
-        if layers:
-            graph = HighLevelGraph(layers, {name: set() for name in layers})
-            names = [key.name for key, _ in unsent]
-            futures = self.client.get(graph, names, sync=False, retries=0, fifo_timeout=0)
-            for (key, _), future in zip(unsent, futures, strict=True):
-                key.future = future
+            by_address[key.address][key.name] = task
+        layers = [(tasks, {"workers": [address]}) for address, tasks in by_address.items()]
+        futures = self.submit(layers, [key.name for key, _ in unsent])
+        for (key, _), future in zip(unsent, futures, strict=True):
+            key.future = future
 
 
 async def in_time(seconds: float, awaitable: Awaitable[T]) -> T:

@@ -23,7 +23,7 @@ import startile
 from clusters import hoard, import_dask_array, until
 from harness import ROOT, increment, python
 from startile.cli import main
-from startile.runtime.cluster import greeting
+from startile.runtime.cluster import greeting, results
 
 
 @contextlib.contextmanager
@@ -91,7 +91,8 @@ def test_a_stock_cluster_with_tls_and_a_worker_that_joins(tmp_path):
         assert kept.sum().compute() == 5  # It outlives the runtime.
         del kept
         untouched = {
-            address: (keys, plugins, []) for address, (keys, plugins, _) in before[1].items()
+            address: (keys, [name for name in plugins if not name.startswith("startile")], [])
+            for address, (keys, plugins, _) in before[1].items()
         }
         until(lambda: state_of(client) == (before[0], untouched, before[2]))
         assert theirs.result().sum() == 3
@@ -121,6 +122,26 @@ def test_local_processes_listen_on_loopback_only_and_leave_nothing(tmp_path):
     assert threads() <= before[0]
     assert set(me.children(True)) <= before[1]
     assert [*tmp_path.iterdir()] == []
+
+
+@pytest.mark.parametrize("way", ["number", "address"])
+def test_results_outlive_the_runtimes_own_client(cluster, forked, way, monkeypatch):
+    monkeypatch.setattr(results, "_HOMEWARD_BYTES", 1000)
+    with startile.Runtime(cluster=1 if way == "number" else cluster.processes.address) as rt:
+        rt.submit(increment, x := rt.register(da.arange(200, chunks=70)))
+        small, derived, large = x[:6].to_dask(4), x[6:9].to_dask(2) * 2, x.to_dask()
+        assert len(distributed.futures_of(small)) == 2
+        assert (small.sum().compute(), derived.sum().compute()) == (21, 48)
+    assert small.compute().tolist() == [1, 2, 3, 4, 5, 6]
+    assert derived.compute().tolist() == [14, 16, 18]
+    with pytest.raises(startile.StateError, match="too large: compute or store it before close"):
+        large.compute()
+    with cluster.runtime() as rt:
+        assert rt.register(small).read().sum() == 21
+        with distributed.Client(cluster.processes.address, set_as_default=False) as client:
+            orphaned = client.persist(da.ones(2))
+        with pytest.raises(startile.ArgumentError, match="whose Client has been closed"):
+            rt.register(orphaned)
 
 
 def test_a_script_needs_no_guard_and_may_end_without_closing():

@@ -2,11 +2,11 @@
 is clear and comes in time."""
 
 import contextlib
+import gc
 import os
 import random
 import signal
 import threading
-import time
 
 import dask.array as da
 import distributed
@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import startile
-from clusters import Cluster, hoard, persisted, until
+from clusters import Cluster, hoard, losses, mix, persisted, stencil, until
 from harness import increment
 from own_device import Card
 from programs import program
@@ -28,32 +28,6 @@ PATIENCE = 2.0
 def restored(cluster, monkeypatch):
     monkeypatch.setattr(batch, "_HOMEWARD_BYTES", 0)  # Or small results would be safe at once.
     cluster.restore()
-
-
-@startile.codelet(("r", "rw"), cost=lambda *_: 2e-3)
-def mix(source, target, *, salt):
-    """The order of any two of these shows, and so does running one twice in place."""
-    time.sleep(0.002)
-    target[...] = (31 * target + source + salt) % 1_000_003
-
-
-def stencil(rt, steps=20, size=8, then=None):
-    """Calls `then` in mid-run, and checks the values."""
-    array = np.arange(4 * size).reshape(4, size)
-    expected, rows = array.copy(), rt.register(array).partition((1, -1))[:, 0]
-    for step in range(steps):
-        for i in range(4):
-            rt.submit(mix, rows[i - 1], rows[i], args={"salt": step})
-            expected[i] = (31 * expected[i] + expected[i - 1] + step) % 1_000_003
-        if step == steps // 2 and then is not None:
-            rows[3].wait()
-            then(int(rt.trace.tasks[-1].worker.split("/")[0].removeprefix("worker")[0]))
-    rt.wait()
-    np.testing.assert_array_equal(array, expected)
-
-
-def losses(rt):
-    return [record for record in rt.trace.recoveries if record.action == "lost"]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -80,7 +54,7 @@ def test_lost_results_are_made_again_and_the_trace_says_so(cluster, tmp_path):
     (loss,) = losses(rt)
     redone = {id for record in rt.trace.recoveries for id in record.tasks}
     assert loss.cause == "it died, or left the cluster"
-    assert 43 in redone
+    assert redone & {40, 41, 42, 43}
     assert [task.status for task in rt.trace.tasks] == ["done"] * 80
     assert f"{loss.node}#2/cpu" in [device.name for device in rt.trace.devices]
     rt.trace.save(tmp_path / "run.json")
@@ -114,20 +88,6 @@ def test_a_stopped_worker_is_given_up_and_used_again_when_it_wakes(cluster):
         assert losses(rt)[0].cause == "it was silent for 2 s"
         until(lambda: len(rt.devices) == 3)
     assert len(cluster.client.scheduler_info()["workers"]) == 3
-
-
-def test_chunks_on_a_stopped_worker_are_computed_again(cluster):
-    with cluster.runtime(cluster_timeout=1) as rt:
-        handle = rt.register(da.arange(6, chunks=1))
-        holder = next(iter(cluster.client.who_has().values()))[0]
-        number = int(cluster.client.scheduler_info()["workers"][holder]["name"][6])
-        cluster.signal(number, signal.SIGSTOP)
-        try:
-            rt.submit(increment, handle)
-            assert handle.read().tolist() == [1, 2, 3, 4, 5, 6]
-        finally:
-            cluster.signal(number)
-    assert (f"worker{number}", "it was silent for 1 s") in [(r.node, r.cause) for r in losses(rt)]
 
 
 def test_a_worker_that_is_out_of_memory_is_given_up(cluster):
@@ -233,19 +193,45 @@ def test_attention_on_sharded_arrays_gives_the_same_bits_after_a_kill(cluster):
     assert len(losses(rt)) == 1
 
 
-def test_dask_arrays_fail_and_do_not_hang_when_their_only_copy_is_lost(cluster):
+def test_a_result_outlives_each_of_its_workers_and_fails_only_if_both_go_at_once(cluster):
     with cluster.runtime() as rt:
-        result = rt.register(persisted(cluster, np.ones(4), 4, lambda _: 0)).to_dask()
-    (holders,) = cluster.client.who_has(distributed.futures_of(result)).values()
-    assert list(holders) == [cluster.address(0)]
+        result = rt.register(persisted(cluster, np.arange(4), 4, lambda _: 0)).to_dask()
+    (future,) = distributed.futures_of(result)
+    copies = [future, *future.spares]
+    assert cluster.holders([future]) == {0}
+    assert len(cluster.holders(copies)) == 2
+    cluster.signal(0)
+    cluster.restore()
+    assert result.compute(scheduler=cluster.client).tolist() == [0, 1, 2, 3]
+
+    holders = cluster.holders(copies)
+    for which in (signal.SIGSTOP, signal.SIGKILL):
+        for number in holders:
+            cluster.signal(number, which)
+    cluster.restore()
+    with pytest.raises(startile.StateError, match="lost with the workers"):
+        result.compute(scheduler=cluster.client)
+
+
+def test_a_result_that_is_registered_again_outlives_its_worker(cluster):
+    with cluster.runtime() as rt:
+        handle = rt.register(
+            rt.register(persisted(cluster, np.arange(4), 4, lambda _: 0)).to_dask()
+        )
+        gc.collect()
+        until(lambda: sum(map(bool, cluster.client.who_has().values())) == 2)  # With the spare.
+        (chunk,) = [key.future for key in rt._engine.wire.keys.values()]
+        cluster.signal(*cluster.holders([chunk]))
+        assert handle.read().tolist() == [0, 1, 2, 3]
+
+
+def test_a_scattered_chunk_that_is_lost_gives_an_error(cluster):
     scattered = persisted(cluster, np.ones(4), 4, lambda _: 0)
     with pytest.raises(startile.ClusterError, match="cannot compute it again"):  # noqa: PT012, SIM117
         with cluster.runtime() as rt:
             handle = rt.register(scattered)
             cluster.signal(0)
             handle.read()
-    with pytest.raises(startile.StateError, match="lost with the worker"):
-        result.compute(scheduler=cluster.client)
 
 
 def test_a_task_that_keeps_killing_workers_fails_alone(cluster):

@@ -1,0 +1,64 @@
+"""Moving a runtime's data off a worker that is told to close.
+
+`retire_workers` moves a worker's keys itself. But `scale()` closes workers without doing so,
+and several at once, which could take both copies of a checkpoint.
+"""
+
+import asyncio
+import pickle
+from contextlib import suppress
+from typing import Any
+
+from distributed import Status, WorkerPlugin
+
+_MOST_SECONDS = 30.0
+_PORTION_BYTES = 64 << 20
+_CACHES = ("startile-parcel", "startile-upload")
+
+
+class Handover(WorkerPlugin):  # type: ignore[misc]
+    """A worker has one for as long as it has the runtime's agent."""
+
+    def __init__(self, client_id: str) -> None:
+        self._client_id = client_id
+
+    async def teardown(self, worker: Any) -> None:
+        if worker.batched_stream.closed():  # The scheduler is gone, or has dropped this worker.
+            return
+        arguments = pickle.dumps((worker.address, self._client_id))
+        with suppress(OSError):
+            async with asyncio.timeout(_MOST_SECONDS):
+                await worker.scheduler.run_function(function=pickle.dumps(_move), args=arguments)
+
+
+async def _move(address: str, client_id: str, dask_scheduler: Any) -> None:
+    """On the scheduler: copy the client's keys from a closing worker, until each is on one that
+    stays. If that one closes next, it passes them on in its turn."""
+    scheduler = dask_scheduler
+    while (leaver := scheduler.workers.get(address)) and (
+        client := scheduler.clients.get(client_id)
+    ):
+        staying = {
+            w for w in scheduler.workers.values() if w.status in (Status.running, Status.paused)
+        }
+        if leaver not in staying:  # Until then, others may still choose it for their keys.
+            left = [
+                task
+                for task in client.wants_what.intersection(leaver.has_what)
+                if staying.isdisjoint(task.who_has) and task.prefix.name not in _CACHES
+            ]
+            if not (left and staying):
+                return
+            target = min(staying, key=lambda w: (w.status is not Status.running, w.nbytes))
+            await scheduler.gather_on_worker(target.address, {k: [address] for k in _portion(left)})
+        await asyncio.sleep(0.01)
+
+
+def _portion(tasks: list[Any]) -> list[Any]:
+    """A nanny allows only a few seconds, so keys that nothing could compute again go first."""
+    keys, nbytes = [], 0
+    for task in sorted(tasks, key=lambda task: bool(task.dependencies)):
+        if nbytes < _PORTION_BYTES:
+            keys.append(task.key)
+            nbytes += task.get_nbytes()
+    return keys
