@@ -1,6 +1,7 @@
 """Where `startile run` writes its arrays: a .npz, .safetensors or .npy file, or a folder.
 
-A folder never holds the results of two runs, and never loses a file that Startile did not write.
+A folder never holds the results of two runs. A run replaces the files that it writes, and removes
+another only if Startile wrote it.
 """
 
 import os
@@ -67,12 +68,12 @@ class Results:
             self._refuse_other_files()  # One may have appeared during a long run.
 
     def _refuse_other_files(self) -> None:
-        """Of the files that the user did not name, only Startile's own may be lost."""
-        for file in (*self.files, *self.outdated):
-            if file != self.path and os.path.exists(file) and not _is_ours(file):
+        """A file that the run does not write is removed only if it is Startile's own."""
+        for file in self.outdated:
+            if os.path.exists(file) and not _is_ours(file):
                 raise FileError(
                     f"{file} is not marked as Startile's output, and a run into {file.parent} "
-                    "would replace or remove it: move or delete it, or choose another --output"
+                    "would remove it: move or delete it, or choose another --output"
                 )
 
 

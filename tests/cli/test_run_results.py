@@ -109,14 +109,21 @@ def test_a_run_without_the_lse_removes_that_of_an_earlier_run(output):
     assert_accurate(load_out("copy", "f4"), None, *arrays)
 
 
-@pytest.mark.parametrize("flags", ["", "--lse"])
-@pytest.mark.parametrize("name", ["out", "lse"])
-def test_a_run_into_a_folder_loses_no_file_of_the_users(refused, name, flags):
+def test_a_run_replaces_the_files_that_it_writes_whoever_wrote_them():
+    arrays = save_qkv()
+    os.mkdir("results")
+    for name in ("out", "lse"):
+        np.save(f"results/{name}.npy", [1])
+    assert main(["run", "in.npz", "-o", "results", "--lse"]) == 0
+    assert_accurate(np.load("results/out.npy"), np.load("results/lse.npy"), *arrays)
+
+
+def test_a_run_into_a_folder_removes_no_file_of_the_users(refused):
     save_qkv()
     assert main(["run", "in.npz", "-o", "results", "--lse"]) == 0
-    np.save(f"results/{name}.npy", np.load(f"results/{name}.npy") * 2)
+    np.save("results/lse.npy", np.load("results/lse.npy") * 2)
     before = contents("results")
-    refused(f"run in.npz -o results {flags}", f"results/{name}.npy is not marked as Startile's")
+    refused("run in.npz -o results", "results/lse.npy is not marked as Startile's")
     assert contents("results") == before
 
 
