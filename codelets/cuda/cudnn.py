@@ -50,6 +50,8 @@ def refusals(
         yield f"it needs {', '.join(factors)} all in float16 or all in bfloat16"
     if dispatch.wanted(dtype, precision) != dtype:
         yield f"it multiplies in {dtype}, and precision={precision!r} asks for more"
+    if precision == "auto" and ("dout" in named or args.get("for_backward")):
+        yield f"its 16-bit rounding can spoil dq, which only precision={dtype!r} accepts"
 
     tile = Tile.of(args)
     options = {"bias": "bias", "mask": "mask", "slopes": "alibi", "table": "page table"}

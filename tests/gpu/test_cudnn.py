@@ -218,10 +218,15 @@ def qkv(**sizes):
     return random_qkv(**{"queries": 12, "size": 16, "dtype": FLOAT16} | sizes)
 
 
+def narrow_vjp(q, k, v, **options):
+    """cuDNN takes part in gradients only if `precision` names the inputs' type."""
+    return startile.attention_vjp(q, k, v, **{"precision": q.dtype.name} | options)
+
+
 def check_both_passes(q, k, v, tile=None, **meaning):
     how = {"tile": tile, "fuse": True, "return_lse": True}
     assert_accurate(*startile.attention(q, k, v, **how, **meaning), q, k, v, **meaning)
-    (out, lse), vjp = startile.attention_vjp(q, k, v, **how, **meaning)
+    (out, lse), vjp = narrow_vjp(q, k, v, **how, **meaning)
     assert_accurate(out, lse, q, k, v, **meaning)
     dout = np.random.default_rng(1).standard_normal(out.shape).astype(out.dtype)
     assert_gradients_accurate(vjp(dout), dout, q, k, v, **meaning)
@@ -281,12 +286,12 @@ def test_a_band_hides_the_keys_that_its_tile_does():
 @pytest.mark.parametrize("host_elements", [1 << 16, 64], ids=["read whole", "folded"])
 def test_a_nan_reaches_only_the_queries_that_see_it(rt, monkeypatch, host_elements):
     (q, k, v), dout = qkv(queries=13), qkv(queries=13, seed=1)[0]
-    startile.attention_vjp(q, k, v, causal=True)[1](dout)  # Folded, the self-checks would be slow.
+    narrow_vjp(q, k, v, causal=True)[1](dout)  # Folded, the self-checks would be slow.
     monkeypatch.setattr(calls, "_HOST_ELEMENTS", host_elements)
     check_both_passes(q, k, v, causal=True)
     assert not redone(rt)
     v[0, -1, -1, -1] = np.nan
-    out, vjp = startile.attention_vjp(q, k, v, causal=True)
+    out, vjp = narrow_vjp(q, k, v, causal=True)
     assert_accurate(out, None, q, k, v, causal=True)
     assert_gradients_accurate(vjp(dout), dout, q, k, v, causal=True)
     assert np.isnan(out).sum() == 1
@@ -303,7 +308,7 @@ def test_keys_that_no_query_sees_are_never_read(rt):
 def test_scores_so_large_that_the_lse_loses_the_sum(rt):
     q, k, v = qkv(heads=1)
     q[...], k[...] = 4096, 4096
-    out, vjp = startile.attention_vjp(q, k, v)
+    out, vjp = narrow_vjp(q, k, v)
     assert np.allclose(out, v.mean(2), atol=2e-3)
     assert np.allclose(vjp(np.ones_like(out)).dv, 1.0, atol=2e-3)
     assert redone(rt, "NaN") == ["flash", "backward"]
@@ -318,7 +323,7 @@ def refusals(capability=80, dtype=FLOAT16, size=64, queries=256, keys=256, has_i
     vars(device)["features"] += ("cudnn",) * has_it
     with startile.Runtime(0, [device], clock="virtual", compute=False, home=False) as runtime:
         q, k = (runtime.empty((1, 2, n, size), dtype) for n in (queries, keys))
-        startile.attention_vjp(q, k, k, fuse=True, **options)[1](q)
+        narrow_vjp(q, k, k, fuse=True, **options)[1](q)
     candidates = ((t.codelet, c) for t in runtime.trace.tasks for c in t.candidates)
     return {name: c.ruled_out for name, c in candidates if c.implementation == "cudnn"}
 
@@ -329,6 +334,7 @@ REFUSED = {
     "all in float16 or all in bfloat16": {"dtype": FLOAT32},
     "precision='float32' asks for more": {"precision": "float32"},
     "precision='float16' asks for more": {"precision": "float16", "dtype": BFLOAT16},
+    "only precision='float16' accepts": {"precision": "auto"},
     "no bias": {"bias": np.zeros((256, 256), FLOAT16)},
     "no mask": {"mask": np.eye(256, dtype=bool)},
     "no alibi": {"alibi": np.ones(2, FLOAT32)},
@@ -347,6 +353,24 @@ def test_the_trace_says_why_it_was_refused(reason, call):
     found = refusals(**call)
     assert reason in found["flash"]
     assert reason in found["backward"]
+
+
+def test_by_default_dq_does_not_gain_the_mean_of_the_keys():
+    device, (q, k, v) = new_gpu(), qkv(heads=1, keys=64)
+    q, k, v = 0.3 * q, k + 8, v + 8
+    with cudnn_on(device), startile.Runtime(0, [device], home=False) as runtime:
+        for _ in range(6):  # Enough for the cost models to try every implementation.
+            assert_gradients_accurate(startile.attention_vjp(q, k, v)[1](q), q, q, k, v)
+    assert "cudnn" not in fused(runtime)
+
+
+def test_a_gradient_of_the_lse_is_left_to_our_own_kernel():
+    device, (q, k, v) = new_gpu(), qkv()
+    with cudnn_on(device), startile.Runtime(0, [device], home=False) as runtime:
+        gradients = narrow_vjp(q, k, v)[1](q, dlse := q[..., 0].astype(FLOAT32))
+    assert_gradients_accurate(gradients, q, q, k, v, dlse=dlse)
+    last = [task for task in runtime.trace.tasks if task.codelet == "backward"][-1]
+    assert "it takes no gradient of the lse" in [one.ruled_out for one in last.candidates]
 
 
 def test_a_query_that_sees_no_key_is_refused():
@@ -435,7 +459,7 @@ def test_a_wrong_backward_pass_adds_nothing_to_the_gradients():
     device, (q, k, v) = new_gpu(), qkv()
     with cudnn_on(device) as module, startile.Runtime(0, [device], home=False) as runtime:
         device._gpu.disabled["flash", "tensor-float16"] = "cuDNN is under test"
-        _, vjp = startile.attention_vjp(q, k, v)
+        _, vjp = narrow_vjp(q, k, v)
         module.flaw = np.negative
         with pytest.warns(startile.StartileWarning, match="backward graph .* dq has"):
             gradients = [vjp(q) for _ in range(6)]
