@@ -70,6 +70,9 @@ class Core:
         """Told of each option that has been disabled."""
         self._throttled: list[HostJob] = []
         self._fence: HostJob | None = None
+        self._bound: set[int] = set()
+        """Ids of unfinished jobs of routines. They read arrays that are not registered, so they are
+        ordered against every write to one that is."""
         self._policy, self._models, self._observe = policy, models, observe
         # Any other policy is shown every task.
         self._note_alone = policy._note_alone if type(policy) is Dmdas else None
@@ -85,6 +88,8 @@ class Core:
     def submit(self, job: Job, after: Sequence[int] = ()) -> None:
         if self._fence is not None:
             after = (*after, self._fence.id)
+        if self._bound and _writes_registered_data(job):
+            after = (*after, *self._bound)
         self.graph.add(job, after)
         if job.needs is not None and self.staging is not None:
             self.staging.enlist(job.needs)
@@ -98,8 +103,10 @@ class Core:
 
     def submit_bound(self, jobs: Sequence[TaskJob], temporaries: Sequence[Root]) -> None:
         """The jobs of a routine, and the owned data that only they use."""
+        writers = [id for id, job in self.graph.unfinished.items() if _writes_registered_data(job)]
         for job in jobs:
-            self.submit(job, job.dependencies)
+            self.submit(job, (*job.dependencies, *writers))
+            self._bound.add(job.id)
         for root in temporaries:
             self.release(root)
 
@@ -113,6 +120,7 @@ class Core:
             return False
         self._note_alone(job)
         self.graph.unfinished[job.id], job.ready = job, job.submitted
+        self._bound.add(job.id)
         self._occupy(worker, job, option, job.submitted)
         self._actions.clear()
         return True
@@ -417,6 +425,8 @@ class Core:
     def _complete(self, job: Job) -> None:
         graph = self.graph
         if type(job) is TaskJob:
+            if job.bind is not None:
+                self._bound.discard(job.id)
             job.args = job.bind = job.context = None
             if job.failure is not None:
                 graph.spoil_outputs(job, job.failure)
@@ -458,6 +468,11 @@ class Core:
 
 def withholding(tasks: int) -> ArgumentError:
     return ArgumentError(f"the policy holds {tasks} tasks, and every worker is idle")
+
+
+def _writes_registered_data(job: Job) -> bool:
+    pairs = zip(job.views, job.modes, strict=True)
+    return any(mode.writes and not view.root.owned for view, mode in pairs)
 
 
 def _fastest(job: TaskJob, worker: Worker) -> Option:

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -11,8 +12,11 @@ import pytest
 
 import startile
 from calls import random_call
+from harness import fill
+from oracle import random_qkv
 from startile import _call, _precedent
 from startile.codelets import decode
+from startile.kernels.cpu import jit
 from startile.policies import Eager
 from startile.runtime.routines import routine
 
@@ -292,3 +296,27 @@ def test_ctrl_c_drops_the_rest_of_a_routine(monkeypatch):
             assert startile.attention(Q, K, V, tile=(10, 600)).shape == Q.shape
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize("tile", [None, (8, 8)], ids=["one task", "many"])
+def test_a_write_that_another_thread_submits_waits_for_the_call(rt, monkeypatch, tile):
+    q, k, v = random_qkv()
+    for _ in range(3):
+        expected = startile.attention(q, k, v, tile=tile)
+    real, writes = jit.Kernel.__call__, []
+
+    def write():
+        writes.append(rt.submit(fill, rt.register(v), args={"value": 2}))
+        rt.status()  # The scheduler has now seen the task.
+        time.sleep(0.05)
+
+    def interrupted(*operands, **args):
+        if threading.current_thread() is threading.main_thread() and not writes:
+            (thread := threading.Thread(target=write)).start()
+            thread.join()
+        real(*operands, **args)
+
+    monkeypatch.setattr(jit.Kernel, "__call__", interrupted)
+    np.testing.assert_array_equal(startile.attention(q, k, v, tile=tile), expected)
+    writes[0].wait()
+    assert (v == 2).all()
