@@ -33,6 +33,7 @@ bench: .venv/dev-$(STAMP)
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/report_page.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/saved_inputs.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/photonic.py

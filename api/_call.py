@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from startile._arrays import Data, as_host, as_input, as_operand, new_like, on_runtime, team_for
-from startile._loan import Loan, check, runtime_of
+from startile._loan import Loan, Parts, runtime_of
 from startile._memo import Memos
 from startile._routing import Routing
 from startile.codelets.backward import Saved, submit_backward
@@ -22,6 +22,7 @@ from startile.codelets.options import parse
 from startile.codelets.photonic.route import Route
 from startile.codelets.pieces import Form
 from startile.codelets.plan import Plan, plan
+from startile.codelets.regions import parts_read
 from startile.codelets.resources import Resources
 from startile.codelets.ring import RingPlan, is_sharded
 from startile.codelets.sequences import host_array
@@ -37,6 +38,7 @@ from startile.runtime import (
     is_owned,
     moves_data,
 )
+from startile.runtime.checks import shown
 from startile.runtime.data.resident import GpuArray
 
 OPTIONAL_OPERANDS = ("mask", "bias", "sinks")
@@ -92,7 +94,7 @@ class Call:
         self.dtype, self.needs_positions = self._options.dtype, self._options.needs_positions
         self.runtime = runtime_of(self.inputs.values(), runtime)
         if on is not None and not isinstance(on, str):
-            raise ArgumentError(f"on={on!r} is not a kind of device, such as 'cpu'")
+            raise ArgumentError(f"on={shown(on)} is not a kind of device, such as 'cpu'")
         routing = Routing.of(self.runtime, self._options, on, tolerance, options.get("fuse"))
         if routing.route and any(_is_owned(self.inputs[name]) for name in "kv"):
             routing = routing.fitted(self.runtime, self._options)
@@ -106,6 +108,8 @@ class Call:
             self.inputs[name] = on_runtime(self.runtime, x)
         self._route, self._why_not = routing.priced(self.runtime, self._options, self._submit_to)
         self._team = team_for(q)
+        self._model = self.inputs["q"]
+        """The results are of its kind, and in its memory."""
 
     @property
     def repeats_forward(self) -> bool:
@@ -115,6 +119,10 @@ class Call:
         is_narrowed = self.dtype == np.float32 and precision not in ("auto", "float32")
         has_gpu = self._on != "cpu" and any(d.kind == "cuda" for d in self.runtime.devices)
         return self._route is not None or (is_narrowed and has_gpu)
+
+    def parts_of(self, name: str) -> Parts:
+        """What its tasks may read of one of the `inputs`."""
+        return partial(parts_read, self._options, self.tables.get("table"), name)
 
     def weight_of(self, routine: Routine) -> int:
         """About how many KiB it takes to remember the call."""
@@ -134,7 +142,7 @@ class Call:
         self, out: Any = None, for_backward: bool = False
     ) -> tuple[tuple[Any, Any], Routine | None]:
         """With the routine that ran, if one did. It takes the inputs, tables and results."""
-        empty = partial(new_like, self.inputs["q"])
+        empty = partial(new_like, self._model)
         if out is None:
             result = empty(self.shape, self.dtype)
         else:
@@ -176,7 +184,7 @@ class Call:
         saved |= {"out": self._saved("out", out), "stats": as_input("stats", stats)}
         runtime_of(saved.values(), self.runtime)
         gradients = {
-            name: new_like(self.inputs["q"], x.shape, x.dtype, zeroed=True)
+            name: new_like(self._model, x.shape, x.dtype, zeroed=True)
             for name, source in _GRADIENTS.items()
             if (x := self.inputs.get(source)) is not None and (bias_gradient or source != "bias")
         }
@@ -227,7 +235,8 @@ class Call:
     ) -> None:
         """Every task must lead to one of the results that are `awaited`."""
         with Loan(self.runtime) as loan:
-            handles = {name: loan.handle(name, x) for name, x in (self.inputs | saved).items()}
+            handles = {n: loan.handle(n, x, self.parts_of(n)) for n, x in self.inputs.items()}
+            handles |= {name: loan.handle(name, x) for name, x in saved.items()}
             planned = self._plan(backward, handles)
             handles |= {name: loan.result(name, x) for name, x in results.items()}
             handles |= {name: self.runtime.register(x) for name, x in self.tables.items()}
@@ -257,7 +266,6 @@ class Call:
         for name in self.inputs:
             if handles["out"].overlaps(handles[name]):
                 raise ArgumentError(f"out overlaps {name}: give the result memory of its own")
-        check("out", handles["out"], "w")
 
     def _saved(self, name: str, value: Any, of: str = "result") -> Data:
         return like_result(self.runtime, name, as_input(name, value), self.shape, self.dtype, of)
@@ -267,7 +275,8 @@ class Call:
             return twin.register(np.empty(x.shape, x.dtype))
 
         inputs = {name: like(x) for name, x in self.inputs.items()}
-        self._changed(runtime=twin, inputs=inputs, _route=route, _why_not=None).forward(like(self))
+        fields = {"inputs": inputs, "_model": inputs["q"], "_route": route, "_why_not": None}
+        self._changed(runtime=twin, **fields).forward(like(self))
 
     def _changed(self, **fields: Any) -> "Call":
         vars(other := copy.copy(self)).update(fields)

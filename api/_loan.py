@@ -1,6 +1,7 @@
 """Lending a call's arrays to its runtime, for as long as the call lasts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -12,10 +13,15 @@ from startile.runtime import (
     Runtime,
     StateError,
     Task,
+    check_readable,
     get_runtime,
     is_capturing,
     moves_data,
 )
+from startile.runtime.checks import shown
+
+Parts = Callable[[Any], Iterable[Any]]
+"""Gives the views of an array or a handle that a call reads."""
 
 
 class Loan:
@@ -29,14 +35,18 @@ class Loan:
         self._inline = False
 
     def result(self, name: str, data: Data) -> Handle:
-        handle = self.handle(name, data)
-        if handle is not data:
-            self._results.append(handle)
-        return handle
+        """A handle for the call's tasks to write."""
+        if not isinstance(data, Handle):
+            self._results.append(data := self.handle(name, data))
+        with _naming(name):
+            data.check("w")
+        return data
 
-    def handle(self, name: str, data: Data) -> Handle:
+    def handle(self, name: str, data: Data, parts: Parts | None = None) -> Handle:
+        """A handle for the call's tasks to read: all of it, or only its `parts`."""
         if isinstance(data, Handle):
-            check(name, data, "r")
+            with _naming(name):
+                check_readable(data, "the call", parts)
             return data
         capturing = is_capturing(self._runtime)
         if (capturing or not self._runtime.compute) and name not in ("mask", "bias", "sinks"):
@@ -71,17 +81,17 @@ class Loan:
                 handle.discard()
 
 
-def check(name: str, handle: Handle, mode: str) -> None:
-    """Raise now whatever a task that used the handle in `mode` would."""
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
     try:
-        handle.check(mode)
+        yield
     except ArgumentError as error:
         raise ArgumentError(f"{name}: {error}") from None
 
 
 def runtime_of(operands: Iterable[Any], runtime: Any) -> Runtime:
     if runtime is not None and not isinstance(runtime, Runtime):
-        raise ArgumentTypeError(f"runtime must be a Runtime, not {runtime!r}")
+        raise ArgumentTypeError(f"runtime must be a Runtime, not {shown(runtime)}")
     owners = {x.runtime for x in operands if isinstance(x, Handle)}
     if runtime is not None:
         owners.add(runtime)

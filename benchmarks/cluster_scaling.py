@@ -98,7 +98,7 @@ class ModelledCluster(Engine):
 
 
 def sharded(rt: startile.Runtime, engine: ModelledCluster) -> startile.Handle:
-    handle, shard = rt.empty(SHAPE, np.float32), SHAPE[2] // len(engine.members)
+    handle, shard = rt.zeros(SHAPE, np.float32), SHAPE[2] // len(engine.members)
     handle._view.root.chunks = (1,), SHAPE[1:2], (shard,) * len(engine.members), SHAPE[3:]
     atlas = engine.core.atlases.get(handle._view)
     for i, member in enumerate(engine.members):

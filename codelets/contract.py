@@ -102,6 +102,7 @@ class Contract:
             name, modes, can_run=self.can_run, footprint=self.footprint, cost=self.cost
         )
         codelet.__doc__, CONTRACTS[name] = self.generator.__doc__, self
+        codelet.skips_unwritten = True  # A tile's state before its first stage, and unused pages.
         add_cpu = codelet.implementation(
             "cpu", name=unit, version=source_version("cpu"), compiles=True
         )

@@ -6,6 +6,7 @@ import numpy as np
 
 from startile.codelets.strands import Strand
 from startile.kernels.tile import Visibility
+from startile.runtime.data.arrays import unexpanded
 
 _STRIPE = 128
 """Queries whose rows of the mask are looked at together."""
@@ -13,8 +14,7 @@ _STRIPE = 128
 
 class Coverage:
     def __init__(self, mask: np.ndarray) -> None:
-        mask = mask[(None,) * (4 - mask.ndim)]
-        self._mask = mask[tuple(slice(None if stride else 1) for stride in mask.strides)]
+        self._mask = unexpanded(mask[(None,) * (4 - mask.ndim)])
         self._known: dict[Any, np.ndarray] = {}
 
     def stripes(self, batch: range, heads: range, strand: Strand) -> np.ndarray:

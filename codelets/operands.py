@@ -6,7 +6,7 @@ list of one view or none.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,15 +15,17 @@ from startile.codelets.paging import gathered
 from startile.codelets.plan import KeyTile, QueryTile, Run
 from startile.runtime import Handle, is_on_gpu, moves_data
 
+Viewable = TypeVar("Viewable", Handle, np.ndarray)
+
 _ALL = slice(None)
 
 
-def four_axes(handle: Handle) -> Handle:
+def four_axes(handle: Viewable) -> Viewable:
     missing = 4 - handle.ndim
     return handle[(None,) * missing] if missing else handle
 
 
-def as_bhld(handle: Handle, layout: str) -> Handle:
+def as_bhld(handle: Viewable, layout: str) -> Viewable:
     handle = four_axes(handle)
     return handle if layout == "bhld" else handle.transpose(0, 2, 1, 3)
 

@@ -13,6 +13,7 @@ from startile.codelets.shapes import Shaped, Shapes, check_float
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import Visibility, state_dtype
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError, checks
+from startile.runtime.checks import shown
 
 _MOST_PATTERNS = 64
 
@@ -110,7 +111,7 @@ def parse(
 
 def flag(name: str, value: Any, other_values: str = "") -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise ArgumentTypeError(f"{name} must be {other_values}True or False, not {value!r}")
+        raise ArgumentTypeError(f"{name} must be {other_values}True or False, not {shown(value)}")
     return bool(value)
 
 
@@ -144,9 +145,11 @@ def _pair_bytes(operand: Shaped) -> int:
 
 def _number(name: str, value: Any, dtype: np.dtype[Any]) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
-        raise ArgumentTypeError(f"{name} must be a number, not {type(value).__name__} {value!r}")
+        raise ArgumentTypeError(
+            f"{name} must be a number, not {type(value).__name__} {shown(value)}"
+        )
     if not abs(value.item() if isinstance(value, np.generic) else value) <= _LARGEST[dtype]:
-        raise ArgumentError(f"{name} must be finite in {dtype}, not {value!r}")
+        raise ArgumentError(f"{name} must be finite in {dtype}, not {shown(value)}")
     return float(value)
 
 
@@ -157,24 +160,24 @@ def _scoring(scale: Any, softcap: Any, dropout: Any, size: int, dtype: np.dtype[
     scale = 1 / math.sqrt(size or 1) if scale is None else _number("scale", scale, dtype)
     cap = 0.0 if softcap is None else _softcap(softcap, dtype)
     if not 0 <= _number("dropout", dropout, dtype) < 1:
-        raise ArgumentError(f"dropout must be in [0, 1), not {dropout!r}")
+        raise ArgumentError(f"dropout must be in [0, 1), not {shown(dropout)}")
     return Scoring(scale, cap, float(dropout))
 
 
 def _softcap(softcap: Any, dtype: np.dtype[Any]) -> float:
     cap, most = _number("softcap", softcap, dtype), _LARGEST[dtype] * float(np.finfo(dtype).eps) / 4
     if not cap * _LARGEST[dtype] > 4:
-        raise ArgumentError(f"softcap must be positive in {dtype}, or None, not {softcap!r}")
+        raise ArgumentError(f"softcap must be positive in {dtype}, or None, not {shown(softcap)}")
     if cap > most:  # score / softcap would underflow.
         raise ArgumentError(
-            f"softcap goes up to {most:.1e} in {dtype}, not {softcap!r}: None is no cap"
+            f"softcap goes up to {most:.1e} in {dtype}, not {shown(softcap)}: None is no cap"
         )
     return cap
 
 
 def _precision(precision: Any, dtype: np.dtype[Any]) -> str:
     if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise ArgumentError(f"precision={precision!r} is not one of {', '.join(PRECISIONS)}")
+        raise ArgumentError(f"precision={shown(precision)} is not one of {', '.join(PRECISIONS)}")
     if precision == "float64" and dtype != np.float64:
         raise UnsupportedError(f"precision='float64' needs float64 inputs, not {dtype}")
     return str(precision)
@@ -185,7 +188,7 @@ def _window(window: Any) -> tuple[int | None, int | None]:
         return None, None
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise ArgumentTypeError(
-            f"window must be (left, right), not {window!r}: (w - 1, 0) keeps the last w keys"
+            f"window must be (left, right), not {shown(window)}: (w - 1, 0) keeps the last w keys"
         )
     name = "each side of window that is not None"
     left, right = (None if side is None else checks.integer(name, side, 0) for side in window)
@@ -195,7 +198,7 @@ def _window(window: Any) -> tuple[int | None, int | None]:
 def _pair(name: str, value: Any, form: str) -> tuple[int, int]:
     numbers = checks.integers(name, value, at_least=1)
     if len(numbers) != 2:
-        raise ArgumentError(f"{name} must be {form}, not {value!r}")
+        raise ArgumentError(f"{name} must be {form}, not {shown(value)}")
     return numbers[0], numbers[1]
 
 
@@ -210,12 +213,14 @@ def _dilation(dilation: Any) -> tuple[tuple[int, int], ...]:
     if dilation is None:
         return ()
     if not isinstance(dilation, tuple | list):
-        raise ArgumentTypeError(f"dilation must be a list of (segment, rate), not {dilation!r}")
+        raise ArgumentTypeError(
+            f"dilation must be a list of (segment, rate), not {shown(dilation)}"
+        )
     if not 0 < len(dilation) <= _MOST_PATTERNS:
         raise ArgumentError(f"dilation takes 1 to {_MOST_PATTERNS} patterns, not {len(dilation)}")
     patterns = tuple(_pair("dilation", one, "a list of (segment, rate)") for one in dilation)
     if max(map(max, patterns)) > MAX_LENGTH:
-        raise ArgumentError(f"dilation's segments and rates go up to 2**48, not {dilation!r}")
+        raise ArgumentError(f"dilation's segments and rates go up to 2**48, not {shown(dilation)}")
     return patterns
 
 

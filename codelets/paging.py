@@ -27,6 +27,7 @@ def gather(pages: list[np.ndarray], pool: np.ndarray) -> None:
 
 
 gather.implementation("cuda", name="cupy")(gather.implementations[0].function)
+gather.skips_unwritten = True  # A sequence's last page may be partly filled.
 
 
 @codelet(("rw", "r"), cost=_cost, footprint=_footprint)

@@ -9,10 +9,12 @@ Dilation gives each head other keys, and then a unit is one head.
 """
 
 import itertools
+import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import NoReturn
 
 from startile.codelets import strands
 from startile.codelets.options import Options
@@ -20,11 +22,14 @@ from startile.codelets.resources import Resources
 from startile.codelets.room import Room
 from startile.codelets.sequences import Sequence
 from startile.kernels.tile import Visibility, state_dtype
+from startile.runtime import ArgumentError
 
 SHORTEST_SECONDS = 1e-3
 SMALL_SECONDS = 0.75e-3
 """A shorter call is quicker as one task on the calling thread than shared among workers."""
 LONGEST_SECONDS = 0.1
+MOST_TASKS = 1 << 25
+"""Submitting more would take over a quarter of an hour, whatever they compute."""
 FEW_ROWS = 8
 """Up to this many queries to a key head go to `decode`."""
 
@@ -102,6 +107,10 @@ class Cutter:
         self.is_small = (
             form is not Form.STAGED and self.seconds < SMALL_SECONDS and not options.tile
         )
+        is_cut_finely = options.tile or options.dilation or resources.room_bytes < math.inf
+        may_be_many = is_cut_finely or self.seconds > LONGEST_SECONDS
+        if may_be_many and (tasks := self._least_tasks()) > MOST_TASKS:
+            self._refuse(tasks)
 
     def pieces(self) -> Iterator[Piece]:
         left, share, served = self.seconds, self._share(self.seconds, 0), 0
@@ -164,6 +173,39 @@ class Cutter:
     def most_staged_keys(self, piece: Piece, visible: Visibility) -> int:
         rows = piece.head_count * max(_LANES, visible.queries)
         return max(1, self._score_room(visible) // rows)
+
+    def _least_tasks(self) -> int:
+        """About the fewest tasks that the call can take, before a mask prunes any."""
+        options, tile, share = self._options, self._options.tile, self._share(self.seconds, 0)
+        longest = self.room.most_keys(1, range(self._unit), range(1))
+        if tile and self._form is not Form.FUSED:
+            longest = min(longest, tile[1])
+        elif self._form is Form.STAGED:
+            longest = min(longest, 2 * self._score_elements // self._most_queries)
+        # Where a pattern's rate does not divide its segment, each segment has tasks of its own.
+        segments = [segment for segment, rate in options.dilation if segment % rate]
+        tasks = 0
+        for sequence in self._sequences:
+            queries, keys = sequence.visible[:2]
+            rows = min(queries, self._most_queries)
+            pairs = strands.pairs(sequence, options.dilation, range(queries))
+            in_segments = sum([min(queries, keys) // segment for segment in segments])
+            of_one_unit = max(-(-queries // rows), pairs // (rows * max(1, longest)), in_segments)
+            together = max(1, self._units_in(share, sequence))
+            tasks += of_one_unit * -(-len(sequence.batch) * self._units // together)
+        return tasks * (3 if self._form is Form.STAGED else 1)
+
+    def _refuse(self, tasks: int) -> NoReturn:
+        options = self._options
+        remedy = "split it into several calls"
+        if options.tile:
+            remedy = f"give a larger tile than {options.tile}, or none"
+        elif any(segment % rate for segment, rate in options.dilation):
+            remedy = "give dilation rates that divide their segments"
+        elif self.room.most_keys(1, range(1), range(1)) < options.grid[3]:
+            remedy = "give the runtime more memory"
+        problem = f"this call would take about {tasks:.1e} tasks, and {MOST_TASKS:,} is the most"
+        raise ArgumentError(f"{problem}: {remedy}")
 
     def _queries_in(self, rows: int) -> int:
         return max(1, rows // self._unit // _LANES) * _LANES

@@ -15,6 +15,7 @@ from startile.codelets.contract import MAX_LENGTH
 from startile.codelets.shapes import Shapes
 from startile.kernels.tile import OPEN, Visibility
 from startile.runtime import ArgumentError, ArgumentTypeError, Handle, checks
+from startile.runtime.checks import shown
 
 
 class Sequence(NamedTuple):
@@ -102,7 +103,7 @@ class Lengths:
         if isinstance(q_offset, str):
             if q_offset not in ("top_left", "bottom_right"):
                 raise ArgumentError(
-                    f"q_offset={q_offset!r} is not 'top_left', 'bottom_right' or a number"
+                    f"q_offset={shown(q_offset)} is not 'top_left', 'bottom_right' or a number"
                 )
             ends = [keys - queries for queries, keys in _each(self.queries, self.keys)]
             return [0] if q_offset == "top_left" else ends
@@ -144,7 +145,7 @@ def _integers(name: str, value: Any, shape: tuple[int | str, ...]) -> np.ndarray
 
 def _cu_seqlens(value: Any, shapes: Shapes, paged: bool) -> tuple[list[int], list[int]]:
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise ArgumentTypeError(f"cu_seqlens must be the pair (cu_q, cu_k), not {value!r}")
+        raise ArgumentTypeError(f"cu_seqlens must be the pair (cu_q, cu_k), not {shown(value)}")
     cu_q = _cumulative("cu_seqlens[0]", value[0], shapes.queries)
     if paged and value[1] is None:
         return cu_q, [b * MAX_LENGTH for b in range(len(cu_q))]

@@ -7,6 +7,7 @@ import numpy as np
 from startile.codelets.contract import MAX_HEAD_SIZE, MAX_LENGTH
 from startile.kernels.tile import DTYPES
 from startile.runtime import ArgumentError, ArgumentTypeError
+from startile.runtime.checks import shown
 
 _LAYOUTS = {
     "bhld": ("[[batch,] heads,] length, size", (2, 3, 4)),
@@ -41,13 +42,15 @@ class Shapes(NamedTuple):
             raise ArgumentTypeError(f"q, k and v must have one dtype, not {dtypes}: cast them")
         check_float("q, k and v have", q.dtype)
         if not isinstance(layout, str) or layout not in _LAYOUTS:
-            raise ArgumentError(f"layout must be 'bhld', 'blhd' or 'thd', not {layout!r}")
+            raise ArgumentError(f"layout must be 'bhld', 'blhd' or 'thd', not {shown(layout)}")
         axes, ndims = _LAYOUTS[layout]
 
         def mismatch(problem: str) -> ArgumentError:
             shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
             pools = ". With page_table, k and v are (pages, heads, page size, size)" * paged
-            return ArgumentError(f"{problem}: {shapes}, and layout={layout!r} is ({axes}){pools}")
+            return ArgumentError(
+                f"{problem}: {shapes}, and layout={shown(layout)} is ({axes}){pools}"
+            )
 
         ndim = len(q.shape)
         if ndim not in ndims or not (4 if paged else ndim) == len(k.shape) == len(v.shape):

@@ -15,5 +15,8 @@ def slabs(
     shape: tuple[int, ...], elements_per_row: int, runtime: Runtime
 ) -> Iterator[tuple[slice, ...]]:
     """Boxes that cover `shape`, each about a millisecond of work and whole in its last axes."""
-    elements = int(min(_ELEMENTS, Resources.of(runtime).room_bytes / _BYTES_PER_ELEMENT))
-    return boxes(shape, elements // max(1, elements_per_row))
+    return boxes(shape, slab_elements(runtime) // max(1, elements_per_row))
+
+
+def slab_elements(runtime: Runtime) -> int:
+    return int(min(_ELEMENTS, Resources.of(runtime).room_bytes / _BYTES_PER_ELEMENT))

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from startile.runtime import checks
+from startile.runtime.checks import shown
 from startile.runtime.codelet import Codelet
+from startile.runtime.data.arrays import is_tensor, view_tensor
 from startile.runtime.devices import Device
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.footprint import PLAIN
@@ -22,10 +24,14 @@ def as_ndarray(array: Any) -> np.ndarray:
     """A view object of our own, which the user cannot reshape under a running task."""
     if isinstance(array, np.ndarray) and not hasattr(array, "mask"):
         return array.view(np.ndarray)
+    if is_tensor(array):
+        return view_tensor("the array to register", array)
     if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
         try:
-            return np.from_dlpack(array)
-        except (BufferError, RuntimeError, TypeError) as error:
+            # DLPack has types that NumPy cannot receive from it, such as JAX's bfloat16.
+            is_extension = getattr(getattr(array, "dtype", None), "isbuiltin", 1) == 2
+            return np.asarray(array, copy=False) if is_extension else np.from_dlpack(array)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise ArgumentTypeError(
                 f"cannot view this {type(array).__name__} in NumPy: {error}"
             ) from None
@@ -36,8 +42,10 @@ def parse_shape_and_dtype(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.d
     lengths = checks.integers("shape", shape, at_least=0)
     try:
         dtype = np.dtype(dtype)
-    except (TypeError, ValueError, SyntaxError) as error:
-        raise ArgumentTypeError(f"dtype={dtype!r}: {error}") from None
+    except (TypeError, ValueError, SyntaxError, RecursionError) as error:
+        raise ArgumentTypeError(
+            f"dtype={shown(dtype)} is not one of NumPy's: {str(error)[:200]}"
+        ) from None
     if dtype.hasobject or dtype.shape or not dtype.itemsize:
         raise ArgumentTypeError(f"the runtime cannot allocate dtype {dtype}: register an array")
     if len(lengths) > 64 or math.prod(filter(None, lengths)) * dtype.itemsize > sys.maxsize // 2:
@@ -48,11 +56,11 @@ def parse_shape_and_dtype(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.d
 def check_operands(codelet: Any, handles: tuple[Any, ...]) -> None:
     if not isinstance(codelet, Codelet):
         raise ArgumentTypeError(
-            f"{codelet!r} is not a codelet: decorate it with @codelet(modes=...)"
+            f"{shown(codelet)} is not a codelet: decorate it with @codelet(modes=...)"
         )
     if len(handles) != len(codelet.modes):
         raise ArgumentTypeError(
-            f"{codelet!r} takes {len(codelet.modes)} handle(s), not {len(handles)}"
+            f"{shown(codelet)} takes {len(codelet.modes)} handle(s), not {len(handles)}"
         )
 
 
@@ -71,12 +79,12 @@ def handle_list(argument: Any) -> list[Handle]:
 
 def copy_args(args: Any) -> dict[str, Any]:
     if type(args) is not dict and not isinstance(args, Mapping):
-        raise ArgumentTypeError(f"args must be a dict of keyword arguments, not {args!r}")
+        raise ArgumentTypeError(f"args must be a dict of keyword arguments, not {shown(args)}")
     if PLAIN.issuperset(map(type, args.values())):
         return dict(args)
     try:
         return copy.deepcopy(dict(args))
-    except (TypeError, copy.Error) as error:
+    except (TypeError, RecursionError, copy.Error) as error:
         raise ArgumentTypeError(
             f"args are copied at submission, and these cannot be: {error}"
         ) from None
@@ -86,18 +94,22 @@ def check_reasons(why_not: Any) -> Mapping[Device, str]:
     if not isinstance(why_not, Mapping) or not all(
         isinstance(device, Device) and isinstance(why, str) for device, why in why_not.items()
     ):
-        raise ArgumentTypeError(f"why_not must be a dict from devices to text, not {why_not!r}")
+        raise ArgumentTypeError(
+            f"why_not must be a dict from devices to text, not {shown(why_not)}"
+        )
     return why_not
 
 
 def check_hints(priority: Any, on: Any, group: Any, tag: Any) -> int:
     """Returns the priority."""
     if on is not None and not isinstance(on, str):
-        raise ArgumentTypeError(f"on must be a kind of device, such as 'cpu', not {on!r}")
+        raise ArgumentTypeError(f"on must be a kind of device, such as 'cpu', not {shown(on)}")
     if tag is not None:
         checks.text("tag", tag)
     try:
         hash(group)
     except TypeError:
-        raise ArgumentTypeError(f"group must be hashable, such as a name, not {group!r}") from None
+        raise ArgumentTypeError(
+            f"group must be hashable, such as a name, not {shown(group)}"
+        ) from None
     return priority if type(priority) is int else checks.integer("priority", priority)

@@ -17,6 +17,7 @@ _BYTE_UNITS = {"": 1, "b": 1} | {
 }
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 120
+_BRIEF.maxlevel = 3
 
 
 def shown(value: Any) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from startile.runtime import checks
+from startile.runtime.checks import shown
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.footprint import code_version
 from startile.runtime.modes import Reduce, parse_mode
@@ -63,7 +64,7 @@ class Codelet:
         energy: Description | None = None,
     ) -> None:
         if not isinstance(modes, tuple | list):
-            raise ArgumentTypeError(f"modes must be a tuple such as ('r', 'w'), not {modes!r}")
+            raise ArgumentTypeError(f"modes must be a tuple such as ('r', 'w'), not {shown(modes)}")
         self.name = checks.text("name", name)
         self.modes = tuple(map(parse_mode, modes))
         self.can_run = _description("can_run", can_run)
@@ -73,6 +74,9 @@ class Codelet:
         self.implementations: tuple[Implementation, ...] = ()
         self.looks_at_args = any((can_run, footprint, cost, energy))
         self.reduces = any(mode.reduction for mode in self.modes)
+        self.skips_unwritten = False
+        """Whether its views may have elements that nothing has written, which it does not use.
+        Whoever submits it then checks the elements that it does use."""
 
     def implementation(
         self,
@@ -100,7 +104,9 @@ class Codelet:
 
         def add(function: Function) -> Function:
             if not callable(function) or isinstance(function, Codelet):
-                raise ArgumentTypeError(f"an implementation must be a function, not {function!r}")
+                raise ArgumentTypeError(
+                    f"an implementation must be a function, not {shown(function)}"
+                )
             own_name = _name_of(function)
             chosen = checks.text("name", name or (kind if own_name == "_" else own_name))
             if any((known.kind, known.name) == (kind, chosen) for known in self.implementations):
@@ -168,6 +174,6 @@ def _name_of(function: Callable[..., Any]) -> str:
 def _description(name: str, value: Description | None) -> Description | None:
     if value is not None and not callable(value):
         raise ArgumentTypeError(
-            f"{name} must be a function of (shapes, dtypes, args), not {value!r}"
+            f"{name} must be a function of (shapes, dtypes, args), not {shown(value)}"
         )
     return value

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from startile.runtime.arguments import parse_shape_and_dtype
+from startile.runtime.checks import shown
 from startile.runtime.data.boxes import digits
 from startile.runtime.data.layout import Layout
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
@@ -49,10 +50,13 @@ def export(handle: Handle, chunks: Any) -> Any:
 
     runtime = handle.runtime
     runtime._check_may_wait()
+    handle.check("r")
     try:
         chunks = dask.array.core.normalize_chunks(chunks, handle.shape, dtype=handle.dtype)
-    except (ValueError, TypeError, ArithmeticError) as error:
-        raise ArgumentError(f"chunks={chunks!r} does not suit {handle!r}: {error}") from None
+    except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
+        raise ArgumentError(
+            f"chunks={shown(chunks)} does not suit {handle!r}: {str(error)[:200]}"
+        ) from None
     if runtime._cluster is None or 0 in handle.shape:
         return dask.array.from_array(handle.read(), chunks, name=False)
     from startile.runtime.cluster import arrays

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from startile.runtime import checks
+from startile.runtime import checks, reads
+from startile.runtime.checks import shown
+from startile.runtime.data.arrays import is_tensor, view_tensor
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import aliases, overlaps_itself
 from startile.runtime.data.root import Root, View
@@ -137,8 +139,10 @@ class Handle:
     def check(self, mode: str) -> None:
         """Raise now what submitting a task that uses this handle in `mode` would raise."""
         if mode not in ("r", "w", "rw"):
-            raise ArgumentError(f"mode must be 'r', 'w' or 'rw', not {mode!r}")
-        self._use(self.runtime, MODES[mode])
+            raise ArgumentError(f"mode must be 'r', 'w' or 'rw', not {shown(mode)}")
+        view = self._use(self.runtime, MODES[mode])
+        if MODES[mode].reads and self.runtime._recording() is None:
+            reads.check([reads.Access(view, "this", writes=False)])
 
     @contextmanager
     def acquire(self, mode: str = "r") -> Iterator[np.ndarray]:
@@ -161,6 +165,8 @@ class Handle:
 
     def write(self, array: Any) -> None:
         """Wait for the tasks that use this data, and overwrite it. Broadcasts as NumPy does."""
+        if is_tensor(array):
+            array = view_tensor("the array to write", array)
         try:
             if type(array) in (int, float, complex):  # Python's numbers take the handle's dtype.
                 array = np.array(array, np.result_type(array, self.dtype))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from startile.runtime.checks import shown
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
 
 
@@ -23,10 +24,11 @@ class Reduce:
     def __post_init__(self) -> None:
         if not callable(self.combine):
             raise ArgumentTypeError(
-                f"combine must be a function of two arrays, like np.maximum, not {self.combine!r}"
+                f"combine must be a function of two arrays, like np.maximum, "
+                f"not {shown(self.combine)}"
             )
         if not isinstance(self.identity, int | float | complex | np.generic):
-            raise ArgumentTypeError(f"identity must be a number, not {self.identity!r}")
+            raise ArgumentTypeError(f"identity must be a number, not {shown(self.identity)}")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -51,6 +53,6 @@ def parse_mode(mode: Any) -> Mode:
         return Mode("reduce", reads=True, writes=True, reduction=mode)
     if not isinstance(mode, str) or mode not in MODES:
         raise ArgumentError(
-            f"{mode!r} is not an access mode: choose from {', '.join(MODES)}, or a Reduce"
+            f"{shown(mode)} is not an access mode: choose from {', '.join(MODES)}, or a Reduce"
         )
     return MODES[mode]

@@ -6,7 +6,7 @@ import os
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from threading import get_ident
@@ -14,19 +14,21 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import numpy as np
 
-from startile.runtime import builtin, current, dask_arrays
+from startile.runtime import builtin, current, dask_arrays, reads
 from startile.runtime.arguments import (
     as_ndarray,
     check_operands,
     parse_shape_and_dtype,
 )
 from startile.runtime.assembly import start_engine
+from startile.runtime.checks import shown
 from startile.runtime.codelet import Codelet
 from startile.runtime.dask_arrays import is_dask_array
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import Registrations
 from startile.runtime.data.resident import GpuArray
 from startile.runtime.data.root import Root, View
+from startile.runtime.data.unwritten import Unwritten
 from startile.runtime.devices import Device, cuda
 from startile.runtime.devices.device import SIMULATED
 from startile.runtime.engines import watchdog as stalls
@@ -153,8 +155,8 @@ class Runtime:
         return self._handle(root)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = np.float64) -> Handle:
-        """A handle on undefined values. Memory comes with the first task, and goes once the
-        handle and its views are gone and their tasks are through."""
+        """A handle with no values yet: reading an element before it is written raises. Memory
+        comes with the first task, and goes once the handle's views and their tasks are gone."""
         self._engine.check_usable()
         return self._own(*parse_shape_and_dtype(shape, dtype), None)
 
@@ -196,7 +198,12 @@ class Runtime:
             request = Request(codelet, handles, args, priority, on, group, tag, why_not)
             return submit_or_record(self, request)
         job = make_job(self, engine.ids, codelet, handles, args, priority, on, group, tag, why_not)
-        engine.submit(job)
+        if accesses := reads.accesses_of(job):
+            reads.check(accesses)
+            engine.submit(job)
+            reads.note_writes(accesses)
+        else:
+            engine.submit(job)
         return Task(job, engine)
 
     def run(
@@ -218,7 +225,9 @@ class Runtime:
             task = submit_or_record(self, request)
         else:
             job = make_job(self, self._engine.ids, *request)
+            reads.check(accesses := reads.accesses_of(job))
             self._engine.run(job)
+            reads.note_writes(accesses)
             task = Task(job, self._engine)
         task.wait()
         return task
@@ -241,7 +250,7 @@ class Runtime:
     def label(self, text: str) -> Iterator[None]:
         """Label, in the trace, the tasks that this thread submits inside the block."""
         if not isinstance(text, str):
-            raise ArgumentTypeError(f"a label must be text, not {text!r}")
+            raise ArgumentTypeError(f"a label must be text, not {shown(text)}")
         outer = current.labels.get()
         try:
             current.labels.set({**outer, self: text})
@@ -324,6 +333,8 @@ class Runtime:
     def _own(self, shape: tuple[int, ...], dtype: Any, initial: np.ndarray | None) -> Handle:
         recording = self._recording() if self._recordings else None
         root = self._new_root(shape, dtype, initial)
+        if initial is None and self.compute and root.size:
+            root.unwritten = Unwritten(shape)
         handle = self._handle(root)
         if recording is not None:
             recording.created(handle)
@@ -349,7 +360,10 @@ class Runtime:
             raise ArgumentError(f"this acquire {reason}: acquire it in parts, or read() it")
         if mode.writes:
             view.note_write()
-        with self._engine.borrow([view], [mode], self._label(), needs) as job:
+        with (
+            reads.acquiring(view, mode),
+            self._engine.borrow([view], [mode], self._label(), needs) as job,
+        ):
             if job.stay:
                 yield job.stay.arrays()[0]
                 job.stay.drop_mapped_pages()
@@ -374,6 +388,26 @@ def label_of(runtime: Runtime) -> str | None:
 def is_capturing(runtime: Runtime) -> bool:
     """Whether this thread is inside `runtime.capture()`."""
     return runtime._recording() is not None
+
+
+def recording_of(runtime: Runtime) -> Recording | None:
+    """What this thread's `runtime.capture()` block has recorded so far, if it is in one."""
+    return runtime._recording()
+
+
+def check_readable(
+    handle: Handle, reader: str, parts: Callable[[Handle], Iterable[Handle]] | None = None
+) -> None:
+    """Raise unless tasks may read the handle, or the `parts` of it that this function gives.
+    Inside `capture()`, whether they have been written is checked when the graph runs."""
+    runtime = handle.runtime
+    if handle._use(runtime, READ).root.unwritten is not None:
+        read = [handle] if parts is None else parts(handle)
+        accesses = [reads.Access(part._view, reader, writes=False) for part in read]
+        if (recording := runtime._recording()) is None:
+            reads.check(accesses)
+        else:
+            recording.accesses += accesses
 
 
 def settle(runtime: Runtime) -> None:

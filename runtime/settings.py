@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from startile.runtime import checks
+from startile.runtime.checks import shown
 from startile.runtime.devices import Device, cuda, plugins
 from startile.runtime.devices.cpu import cpu_device, usable_cores
 from startile.runtime.devices.device import MAX_WORKERS, SIMULATED, check_together
@@ -132,22 +133,23 @@ def default_home() -> Path:
 def parse_policy(policy: Any) -> Policy:
     if isinstance(policy, str):
         if policy not in BY_NAME:
-            raise ArgumentError(f"policy={policy!r} is not one of {', '.join(BY_NAME)}")
+            raise ArgumentError(f"policy={shown(policy)} is not one of {', '.join(BY_NAME)}")
         policy = BY_NAME[policy]()
     if isinstance(policy, type) or not isinstance(policy, Policy):
         raise ArgumentTypeError(
-            f"policy must be a name, or an object with push and pop like Dmdas(), not {policy!r}"
+            "policy must be a name, or an object with push and pop like Dmdas(), "
+            f"not {shown(policy)}"
         )
     return policy
 
 
 def _is_virtual(clock: Any, machine: Any, compute: Any) -> bool:
     if not isinstance(clock, str) or clock not in ("wall", "virtual"):
-        raise ArgumentError(f"clock must be 'wall' or 'virtual', not {clock!r}")
+        raise ArgumentError(f"clock must be 'wall' or 'virtual', not {shown(clock)}")
     if not isinstance(compute, bool):
-        raise ArgumentTypeError(f"compute must be True or False, not {compute!r}")
+        raise ArgumentTypeError(f"compute must be True or False, not {shown(compute)}")
     if clock == "wall" and (machine is not None or not compute):
-        given = "compute=False" if machine is None else f"machine={machine!r}"
+        given = "compute=False" if machine is None else f"machine={shown(machine)}"
         raise ArgumentError(f"{given} needs clock='virtual'")
     return clock == "virtual"
 
@@ -170,7 +172,7 @@ def _cluster(
     if not is_client and not (isinstance(target, str) and target.strip()):
         raise ArgumentTypeError(
             "cluster must be a distributed.Client, a scheduler's address, or a number of "
-            f"processes to start, not {target!r}"
+            f"processes to start, not {shown(target)}"
         )
     for name, value, flag in (
         ("cpu", cpu, "--nthreads"),
@@ -187,10 +189,14 @@ def _listed(given: Any) -> tuple[Device | str, ...]:
     if isinstance(given, Device):
         raise ArgumentTypeError(f"devices must be a list: put {given.name} in [brackets]")
     if not isinstance(given, list | tuple | None):
-        raise ArgumentTypeError(f"devices must be a list of devices or their names, not {given!r}")
+        raise ArgumentTypeError(
+            f"devices must be a list of devices or their names, not {shown(given)}"
+        )
     for item in given or ():
         if not isinstance(item, str | Device):
-            raise ArgumentTypeError(f"devices has {item!r}, which is neither a Device nor a name")
+            raise ArgumentTypeError(
+                f"devices has {shown(item)}, which is neither a Device nor a name"
+            )
     return tuple(given or ())
 
 
@@ -209,7 +215,7 @@ def _home(home: Any) -> Path | None:
     if home is None or home is False:
         return default_home() if home is None else None
     if not isinstance(home, str | os.PathLike) or home == "":
-        raise ArgumentTypeError(f"home must be a folder, None or False, not {home!r}")
+        raise ArgumentTypeError(f"home must be a folder, None or False, not {shown(home)}")
     return Path(os.path.expanduser(home)).absolute()
 
 
@@ -217,7 +223,9 @@ def _spill_dir(given: Any, limit_bytes: int | None, home: Path | None) -> Path |
     if given is None:  # The system's temporary folder is often in memory, so it comes second.
         return None if limit_bytes is None else home or Path(tempfile.gettempdir())
     if limit_bytes is None:
-        raise ArgumentError(f"spill_dir={given!r} needs a memory_limit, or nothing would spill")
+        raise ArgumentError(
+            f"spill_dir={shown(given)} needs a memory_limit, or nothing would spill"
+        )
     folder = checks.path("spill_dir", given).expanduser().absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)

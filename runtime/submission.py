@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from startile.runtime import builtin
+from startile.runtime import builtin, reads
 from startile.runtime.arguments import check_hints, check_reasons, copy_args, handle_list
 from startile.runtime.codelet import Codelet
 from startile.runtime.current import labels, task_context
@@ -101,9 +101,14 @@ def submit_or_record(runtime: "Runtime", request: Request) -> Task:
     requests = [request._replace(handles=tuple(handles)), *folds]
     ids = engine.ids if recording is None else itertools.repeat(0)
     jobs = [make_job(runtime, ids, *one) for one in requests]
-    for job, one in zip(jobs, requests, strict=True):
-        if recording is None:
-            engine.submit(job)
-        else:
+    accesses = [access for job in jobs for access in reads.accesses_of(job)]
+    if recording is not None:
+        recording.accesses += accesses
+        for job, one in zip(jobs, requests, strict=True):
             recording.add(job, one.handles)
-    return Task(jobs[0], engine if recording is None else None, tuple(jobs[1:]))
+        return Task(jobs[0], None, tuple(jobs[1:]))
+    reads.check(accesses)
+    for job in jobs:
+        engine.submit(job)
+    reads.note_writes(accesses)
+    return Task(jobs[0], engine, tuple(jobs[1:]))

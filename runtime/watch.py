@@ -2,6 +2,10 @@
 
 from weakref import WeakSet
 
+import numpy as np
+
+from startile.runtime.data.arrays import unexpanded_index
+from startile.runtime.data.overlap import aliases
 from startile.runtime.handle import Handle
 
 
@@ -15,3 +19,20 @@ class Watch:
             root.watches = WeakSet()
         root.watches.add(self)
         handle.runtime._watched = True
+
+
+def has_had_writers(handle: Handle) -> bool:
+    """Whether a write to its registered array was ever submitted, which may be unfinished."""
+    root = handle._view.root
+    return root.written or (root.shared and any(aliases(root, writes=False)))
+
+
+def host_array(handle: Handle) -> np.ndarray | None:
+    """The part of a registered array that it stands for, unless that is on a GPU."""
+    return None if handle._view.root.residence else handle._view.array
+
+
+def unexpanded(handle: Handle) -> Handle:
+    """The handle with one element of each axis along which its array is broadcast."""
+    array = handle._view.array
+    return handle if array is None else handle[unexpanded_index(array)]

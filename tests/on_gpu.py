@@ -3,7 +3,7 @@
     python3 tests/on_gpu.py [--only tests|benchmark] [--emulated] [pytest's options]
 
 It installs nothing and does not need Dask. It needs NumPy, ml_dtypes, threadpoolctl, llvmlite,
-CuPy, numba-cuda, pytest and Hypothesis, and for the benchmark PyTorch. Without
+xxhash, CuPy, numba-cuda, pytest and Hypothesis, and for the benchmark PyTorch. Without
 nvidia-cudnn-frontend the cuDNN tests are skipped, and it says so. With pytest-xdist, the kernels
 are compiled on several cores. Without msgspec, a stand-in holds the traces.
 """

@@ -12,7 +12,7 @@ import pytest
 import startile
 from clusters import Cluster
 from gpus import shared_gpu
-from harness import SETTING, Gate, copy, read_setting
+from harness import SETTING, Gate, copy, fill, read_setting
 from oracle import random_qkv
 
 ENGINES = ["threads", "virtual", "device", "limit", "cluster"]
@@ -177,3 +177,18 @@ def test_read_only_data_may_change_after_a_wait(rt, pair, is_replayed, tmp_path)
             rt.submit(copy, x, y)
             rt.wait()
         np.testing.assert_array_equal(y.read(), read_only)
+
+
+# Data that nothing has written
+
+
+def test_an_earlier_handles_values_are_never_read(rt):
+    rt.run(fill, old := rt.empty(64), args={"value": 7})
+    old.discard()
+    x = rt.empty(64)
+    rt.submit(fill, x[:32], args={"value": 1})
+    for use in (x.read, x.to_dask, lambda: rt.submit(copy, x, rt.empty(64))):
+        with pytest.raises(startile.ArgumentError, match="nothing has written"):
+            use()
+    x[32:].write(2)
+    assert x.read().sum() == 96

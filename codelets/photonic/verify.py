@@ -36,6 +36,7 @@ def _footprint(shapes: Any, dtypes: Any, args: Any) -> Bucket:
 
 
 verify = Codelet("verify", (*["r"] * 9, "rw", "rw"), cost=_cost, footprint=_footprint)
+verify.skips_unwritten = True  # Unused pages.
 
 
 @verify.implementation("cpu", name="sampled", reports=True)

@@ -31,6 +31,9 @@ class BoxMap(Generic[T]):
         _collect(self._tree, (), box, found)
         return found
 
+    def is_all(self, value: T) -> bool:
+        return self._tree is value
+
     def update(self, box: Box, change: Callable[[T], T]) -> None:
         if box == self._whole and type(self._tree) is not _Cut:
             self._tree = change(self._tree)
@@ -68,8 +71,8 @@ def _split(cut: _Cut, at: int) -> int:
     i = bisect_right(cut.starts, at)
     if cut.starts[i - 1] == at:
         return i - 1
-    cut.starts.insert(i, at)
-    cut.parts.insert(i, _clone(cut.parts[i - 1]))
+    # With no call between the two insertions, Ctrl-C cannot fall there.
+    cut.starts[i:i], cut.parts[i:i] = [at], [_clone(cut.parts[i - 1])]
     return i
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from startile.runtime.checks import shown
 from startile.runtime.errors import ArgumentError, ArgumentTypeError, StartileError
 
 _MOST_AXES = 64
@@ -69,10 +70,10 @@ class Layout(NamedTuple):
                 offset += start * old_strides[axis]
                 axis += 1
         except (IndexError, ValueError):
-            raise BadIndexError(f"{key!r} is not an index into shape {old_shape}") from None
+            raise BadIndexError(f"{shown(key)} is not an index into shape {old_shape}") from None
         except TypeError:
             raise ArgumentTypeError(
-                f"a handle is indexed by integers, slices, None and ..., not {key!r}: "
+                f"a handle is indexed by integers, slices, None and ..., not {shown(key)}: "
                 "anything else would need a copy"
             ) from None
         if len(shape) + len(old_shape) - axis > _MOST_AXES:

@@ -11,6 +11,7 @@ from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import Neighbourhood, Roots, shares_memory
 from startile.runtime.data.resident import Residence
 from startile.runtime.data.spoilage import Spoilage
+from startile.runtime.data.unwritten import Unwritten
 from startile.runtime.data.usage import Cell, Usage
 from startile.runtime.modes import SCRATCH, Mode
 
@@ -41,6 +42,8 @@ class Root:
         self.owned = array is None
         self.usage = Usage(shape)
         self.spoilage: Spoilage | None = None
+        self.unwritten: Unwritten | None = None
+        """For a root from `Runtime.empty`, until every element has been written."""
         self.neighbourhood: Neighbourhood | None = None
         self.known_aliases: dict[bool, tuple[Roots | None, int, Roots]] = {}
         self.shared = self.written = False

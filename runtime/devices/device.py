@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from startile.runtime import checks
+from startile.runtime.checks import shown
 from startile.runtime.codelet import Work
 from startile.runtime.data.root import aligned
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
@@ -86,7 +87,7 @@ class Device:
         if self.stand_in is not None:
             checks.text("stand_in", self.stand_in)
         if not isinstance(self.features, tuple | list):
-            raise ArgumentTypeError(f"features must be a list of words, not {self.features!r}")
+            raise ArgumentTypeError(f"features must be a list of words, not {shown(self.features)}")
         features = tuple(checks.text("each of features", word) for word in self.features)
         object.__setattr__(self, "features", features)
         checks.integer("workers", self.workers, 1, MAX_WORKERS)
@@ -96,7 +97,7 @@ class Device:
         if self.watts is not None:
             checks.amount("watts", self.watts)
         if self.link is not None and not isinstance(self.link, Link):
-            raise ArgumentTypeError(f"link must be a Link, not {self.link!r}")
+            raise ArgumentTypeError(f"link must be a Link, not {shown(self.link)}")
         if (self.link is None) != (self.memory_bytes is None):
             raise ArgumentError("memory of its own needs both memory_bytes and link")
         if self.memory_bytes is not None:
@@ -104,7 +105,9 @@ class Device:
             object.__setattr__(self, "memory_bytes", nbytes)
         object.__setattr__(self, "node", self.node or (self.name if self.link else HOST))
         if (self.link is None) != (self.node == HOST) or self.node in (DISK, NETWORK):
-            raise ArgumentError(f"node={self.node!r} does not suit a device with link={self.link}")
+            raise ArgumentError(
+                f"node={shown(self.node)} does not suit a device with link={self.link}"
+            )
 
     def prior_seconds(self, work: Work) -> float:
         """A first guess at how long one worker takes."""
@@ -159,10 +162,10 @@ def check_together(devices: Sequence[Device]) -> None:
     names, nodes = set(), {HOST, NETWORK}
     for device in devices:
         if device.name in names:
-            raise ArgumentError(f"two of the devices are called {device.name!r}: rename one")
+            raise ArgumentError(f"two of the devices are called {shown(device.name)}: rename one")
         if device.upstream not in nodes:
             raise ArgumentError(
-                f"no earlier device has {device.name}'s upstream, {device.upstream!r}"
+                f"no earlier device has {device.name}'s upstream, {shown(device.upstream)}"
             )
         names.add(device.name)
         nodes.add(device.node)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from startile.runtime import forks
+from startile.runtime import forks, reads
 from startile.runtime.arguments import copy_args
 from startile.runtime.current import task_context
 from startile.runtime.data.root import Root
@@ -55,13 +55,22 @@ class CapturedGraph:
         failure among them."""
         self._runtime._check_may_wait()
         with self._lock:
-            program = self._compile()
+            program, recording = self._compile(), self._recording
+            for check in recording.before_run:
+                check()
             self._check_data()
+            if recording.accesses:  # What is written stays so, and one check is enough.
+                reads.check_in_order(recording.accesses)
+                reads.note_writes(recording.accesses)
+                recording.accesses.clear()
+            self._tell_watches()
             stopped = None if isinstance(program, str) else program.run(self._runtime._label())
             if isinstance(program, str) or stopped is not None:
                 self._submit(stopped)
             elif self._runtime._moves_data:
                 self._runtime._engine.wait([], takes_all_back=True)
+            for callback in recording.after_run:
+                callback()
 
     def __repr__(self) -> str:
         return f"<CapturedGraph of {len(self)} tasks>"
@@ -111,14 +120,16 @@ class CapturedGraph:
             return str(obstacle)
 
     def _check_data(self) -> None:
-        runtime, recording = self._runtime, self._recording
+        recording = self._recording
         for root, lease in recording.leases.items():
             if not root.referenced or root.shared:
                 mode = WRITE if root in recording.written else READ
                 if objection := lease.objection(mode):
                     raise ArgumentError(f"the graph's {root.dtype}{list(root.shape)} {objection}")
-        if runtime._watched:
-            for root, views in recording.written.items():
+
+    def _tell_watches(self) -> None:
+        if self._runtime._watched:
+            for root, views in self._recording.written.items():
                 for view in views if root.watches else ():
                     view.note_write()
 

@@ -14,6 +14,7 @@ from startile.runtime.graph import Graph
 from startile.runtime.handle import Handle, Lease
 from startile.runtime.job import Job, TaskJob
 from startile.runtime.modes import COMMUTE, READ_WRITE, SCRATCH
+from startile.runtime.reads import Access
 
 _GUESS_SECONDS = 1e-4
 
@@ -29,6 +30,12 @@ class Recording:
         """Of each temporary, the places of its tasks."""
         self.dependencies: list[tuple[int, ...]] = []
         """By place. `commute` tasks keep the order in which they were submitted."""
+        self.accesses: list[Access] = []
+        """To data that had unwritten elements, in order. The first run checks them."""
+        self.before_run: list[Callable[[], None]] = []
+        """Each may refuse a run by raising."""
+        self.after_run: list[Callable[[], None]] = []
+        """Called after each run in which no task failed."""
         self._created: dict[Root, weakref.ref[Lease]] = {}
 
     def created(self, handle: Handle) -> None:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, overload
 from msgspec.structs import replace
 
 from startile.runtime import checks
+from startile.runtime.checks import shown
 from startile.runtime.devices import Device
 from startile.runtime.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.policies import Policy
@@ -143,7 +144,7 @@ class Trace:
     def summary(self, by: str | None = None) -> RunSummary | dict[str | None, Summary]:
         """Of the whole run, or one for each "label", "kind", "codelet" or "worker"."""
         if by is not None and by not in TotalKey._fields:
-            raise ArgumentError(f"by={by!r} is not one of {', '.join(TotalKey._fields)}")
+            raise ArgumentError(f"by={shown(by)} is not one of {', '.join(TotalKey._fields)}")
         analysis = self._analysis
         if by is None:
             return analysis.summary
@@ -165,7 +166,7 @@ class Trace:
     def compare(self, other: "Trace") -> Comparison:
         """This run and another, side by side."""
         if not isinstance(other, Trace):
-            raise ArgumentTypeError(f"a trace is compared with a Trace, not {other!r}")
+            raise ArgumentTypeError(f"a trace is compared with a Trace, not {shown(other)}")
         return Comparison(self.summary(), other.summary())
 
     # For other tools

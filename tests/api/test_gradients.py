@@ -17,7 +17,6 @@ from calls import (
     read,
     smooth_call,
 )
-from harness import increment
 from oracle import DTYPES, GRADIENTS, assert_gradients_accurate, random_qkv
 
 
@@ -213,48 +212,31 @@ def test_handles_run_both_passes_without_waiting_on_the_forward_runtime(rt):
     assert_gradients_accurate(gradients, k, q, k, v)
 
 
-def saved_inputs():
-    extras = {"mask": np.tri(33, dtype=bool), "bias": np.eye(33, dtype="f4")}
-    return dict(zip("qkv", random_qkv(), strict=True)) | extras | {"sinks": np.ones(2, "f4")}
+@pytest.mark.parametrize("seed", range(6))
+def test_the_lse_alone_has_the_gradient_that_finite_differences_give(rt, seed):
+    call = smooth_call(seed)
+    dlse = call.draw_dlse()
+    gradients = call.changed(dout=0 * call.dout).backward(rt, dlse)[2]
+
+    def lse_of(call):
+        return np.nan_to_num(call.forward(rt)[1], neginf=0)
+
+    named = {name: getattr(gradients, name) for name in GRADIENTS}
+    assert_matches_finite_differences(named, call.changed(dout=dlse), lse_of)
 
 
-@pytest.mark.parametrize("name", [*saved_inputs(), "out"])
-def test_a_saved_handle_that_was_written_is_refused(rt, name):
-    handles = {name: rt.register(x) for name, x in saved_inputs().items()}
-    handles["out"], vjp = startile.attention_vjp(**handles)
-    dout = rt.zeros(handles["q"].shape, "f4")
-    handles[name].read()
-    vjp(dout)
-    handles[name][..., 1:2].write(False if name == "mask" else 0)
-    with pytest.raises(startile.StateError, match=name):
-        vjp(dout)
+def test_a_row_that_sees_no_key_ignores_its_dlse_unless_it_has_a_sink(rt):
+    q, k, v = random_qkv(heads=1)
+    dlse, options = np.zeros(q.shape[:-1], "f4"), {"causal": True, "q_offset": -1}
+    dlse[..., 0] = np.nan
+    gradients = startile.attention_vjp(q, k, v, **options)[1](0 * q, dlse)
+    assert not any(x.any() for x in gradients[:3])
+    dlse[..., 0] = 3
+    assert startile.attention_vjp(q, k, v, sinks=[0.5], **options)[1](0 * q, dlse).dsinks == 3
 
 
-def test_only_a_write_to_the_saved_region_counts(rt):
-    q, k, v = random_qkv()
-    cache = rt.register(np.concatenate([k, k], axis=2))
-    _, vjp = startile.attention_vjp(rt.register(q), cache[:, :, :33], rt.register(v))
-    rt.submit(increment, cache[:, :, 33:])
-    assert_gradients_accurate(vjp(q), q, q, k, v)
-    rt.submit(increment, cache[:, :, 32:34])
-    with pytest.raises(startile.StateError, match="written"):
-        vjp(q)
-
-
-@pytest.mark.parametrize("name", saved_inputs())
-def test_a_saved_tensor_that_changed_in_place_is_refused(rt, name):
-    tensors = {name: torch.from_numpy(x) for name, x in saved_inputs().items()}
-    _, vjp = startile.attention_vjp(**tensors)
-    vjp(tensors["q"])
-    tensors[name][..., 1:2].zero_()
-    with pytest.raises(startile.StateError, match=name):
-        vjp(tensors["q"])
-
-
-@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy], ids=["array", "tensor"])
-def test_the_returned_output_is_the_callers_to_change(rt, convert):
-    q, k, v = map(convert, random_qkv())
-    out, vjp = startile.attention_vjp(q, k, v)
-    before = vjp(q).dq
-    out *= 0
-    assert np.array_equal(vjp(q).dq, before)
+@pytest.mark.parametrize("dlse", [np.zeros((1, 2, 32), "f4"), np.zeros((1, 2, 33), "f2")])
+def test_a_dlse_unlike_the_lse_is_refused(rt, dlse):
+    q, k, v = random_qkv(dtype=np.float16)
+    with pytest.raises(startile.ArgumentError, match=r"dlse is .* lse is float32 \(1, 2, 33\)"):
+        startile.attention_vjp(q, k, v)[1](q, dlse)

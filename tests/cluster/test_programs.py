@@ -235,7 +235,7 @@ def test_globals_are_copied_again_after_a_wait_for_a_task_that_has_ended(shared_
 
 def test_an_allocation_that_fails_on_a_worker_fails_one_task(rt):
     small = rt.zeros(1)
-    rt.submit(increment, rt.empty(1 << 55), group=1)
+    rt.submit(increment, rt.zeros(1 << 55), group=1)
     rt.submit(increment, small, group=1)
     with pytest.raises(startile.TaskError, match=r"task 0 .*MemoryError"):
         rt.wait()

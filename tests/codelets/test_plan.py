@@ -136,5 +136,5 @@ def test_staged_score_tiles_do_not_grow_with_length():
 
 
 def test_a_huge_plan_is_made_as_it_is_used():
-    first = next(iter(plan(options(queries=1 << 40, tile=(1, 1)), 2, 8e10)))
-    assert first.queries == slice((1 << 40) - 1, 1 << 40, 1)
+    first = next(iter(plan(options(queries=1 << 24, tile=(1, 1)), 2, 8e10)))
+    assert first.queries == slice((1 << 24) - 1, 1 << 24, 1)

@@ -49,6 +49,20 @@ def test_attention_moves_nothing_and_returns_the_same_kind(rt, dtype):
     assert_gradients_accurate(fetched, dout, q, k, v, causal=True)
 
 
+def test_a_gradient_function_keeps_its_inputs_as_they_were(rt):
+    q, k, v = random_qkv()
+    mask = np.tri(33, dtype=bool)
+    given = dict(zip(("q", "k", "v", "mask"), map(on_gpu, (q, k, v, mask)), strict=True))
+    _, vjp = startile.attention_vjp(**given)
+    for array in given.values():
+        (handle := rt.register(array)).write(np.zeros((), handle.dtype))
+        rt.wait()
+        handle.discard()
+    assert not given["k"].get().any()
+    fetched = {n: x if x is None else x.get() for n, x in vjp(on_gpu(q))._asdict().items()}
+    assert_gradients_accurate(types.SimpleNamespace(**fetched), q, q, k, v, mask=mask)
+
+
 def test_a_paged_cache_is_read_in_place_and_its_tables_may_be_there_too(rt):
     options = ["page_table", "causal", "alibi", "mask"]
     call = random_call(5, dtype=np.float16, options=options, layout="bhld", fuse=True)

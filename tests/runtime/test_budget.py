@@ -64,7 +64,7 @@ def test_memory_is_taken_at_first_use_and_given_back(rt):
 
     tracemalloc.start()
     try:
-        dropped, discarded = rt.empty(50_000_000, "u1"), rt.empty(50_000_000, "u1")
+        dropped, discarded = rt.zeros(50_000_000, "u1"), rt.zeros(50_000_000, "u1")
         assert megabytes() == 0
         tasks = [rt.submit(increment, dropped[:1]), rt.submit(increment, discarded[:1])]
         view, dropped = dropped[1:], None

@@ -124,7 +124,7 @@ def test_a_codelet_cannot_use_its_own_runtime(rt, method):
 
 def test_an_allocation_that_fails_is_a_task_error(rt):
     with pytest.raises(startile.TaskError) as caught:
-        rt.submit(increment, rt.empty(1 << 58, np.uint8)).wait()
+        rt.submit(increment, rt.zeros(1 << 58, np.uint8)).wait()
     assert isinstance(caught.value.__cause__, MemoryError)
 
 

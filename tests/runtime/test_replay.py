@@ -272,7 +272,7 @@ def test_ctrl_c_stops_a_compiled_run(rt):
 
 
 def test_the_critical_path_goes_first_in_a_captured_graph():
-    second = startile.codelet(("rw",), cost=lambda *_: 1.0)(lambda x: None)
+    second = startile.codelet(("w",), cost=lambda *_: 1.0)(lambda x: None)
 
     def submit(rt):
         chain = rt.empty(1)

@@ -125,13 +125,13 @@ def test_data_crosses_the_network_once_for_each_node(machine):
 def test_the_bound_divides_the_work_among_unequal_workers():
     with virtual(cpu=0, devices=[device("a", 2), device("b", 1)], policy="random") as rt:
         for codelet in (taking(a=10, b=1), taking(a=2, b=1)) * 30:
-            rt.submit(codelet, rt.empty(1))
+            rt.submit(codelet, rt.zeros(1))
     assert rt.trace.summary().lower_bound == pytest.approx(30)  # b takes all of the first kind.
 
 
 def test_the_bound_follows_a_chain_where_it_is_fastest():
     with virtual(cpu=0, devices=[device("a", 9), device("b", 9)], policy="eager") as rt:
-        x = rt.empty(1)
+        x = rt.zeros(1)
         for _ in range(5):
             rt.submit(taking(a=3, b=2), x)
     assert rt.trace.summary().lower_bound == pytest.approx(10)
@@ -212,7 +212,7 @@ def test_values_come_from_a_cpu_implementation_that_can_run(machine):
     work.implementation("cpu", name="any")(lambda x: x.fill(2))
     work.implementation("tpu")(lambda x: x.fill(3))
     with virtual(machine=machine(CPU.replace("cpu", "tpu"))) as rt:
-        rt.submit(work, x := rt.empty(1))
+        rt.submit(work, x := rt.zeros(1))
         assert x.read() == 2
 
 
@@ -220,8 +220,9 @@ def test_values_come_from_a_cpu_implementation_that_can_run(machine):
 def test_a_simulation_keeps_the_policys_settings_and_the_critical_path(policy, tmp_path):
     devices = [device("a", 1, watts=1), device("b", 2, watts=1000)]
     with virtual(cpu=0, devices=devices, policy=policy()) as rt:
+        handles = [rt.zeros(1) for _ in range(6)] + [rt.zeros(1)] * 6
         with rt.capture() as graph:
-            for x in [rt.empty(1) for _ in range(6)] + [rt.empty(1)] * 6:
+            for x in handles:
                 rt.submit(taking(a=2, b=1), x)
         graph.run()
     rt.trace.save(tmp_path / "run.json")

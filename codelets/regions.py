@@ -1,0 +1,82 @@
+"""The parts of a call's inputs that its tasks may read.
+
+Most of a cache is often unused: it may be unwritten, or change while the call's gradients are still
+to come. So whatever checks or saves an input looks only at these parts.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from startile.codelets.operands import as_bhld, four_axes
+from startile.codelets.options import Options
+
+_Index = tuple[range | None, ...]
+"""A range on each axis of (batch, heads, rows, columns). None is the whole axis."""
+
+_STRIPE = 512
+"""Queries whose rows of a mask or a bias are taken together."""
+
+
+def parts_read(options: Options, table: np.ndarray | None, name: str, x: Any) -> Iterator[Any]:
+    """Views of the input `name`, with four axes each. `x` is an array or a handle."""
+    indices: Iterable[_Index]
+    if name in ("mask", "bias"):
+        x = four_axes(x)
+        indices = _scores(options, x.shape)
+    elif name in ("k", "v") and table is not None:
+        indices = _pages(options, table)
+    elif name in ("q", "k", "v"):
+        x, indices = as_bhld(x, options.layout), _rows(options, of_keys=name != "q")
+    else:
+        x, indices = four_axes(x), [()]
+    for index in dict.fromkeys(indices):
+        yield x[tuple([slice(None) if n is None else slice(n.start, n.stop) for n in index])]
+
+
+def _rows(options: Options, of_keys: bool) -> Iterator[_Index]:
+    packed = []
+    for batch, visible, _, query_start, key_start in options.sequences:
+        if seen := visible.seen_keys:
+            rows, start = (seen, key_start) if of_keys else (range(visible.queries), query_start)
+            if options.layout == "thd":
+                packed.append(range(start + rows.start, start + rows.stop))
+            else:
+                yield batch, None, rows
+    yield from ((None, None, rows) for rows in _joined(packed))
+
+
+def _pages(options: Options, table: np.ndarray) -> Iterator[_Index]:
+    size, full = options.shapes.keys, set()
+    for sequence in options.sequences:
+        if seen := sequence.visible.seen_keys:
+            entries = table[sequence.batch.start : sequence.batch.stop]
+            full.update(entries[:, -(-seen.start // size) : seen.stop // size].ravel().tolist())
+            for entry in {seen.start // size, (seen.stop - 1) // size}:
+                slots = range(size)[max(0, seen.start - entry * size) : seen.stop - entry * size]
+                for page in entries[:, entry].tolist() if len(slots) < size else ():
+                    yield range(page, page + 1), None, slots
+    yield from ((pages,) for pages in _joined([range(page, page + 1) for page in sorted(full)]))
+
+
+def _scores(options: Options, shape: tuple[int, ...]) -> Iterator[_Index]:
+    for sequence in options.sequences:
+        queries = range(sequence.visible.queries)
+        stripe = _STRIPE if shape[2] > 1 else max(1, len(queries))
+        for first in queries[::stripe]:
+            rows = queries[first : first + stripe]
+            if keys := sequence.visible.rows(rows).seen_keys:
+                spans = zip((sequence.batch, None, rows, keys), shape, strict=True)
+                yield tuple([span if length > 1 else None for span, length in spans])
+
+
+def _joined(spans: list[range]) -> list[range]:
+    """The ranges, with each that starts where the last one stops joined to it."""
+    joined: list[range] = []
+    for span in spans:
+        if joined and joined[-1].stop == span.start:
+            joined[-1] = range(joined[-1].start, span.stop)
+        else:
+            joined.append(span)
+    return joined

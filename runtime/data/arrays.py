@@ -1,0 +1,58 @@
+"""Other views of an array's memory, which never copy it."""
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from startile.runtime.errors import ArgumentTypeError
+
+
+def raw_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(f"{'u' if dtype.itemsize in (1, 2, 4, 8) else 'V'}{dtype.itemsize}")
+
+
+def raw(array: np.ndarray) -> np.ndarray:
+    """The elements as unsigned integers or bytes, which any library can take."""
+    return array.view(raw_dtype(array.dtype))
+
+
+def unexpanded_index(array: np.ndarray) -> tuple[Any, ...]:
+    """The index that leaves one element of each broadcast axis."""
+    return (*[slice(None if stride else 1) for stride in array.strides], ...)
+
+
+def unexpanded(array: np.ndarray) -> np.ndarray:
+    return array[unexpanded_index(array)] if 0 in array.strides else array
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether it is a PyTorch tensor. PyTorch is never imported to find out."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def view_tensor(name: str, tensor: Any) -> np.ndarray:
+    """A CPU tensor as an array. Types that NumPy lacks, such as bfloat16, come from ml_dtypes."""
+    try:
+        if tensor.requires_grad:
+            tensor = tensor.detach()
+        if (dtype := _extension_dtype(tensor.dtype)) is None:
+            return np.asarray(tensor.numpy())
+        integers = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
+        return np.asarray(tensor.view(integers).numpy()).view(dtype)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentTypeError(
+            f"{name} must be a dense tensor on the CPU or a GPU: {error}"
+        ) from None
+
+
+@functools.cache
+def _extension_dtype(torch_dtype: Any) -> np.dtype[Any] | None:
+    name = str(torch_dtype).removeprefix("torch.")
+    if not name.startswith(("bfloat16", "float8")):
+        return None
+    import ml_dtypes  # Slow to import, and needed for nothing else.
+
+    return np.dtype(getattr(ml_dtypes, name, name))
