@@ -14,6 +14,8 @@ from startile.runtime.data.resident import GpuArray
 Data: TypeAlias = np.ndarray | GpuArray | Handle
 
 _TORCH_THREADS = TorchThreads()
+_NEVER_TENSORS = frozenset({type(None), bool, int, float, str, tuple, list, np.ndarray, Handle})
+"""Looking here is quicker than `isinstance(value, torch.Tensor)` is to say no."""
 
 
 def bfloat16() -> np.dtype[Any]:
@@ -48,14 +50,14 @@ def as_host(name: str, value: Any) -> Any:
 
 
 def as_input(name: str, value: Any) -> Any:
-    """Arrays of the other byte order, as some files hold, are the one kind that is copied.
-    A `dask.array` stays as it is, until `on_runtime`."""
+    """Only two kinds are copied: arrays of the other byte order, and tensors whose negation PyTorch
+    has put off. A `dask.array` stays as it is, until `on_runtime`."""
     if type(value) is not np.ndarray and is_dask_array(value):
         if any(map(math.isnan, value.shape)):
             raise ArgumentError(f"{name} has chunks of unknown size: call compute_chunk_sizes()")
         operand = value
     else:
-        operand = as_operand(name, value)
+        operand = as_operand(name, value.resolve_neg() if _is_tensor(value) else value)
     if isinstance(operand, Handle | GpuArray) or operand.dtype.isnative:
         return operand
     return operand.astype(operand.dtype.newbyteorder("="))
@@ -146,14 +148,73 @@ def needs_autograd(*values: Any) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or not torch.is_grad_enabled():
         return False
-    for value in values:  # noqa: SIM110, since a generator costs several times as much.
+    for value in values:
+        if type(value) in _NEVER_TENSORS:
+            continue
         if isinstance(value, torch.Tensor) and value.requires_grad:
             return True
     return False
 
 
-def is_being_compiled(value: Any) -> bool:
-    return _is_tensor(value) and sys.modules["torch"].compiler.is_compiling()
+def is_traced(*values: Any) -> bool:
+    """Whether PyTorch is recording or transforming a tensor among `values`.
+
+    Tasks must not then read its memory directly: a tracer would keep their result as a constant,
+    and a transform would pass over them. A meta tensor counts, and so does one of a subclass.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    if is_recording():
+        return holds_tensor(values)
+    for value in values:
+        if (kind := type(value)) in _NEVER_TENSORS:
+            continue
+        if kind is torch.Tensor or kind is torch.nn.Parameter:
+            if value.is_meta:
+                return True
+        elif isinstance(value, torch.Tensor):
+            return True
+    return False
+
+
+def is_recording() -> bool:
+    """Whether a compiler, tracer, dispatch mode or transform of PyTorch's is active on this thread.
+    PyTorch must have been imported."""
+    torch = sys.modules["torch"]
+    state = torch._C
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or state._len_torch_dispatch_stack()
+        or state._are_functorch_transforms_active()
+        or state._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+        or (state._is_torch_function_mode_enabled() and _is_pre_dispatch(state))
+    )
+
+
+def _is_pre_dispatch(state: Any) -> Any:
+    """Export traces at this level, with modes that are not on the dispatch stack."""
+    return state._dispatch_tls_is_dispatch_key_included(state.DispatchKey.PreDispatch)
+
+
+def is_being_compiled() -> bool:
+    """Whether `torch.compile` is reading the caller's code. It takes NumPy arrays for tensors, and
+    must not go on into the runtime: a call that is not an operator has to be `uncompiled`."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def uncompiled(function: Any) -> Any:
+    """`function`, run as plain Python between two compiled graphs."""
+    return sys.modules["torch"].compiler.disable(function)
+
+
+def holds_tensor(value: Any, depth: int = 5) -> bool:
+    """Whether `value` is a tensor, or has one inside at most `depth` nested lists or tuples."""
+    if isinstance(value, list | tuple):
+        return depth > 0 and any(holds_tensor(item, depth - 1) for item in value)
+    return _is_tensor(value)
 
 
 def version_of(value: Any) -> int | None:

@@ -9,9 +9,12 @@ from startile._arrays import (
     Data,
     as_kind_of,
     copy_of,
+    holds_tensor,
     is_being_compiled,
+    is_traced,
     mark_written,
     needs_autograd,
+    uncompiled,
 )
 from startile._call import Call, refuse_unknown
 from startile._precedent import forward
@@ -27,11 +30,17 @@ def _attention(
 ) -> Any:
     if options:
         refuse_unknown(options, KEYWORDS)
-    learned = (options.get("bias"), options.get("sinks"), options.get("alibi")) if options else ()
-    if is_being_compiled(q) or needs_autograd(q, k, v, *learned):
+    given = (q, k, v, out, *options.values()) if options else (q, k, v, out)
+    if is_traced(*given) or needs_autograd(*given):
         from startile._torch_operator import differentiable_attention
 
         return differentiable_attention(q, k, v, return_lse=return_lse, out=out, **options)
+    if is_being_compiled():
+        return uncompiled(_attention)(q, k, v, return_lse=return_lse, out=out, **options)
+    if "dropout" in options and holds_tensor(q):
+        from startile._torch_dropout import add_seed
+
+        add_seed(options)
     wants_lse = return_lse is not False and flag("return_lse", return_lse)
     if out is None:
         result, stats = forward(q, k, v, options)
@@ -108,7 +117,8 @@ def attention(
         sinks: (heads,) logits that join the softmax's denominator and have no value.
         dilation: LongNet's patterns, as (segment, rate).
         dropout, seed: which weights drop depends only on (seed, batch, head, i, j). By default
-            each call draws a new seed. A captured graph reads one from a handle in each run.
+            each call draws a new seed. That follows `torch.manual_seed` if `q` is a tensor. A
+            captured graph reads a seed from a handle in each run.
         layout: "bhld" is (batch, heads, length, size), "blhd" (batch, length, heads, size), and
             "thd" (tokens, heads, size).
         return_lse: also return each query's log-sum-exp, shaped like the output less its last axis.

@@ -2,7 +2,16 @@
 
 from typing import Any
 
-from startile._arrays import as_input, as_kind_of, needs_autograd, new_like, on_runtime
+from startile._arrays import (
+    as_input,
+    as_kind_of,
+    is_being_compiled,
+    is_traced,
+    needs_autograd,
+    new_like,
+    on_runtime,
+    uncompiled,
+)
 from startile._loan import Loan, runtime_of
 from startile.codelets.matmul import submit_matmul
 from startile.codelets.photonic.route import Route
@@ -26,6 +35,13 @@ def matmul(
     """
     if needs_autograd(a, b):
         raise UnsupportedError("matmul has no gradient: detach the tensors")
+    if is_being_compiled():
+        return uncompiled(matmul)(a, b, on=on, tolerance=tolerance, runtime=runtime)
+    if is_traced(a, b):
+        raise UnsupportedError(
+            "matmul is not a PyTorch operator, so it cannot be traced or transformed, or take meta "
+            "tensors or a tensor subclass: use torch.matmul there"
+        )
     left, right = as_input("a", a), as_input("b", b)
     if len(left.shape) != 2 or len(right.shape) != 2 or left.shape[1] != right.shape[0]:
         raise ArgumentError(

@@ -4,14 +4,24 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from startile._arrays import Data, as_input, as_kind_of, needs_autograd, new_like, on_runtime
+from startile._arrays import (
+    Data,
+    as_input,
+    as_kind_of,
+    is_being_compiled,
+    is_traced,
+    needs_autograd,
+    new_like,
+    on_runtime,
+    uncompiled,
+)
 from startile._call import like_result
 from startile._loan import Loan, runtime_of
 from startile.codelets.contract import MAX_HEAD_SIZE
 from startile.codelets.merging import submit_merge, submit_merge_gradients
 from startile.codelets.shapes import check_float
 from startile.kernels.tile import state_dtype
-from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime, UnsupportedError
+from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime
 
 _SMALL_ELEMENTS = 1 << 18
 
@@ -23,9 +33,18 @@ def merge_attention(
 
     The parts are as `attention(..., return_lse=True)` returns them, in any one layout, and are
     joined in the order given. A row whose lse is -inf saw no key in that part, and adds nothing.
+    Tensors that require gradients get them.
     """
-    if needs_autograd(*(x for part in _pairs(parts) for x in part)):
-        raise UnsupportedError("merge_attention has no gradient: detach the tensors")
+    given = [x for part in _pairs(parts) for x in part]
+    if is_traced(*given) or needs_autograd(*given):
+        from startile._torch_merge import differentiable_merge
+
+        return differentiable_merge(parts, runtime)
+    return (uncompiled(merge) if is_being_compiled() else merge)(parts, runtime)
+
+
+def merge(parts: Sequence[Sequence[Any]], runtime: Runtime | None) -> tuple[Any, Any]:
+    """`merge_attention` on the arrays' memory, unseen by any framework."""
     pairs, runtime = parse_parts(parts, runtime)
     first = pairs[0][0]
     out = new_like(first, first.shape, first.dtype)

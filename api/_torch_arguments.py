@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from startile._arrays import bfloat16
-from startile._sites import Site
-from startile.runtime import Handle, Runtime, UnsupportedError
+from startile._arrays import bfloat16, holds_tensor, is_recording
+from startile._torch_library import number_of
+from startile.runtime import ArgumentTypeError, Handle, Runtime, UnsupportedError
 
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? mask, Tensor? alibi, "
@@ -89,31 +89,33 @@ class Arguments(NamedTuple):
         runtime: Runtime | None = None,
         **unchanged: Any,
     ) -> "Arguments":
+        if is_recording():
+            _check_constants(window=window, dilation=dilation, **unchanged)
         alignment, q_offsets = (q_offset, None) if isinstance(q_offset, str) else (None, q_offset)
         cu_q, cu_k = (None, None) if cu_seqlens is None else cu_seqlens
         left, right = (None, None) if window is None else window
         if isinstance(seed, int | np.integer):
             seed = (int(seed) + 2**63) % 2**64 - 2**63  # The 64 bits that count, as an int64.
         return cls(
-            _tensor("q", q),
-            _tensor("k", k),
-            _tensor("v", v),
-            bias=_tensor("bias", bias, torch.float64),
-            sinks=_tensor("sinks", sinks, torch.float64),
-            mask=_tensor("mask", mask),
-            alibi=_tensor("alibi", alibi, torch.float64),
-            q_offsets=_tensor("q_offset", q_offsets, torch.int64),
-            kv_lens=_tensor("kv_lens", kv_lens, torch.int64),
-            cu_q=_tensor("cu_seqlens", cu_q, torch.int64),
-            cu_k=_tensor("cu_seqlens", cu_k, torch.int64),
-            page_table=_tensor("page_table", page_table, torch.int64),
-            seed=_tensor("seed", seed, torch.int64),
+            as_tensor("q", q),
+            as_tensor("k", k),
+            as_tensor("v", v),
+            bias=as_tensor("bias", bias, torch.float64),
+            sinks=as_tensor("sinks", sinks, torch.float64),
+            mask=as_tensor("mask", mask),
+            alibi=as_tensor("alibi", alibi, torch.float64),
+            q_offsets=as_tensor("q_offset", q_offsets),
+            kv_lens=as_tensor("kv_lens", kv_lens),
+            cu_q=as_tensor("cu_seqlens", cu_q),
+            cu_k=as_tensor("cu_seqlens", cu_k),
+            page_table=as_tensor("page_table", page_table),
+            seed=as_tensor("seed", seed),
             alignment=alignment,
             left=left,
             right=right,
-            dilation=None if dilation is None else [n for pair in dilation for n in pair],
+            dilation=None if dilation is None else [n for a, b in dilation for n in (a, b)],
             fuse=None if isinstance(fuse, str) and fuse == "auto" else fuse,
-            runtime=None if runtime is None else _number(runtime, id(runtime)),
+            runtime=number_of(runtime),
             **unchanged,
         )
 
@@ -145,23 +147,25 @@ class Arguments(NamedTuple):
         }
 
 
-def _number(runtime: Runtime, identity: int) -> int:
-    """Having taken `identity`, a compiled function is compiled again for another runtime."""
-    return Site(runtime).number()
+def _check_constants(**options: Any) -> None:
+    for name, value in options.items():
+        if holds_tensor(value):
+            raise ArgumentTypeError(
+                f"{name} holds a tensor, and a traced program would keep its present value: "
+                "pass Python numbers"
+            )
 
 
-# This is `torch.compiler.assume_constant_result`, without the second it takes to load the compiler.
-_number._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _tensor(name: str, value: Any, plain_dtype: torch.dtype | None = None) -> Any:
+def as_tensor(name: str, value: Any, float_dtype: torch.dtype | None = None) -> Any:
     """A tensor or None as it is. Anything else is copied: autograd could not see it change."""
     if value is None or isinstance(value, Tensor):
         return value
     if isinstance(value, Handle):
-        raise UnsupportedError(f"{name} is a handle, which autograd cannot follow: read() it")
+        raise UnsupportedError(f"{name} is a handle, which PyTorch cannot follow: read() it")
+    if isinstance(value, list | tuple) and holds_tensor(value):  # A tracer must see them used.
+        return torch.stack([as_tensor(name, item, float_dtype) for item in value])
     if not isinstance(value, np.ndarray):
-        return torch.tensor(value, dtype=plain_dtype, device="cpu")
+        return torch.tensor(value, dtype=float_dtype, device="cpu")
     if torch.compiler.is_compiling():
         return torch.from_numpy(value)
     unexpanded = value[(*(slice(None if stride else 1) for stride in value.strides), ...)]

@@ -7,18 +7,19 @@ clock, PyTorch does the exact steps around attention itself.
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from startile._arrays import as_kind_of, as_operand
+from startile._arrays import as_kind_of, as_operand, is_traced
 from startile._loan import Loan
 from startile._matmul import matmul
 from startile._torch_operator import autocast, differentiable_attention
 from startile.codelets.matmul import add_bias
-from startile.runtime import Codelet, Runtime, Work
+from startile.runtime import Codelet, Runtime, UnsupportedError, Work
 
 
 class Steps(NamedTuple):
@@ -38,7 +39,7 @@ class Steps(NamedTuple):
             return nn.functional.linear(x, weight, bias)
         operands = autocast(x, weight) if bias is None else autocast(x, weight, bias)
         tasks = partial(_linear_as_tasks, self.runtime, self.projections_on)
-        return _StraightThrough.apply(tasks, nn.functional.linear, *(x.cpu() for x in operands))
+        return _straight_through(tasks, nn.functional.linear, *(x.cpu() for x in operands))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float) -> Tensor:
         return differentiable_attention(
@@ -53,7 +54,18 @@ class Steps(NamedTuple):
         if not self.is_all_tasks:
             return _mean_weights(*operands)
         tasks = partial(_mean_weights_as_tasks, self.runtime)
-        return _StraightThrough.apply(tasks, _mean_weights, *operands)
+        return _straight_through(tasks, _mean_weights, *operands)
+
+
+def _straight_through(
+    tasks: Callable[..., Tensor], exact: Callable[..., Tensor], *operands: Tensor
+) -> Tensor:
+    if is_traced(*operands):
+        raise UnsupportedError(
+            "PhotonicFlashAttention cannot be traced or transformed, or take a tensor subclass, in "
+            "a call on a chip or the virtual clock: call it eagerly, or under torch.compile"
+        )
+    return _StraightThrough.apply(tasks, exact, *operands)
 
 
 class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
@@ -68,14 +80,14 @@ class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
         return tasks(*operands)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        # Detached, since one operand may derive from another, as when a layer is applied twice.
-        operands = zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)
-        leaves = [x.detach().requires_grad_(wanted) for x, wanted in operands]
+        wanted, keeps_graph = ctx.needs_input_grad[2:], torch.is_grad_enabled()
         with torch.enable_grad():
-            ctx.exact(*leaves).backward(dout)
-        return None, None, *(x.grad for x in leaves)
+            # New views, since one operand may derive from another, as when a layer is used twice.
+            operands = [x.view_as(x) for x in ctx.saved_tensors]
+            learned, out = [*compress(operands, wanted)], ctx.exact(*operands)
+        gradients = iter(torch.autograd.grad(out, learned, dout, create_graph=keeps_graph))
+        return None, None, *(next(gradients) if wants else None for wants in wanted)
 
 
 def _linear_as_tasks(

@@ -346,3 +346,15 @@ def test_bad_calls(rt, arguments, kind, message):
     with pytest.raises(kind, match=message):
         pair()[0](tokens(), **arguments)
     assert not rt.trace.tasks
+
+
+def test_a_projection_that_is_tasks_has_its_second_derivative():
+    def gradient_of_a_penalty(clock):
+        torch.manual_seed(0)
+        with startile.Runtime(clock=clock) as runtime:
+            layer = PhotonicFlashAttention(8, 2, runtime=runtime)
+            x, weight = torch.randn(1, 5, 8, requires_grad=True), layer.out_proj.weight
+            (gradient,) = torch.autograd.grad(layer(x).sum(), weight, create_graph=True)
+            return torch.autograd.grad(gradient.square().sum() + x.sum(), x)
+
+    assert_close(gradient_of_a_penalty("virtual"), gradient_of_a_penalty("wall"))

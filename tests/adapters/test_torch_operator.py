@@ -74,14 +74,15 @@ def test_every_option_reaches_both_passes(name, compiled):
         }
         attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
     out, lse = attend(*inputs)
-    assert not lse.requires_grad
     np.testing.assert_array_equal(out.detach(), expected)
-    np.testing.assert_array_equal(lse, expected_lse)
+    np.testing.assert_array_equal(lse.detach(), expected_lse)
 
-    dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(2))
-    g = vjp(dout.numpy())
+    generator = torch.Generator().manual_seed(2)
+    dout, dlse = (torch.randn(x.shape, generator=generator) for x in (out, lse))
+    g = vjp(dout.numpy(), dlse.numpy())
     wanted = [x for x in (g.dq, g.dk, g.dv, g.dbias, g.dsinks) if x is not None]
-    for gradient, array in zip(torch.autograd.grad(out, learned, dout), wanted, strict=True):
+    gradients = torch.autograd.grad((out, lse), learned, (dout, dlse))
+    for gradient, array in zip(gradients, wanted, strict=True):
         np.testing.assert_array_equal(gradient, array)
 
 
@@ -94,7 +95,7 @@ def test_opcheck(name, dtype):
 
     arguments = tuple(x.detach() if torch.is_tensor(x) else x for x in arguments)
     saved = torch.ops.startile.attention(*arguments)
-    backward = (True, torch.ones_like(saved[0]), *saved, *arguments)
+    backward = (True, torch.ones_like(saved[0]), None, *saved, *arguments)
     torch.library.opcheck(torch.ops.startile.attention_backward.default, backward)
 
 
