@@ -8,12 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import startile._torch_merge  # noqa: F401, for its operator, which an exported program may call.
+from startile._arrays import is_traced, needs_autograd
 from startile._torch_module import PhotonicFlashAttention
 from startile._torch_operator import autocast, differentiable_attention
 from startile.codelets.options import flag
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
 
 __all__ = ["PhotonicFlashAttention", "scaled_dot_product_attention"]
+
+_BHL = (0, 1, 2)
+"""The order of a contiguous tensor's batch, head and length axes."""
 
 
 def scaled_dot_product_attention(
@@ -38,43 +43,106 @@ def scaled_dot_product_attention(
         scale: by default 1 / sqrt(size).
         enable_gqa: `key` and `value` may have fewer heads than `query`, on axis -3.
     """
+    tensors = query, key, value, attn_mask
+    if type(query) is not Tensor and isinstance(query, torch.fx.Proxy):  # `fx.symbolic_trace`.
+        return torch.overrides.handle_torch_function(
+            scaled_dot_product_attention, tensors, *tensors, dropout_p, is_causal,
+            scale=scale, enable_gqa=enable_gqa,
+        )  # fmt: skip
     least_axes = 3 if flag("enable_gqa", enable_gqa) else 2
     for name, x in (("query", query), ("key", key), ("value", value)):
         _check_tensor(name, x, least_axes)
     dropout_p, scale = _number(dropout_p), _number(scale)
-    if isinstance(dropout_p, bool) or not isinstance(dropout_p, int | float):
+    if not isinstance(dropout_p, int | float):
         raise ArgumentTypeError(f"dropout_p must be a number, not {dropout_p!r}")
     if not 0 <= dropout_p <= 1:
         raise ArgumentError(f"dropout_p must be from 0 to 1, not {dropout_p}")
 
     q, k, v = autocast(query, key, value)
-    leading = tuple(q.shape[:-2])
-    if len(leading) != 2 or not leading == k.shape[:-2] == v.shape[:-2]:
+    leading = tuple(q.shape)[:-2]
+    if not leading == tuple(k.shape)[:-2] == tuple(v.shape)[:-2]:
         leading = _leading_shape(q, k, v, enable_gqa)
         q, k, v = _aligned(q, k, v, leading)
-    scores = (*leading, q.shape[2], k.shape[2])
-    options = _visibility(attn_mask, flag("is_causal", is_causal), scores)
+    elif len(leading) != 2:
+        q, k, v = (_one_batch(x, leading[:-1]) for x in (q, k, v))
+    options: dict[str, Any] = {}
+    if flag("is_causal", is_causal):
+        options.update(causal=True, q_offset="top_left")
+    if attn_mask is not None:
+        options |= _mask_options(attn_mask, is_causal, (*leading, q.shape[2], k.shape[2]))
     if 0 < dropout_p < 1:
         options["dropout"] = dropout_p
 
-    # Programs `view` the output, so it lies as PyTorch's does: in the query's order if its fused
-    # kernel would run, and otherwise contiguous.
-    would_fuse = query.ndim == 4 and dropout_p == 0 and v.shape[3] == q.shape[3]
-    if would_fuse and q.shape[2] > 1 and 0 < q.stride(1) < q.stride(2):
+    # Programs `view` the output, and change tensors in place before the backward pass. What PyTorch
+    # allows of that depends on whether its fused kernel runs, and the same is allowed here.
+    has_gradient, order = needs_autograd(*tensors), _order_in_memory(q)
+    is_fused = (
+        (has_gradient or order != _BHL) and dropout_p == 0 and _would_fuse(*tensors, enable_gqa)
+    )
+    if has_gradient and "mask" in options:
+        options["mask"] = _snapshot(options["mask"])
+    if has_gradient and "bias" in options and not is_fused:
+        options["bias"] = _snapshot(options["bias"])
+
+    if is_fused and order[2] < order[1]:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         out = differentiable_attention(q, k, v, scale=scale, layout="blhd", **options)
-        out = out.transpose(1, 2)
+        out = out.transpose(1, 2) if has_gradient or is_traced(out) else out.transpose_(1, 2)
     else:
         out = differentiable_attention(q, k, v, scale=scale, **options)
     if dropout_p == 1:
         out = out * 0
-    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+    if is_fused and order[0] != 0:
+        out = _not_a_view(out.movedim(_BHL, order).contiguous().movedim(order, _BHL))
+    if len(leading) != 2:
+        out = _not_a_view(out.reshape(*leading, *out.shape[2:]))
+    return out.clone() if has_gradient and not is_fused else out  # Autograd keeps the original.
+
+
+def _not_a_view(out: Tensor) -> Tensor:
+    """PyTorch's output is not a view. One made under `no_grad` could not be changed in place by an
+    operation that has gradients."""
+    return out if out.requires_grad or is_traced(out) else out.detach()
 
 
 def _number(x: Any) -> Any:
-    """PyTorch takes NumPy's scalars as numbers, and tensors that have no axes and no gradient."""
+    """PyTorch takes as numbers booleans, NumPy's scalars, and tensors with no axes or gradient."""
+    if x is None or type(x) is float:
+        return x
     is_constant = isinstance(x, Tensor) and x.ndim == 0 and not x.requires_grad
-    return x.item() if is_constant or isinstance(x, np.generic) else x
+    number = x.item() if is_constant or isinstance(x, np.generic) else x
+    return float(number) if isinstance(number, bool) else number
+
+
+def _would_fuse(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, gqa: bool) -> bool:
+    """Whether PyTorch's fused CPU kernel would take a valid call that has no dropout."""
+    q, k = query.shape, key.shape
+    if not len(q) == len(k) == 4 or k != value.shape or k[0] != q[0] or not (gqa or k[1] == q[1]):
+        return False
+    if not query.stride()[3] == key.stride()[3] == value.stride()[3] == 1:
+        return False
+    if attn_mask is None or _is_causal_bias(attn_mask):
+        return True
+    return attn_mask.ndim in (2, 4) and not attn_mask.requires_grad
+
+
+def _order_in_memory(q: Tensor) -> tuple[int, ...]:
+    """The places in memory of the batch, head and length axes, where 0 is the outermost."""
+    (batch, heads, length, _), shape = q.stride(), q.shape
+    if shape[2] == 1:  # The stride of such an axis says nothing.
+        length = 0
+    if batch == 0 or shape[0] == 1 or (batch >= heads and batch >= length):
+        return (0, 2, 1) if 0 < heads < length else _BHL
+    if heads >= length:
+        return (1, 0, 2) if batch >= length else (2, 0, 1)
+    return (1, 2, 0) if batch >= heads else (2, 1, 0)
+
+
+def _snapshot(mask: Tensor) -> Tensor:
+    """A copy for the backward pass to read, less the axes along which `mask` only repeats."""
+    if mask.requires_grad or is_traced(mask):
+        return mask
+    return mask[tuple([slice(None if stride else 1) for stride in mask.stride()])].clone()
 
 
 def _check_tensor(name: str, x: Any, least_axes: int) -> None:
@@ -149,11 +217,8 @@ def _one_batch(x: Tensor, batch: tuple[int, ...]) -> Tensor:
     return x.expand(*batch, *inner).reshape(math.prod(batch), *inner)
 
 
-def _visibility(attn_mask: Any, is_causal: bool, scores: tuple[int, ...]) -> dict[str, Any]:
-    """The options that say which keys a query sees. `scores` is the shape of the scores."""
-    options: dict[str, Any] = {"causal": True, "q_offset": "top_left"} if is_causal else {}
-    if attn_mask is None:
-        return options
+def _mask_options(attn_mask: Any, is_causal: bool, scores: tuple[int, ...]) -> dict[str, Any]:
+    """The options of `attention` that stand for the mask. `scores` is the shape of the scores."""
     if _is_causal_bias(attn_mask):
         if is_causal:
             raise ArgumentError("attn_mask is causal already: leave is_causal False")
@@ -162,14 +227,13 @@ def _visibility(attn_mask: Any, is_causal: bool, scores: tuple[int, ...]) -> dic
     _check_tensor("attn_mask", attn_mask, least_axes=0)
     if attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
         raise ArgumentTypeError(f"attn_mask must be boolean or floating, not {attn_mask.dtype}")
-    shape = tuple(attn_mask.shape)
+    (attn_mask,), shape = autocast(attn_mask), tuple(attn_mask.shape)
     if _broadcast(shape, scores) != scores:
         raise ArgumentError(f"attn_mask is {shape}, and must broadcast to the scores' {scores}")
     if len(scores) > 4 and len(shape) > 3:
         shared = math.prod(shape[:-3]) == 1
         attn_mask = attn_mask.reshape(shape[-3:]) if shared else _one_batch(attn_mask, scores[:-3])
-    options["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
-    return options
+    return {"mask" if attn_mask.dtype == torch.bool else "bias": attn_mask}
 
 
 def _is_causal_bias(attn_mask: Any) -> bool:

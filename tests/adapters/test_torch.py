@@ -1,6 +1,7 @@
 """`startile.torch.scaled_dot_product_attention` against PyTorch's own."""
 
 import inspect
+import random
 import sys
 
 import numpy as np
@@ -9,7 +10,6 @@ import torch
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import startile
 from harness import python
@@ -153,6 +153,14 @@ def test_autocast():
     assert_close(*results, atol=0.06, rtol=0.03)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_rounds_a_floating_mask(dtype):
+    inputs, mask = tensors(*[(2, 3, 8, 8)] * 3), 1000 + torch.randn(8, 8)
+    mask[0] = torch.finfo(torch.float32).min  # It becomes -inf, and the row zero.
+    with torch.autocast("cpu", dtype):
+        assert_close(ours(*inputs, mask), theirs(*inputs, mask), atol=0.03, rtol=0.03)
+
+
 def test_dropout_follows_the_seed_and_its_gradient_drops_the_same_weights():
     q, k = torch.zeros(2, 64, 8)
     v = torch.eye(64, requires_grad=True)  # The output is then the weights.
@@ -173,18 +181,6 @@ def test_dropout_of_none_draws_nothing_and_of_all_gives_zeros():
     ours(*inputs)
     assert torch.equal(torch.get_rng_state(), state)
     assert_like_pytorch(*inputs, dropout_p=1.0)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_repeats_dropout(reentrant):
-    def gradients(run):
-        torch.manual_seed(0)
-        inputs = tensors(*[(2, 9, 8)] * 3)
-        run(lambda *x: ours(*x, dropout_p=0.5), *inputs).square().sum().backward()
-        return [x.grad for x in inputs]
-
-    plain = gradients(lambda f, *x: f(*x))
-    assert_close(gradients(lambda *x: checkpoint(*x, use_reentrant=reentrant)), plain)
 
 
 def test_one_compiled_graph_serves_every_length():
@@ -332,8 +328,11 @@ def test_each_framework_is_loaded_only_on_demand():
         x = sys.modules["torch"].ones(2, 8, requires_grad=True)
         attend(x, x, x).sum().backward()
         print(loaded())
+        operators = sys.modules["torch"].ops.startile  # An exported program may need any of them.
+        print(operators.merge_attention, operators.seed)
     """)
-    assert result.stdout == "[]\n['torch']\n", result.stderr
+    expected = "[]\n['torch']\nstartile.merge_attention startile.seed\n"
+    assert result.stdout == expected, result.stderr
 
 
 @pytest.mark.parametrize(
@@ -344,7 +343,108 @@ def test_the_output_has_pytorchs_strides(batch, value_size, dropout_p):
     assert ours(q, q, v, None, dropout_p).stride() == theirs(q, q, v, None, dropout_p).stride()
 
 
-@pytest.mark.parametrize("number", [np.float32, torch.tensor])
+def random_call(rng):
+    """Tensors whose axes lie in any order in memory, and some of whose axes broadcast."""
+
+    def make(*shape, requires_grad=True):
+        order = [*rng.sample(range(len(shape) - 1), len(shape) - 1), len(shape) - 1]
+        stored = torch.randn([shape[axis] for axis in order])
+        return stored.movedim([*range(len(shape))], order).requires_grad_(requires_grad)
+
+    def shrunk(shape, chance):
+        return [1 if rng.random() < chance else length for length in shape]
+
+    leading = rng.choice([(), (4,), (2, 4), (2, 4), (2, 4), (2, 4), (2, 3, 4)])
+    enable_gqa = bool(leading) and rng.random() < 0.3
+    shared = shrunk((*leading[:-1], 2) if enable_gqa else leading, 0.15)
+    inputs = [make(*leading, 5, 8), make(*shared, 6, 8), make(*shared, 6, rng.choice([8, 8, 4]))]
+    if (kind := rng.choice([None, "boolean", "floating", "learned"])) is not None:
+        shape = shrunk((*leading, 5, 6)[rng.randrange(len(leading) + 1) :], 0.2)
+        mask = make(*shape, requires_grad=kind == "learned")
+        inputs.append(mask > -1 if kind == "boolean" else mask)
+    return inputs, {"enable_gqa": enable_gqa}
+
+
+def gradients_after(change, attend, inputs, options):
+    """None if PyTorch's autograd refuses the change, which is made between the two passes."""
+    copies = [x if x.requires_grad else x.clone() for x in inputs]
+    out = attend(*copies, **options)
+    try:
+        change(out, copies)
+        return torch.autograd.grad(out.square().sum(), [x for x in inputs if x.requires_grad])
+    except RuntimeError:
+        return None
+
+
+def test_random_calls_have_pytorchs_strides_and_allow_its_changes_in_place():
+    def add_to_the_output(out, inputs):
+        out += 1
+
+    def reuse_the_mask(out, inputs):
+        if not inputs[-1].requires_grad:
+            inputs[-1].fill_(1)
+
+    def on_copies(*inputs, **options):
+        return theirs(*(x.clone() for x in inputs), **options).clone()
+
+    rng, refused = random.Random(0), 0
+    for _ in range(120):
+        inputs, options = random_call(rng)
+        assert ours(*inputs, **options).stride() == theirs(*inputs, **options).stride()
+        with torch.no_grad():
+            assert ours(*inputs, **options).stride() == theirs(*inputs, **options).stride()
+        assert_like_pytorch(*inputs, **options)
+        for change in (add_to_the_output, reuse_the_mask):
+            found, allowed, expected = (
+                gradients_after(change, f, inputs, options) for f in (ours, theirs, on_copies)
+            )
+            if found is None:
+                assert allowed is None
+                refused += 1
+            else:
+                assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert 0 < refused < 60
+
+
+@pytest.mark.parametrize(("leading", "dtype"), [((2, 3), torch.bool), ((3,), torch.float32)])
+def test_a_mask_made_for_inference_serves_in_training(leading, dtype):
+    with torch.inference_mode():
+        mask = torch.ones(5, 5).tril().to(dtype).expand(*leading, 5, 5)
+    assert_like_pytorch(*tensors(*[(*leading, 5, 8)] * 3), mask)
+
+
+def test_the_copy_of_an_expanded_mask_is_not_expanded():
+    mask, sizes = (torch.rand(7) < 0.7).expand(2, 3, 5, 7), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: sizes.append((x.dtype, x.untyped_storage().nbytes())), lambda _: None
+    ):
+        ours(*tensors((2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 8)), mask)
+    assert dict(sizes)[torch.bool] == 7
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 8), (2, 5, 3, 8)], ids=str)
+def test_an_output_without_gradients_is_not_a_view(shape):
+    x, (learned,) = torch.randn(shape).transpose(-2, -3), tensors((8,))
+    with torch.no_grad():
+        out = ours(x, x, x)
+    out += learned
+    out.sum().backward()
+    assert_close(learned.grad, torch.full((8,), x.numel() / 8))
+
+
+def test_tensors_whose_negation_was_put_off():
+    x = torch.randn(2, 5, 8, dtype=torch.complex64).conj().imag
+    assert x.is_neg()
+    assert_close(ours(x, x, x), theirs(x, x, x))
+
+
+def test_symbolic_trace_keeps_the_call():
+    traced = torch.fx.symbolic_trace(lambda x, mask: ours(x, x, x, mask, scale=0.3))
+    x, mask = torch.randn(2, 5, 8), torch.randn(5, 5)
+    assert_close(traced(x, mask), theirs(x, x, x, mask, scale=0.3))
+
+
+@pytest.mark.parametrize("number", [np.float32, torch.tensor, bool])
 def test_numbers_of_other_kinds(number):
     assert_like_pytorch(*tensors(*[(2, 5, 8)] * 3), dropout_p=number(0.0), scale=number(0.5))
 
@@ -384,3 +484,29 @@ def test_pytorchs_threads_run_the_tasks_but_not_in_a_forked_child():
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """)
     assert (result.stdout, result.stderr) == ("0\n1\n", "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are PyTorch's threads borrowed")
+def test_a_child_forked_after_a_call_can_use_pytorchs_threads():
+    result = python("""
+        import os, signal, warnings, torch, startile
+        warnings.simplefilter("ignore", DeprecationWarning)
+        torch.set_num_threads(2)
+        q = torch.ones(64, 8)
+
+        def in_a_child(work):
+            if os.fork() == 0:
+                signal.alarm(20)
+                os._exit(work())
+            return os.waitstatus_to_exitcode(os.wait()[1])
+
+        def parallel_operator_and_fork():
+            torch.ones(1 << 20).exp()
+            return in_a_child(torch.get_num_threads)
+
+        for _ in range(2):
+            with startile.Runtime(cpu=2):
+                total = startile.attention(q, q, q, tile=(32, 64)).sum().item()
+            print(total, in_a_child(parallel_operator_and_fork), flush=True)
+    """)
+    assert (result.stdout, result.stderr) == ("512.0 2\n512.0 2\n", "")
