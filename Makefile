@@ -23,6 +23,7 @@ bench: .venv/dev-$(STAMP)
 	$(BIN)/python benchmarks/suite.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/jax_calls.py
 	$(BIN)/python benchmarks/metg.py
 	$(BIN)/python benchmarks/factorisation.py
 	$(BIN)/python benchmarks/prediction.py

@@ -1,8 +1,7 @@
-"""A pass through a mesh as host callbacks that JAX can compile, map and differentiate once."""
+"""A pass through a mesh that JAX can compile, map, shard and differentiate once."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +9,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from startile import photonic
+from startile._jax_host import Result, Shape, for_each, on_host, varying_alike
 from startile._mesh import Mesh, arrays, check_setting
-from startile.runtime import UnsupportedError
 
 
 def propagate(mesh: Mesh, fields: ArrayLike) -> jax.Array:
-    """`startile.photonic.propagate`, under `jit`, `grad` and `vmap`.
+    """`startile.photonic.propagate`, under `jit`, `grad`, `vmap` and `shard_map`.
 
     The result is complex64, or complex128 if JAX has 64 bits enabled. A traced setting has no value
     until it runs, so one that is out of range is then reported in an error of JAX's.
@@ -25,46 +24,50 @@ def propagate(mesh: Mesh, fields: ArrayLike) -> jax.Array:
     for name, values in mesh._asdict().items():
         if not isinstance(values, jax.core.Tracer):
             check_setting(name, np.asarray(values))
-    return _propagate(Mesh(*(x.astype(float) for x in mesh)), light.astype(complex))
+    mesh = Mesh(*(x.astype(float) for x in mesh))
+    return _propagate(*varying_alike((mesh, light.astype(complex))))
 
 
 @jax.custom_vjp  # type: ignore[untyped-decorator]
 def _propagate(mesh: Mesh, fields: jax.Array) -> jax.Array:
-    return _on_host(_forward, mesh, fields)[0]
-
-
-def _forward(*arguments: Any) -> tuple[np.ndarray]:
-    mesh, fields = jax.tree.map(np.asarray, arguments)
-    return (photonic.propagate(mesh, fields).astype(fields.dtype),)
-
-
-def _backward(*arguments: Any) -> tuple[Mesh, np.ndarray]:
-    """The pass is run again, since the one that JAX holds may have been rounded to complex64."""
-    mesh, fields, dout = jax.tree.map(np.asarray, arguments)
-    # JAX's complex gradients are the conjugates of ours.
-    dmesh, dfields = photonic.propagate_vjp(mesh, fields)[1](dout.conj())
-    dmesh = Mesh(*(np.asarray(d, mesh.theta.dtype) for d in dmesh))
-    return dmesh, dfields.conj().astype(fields.dtype)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _on_host(step: Callable[..., Any], mesh: Mesh, fields: jax.Array, *dout: jax.Array) -> Any:
-    arguments = mesh, fields, *dout
-    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments)):
-        return jax.tree.map(jnp.asarray, step(*arguments))
-    results = (mesh, fields) if dout else (fields,)
-    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), results)
-    return jax.pure_callback(step, like, *arguments, vmap_method="sequential")
-
-
-@_on_host.defjvp  # type: ignore[untyped-decorator]
-def _(*_: Any) -> None:
-    raise UnsupportedError(
-        "Startile's mesh has no second derivative: its gradients cannot be differentiated"
-    )
+    return on_host(_Forward(), mesh, fields)
 
 
 _propagate.defvjp(
     lambda *primals: (_propagate(*primals), primals),
-    lambda primals, dout: _on_host(_backward, *primals, dout),
+    lambda primals, dout: on_host(_Backward(), *primals, dout),
 )
+
+
+@dataclass(frozen=True, slots=True)
+class _Forward:
+    """Gives the fields that leave the mesh."""
+
+    name: ClassVar[str] = "mesh"
+
+    def results(self, mesh: Mesh, fields: Any) -> Result:
+        return Result.like(fields)
+
+    def run(self, mapped: Shape, mesh: Mesh, fields: np.ndarray) -> Any:
+        return for_each(mapped, photonic.propagate, mesh, fields).astype(fields.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class _Backward:
+    """Gives the gradients of the settings and of the fields. It runs the forward pass again,
+    since the result that JAX holds may have been rounded to complex64."""
+
+    name: ClassVar[str] = "mesh"
+
+    def results(self, mesh: Mesh, fields: Any, dout: Any) -> Any:
+        return jax.tree.map(Result.like, (mesh, fields))
+
+    def run(self, mapped: Shape, *arguments: Any) -> Any:
+        return for_each(mapped, _gradients, *arguments)
+
+
+def _gradients(mesh: Mesh, fields: np.ndarray, dout: np.ndarray) -> tuple[Mesh, np.ndarray]:
+    # JAX's complex gradients are the conjugates of ours.
+    dmesh, dfields = photonic.propagate_vjp(mesh, fields)[1](dout.conj())
+    dmesh = Mesh(*(np.asarray(d, mesh.theta.dtype) for d in dmesh))
+    return dmesh, dfields.conj().astype(fields.dtype)

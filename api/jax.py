@@ -1,6 +1,6 @@
-"""A drop-in for `jax.nn.dot_product_attention`, and a photonic mesh that JAX can differentiate."""
+"""Startile in JAX: a drop-in for `jax.nn.dot_product_attention`, merging, and a photonic mesh."""
 
-import threading
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,20 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from startile._jax_callbacks import Operands, Settings, attention
+from startile._jax_attention import Operands, Settings, attention
+from startile._jax_merge import merge
 from startile._jax_mesh import propagate
-from startile._sites import Site
+from startile._jax_origin import Origin
+from startile._merge import parse_parts
 from startile.codelets.options import flag
-from startile.runtime import (
-    ArgumentError,
-    ArgumentTypeError,
-    UnsupportedError,
-    checks,
-    get_runtime,
-    label_of,
-)
+from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError, checks, get_runtime
 
-__all__ = ["dot_product_attention", "propagate"]
+__all__ = ["dot_product_attention", "merge_attention", "propagate"]
+
+_EMPTY_RESIDUAL = -0.7 * float(np.finfo(np.float32).max)
+"""The score that JAX gives a hidden key, and so its residual for a query that sees no key."""
 
 
 def dot_product_attention(
@@ -41,8 +39,8 @@ def dot_product_attention(
 ) -> Any:
     """`jax.nn.dot_product_attention`, as tasks on `startile.get_runtime()`.
 
-    It works under `jit`, `grad` and `vmap`. A query that sees no key gives zeros, where JAX gives
-    the mean of the hidden values.
+    It works under `jit`, `grad`, `vmap` and `shard_map`. As in JAX, a query that sees no key gives
+    the mean of the values.
 
     Args:
         query, key, value: ([batch,] length, heads, size). Keys may have fewer heads.
@@ -52,7 +50,7 @@ def dot_product_attention(
         query_seq_lengths, key_value_seq_lengths: how many are valid in each sequence.
         local_window_size: query i sees the keys from i - left to i + right. One number is both.
         implementation: must be None, since the others are JAX's own.
-        return_residual: also return each query's log-sum-exp, which has no gradient.
+        return_residual: also return each query's log-sum-exp. Unlike JAX's, it has its gradient.
     """
     if implementation is not None:
         raise UnsupportedError(
@@ -72,14 +70,11 @@ def dot_product_attention(
     q_lens = _lengths("query_seq_lengths", query_seq_lengths, q)
     kv_lens = _lengths("key_value_seq_lengths", key_value_seq_lengths, k)
 
-    runtime = get_runtime()
-    settings = Settings(
-        scale, flag("is_causal", is_causal), _window(local_window_size),
-        label_of(runtime), threading.get_ident(),
-    )  # fmt: skip
+    causal, window = flag("is_causal", is_causal), _window(local_window_size)
+    settings = Settings(scale, causal, window, Origin.here())
     operands = Operands(q, k, v, bias, mask, kv_lens)
-    # Check with stand-ins now: an error raised in a callback would reach the caller as XLA's.
-    settings.call(jax.tree.map(_stand_in, operands), Site(runtime))
+    # Check with stand-ins now: an error raised in a compiled call would reach the caller as XLA's.
+    settings.call(jax.tree.map(_stand_in, operands), get_runtime())
     out, lse = attention(settings, operands)
 
     if q_lens is not None:
@@ -88,7 +83,18 @@ def dot_product_attention(
     out = out.astype(dtype).reshape(*rows, v.shape[-1])
     if not wants_lse:
         return out
-    return out, jax.lax.stop_gradient(lse).astype(dtype).reshape(rows)
+    return out, jnp.where(lse == -jnp.inf, _EMPTY_RESIDUAL, lse).astype(dtype).reshape(rows)
+
+
+def merge_attention(parts: Sequence[tuple[ArrayLike, ArrayLike]]) -> tuple[jax.Array, jax.Array]:
+    """The (out, lse) of some queries over all keys, from their (out, lse) over each part of them.
+
+    The parts are as `dot_product_attention(..., return_residual=True)` returns them. The merged
+    lse is float32, or float64 for float64 parts. Gradients reach every out and every lse.
+    """
+    arrays = jax.tree.map(lambda x: _array("each out and lse in parts", x), parts)
+    parse_parts(jax.tree.map(_stand_in, arrays), None)
+    return merge(Origin.here(), [(out, lse) for out, lse in arrays])
 
 
 def _array(name: str, x: Any) -> jax.Array:

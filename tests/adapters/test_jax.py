@@ -1,6 +1,8 @@
-"""`startile.jax.dot_product_attention` against JAX's own."""
+"""`startile.jax` on one device, against JAX's own attention."""
 
 import inspect
+import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,31 +13,13 @@ import pytest
 from jax.nn import dot_product_attention as theirs
 
 import startile
+from harness import python
+from jax_checks import arrays, assert_close, plain_attention, with_gradients
 from startile._call import Call
 from startile.jax import dot_product_attention as ours
+from startile.jax import merge_attention
 
 QKV = [(2, 5, 4, 8), (2, 7, 2, 8), (2, 7, 2, 8)]
-
-
-def arrays(*shapes, dtype=np.float32):
-    rng = np.random.default_rng(0)
-    return [jnp.asarray(rng.standard_normal(shape).astype(dtype)) for shape in shapes]
-
-
-def with_gradients(function):
-    def run(*inputs):
-        out, pullback = jax.vjp(function, *inputs)
-        return out, pullback(*arrays(out.shape, dtype=out.dtype))
-
-    return run
-
-
-def assert_close(results, expected, error=2e-5):
-    def compare(x, y):
-        assert (x.shape, x.dtype) == (y.shape, y.dtype)
-        np.testing.assert_allclose(np.float64(x), np.float64(y), atol=error, rtol=error)
-
-    jax.tree.map(compare, results, expected)
 
 
 def assert_like_jax(program, *inputs, eager_too=True):
@@ -99,11 +83,14 @@ def test_a_traced_scale_is_one_number():
         jax.jit(lambda *x: ours(*x[:3], scale=x[3]))(*arrays(*QKV, (4, 1)))
 
 
-def test_the_residual_is_the_lse_and_has_no_gradient():
-    def program(attend):
-        return lambda *x: attend(*x, return_residual=True)[1]
-
-    assert_like_jax(program, *arrays(*(shape[1:] for shape in QKV)))
+@pytest.mark.parametrize("used", [np.s_[:], 1], ids=["with the output", "alone"])
+def test_the_residual_is_the_lse_and_has_its_gradient(used):
+    inputs = arrays(*(shape[1:] for shape in QKV))
+    assert_close(ours(*inputs, return_residual=True), theirs(*inputs, return_residual=True))
+    expected = jax.jit(with_gradients(lambda *x: plain_attention(*x)[used]))(*inputs)
+    run = with_gradients(lambda *x: ours(*x, return_residual=True)[used])
+    assert_close(run(*inputs), expected)
+    assert_close(jax.jit(run)(*inputs), expected)
 
 
 @pytest.mark.parametrize("batch", [(), (2,)], ids=["unbatched", "batched"])
@@ -136,10 +123,135 @@ def test_bfloat16():
     assert_close(*(jax.jit(with_gradients(f))(*inputs) for f in (ours, theirs)), error=0.05)
 
 
-def test_a_query_that_sees_nothing_gives_zeros():
-    out, lse = ours(*arrays(*QKV), key_value_seq_lengths=[0, 7], return_residual=True)
-    assert not out[0].any()
-    assert (lse[0] == -np.inf).all()
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"key_value_seq_lengths": np.int32([0, 7]), "query_seq_lengths": np.int32([3, 4])},
+        {"mask": np.random.default_rng(0).random((2, 4, 5, 7)) > 0.7, "is_causal": True},
+        {"local_window_size": 0, "key_value_seq_lengths": np.int32([2, 7])},
+    ],
+    ids=lambda options: "+".join(options),
+)
+def test_a_query_that_sees_no_key_gives_what_jax_does(options):
+    def run(attend):
+        residual = attend(*arrays(*QKV), return_residual=True, **options)[1]
+        return residual, with_gradients(partial(attend, **options))(*arrays(*QKV))
+
+    expected = jax.jit(partial(run, theirs))()
+    assert (expected[0] < -1e38).any()
+    assert_close(jax.jit(partial(run, ours))(), expected)
+
+
+def test_a_bias_cannot_make_a_query_see_hidden_keys():
+    q, k, v = arrays(*QKV)
+    out = ours(q, k, v, np.full(7, np.finfo(np.float32).min), is_causal=True)
+    assert_close(out[:, 0], v[:, 0].repeat(2, axis=1))
+
+
+def test_vmap_over_nothing():
+    inputs = [x[:0] for x in arrays(*QKV)]
+    assert jax.vmap(jax.grad(lambda *x: ours(*x).sum()))(*inputs).shape == (0, 5, 4, 8)
+
+
+def in_two_parts(attend, q, k, v, mask):
+    halves = np.s_[:3], np.s_[3:]
+    return merge_attention([attend(q, k[:, s], v[:, s], mask=mask[:, s]) for s in halves])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jitted"])
+def test_merged_parts_have_the_gradients_of_the_whole(wrap):
+    mask = np.tri(5, 7, dtype=bool)  # The first three queries see nothing in the second part.
+    merged = partial(in_two_parts, partial(ours, return_residual=True), mask=mask)
+    expected = jax.jit(with_gradients(partial(plain_attention, mask=mask)))(*arrays(*QKV))
+    assert_close(wrap(with_gradients(merged))(*arrays(*QKV)), expected)
+
+
+def test_merging_under_vmap_with_rows_that_are_empty_in_every_part():
+    def run(attend):
+        mapped = jax.vmap(partial(attend, mask=np.tri(5, 7, -2, dtype=bool)), (None, 0, None))
+        return jax.jit(with_gradients(mapped))(*arrays(QKV[0], (3, *QKV[1]), QKV[2]))
+
+    expected = run(plain_attention)
+    assert (expected[0][1] == -np.inf).any()
+    assert_close(run(partial(in_two_parts, plain_attention)), expected)
+
+
+def test_merging_bfloat16_parts_gives_a_float32_lse():
+    part = ours(*arrays(*QKV, dtype=jnp.bfloat16), return_residual=True)
+    (out, lse), gradients = jax.jit(with_gradients(merge_attention))([part, part])
+    assert_close((out, lse), (part[0], part[1].astype(np.float32) + np.log(np.float32(2))))
+    assert {x.dtype for x in jax.tree.leaves(gradients)} == {part[0].dtype}
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ([], "at least one"),
+        ([np.ones(3)], r"list of \(out, lse\) pairs"),
+        ([(np.ones((2, 3)), "lse")], "each out and lse in parts must be an array"),
+        ([(np.ones((2, 3)), np.ones(3))], r"part 0 has out \(2, 3\) and lse \(3,\)"),
+    ],
+)
+def test_bad_parts_fail_when_they_are_traced(parts, message):
+    with pytest.raises(startile.StartileError, match=message):
+        jax.eval_shape(lambda: merge_attention(parts))
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to choose its cores")
+def test_unawaited_calls_finish_on_one_core():
+    result = python("""
+        import os
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        import jax, numpy as np, startile
+
+        step = jax.jit(lambda x: startile.jax.dot_product_attention(x, x, x) / 2 + x / 2)
+        x = jax.numpy.ones((1, 256, 4, 64))  # Attention over equal values returns them.
+        for _ in range(80):
+            x = step(x) + 0.0
+        print(np.allclose(x, 1, atol=1e-4))
+    """)
+    assert (result.returncode, result.stdout) == (0, "True\n"), result.stderr
+
+
+def test_a_jitted_call_reads_its_inputs_where_they_are(monkeypatch):
+    addresses, real = [], Call.forward
+
+    def forward(call, **options):
+        addresses.extend(x.ctypes.data for x in call.inputs.values())
+        return real(call, **options)
+
+    monkeypatch.setattr(Call, "forward", forward)
+    inputs = arrays(*QKV)
+    jax.jit(ours)(*inputs).block_until_ready()
+    assert addresses == [x.unsafe_buffer_pointer() for x in inputs]
+
+
+def test_a_failed_call_waits_for_its_tasks_and_reports_its_error(rt, monkeypatch):
+    events = []
+
+    @startile.codelet(modes=("r",))
+    def read(x):
+        time.sleep(0.2)
+        events.append("read")
+
+    def forward(call, **options):
+        rt.submit(read, rt.register(call.inputs["q"]))
+        raise MemoryError("no room for the output")
+
+    monkeypatch.setattr(Call, "forward", forward)
+    with pytest.raises(Exception, match="no room for the output"):
+        jax.jit(lambda *x: ours(*x))(*arrays(*QKV)).block_until_ready()
+    assert events == ["read"]
+
+
+def test_a_device_never_keeps_what_xla_has_overwritten():
+    def run(attend):
+        layers = partial(jax.lax.fori_loop, 0, 3, lambda _, x: x + attend(x, x, x))
+        return jax.jit(layers)(*arrays((1, 5, 2, 8))).block_until_ready()
+
+    with startile.Runtime(0, [startile.Cuda(emulated=True)], home=False) as runtime:
+        assert_close(run(ours), run(theirs))
+    assert {task.kind for task in runtime.trace.tasks} == {"cuda"}
 
 
 def test_a_jitted_function_uses_the_block_of_each_call():
@@ -188,8 +300,13 @@ def test_backward_runs_where_its_forward_did(rt, wrap):
     assert {task.label for task in rt.trace.tasks} == {"layer"}
 
 
-def test_a_second_derivative_is_refused():
-    gradient = jax.grad(lambda x: ours(x, x, x).sum())
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: ours(x, x, x), lambda x: merge_attention([(x, x[..., 0])])[0]],
+    ids=["attention", "merge"],
+)
+def test_a_second_derivative_is_refused(function):
+    gradient = jax.grad(lambda x: function(x).sum())
     with pytest.raises(startile.UnsupportedError, match="no second derivative"):
         jax.grad(lambda x: gradient(x).sum())(*arrays((3, 2, 4)))
 
