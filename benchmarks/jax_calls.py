@@ -34,6 +34,8 @@ def main() -> None:
         for module in startile.jax, jax.nn:
             function = jax.jit(module.dot_product_attention)
             sides[module.__name__] = partial(wait_for, function, *jax.device_put(qkv))
+        for side in sides.values():
+            side()  # The first call compiles.
         print_row(name, *(f"{np.median(t) * 1e6:,.0f}" for t in take_turns(sides, rounds).values()))
 
 
