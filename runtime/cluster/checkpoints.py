@@ -75,8 +75,13 @@ class Checkpoints:
             await self.mend()  # One that a late arrival set off may be under way.
 
     def depend_on(self, address: str) -> bool:
-        """Whether the worker there has the last copy of any."""
-        return any(_holders(version) == {address} for version in list(self.twinned))
+        """Whether the worker there has a checkpoint of which no other has a sound copy."""
+        return any(
+            _holders(version) <= {address} and place.key.address == address
+            for version in list(self.twinned)
+            for place in version.kept
+            if not place.key.is_abandoned
+        )
 
     def _copies(self) -> int:
         return min(2, len(self._roster.members))

@@ -26,7 +26,7 @@ from startile.runtime.cluster.parcels import Parcels, Shipment
 from startile.runtime.cluster.program import Call, Receipt, Value
 from startile.runtime.cluster.retries import Retries
 from startile.runtime.cluster.roster import Roster
-from startile.runtime.cluster.versions import Holding, Load, Place
+from startile.runtime.cluster.versions import Holding, Load, Place, Version
 from startile.runtime.cluster.wire import Key, Setback, Wire
 from startile.runtime.errors import ClusterError
 from startile.runtime.failure import describe
@@ -260,7 +260,8 @@ class Courier:
                     holding.member = sound[0].key.member or holding.member  # For the planner.
                 return next((place for place in sound if place.key.member is near), sound[0])
             if (batch := version.origin) is None:
-                raise ClusterError(_why_lost(version.kept))
+                await self._await_a_copy(version)
+                continue
             if (run := self._runs.get(batch)) is None:
                 loads = [Load(source.hold(), box) for source, box in batch.inputs]
                 self._begin(run := _Run(batch, loads, None))
@@ -271,6 +272,19 @@ class Courier:
                 await run.sent.wait()
         place = holding.place
         return place if near and place and place.key.member is near and place.key.is_sound else None
+
+    async def _await_a_copy(self, version: Version) -> None:
+        """The workers that have a checkpoint may only be busy, so they get some more time."""
+
+        def is_back() -> bool:
+            return version.value is not None or any(map(_is_sound, version.kept))
+
+        def is_gone() -> bool:
+            return all(p.key.is_abandoned or not p.key.is_checkpoint for p in version.kept)
+
+        await self._roster.until(lambda: is_back() or is_gone(), self._roster.patience_seconds)
+        if not is_back():
+            raise ClusterError(_why_lost(version.kept))
 
     async def find_all(self, loads: Sequence[Load], near: Member | None) -> list[Place | None]:
         while True:
@@ -308,9 +322,8 @@ def _is_sound(place: Place | None) -> bool:
 def _why_lost(kept: Sequence[Place]) -> str:
     key = kept[0].key
     if key.is_ours:
-        keys = [place.key for place in kept]
-        holders = " and ".join(str(k.member.name if k.member else k.address) for k in keys)
-        return f"every copy of a checkpoint was lost, with {holders}"
+        holders = " and ".join(sorted({str(place.key.address) for place in kept}))
+        return f"every copy of a checkpoint was lost, with the workers at {holders}"
     if key.obstacle is not None:
         return f"a chunk of a dask.array is held up: {key.obstacle}"
     name = (key.original or key.future).key

@@ -42,6 +42,8 @@ class Locator:
             elif not key.is_ours:
                 key.member = None
                 awaited.append(key)
+            elif key.is_checkpoint and where[key.name]:
+                key.member, key.obstacle = None, "its worker does not answer"
             elif key in were_computed or key.member is None:
                 wire.abandon([key])
         if awaited and staying:

@@ -168,8 +168,8 @@ class Roster:
         self._record(RecoveryRecord("lost", member.name, cause, (), seen.heard_at, now))
         ours = [key for key in self._wire.keys_of(member) if key.is_ours]
         for key in ours:
-            if key.is_checkpoint and is_paused:  # A paused worker still serves its data.
-                key.member = None
+            if key.is_checkpoint:  # A paused worker still serves its data.
+                key.member, key.obstacle = None, None if is_paused else cause
         self._wire.abandon([key for key in ours if key.member is not None])
         self._announce()
 
@@ -221,9 +221,8 @@ class Roster:
         leaving = gone.keys() | {a for a, info in listed.items() if info["status"] in _LEAVING}
         leavers = [member for member in self.members if member.address in leaving]
         for member in leavers:
-            member.is_retired = member.address not in gone or await self._was_retired(
-                member.address
-            )
+            is_listed = member.address not in gone
+            member.is_retired = is_listed or await self._was_retired(member.address)
         await self._locate(leaving)  # First, so that what Dask has moved is not given up.
         for member in leavers:
             self.give_up(

@@ -57,14 +57,14 @@ class Key:
     upload: "asyncio.Future[None] | None" = None
     is_ours: bool = True
     is_checkpoint: bool = False
-    """Such a key stays in use while its worker is merely paused."""
+    """Such a key is kept when its worker is given up, in case that worker returns."""
     is_abandoned: bool = False
     generation: int = 0
     """Grows when tasks that already depend on the key may hang, and must be sent again."""
     original: Any = None
     """For a chunk of the user's that has a substitute, the chunk's own future."""
     obstacle: str | None = None
-    """For a chunk of the user's, why it cannot be had at present."""
+    """For a checkpoint or a chunk of the user's, why it cannot be had at present."""
 
     @property
     def is_sound(self) -> bool:
@@ -72,7 +72,7 @@ class Key:
         if not self.is_ours:
             return self.obstacle is None and self.future.status not in ("error", "cancelled")
         has_lost = any(member and member.loss for member in (self.member, self.target))
-        return not (self.is_abandoned or has_lost)
+        return not (self.is_abandoned or has_lost or self.obstacle)
 
 
 class Wire:

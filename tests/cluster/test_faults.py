@@ -138,7 +138,7 @@ def test_large_checkpoints_stay_on_two_workers_and_outlive_each_in_turn(cluster,
         (version,) = rt._engine.courier.checkpoints.twinned
         for member in [place.key.member for place in version.kept]:
             cluster.signal(int(member.name[6]))
-            until(lambda m=member: all(place.key.member is not m for place in version.kept))
+            until(lambda m=member: all(place.key.address != m.address for place in version.kept))
         assert (x.read() == 5).all()
 
 
@@ -154,6 +154,30 @@ def test_a_checkpoint_outlasts_a_pause_of_every_worker(cluster, monkeypatch):
         finally:
             cluster.client.run(hoard, 1)
         assert x.read().tolist() == [4] * 4
+
+
+@pytest.mark.parametrize("wakes", [True, False])
+def test_a_checkpoint_whose_workers_are_both_silent_is_waited_for(cluster, monkeypatch, wakes):
+    monkeypatch.setattr(checkpoints, "_DEPTH", 2)
+    with contextlib.closing(cluster.runtime(cluster_timeout=PATIENCE)) as rt:
+        x = rt.register(da.zeros(4))
+        for _ in range(3):
+            rt.submit(increment, x).wait()
+        (version,) = rt._engine.courier.checkpoints.twinned
+        holders = cluster.holders([place.key.future for place in version.kept])
+        waking = threading.Timer(0.3, lambda: [cluster.signal(n, signal.SIGCONT) for n in holders])
+        try:
+            for number in holders:
+                cluster.signal(number, signal.SIGSTOP)
+            until(lambda: len(losses(rt)) == 2)
+            if wakes:
+                waking.start()
+                assert x.read().tolist() == [3] * 4
+            else:
+                with pytest.raises(startile.ClusterError, match="every copy of a checkpoint"):
+                    x.read()
+        finally:
+            waking.function()
 
 
 def test_a_result_is_made_again_if_its_worker_dies_before_it_is_handed_over(cluster, monkeypatch):

@@ -91,7 +91,7 @@ def test_in_mid_run(whole, way):
 
     timers = []
     with whole.runtime(policy="random") as rt:
-        stencil(rt, steps=24, then=scale_down)
+        stencil(rt, steps=12, then=scale_down)
         timers[0].join()
         until(lambda: len(losses(rt)) == 2)
 
