@@ -58,7 +58,7 @@ class Settings:
 
 
 def attention(settings: Settings, operands: Operands) -> Any:
-    """The output and the lse. A query that sees no key has the mean of the values, and -inf."""
+    """The output and the lse. A query that sees no key has zeros, and -inf."""
     # Outside `jit`, `shard_map` refuses a `custom_vjp` that has symbolic zeros.
     function = _jitted_attention if jax.sharding.get_abstract_mesh().manual_axes else _attention
     return function(settings, varying_alike(operands))
@@ -112,7 +112,6 @@ class _Forward:
     def _run_batch(self, site: Site, operands: Operands) -> Saved:
         call = self.settings.call(operands, site.runtime)
         out, stats = call.forward(for_backward=self.for_backward)
-        _average_values(out, stats, operands.v)
         return Saved(out, stats, np.full(len(out), site.number(), np.int32))
 
 
@@ -142,7 +141,6 @@ class _Backward:
         stats = np.ascontiguousarray(saved.stats)  # `vmap` may have broadcast it.
         dout = np.zeros_like(saved.out) if dout is None else dout
         g = call.backward(saved.out, stats, dout, dlse, bias_gradient=self.bias_gradient)
-        _add_gradient_of_average(g.dv, stats, dout)
         return Operands(g.dq, g.dk, g.dv, g.dbias, None, None)
 
 
@@ -159,20 +157,3 @@ def _over_mapped_axes(
 
     results = run_batch(*jax.tree.map(fold, (operands, *rest)))
     return jax.tree.map(lambda x: x.reshape(*mapped, 1, *x.shape[1:]), results)
-
-
-def _average_values(out: np.ndarray, stats: np.ndarray, v: np.ndarray) -> None:
-    """Give each query that saw no key the mean of the values, as JAX does. The kernels give 0."""
-    is_empty = stats[..., 0] == -np.inf
-    if v.size and is_empty.any():
-        means = v.mean(axis=1, dtype=stats.dtype, keepdims=True).astype(out.dtype)
-        np.copyto(out, means.repeat(out.shape[2] // v.shape[2], axis=2), where=is_empty[..., None])
-
-
-def _add_gradient_of_average(dv: np.ndarray, stats: np.ndarray, dout: np.ndarray) -> None:
-    """The backward pass of `_average_values`."""
-    is_empty = stats[..., 0] == -np.inf
-    if dv.size and is_empty.any():
-        batch, keys, heads, size = dv.shape
-        sums = dout.sum(axis=1, dtype=stats.dtype, where=is_empty[..., None])
-        dv[...] = dv + sums.reshape(batch, 1, heads, -1, size).sum(axis=3) / keys

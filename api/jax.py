@@ -18,9 +18,6 @@ from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError,
 
 __all__ = ["dot_product_attention", "merge_attention", "propagate"]
 
-_EMPTY_RESIDUAL = -0.7 * float(np.finfo(np.float32).max)
-"""The score that JAX gives a hidden key, and so its residual for a query that sees no key."""
-
 
 def dot_product_attention(
     query: ArrayLike,
@@ -39,8 +36,8 @@ def dot_product_attention(
 ) -> Any:
     """`jax.nn.dot_product_attention`, as tasks on `startile.get_runtime()`.
 
-    It works under `jit`, `grad`, `vmap` and `shard_map`. As in JAX, a query that sees no key gives
-    the mean of the values.
+    It works under `jit`, `grad`, `vmap` and `shard_map`. A query that sees no key gives zeros,
+    where JAX gives the mean of the hidden values.
 
     Args:
         query, key, value: ([batch,] length, heads, size). Keys may have fewer heads.
@@ -83,7 +80,7 @@ def dot_product_attention(
     out = out.astype(dtype).reshape(*rows, v.shape[-1])
     if not wants_lse:
         return out
-    return out, jnp.where(lse == -jnp.inf, _EMPTY_RESIDUAL, lse).astype(dtype).reshape(rows)
+    return out, lse.astype(dtype).reshape(rows)
 
 
 def merge_attention(parts: Sequence[tuple[ArrayLike, ArrayLike]]) -> tuple[jax.Array, jax.Array]:

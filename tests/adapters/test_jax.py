@@ -123,23 +123,10 @@ def test_bfloat16():
     assert_close(*(jax.jit(with_gradients(f))(*inputs) for f in (ours, theirs)), error=0.05)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"key_value_seq_lengths": np.int32([0, 7]), "query_seq_lengths": np.int32([3, 4])},
-        {"mask": np.random.default_rng(0).random((2, 4, 5, 7)) > 0.7, "is_causal": True},
-        {"local_window_size": 0, "key_value_seq_lengths": np.int32([2, 7])},
-    ],
-    ids=lambda options: "+".join(options),
-)
-def test_a_query_that_sees_no_key_gives_what_jax_does(options):
-    def run(attend):
-        residual = attend(*arrays(*QKV), return_residual=True, **options)[1]
-        return residual, with_gradients(partial(attend, **options))(*arrays(*QKV))
-
-    expected = jax.jit(partial(run, theirs))()
-    assert (expected[0] < -1e38).any()
-    assert_close(jax.jit(partial(run, ours))(), expected)
+def test_a_query_that_sees_nothing_gives_zeros():
+    out, lse = ours(*arrays(*QKV), key_value_seq_lengths=[0, 7], return_residual=True)
+    assert not out[0].any()
+    assert (lse[0] == -np.inf).all()
 
 
 def test_a_bias_cannot_make_a_query_see_hidden_keys():
