@@ -17,6 +17,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
 
+from startile._arrays import needs_autograd
 from startile._sites import Site
 from startile.runtime import (
     ArgumentTypeError,
@@ -64,54 +65,65 @@ def below_autograd(operator: Any, *arguments: Any) -> Any:
         return operator(*arguments)
 
 
-class Derivative(torch.autograd.function._SingleLevelFunction):  # type: ignore[misc]
-    """An operator's node in the autograd graph. This base class is for the operators that compute
-    gradients, which have no derivative. Others override `save` and `gradients`.
+def derivative(
+    save: Callable[[Any, Sequence[Any], Sequence[Tensor]], None],
+    gradients: Callable[..., Sequence[Tensor]],
+) -> Callable[..., Any]:
+    """An `autograd` for `define`. PyTorch's `register_autograd` would drop forward-mode tangents
+    without a word, and does not work under `torch.func`.
 
-    `torch.library.register_autograd` would drop forward-mode tangents without a word, and does not
-    work under `torch.func`. This kind of function does, as it serves one transform at a time.
+    Args:
+        save: takes a context, the arguments and the outputs, and keeps what `gradients` needs.
+        gradients: takes that context and each output's gradient, which is None if the output was
+            not used. Returns those of the first arguments, with a list counted as its items.
     """
 
-    @staticmethod
-    def save(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-        """Keep in `ctx` what `gradients` needs."""
+    class Startile(torch.autograd.Function):  # type: ignore[misc]
+        """Joins outputs that exist already to the graph."""
 
-    @staticmethod
-    def gradients(ctx: Any, *doutputs: Any) -> Sequence[Tensor | None]:
-        """The gradients of the first arguments, with a list of tensors counted as its items.
-        In `doutputs`, None stands for an output that was not used."""
-        raise UnsupportedError(
-            "Startile's attention has no second derivative: its gradients cannot be differentiated"
-        )
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+            arguments, outputs = inputs[-1]
+            ctx.set_materialize_grads(False)
+            save(ctx, arguments, outputs)
+            return tuple(outputs)
 
-    @classmethod
-    def record(cls, operator: Any, *arguments: Any) -> Any:
-        """Call the operator, and join its outputs to the graph if any derivative may be wanted."""
+        @staticmethod
+        def backward(ctx: Any, *doutputs: Any) -> tuple[Tensor | None, ...]:
+            found = gradients(ctx, *doutputs)
+            return tuple(
+                found[n] if wants else None for n, wants in enumerate(ctx.needs_input_grad)
+            )
+
+        @staticmethod
+        def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+            raise UnsupportedError(
+                "Startile's attention has no forward-mode derivative: use backward"
+            )
+
+    # The dispatcher calls `autograd` once for each transform of `torch.func`. So `Function.apply`,
+    # which would go through them all again, is passed over.
+    apply = super(torch.autograd.Function, Startile).apply
+
+    def autograd(operator: Any, *arguments: Any) -> Any:
         outputs = below_autograd(operator, *arguments)
-        has_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
-        if not has_gradient and forward_ad._current_level < 0:
-            return outputs
         inputs = [item for x in arguments for item in (x if type(x) is list else (x,))]
+        if forward_ad._current_level < 0 and not needs_autograd(*inputs):
+            return outputs
         with enable_single_level_autograd_function():
-            return type(outputs)(cls.apply(*inputs, (arguments, outputs)))
+            return type(outputs)(apply(*inputs, (arguments, outputs)))
 
-    @classmethod
-    def forward(cls, ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        arguments, outputs = inputs[-1]
-        ctx.set_materialize_grads(False)
-        cls.save(ctx, arguments, outputs)
-        return tuple(outputs)
+    return autograd
 
-    @classmethod
-    def backward(cls, ctx: Any, *doutputs: Any) -> tuple[Tensor | None, ...]:
-        gradients = cls.gradients(ctx, *doutputs)
-        return tuple(
-            gradients[n] if wants else None for n, wants in enumerate(ctx.needs_input_grad)
-        )
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        raise UnsupportedError("Startile's attention has no forward-mode derivative: use backward")
+def _refuse_second_derivative(*_: Any) -> NoReturn:
+    raise UnsupportedError(
+        "Startile's attention has no second derivative: its gradients cannot be differentiated"
+    )
+
+
+no_derivative = derivative(lambda *_: None, _refuse_second_derivative)
+"""The `autograd` of an operator that computes gradients."""
 
 
 def _one_by_one(operator: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, int]:

@@ -13,11 +13,12 @@ from startile._merge import merge, merge_gradients
 from startile._sites import Site
 from startile._torch_arguments import as_tensor
 from startile._torch_library import (
-    Derivative,
     check_tensor,
     define,
+    derivative,
     fake_site,
     forward_site,
+    no_derivative,
     number_of,
     site_numbered,
 )
@@ -49,19 +50,17 @@ def _fake(parts: list[Tensor], runtime: int | None) -> tuple[Tensor, Tensor, Ten
     return first.new_empty(first.shape), lse, fake_site(parts)
 
 
-class MergeAttention(Derivative):
-    @staticmethod
-    def save(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-        parts, runtime = arguments
-        ctx.save_for_backward(outputs[-1], *parts)
-        if runtime is not None:
-            ctx.site = Site.find(runtime)  # The caller may keep no other reference to its runtime.
+def _save(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    parts, runtime = arguments
+    ctx.save_for_backward(outputs[-1], *parts)
+    if runtime is not None:
+        ctx.site = Site.find(runtime)  # The caller may keep no other reference to its runtime.
 
-    @staticmethod
-    def gradients(ctx: Any, *doutputs: Any) -> Sequence[Tensor | None]:
-        (dout, dlse, _), (site, *parts) = doutputs, ctx.saved_tensors
-        dout = torch.zeros_like(parts[0]) if dout is None else dout
-        return tuple(torch.ops.startile.merge_attention_backward.default(parts, dout, dlse, site))
+
+def _gradients(ctx: Any, *doutputs: Any) -> Sequence[Tensor]:
+    (dout, dlse, _), (site, *parts) = doutputs, ctx.saved_tensors
+    dout = torch.zeros_like(parts[0]) if dout is None else dout
+    return tuple(torch.ops.startile.merge_attention_backward.default(parts, dout, dlse, site))
 
 
 def _run_backward(parts: list[Tensor], dout: Tensor, dlse: Any, number: Tensor) -> list[Tensor]:
@@ -77,12 +76,12 @@ define(
     "(Tensor[] parts, int? runtime) -> (Tensor, Tensor, Tensor)",
     run=_run,
     fake=_fake,
-    autograd=MergeAttention.record,
+    autograd=derivative(_save, _gradients),
 )
 define(
     "merge_attention_backward",
     "(Tensor[] parts, Tensor dout, Tensor? dlse, Tensor site) -> Tensor[]",
     run=_run_backward,
     fake=lambda parts, *_: [x.new_empty(x.shape) for x in parts],
-    autograd=Derivative.record,
+    autograd=no_derivative,
 )

@@ -17,11 +17,12 @@ from startile._sites import Site
 from startile._torch_arguments import DIFFERENTIABLE, SCHEMA, TENSORS, Arguments
 from startile._torch_dropout import add_seed
 from startile._torch_library import (
-    Derivative,
     check_tensor,
     define,
+    derivative,
     fake_site,
     forward_site,
+    no_derivative,
     runtime_behind_backward,
     site_numbered,
 )
@@ -121,24 +122,22 @@ def _fake(*flat: Any) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-class Attention(Derivative):
-    @staticmethod
-    def save(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-        ctx.save_for_backward(*outputs, *arguments[:TENSORS])
-        ctx.constants = arguments[TENSORS:]
-        if (number := Arguments(*arguments).runtime) is not None:
-            ctx.site = Site.find(number)  # The caller may keep no other reference to its runtime.
+def _save(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*outputs, *arguments[:TENSORS])
+    ctx.constants = arguments[TENSORS:]
+    if (number := Arguments(*arguments).runtime) is not None:
+        ctx.site = Site.find(number)  # The caller may keep no other reference to its runtime.
 
-    @staticmethod
-    def gradients(ctx: Any, *doutputs: Any) -> Sequence[Tensor | None]:
-        (dout, dstats, _), saved = doutputs, ctx.saved_tensors
-        wanted = Arguments(*ctx.needs_input_grad[:TENSORS])
-        if wanted.alibi:  # A traced program can be given slopes that its example's were not.
-            raise UnsupportedError(_NO_ALIBI_GRADIENT)
-        dout = torch.zeros_like(saved[0]) if dout is None else dout
-        dlse = None if dstats is None else dstats[..., LSE]  # No other statistic is returned.
-        backward = torch.ops.startile.attention_backward.default
-        return tuple(backward(wanted.bias, dout, dlse, *saved, *ctx.constants))
+
+def _gradients(ctx: Any, *doutputs: Any) -> Sequence[Tensor]:
+    (dout, dstats, _), saved = doutputs, ctx.saved_tensors
+    wanted = Arguments(*ctx.needs_input_grad[:TENSORS])
+    if wanted.alibi:  # A traced program can be given slopes that its example's were not.
+        raise UnsupportedError(_NO_ALIBI_GRADIENT)
+    dout = torch.zeros_like(saved[0]) if dout is None else dout
+    dlse = None if dstats is None else dstats[..., LSE]  # No other statistic is returned.
+    backward = torch.ops.startile.attention_backward.default
+    return tuple(backward(wanted.bias, dout, dlse, *saved, *ctx.constants))
 
 
 # `attention_backward` gives the gradients of q, k, v, bias and sinks. An absent one is empty.
@@ -172,7 +171,7 @@ define(
     f"({SCHEMA}) -> (Tensor, Tensor, Tensor)",
     run=_run,
     fake=_fake,
-    autograd=Attention.record,
+    autograd=derivative(_save, _gradients),
 )
 define(
     "attention_backward",
@@ -180,5 +179,5 @@ define(
     f"{SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     run=_run_backward,
     fake=_fake_backward,
-    autograd=Derivative.record,
+    autograd=no_derivative,
 )

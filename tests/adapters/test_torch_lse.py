@@ -128,6 +128,13 @@ def test_compiled():
     assert_close(with_gradients(compiled, inputs), with_gradients(masked(reference), inputs))
 
 
+def test_compiled_autograd_takes_an_eager_forward_pass():
+    inputs = leaves(*SHAPES, (3,))
+    expected = with_gradients(masked(reference), inputs)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        assert_close(with_gradients(Layer(), inputs), expected)
+
+
 def test_exported_without_gradients_and_loaded():
     example = tuple(x.detach() for x in leaves(*SHAPES, (3,)))
     torch.export.save(torch.export.export(Layer(), example), file := io.BytesIO())
