@@ -155,7 +155,7 @@ def mapped_twice(array, folder):
 
 
 READ_ONLY = {
-    "broadcast": lambda array, _: (array, np.broadcast_to(array, (3, 4))),
+    "broadcast": lambda array, _: (array, np.broadcast_to(array, (2, array.size))),
     "flag": with_flag_cleared,
     "memoryview": lambda array, _: (array, np.frombuffer(array.data.toreadonly())),
     "file": mapped_twice,
@@ -165,12 +165,12 @@ READ_ONLY = {
 @pytest.mark.parametrize("pair", READ_ONLY.values(), ids=READ_ONLY)
 @pytest.mark.parametrize("is_replayed", [False, True], ids=["submitted", "replayed"])
 def test_read_only_data_may_change_after_a_wait(rt, pair, is_replayed, tmp_path):
-    writable, read_only = pair(np.ones(4), tmp_path)
+    writable, read_only = pair(np.ones(40_000), tmp_path)  # Large enough for a worker to keep.
     x, y = rt.register(read_only), rt.empty(read_only.shape)
     with rt.capture() as graph:
         rt.submit(copy, x, y)
     for value in (2, 3, 3, 4):
-        writable[1:] = value
+        writable[-1] = value
         if is_replayed:
             graph.run()
         else:

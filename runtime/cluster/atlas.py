@@ -10,11 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from startile.runtime.cluster.members import Member
-from startile.runtime.cluster.program import Buffer, axis_order, raw, within
+from startile.runtime.cluster.program import Buffer, axis_order, within
 from startile.runtime.cluster.versions import Holding, Replica, Version
 from startile.runtime.data import boxes
+from startile.runtime.data.arrays import raw
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.boxmap import BoxMap
+from startile.runtime.data.checksum import checksum
 from startile.runtime.data.framing import FramedRoot
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root
@@ -53,6 +55,10 @@ class Atlas(FramedRoot):
         self.is_released = False
         self._uses: dict[tuple[Layout, Mode], Use] = {}
         self._readers: dict[Box, Job | None] = {}
+        self._verdicts: weakref.WeakKeyDictionary[Version, tuple[Job | None, bool]] = (
+            weakref.WeakKeyDictionary()
+        )
+        """For versions of a mapped file: the task that last asked, and whether it had changed."""
         array = self.array
         self._is_file = array is not None and not array.flags.writeable and _is_mapped(array)
         self._order = None if array is None else axis_order(array)
@@ -106,7 +112,7 @@ class Atlas(FramedRoot):
     def check_snapshots(self, box: Box, reader: Job | None) -> None:
         """The user may change a registered array unseen, whenever no task is left to read it. So
         the workers' copies are kept only if it still has their values."""
-        if self.array is None or self._is_file:
+        if self.array is None:
             return
         if len(self._readers) >= _CACHED_USES:
             self._readers.clear()
@@ -114,10 +120,8 @@ class Atlas(FramedRoot):
         if previous is not None and previous.state is not DONE:
             return
         for part, (holding, is_home, *_) in self.states.items(box):
-            if is_home and holding is not None:
-                value, key = holding.version.value, within(part, holding.version.box)
-                if value is None or not np.array_equal(value[0][key], self.home(part)):
-                    self.set(part, State(is_home=True))
+            if is_home and holding is not None and self._differs(holding.version, part, reader):
+                self.set(part, State(is_home=True))
 
     def buffer(self, box: Box, is_written: bool) -> Buffer:
         root = self.root
@@ -128,13 +132,27 @@ class Atlas(FramedRoot):
     def dissolve(self) -> None:
         self._uses.clear()
         self._readers.clear()
+        self._verdicts.clear()
         self.states = BoxMap(boxes.lengths(self.whole), State())
+
+    def _differs(self, version: Version, part: Box, reader: Job | None) -> bool:
+        """Whether the array's `part` is no longer what the version holds."""
+        if version.value is None:
+            return True
+        if version.checksum is None:
+            return not np.array_equal(version.value[0][within(part, version.box)], self.home(part))
+        # A checksum covers the whole version, so one answer serves until that reader has ended.
+        previous, has_changed = self._verdicts.get(version, (None, False))
+        if previous is None or previous.state is DONE:
+            self._verdicts[version] = reader, (has_changed := version.has_changed())
+        return has_changed
 
     def _snapshot(self, box: Box) -> None:
         """Recovery may need these values after the user has changed the array. A file that is
-        mapped for reading is trusted to stay as it is, since it may be larger than memory."""
-        version = self.version(box)
-        version.value = self.home(box) if self._is_file else self.home(box).copy("K"), None
+        mapped for reading may be larger than memory, so only its checksum is kept."""
+        version, elements = self.version(box), self.home(box)
+        version.value = elements if self._is_file else elements.copy("K"), None
+        version.checksum = checksum([elements]) if self._is_file else None
         holding = version.hold()
         self.states.update(box, lambda s: State(holding, *s[1:]))
 

@@ -263,6 +263,11 @@ class Courier:
                 await self._await_a_copy(version)
                 continue
             if (run := self._runs.get(batch)) is None:
+                if any(source.has_changed() for source in {source for source, _ in batch.inputs}):
+                    raise ClusterError(
+                        f"the result of task {batch.ids[0]} was lost with a worker, and cannot be "
+                        "computed again, since a mapped file that it read has changed"
+                    )
                 loads = [Load(source.hold(), box) for source, box in batch.inputs]
                 self._begin(run := _Run(batch, loads, None))
             if run.bundles is not None and all(key.is_sound for key in run.bundles):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from startile.runtime.data import boxes
+from startile.runtime.data.arrays import raw, raw_dtype
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.report import Report
@@ -161,14 +162,6 @@ class Receipt(NamedTuple):
     arrivals: list[Arrival]
     transfers: list[TransferRecord]
     """To and from its devices' memories, with its own names for those, and steps for tasks."""
-
-
-def raw_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(f"{'u' if dtype.itemsize in (1, 2, 4, 8) else 'V'}{dtype.itemsize}")
-
-
-def raw(array: np.ndarray) -> np.ndarray:
-    return array.view(raw_dtype(array.dtype))
 
 
 def axis_order(array: np.ndarray) -> tuple[int, ...] | None:

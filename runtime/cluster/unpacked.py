@@ -20,13 +20,13 @@ from startile.runtime.cluster.program import (
     Program,
     Slot,
     Value,
-    raw,
     view_in,
     within,
 )
 from startile.runtime.codelet import Codelet, Implementation
 from startile.runtime.core import Core
 from startile.runtime.data import boxes
+from startile.runtime.data.arrays import raw
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View

@@ -15,7 +15,7 @@ import pytest
 
 import startile
 from clusters import Cluster, hoard, losses, mix, persisted, stencil, until
-from harness import increment
+from harness import copy, increment
 from own_device import Card
 from programs import program
 from startile.runtime.cluster import batch, checkpoints
@@ -45,6 +45,21 @@ def test_seeded_kills_at_any_moment(cluster, seed, monkeypatch):
         while len(losses(made.rt)) < 2:
             made.run(20)
         made.run(10)
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_lost_result_is_made_again_only_from_an_unchanged_file(cluster, tmp_path, is_changed):
+    np.save(tmp_path / "x.npy", np.ones(40_000))
+    rt = cluster.runtime()
+    x, y = rt.register(np.load(tmp_path / "x.npy", mmap_mode="r")), rt.empty(40_000)
+    rt.submit(copy, x, y)
+    rt.wait()
+    np.load(tmp_path / "x.npy", mmap_mode="r+")[7] += is_changed
+    cluster.signal(int(rt.trace.tasks[0].worker.split("/")[0].removeprefix("worker")))
+    until(lambda: losses(rt))
+    refused = pytest.raises(startile.ClusterError, match=r"mapped file .* has changed")
+    with refused if is_changed else contextlib.nullcontext(), rt:
+        assert (y.read() == 1).all()
 
 
 def test_lost_results_are_made_again_and_the_trace_says_so(cluster, tmp_path):
