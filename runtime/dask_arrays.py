@@ -23,6 +23,13 @@ def is_dask_array(value: Any) -> bool:
     return module is not None and isinstance(value, module.Array)
 
 
+def futures_behind(array: Any) -> list[Any]:
+    """The futures in its graph. They are looked for layer by layer, since the graph's own cache
+    may still have those that a closing runtime has replaced with their values."""
+    distributed = sys.modules.get("distributed")
+    return distributed.futures_of([*map(dict, array.dask.layers.values())]) if distributed else []
+
+
 def register(runtime: "Runtime", array: Any) -> Handle:
     if any(map(math.isnan, array.shape)):
         raise ArgumentError(
@@ -33,8 +40,7 @@ def register(runtime: "Runtime", array: Any) -> Handle:
     if 0 in array.shape:
         return runtime.empty(array.shape, array.dtype)
     if (cluster := runtime._cluster) is None:
-        distributed = sys.modules.get("distributed")
-        futures = distributed.futures_of(array) if distributed else []
+        futures = futures_behind(array)
         values = array.compute(scheduler=futures[0].client if futures else None)
         return runtime.register(np.array(values))
     from startile.runtime.cluster import arrays

@@ -19,6 +19,7 @@ from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.program import Chunk, Slot
 from startile.runtime.cluster.versions import Load, Place
 from startile.runtime.cluster.wire import Key, Setback, in_time
+from startile.runtime.dask_arrays import futures_behind
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
@@ -31,8 +32,7 @@ from startile.runtime.handle import Handle
 def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:
     """Compute the array's chunks on the cluster, and make them the root's first versions."""
     client = engine.connection.client
-    # By layers, since the graph's cache may still have futures that `bring_home` has replaced.
-    sources = futures_of([*map(dict, array.dask.layers.values())])
+    sources = futures_behind(array)
     if any(future.client.status != "running" for future in sources):
         raise ArgumentError("this dask.array is made of futures whose Client has been closed")
     if any(future.client.scheduler.address != client.scheduler.address for future in sources):

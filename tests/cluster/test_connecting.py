@@ -133,6 +133,8 @@ def test_results_outlive_the_runtimes_own_client(cluster, forked, way, monkeypat
         assert len(distributed.futures_of(small)) == 2
         assert (small.sum().compute(), derived.sum().compute()) == (21, 48)
     assert small.compute().tolist() == [1, 2, 3, 4, 5, 6]
+    with startile.Runtime(cpu=1, home=False) as local:
+        assert local.register(small).read().sum() == 21
     assert derived.compute().tolist() == [14, 16, 18]
     with pytest.raises(startile.StateError, match="too large: compute or store it before close"):
         large.compute()
