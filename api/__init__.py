@@ -8,7 +8,7 @@ from startile import policies
 from startile._attention import attention
 from startile._matmul import matmul
 from startile._merge import merge_attention
-from startile._vjp import attention_vjp
+from startile._vjp import attention_vjp, merge_attention_vjp
 from startile.runtime import (
     ArgumentError,
     ArgumentTypeError,
@@ -73,6 +73,7 @@ __all__ = [
     "get_runtime",
     "matmul",
     "merge_attention",
+    "merge_attention_vjp",
     "policies",
 ]
 

@@ -9,6 +9,7 @@ import numpy as np
 from startile._openmp import TorchThreads
 from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime
 from startile.runtime.dask_arrays import is_dask_array
+from startile.runtime.data.arrays import is_tensor, view_tensor
 from startile.runtime.data.resident import GpuArray
 
 Data: TypeAlias = np.ndarray | GpuArray | Handle
@@ -31,8 +32,8 @@ def as_operand(name: str, value: Any) -> Data:
         return value
     if (on_gpu := GpuArray.of(value)) is not None:
         return on_gpu
-    if _is_tensor(value):
-        return _view_tensor(name, value)
+    if is_tensor(value):
+        return view_tensor(name, value)
     if is_dask_array(value):
         raise ArgumentTypeError(f"{name} cannot be a dask.array, which is never changed in place")
     kind = f"{type(value).__module__.removeprefix('builtins')}.{type(value).__name__}".lstrip(".")
@@ -44,9 +45,9 @@ def as_operand(name: str, value: Any) -> Data:
 
 def as_host(name: str, value: Any) -> Any:
     """A tensor as an array, since NumPy cannot take every tensor itself. Anything else as it is."""
-    if not _is_tensor(value):
+    if not is_tensor(value):
         return value
-    return _view_tensor(name, value.cpu() if value.is_cuda else value)
+    return view_tensor(name, value.cpu() if value.is_cuda else value)
 
 
 def as_input(name: str, value: Any) -> Any:
@@ -57,7 +58,7 @@ def as_input(name: str, value: Any) -> Any:
             raise ArgumentError(f"{name} has chunks of unknown size: call compute_chunk_sizes()")
         operand = value
     else:
-        operand = as_operand(name, value.resolve_neg() if _is_tensor(value) else value)
+        operand = as_operand(name, value.resolve_neg() if is_tensor(value) else value)
     if isinstance(operand, Handle | GpuArray) or operand.dtype.isnative:
         return operand
     return operand.astype(operand.dtype.newbyteorder("="))
@@ -73,7 +74,7 @@ def on_host(value: Any) -> np.ndarray | None:
     if type(value) is np.ndarray:
         return value
     try:
-        return _view_tensor("", value) if _is_tensor(value) and value.is_cpu else None
+        return view_tensor("", value) if is_tensor(value) and value.is_cpu else None
     except ArgumentTypeError:  # `as_input` is to say what is wrong with it.
         return None
 
@@ -86,7 +87,7 @@ def new_like(
         return (np.zeros if zeroed else np.empty)(shape, dtype)
     if isinstance(model, Handle):
         return (model.runtime.zeros if zeroed else model.runtime.empty)(shape, dtype)
-    if _is_tensor(owner := model.owner):
+    if is_tensor(owner := model.owner):
         make = owner.new_zeros if zeroed else owner.new_empty
         return as_operand("a result", make(shape, dtype=getattr(sys.modules["torch"], dtype.name)))
     if not hasattr(owner, "__array_function__"):
@@ -103,7 +104,7 @@ def copy_of(data: Data, key: Any = ...) -> Data:
     if not isinstance(data, GpuArray):
         return data[key] if isinstance(data, Handle) else data[key].copy()
     part = data.owner[key]
-    if _is_tensor(part):
+    if is_tensor(part):
         made = part.clone()
         sys.modules["torch"].cuda.current_stream(part.device).synchronize()
     else:
@@ -124,7 +125,7 @@ def as_kind_of(original: Any, result: Data, like: Any = None) -> Any:
         return result.to_dask((*chunks, *[-1] * (result.ndim - len(chunks))))
     if isinstance(result, GpuArray):
         return result.owner
-    if not _is_tensor(original):
+    if not is_tensor(original):
         return result
     torch = sys.modules["torch"]
     if isinstance(result, np.ndarray) and result.dtype.kind == "V":  # ml_dtypes' bfloat16.
@@ -134,12 +135,12 @@ def as_kind_of(original: Any, result: Data, like: Any = None) -> Any:
 
 def team_for(q: Any) -> TorchThreads | None:
     """The threads of the framework that `q` comes from, if they should run the call's tasks."""
-    return _TORCH_THREADS if _is_tensor(q) else None
+    return _TORCH_THREADS if is_tensor(q) else None
 
 
 def mark_written(out: Any) -> Any:
     """Tell autograd, which cannot see our writes, that what it saved of `out` is outdated."""
-    if _is_tensor(out):
+    if is_tensor(out):
         sys.modules["torch"].autograd.graph.increment_version(out)
     return out
 
@@ -214,26 +215,4 @@ def holds_tensor(value: Any, depth: int = 5) -> bool:
     """Whether `value` is a tensor, or has one inside at most `depth` nested lists or tuples."""
     if isinstance(value, list | tuple):
         return depth > 0 and any(holds_tensor(item, depth - 1) for item in value)
-    return _is_tensor(value)
-
-
-def version_of(value: Any) -> int | None:
-    """A tensor's count of changes in place. Arrays, and tensors made for inference, keep none."""
-    return value._version if _is_tensor(value) and not value.is_inference() else None
-
-
-def _is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
-def _view_tensor(name: str, tensor: Any) -> np.ndarray:
-    torch = sys.modules["torch"]
-    try:
-        if tensor.dtype == torch.bfloat16:  # NumPy has no type of its own to receive these.
-            return np.asarray(tensor.detach().view(torch.int16).numpy()).view(bfloat16())
-        return np.asarray((tensor.detach() if tensor.requires_grad else tensor).numpy())
-    except (RuntimeError, TypeError) as error:
-        raise ArgumentTypeError(
-            f"{name} must be a dense tensor on the CPU or a GPU: {error}"
-        ) from None
+    return is_tensor(value)

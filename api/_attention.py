@@ -9,7 +9,6 @@ from startile._arrays import (
     Data,
     as_kind_of,
     copy_of,
-    holds_tensor,
     is_being_compiled,
     is_traced,
     mark_written,
@@ -21,6 +20,7 @@ from startile._precedent import forward
 from startile.codelets.options import flag
 from startile.kernels.tile import LSE
 from startile.runtime import Handle, Runtime
+from startile.runtime.data.arrays import is_tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,10 +37,8 @@ def _attention(
         return differentiable_attention(q, k, v, return_lse=return_lse, out=out, **options)
     if is_being_compiled():
         return uncompiled(_attention)(q, k, v, return_lse=return_lse, out=out, **options)
-    if "dropout" in options and holds_tensor(q):
-        from startile._torch_dropout import add_seed
-
-        add_seed(options)
+    if options:
+        seed_from_torch(q, options)
     wants_lse = return_lse is not False and flag("return_lse", return_lse)
     if out is None:
         result, stats = forward(q, k, v, options)
@@ -134,6 +132,14 @@ def attention(
 
 
 KEYWORDS = inspect.signature(attention).parameters.keys()
+
+
+def seed_from_torch(q: Any, options: dict[str, Any]) -> None:
+    """On tensors, dropout without a seed follows `torch.manual_seed`."""
+    if "dropout" in options and is_tensor(q):
+        from startile._torch_dropout import add_seed
+
+        add_seed(options)
 
 
 def call_for(q: Any, k: Any, v: Any, out: Any, options: dict[str, Any]) -> Call:

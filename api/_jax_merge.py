@@ -9,7 +9,7 @@ import numpy as np
 
 from startile._jax_host import Result, Shape, on_host, varying_alike
 from startile._jax_origin import Origin
-from startile._merge import merge_attention, merge_gradients
+from startile._merge import Merge
 from startile._sites import Site
 from startile.kernels.tile import state_dtype
 
@@ -53,7 +53,7 @@ class _Forward:
 
     def run(self, mapped: Shape, parts: list[Pair]) -> Any:
         def work(site: Site) -> Any:
-            merged = merge_attention([*map(_as_rows, parts)], runtime=site.runtime)
+            merged = Merge([*map(_as_rows, parts)], site.runtime).forward()
             return _shaped_like(merged, parts[0]), np.full(mapped, site.number(), np.int32)
 
         return self.origin.run(work)
@@ -71,7 +71,7 @@ class _Backward:
 
     def run(self, mapped: Shape, parts: list[Pair], sites: np.ndarray, dmerged: Pair) -> Any:
         def work(site: Site) -> Any:
-            dparts = merge_gradients([*map(_as_rows, parts)], *_as_rows(dmerged), site.runtime)
+            dparts = Merge([*map(_as_rows, parts)], site.runtime).backward(*_as_rows(dmerged))
             return _shaped_like(dparts, parts)
 
         return self.origin.run(work, sites)

@@ -17,6 +17,7 @@ from startile.codelets.matmul import submit_matmul
 from startile.codelets.photonic.route import Route
 from startile.codelets.shapes import check_float
 from startile.runtime import ArgumentError, ArgumentTypeError, Runtime, UnsupportedError
+from startile.runtime.checks import shown
 
 
 def matmul(
@@ -51,7 +52,7 @@ def matmul(
         raise ArgumentTypeError(f"a and b must have one dtype, not {left.dtype} and {right.dtype}")
     check_float("a and b have", left.dtype)
     if not isinstance(on, str | None) or on not in (None, "cpu", "photonic"):
-        raise ArgumentError(f"on={on!r}, and matmul runs on 'cpu' or 'photonic'")
+        raise ArgumentError(f"on={shown(on)}, and matmul runs on 'cpu' or 'photonic'")
     runtime = runtime_of((left, right), runtime)
     route = Route.of(runtime, on, tolerance, {"matmul": left.shape[1]})
     left, right = on_runtime(runtime, left), on_runtime(runtime, right)

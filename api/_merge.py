@@ -1,6 +1,7 @@
 """`merge_attention`."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from startile.codelets.contract import MAX_HEAD_SIZE
 from startile.codelets.merging import submit_merge, submit_merge_gradients
 from startile.codelets.shapes import check_float
 from startile.kernels.tile import state_dtype
-from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime
+from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime, UnsupportedError
 
 _SMALL_ELEMENTS = 1 << 18
 
@@ -33,57 +34,64 @@ def merge_attention(
 
     The parts are as `attention(..., return_lse=True)` returns them, in any one layout, and are
     joined in the order given. A row whose lse is -inf saw no key in that part, and adds nothing.
-    Tensors that require gradients get them.
+    It has gradients in PyTorch and JAX.
     """
     given = [x for part in _pairs(parts) for x in part]
     if is_traced(*given) or needs_autograd(*given):
         from startile._torch_merge import differentiable_merge
 
         return differentiable_merge(parts, runtime)
-    return (uncompiled(merge) if is_being_compiled() else merge)(parts, runtime)
+    if is_being_compiled():
+        return uncompiled(merge_attention)(parts, runtime=runtime)  # type: ignore[no-any-return]
+    if (jax := sys.modules.get("jax")) is not None and isinstance(given[0], jax.Array):
+        if runtime is not None:
+            raise UnsupportedError("JAX arrays take no runtime=: use a `with Runtime()` block")
+        from startile.jax import merge_attention as merge_in_jax
+
+        return merge_in_jax(parts)
+    return Merge(parts, runtime).forward()
 
 
-def merge(parts: Sequence[Sequence[Any]], runtime: Runtime | None) -> tuple[Any, Any]:
-    """`merge_attention` on the arrays' memory, unseen by any framework."""
-    pairs, runtime = parse_parts(parts, runtime)
-    first = pairs[0][0]
-    out = new_like(first, first.shape, first.dtype)
-    lse = new_like(first, first.shape[:-1], state_dtype(first.dtype))
-    with Loan(runtime) as loan:
-        handles = [_handles(loan.handle, pair) for pair in pairs]
-        merged = _handles(loan.result, (out, lse))
-        submit_merge(loan.submitter(_is_small(pairs)), handles, merged)
-        loan.wait_for(merged[1:])
-    return as_kind_of(parts[0][0], out), as_kind_of(parts[0][0], lse)
+class Merge:
+    """One call of `merge_attention`, on the arrays' memory and unseen by any framework."""
 
+    def __init__(self, parts: Sequence[Sequence[Any]], runtime: Runtime | None) -> None:
+        pairs = _parse(parts)
+        self.runtime = runtime_of([x for pair in pairs for x in pair], runtime)
+        self.pairs = [[on_runtime(self.runtime, x) for x in pair] for pair in pairs]
+        self._given, self._first = parts[0][0], self.pairs[0][0]
+        self._is_small = len(pairs) * math.prod(self._first.shape) <= _SMALL_ELEMENTS
 
-def merge_gradients(
-    parts: Sequence[Sequence[Any]], dout: Any, dlse: Any = None, runtime: Runtime | None = None
-) -> list[tuple[Any, Any]]:
-    """The (dout, dlse) of each part, given those of what `merge_attention` made of them."""
-    pairs, runtime = parse_parts(parts, runtime)
-    first = pairs[0][0]
-    like = first.shape, first.dtype
-    dmerged = [like_result(runtime, "dout", as_input("dout", dout), *like)]
-    if dlse is not None:
-        dmerged.append(like_result(runtime, "dlse", as_input("dlse", dlse), *like, of="lse"))
-    dpairs = [[new_like(first, x.shape, x.dtype) for x in pair] for pair in pairs]
-    with Loan(runtime) as loan:
-        handles = [_handles(loan.handle, pair) for pair in pairs]
-        results = [_handles(loan.result, pair) for pair in dpairs]
-        submit = loan.submitter(_is_small(pairs))
-        submit_merge_gradients(submit, handles, _handles(loan.handle, dmerged), results)
-        loan.wait_for([its_dlse for _, its_dlse in results])
-    return [(as_kind_of(parts[0][0], x), as_kind_of(parts[0][0], y)) for x, y in dpairs]
+    def forward(self) -> tuple[Any, Any]:
+        first = self._first
+        out = new_like(first, first.shape, first.dtype)
+        lse = new_like(first, first.shape[:-1], state_dtype(first.dtype))
+        with Loan(self.runtime) as loan:
+            parts = [_handles(loan.handle, pair) for pair in self.pairs]
+            merged = _handles(loan.result, (out, lse))
+            submit_merge(loan.submitter(self._is_small), parts, merged)
+            loan.wait_for(merged[1:])
+        return as_kind_of(self._given, out), as_kind_of(self._given, lse)
+
+    def backward(self, dout: Any, dlse: Any = None) -> list[tuple[Any, Any]]:
+        """The (dout, dlse) of each part, given those of the result."""
+        runtime, like = self.runtime, (self._first.shape, self._first.dtype)
+        dmerged = [like_result(runtime, "dout", as_input("dout", dout), *like)]
+        if dlse is not None:
+            dmerged.append(like_result(runtime, "dlse", as_input("dlse", dlse), *like, of="lse"))
+        dpairs = [[new_like(self._first, x.shape, x.dtype) for x in pair] for pair in self.pairs]
+        with Loan(runtime) as loan:
+            parts = [_handles(loan.handle, pair) for pair in self.pairs]
+            dparts = [_handles(loan.result, pair) for pair in dpairs]
+            submit = loan.submitter(self._is_small)
+            submit_merge_gradients(submit, parts, _handles(loan.handle, dmerged), dparts)
+            loan.wait_for([its_dlse for _, its_dlse in dparts])
+        return [(as_kind_of(self._given, x), as_kind_of(self._given, y)) for x, y in dpairs]
 
 
 def _handles(handle_of: Callable[[str, Data], Handle], pair: Sequence[Data]) -> list[Handle]:
     """An output and its lse, if there is one, as the codelets take them."""
     return [handle_of("out", pair[0]), *(handle_of("lse", x)[..., None] for x in pair[1:])]
-
-
-def _is_small(pairs: list[list[Data]]) -> bool:
-    return len(pairs) * math.prod(pairs[0][0].shape) <= _SMALL_ELEMENTS
 
 
 def _pairs(parts: Any) -> Sequence[Sequence[Any]]:
@@ -96,8 +104,7 @@ def _pairs(parts: Any) -> Sequence[Sequence[Any]]:
     return parts
 
 
-def parse_parts(parts: Any, runtime: Runtime | None) -> tuple[list[list[Data]], Runtime]:
-    """The checked (out, lse) pairs, and the runtime that is to merge them."""
+def _parse(parts: Any) -> list[list[Data]]:
     pairs = [[as_input("out", out), as_input("lse", lse)] for out, lse in _pairs(parts)]
     first = pairs[0][0]
     if not 1 <= len(first.shape) <= 4 or first.shape[-1] > MAX_HEAD_SIZE:
@@ -114,5 +121,4 @@ def parse_parts(parts: Any, runtime: Runtime | None) -> tuple[list[list[Data]], 
                 f"part {n} has out {out.shape} and lse {lse.shape}: "
                 f"each must have the shapes {first.shape} and {first.shape[:-1]}"
             )
-    runtime = runtime_of([x for pair in pairs for x in pair], runtime)
-    return [[on_runtime(runtime, x) for x in pair] for pair in pairs], runtime
+    return pairs

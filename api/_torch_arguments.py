@@ -13,6 +13,7 @@ from torch import Tensor
 from startile._arrays import bfloat16, holds_tensor, is_recording
 from startile._torch_library import number_of
 from startile.runtime import ArgumentTypeError, Handle, Runtime, UnsupportedError
+from startile.runtime.data.arrays import unexpanded
 
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? mask, Tensor? alibi, "
@@ -168,8 +169,7 @@ def as_tensor(name: str, value: Any, float_dtype: torch.dtype | None = None) -> 
         return torch.tensor(value, dtype=float_dtype, device="cpu")
     if torch.compiler.is_compiling():
         return torch.from_numpy(value)
-    unexpanded = value[(*(slice(None if stride else 1) for stride in value.strides), ...)]
-    copy = unexpanded.astype(value.dtype.newbyteorder("="))
+    copy = unexpanded(value).astype(value.dtype.newbyteorder("="))
     if copy.dtype == bfloat16():
         return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16).expand(value.shape)
     return torch.from_numpy(copy).expand(value.shape)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from startile._merge import merge, merge_gradients
+from startile._merge import Merge
 from startile._sites import Site
 from startile._torch_arguments import as_tensor
 from startile._torch_library import (
@@ -41,7 +41,7 @@ def _paired(flat: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
 
 def _run(parts: list[Tensor], runtime: int | None) -> tuple[Tensor, Tensor, Tensor]:
     site = forward_site(runtime)
-    return *merge(_paired(parts), site.runtime), torch.tensor(site.number(), device="cpu")
+    return *Merge(_paired(parts), site.runtime).forward(), torch.tensor(site.number(), device="cpu")
 
 
 def _fake(parts: list[Tensor], runtime: int | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -66,7 +66,7 @@ def _gradients(ctx: Any, *doutputs: Any) -> Sequence[Tensor]:
 def _run_backward(parts: list[Tensor], dout: Tensor, dlse: Any, number: Tensor) -> list[Tensor]:
     site = site_numbered(int(number))
     with site.labelling():
-        pairs = merge_gradients(_paired(parts), dout, dlse, site.runtime)
+        pairs = Merge(_paired(parts), site.runtime).backward(dout, dlse)
     gradients = [x for pair in pairs for x in pair]
     return [gradient.to(x.device) for x, gradient in zip(parts, gradients, strict=True)]
 

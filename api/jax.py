@@ -12,7 +12,7 @@ from startile._jax_attention import Operands, Settings, attention
 from startile._jax_merge import merge
 from startile._jax_mesh import propagate
 from startile._jax_origin import Origin
-from startile._merge import parse_parts
+from startile._merge import Merge
 from startile.codelets.options import flag
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError, checks, get_runtime
 
@@ -90,7 +90,7 @@ def merge_attention(parts: Sequence[tuple[ArrayLike, ArrayLike]]) -> tuple[jax.A
     lse is float32, or float64 for float64 parts. Gradients reach every out and every lse.
     """
     arrays = jax.tree.map(lambda x: _array("each out and lse in parts", x), parts)
-    parse_parts(jax.tree.map(_stand_in, arrays), None)
+    Merge(jax.tree.map(_stand_in, arrays), None)
     return merge(Origin.here(), [(out, lse) for out, lse in arrays])
 
 

@@ -49,6 +49,40 @@ def assert_gradients_accurate(gradients, dout, q, k, v, **options):
     _assert_within(3, ours, dout, q, k, v, options)
 
 
+def assert_merge_gradients_accurate(gradients, parts, dout, dlse):
+    """Against the formula in float64, within a few roundings of each dtype."""
+    outs, lses = (np.stack(column).astype(float) for column in zip(*parts, strict=True))
+    top = np.nan_to_num(lses.max(0), neginf=0)
+    weights = np.exp(lses - top)
+    weights /= np.maximum(weights.sum(0), 1e-300)
+    outs, dout = np.where(weights[..., None] > 0, outs, 0), dout.astype(float)
+    products = (outs * dout).sum(-1)
+    dlses = weights * (products - (weights * products).sum(0) + (0 if dlse is None else dlse))
+    wide = _eps(_wide(parts[0][0].dtype)) * (8 + np.abs(outs * dout).sum(-1).max(initial=0))
+    for found, expected, part in zip(
+        gradients, zip(weights[..., None] * dout, dlses, strict=True), parts, strict=True
+    ):
+        for ours, truth, x in zip(found, expected, part, strict=True):
+            assert (ours.shape, ours.dtype) == (x.shape, x.dtype)
+            np.testing.assert_allclose(ours.astype(float), truth, _eps(x.dtype), 4 * wide)
+
+
+def random_parts(shape, dtype, count=3):
+    """For `merge_attention`, with a dout and a dlse. A row that saw no key has an out of NaN."""
+    rng = np.random.default_rng(0)
+    outs, lses = (
+        rng.standard_normal((count + 1, *shape)),
+        3 * rng.standard_normal((count + 1, *shape[:-1])),
+    )
+    empty = rng.random(lses.shape) < 0.3
+    empty[0] = False
+    outs[empty], lses[empty] = np.nan, -np.inf
+    (dout, dlse), *parts = (
+        (outs[n].astype(dtype), lses[n, ...].astype(_wide(dtype))) for n in range(count + 1)
+    )
+    return parts, dout, dlse
+
+
 def kept(shape, dropout, seed, dtype=np.float32, **how):
     """Which of the (batch, heads, queries, keys) weights dropout keeps, read off as the output for
     equal scores and V = identity."""

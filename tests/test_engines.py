@@ -4,6 +4,7 @@ memory, a memory limit and a cluster."""
 import contextlib
 import decimal
 import gc
+import types
 import weakref
 
 import numpy as np
@@ -13,7 +14,7 @@ import startile
 from clusters import Cluster
 from gpus import shared_gpu
 from harness import SETTING, Gate, copy, fill, read_setting
-from oracle import random_qkv
+from oracle import assert_gradients_accurate, random_qkv
 
 ENGINES = ["threads", "virtual", "device", "limit", "cluster"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*declares no cost")
@@ -192,3 +193,30 @@ def test_an_earlier_handles_values_are_never_read(rt):
             use()
     x[32:].write(2)
     assert x.read().sum() == 96
+
+
+# Gradients through the lse
+
+
+def test_merged_attentions_have_the_gradients_of_the_whole(rt):
+    q, k, v = random_qkv(queries=20, keys=30)
+    dout, dlse = q[:, ::-1].copy(), k[:, :, :20, 0].copy()
+    hq, hk, hv, *dmerged = map(rt.register, (q, k, v, dout, dlse))
+    calls = [
+        startile.attention_vjp(hq, hk[:, :, keys], hv[:, :, keys], return_lse=True)
+        for keys in np.s_[:11, 11:]
+    ]
+    dparts = startile.merge_attention_vjp([part for part, _ in calls])[1](*dmerged)
+    halves = [vjp(*dpart) for (_, vjp), dpart in zip(calls, dparts, strict=True)]
+    dq, dk, dv = ([half[n].read() for half in halves] for n in range(3))
+    whole = types.SimpleNamespace(
+        dq=sum(dq), dk=np.concatenate(dk, 2), dv=np.concatenate(dv, 2), dbias=None, dsinks=None
+    )
+    assert_gradients_accurate(whole, dout, q, k, v, dlse=dlse)
+
+
+def test_a_photonic_call_has_the_exact_gradient_of_its_lse():
+    q, k, v = random_qkv()
+    with startile.Runtime(1, [startile.Photonic("crossbar-8bit")], clock="virtual", home=False):
+        gradients = startile.attention_vjp(q, k, v, on="photonic")[1](q, dlse := k[..., 0])
+    assert_gradients_accurate(gradients, q, q, k, v, dlse=dlse)

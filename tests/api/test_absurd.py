@@ -47,7 +47,7 @@ def entry_points(rt):
     return {
         **each_keyword(startile.attention, q=X, k=X, v=X),
         **each_keyword(startile.attention, names=["cu_seqlens"], layout="thd", **packed),
-        **each_keyword(startile.matmul, names=["a", "b", "tolerance", "runtime"], a=X, b=X.T),
+        **each_keyword(startile.matmul, a=X, b=X.T),
         **each_keyword(startile.merge_attention, parts=[(X, X[:, 0])]),
         **each_keyword(startile.Runtime),
         **each_keyword(startile.Codelet, name="a", modes=("r",)),

@@ -9,7 +9,14 @@ import torch
 
 import startile
 from calls import STRIDINGS, read
-from oracle import DTYPES, assert_accurate, dense, random_qkv
+from oracle import (
+    DTYPES,
+    assert_accurate,
+    assert_merge_gradients_accurate,
+    dense,
+    random_parts,
+    random_qkv,
+)
 
 
 def parts(q, k, v, cuts, **options):
@@ -87,3 +94,25 @@ def test_handles_merge_without_waiting(rt):
         out, _ = startile.merge_attention(parts(hq, hk, hv, (0, 10, 33)))
         values *= 2
     np.testing.assert_allclose(out.read(), dense(q, k, 2 * v, causal=True)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(2, 0, 4), (3, 0), (3, 70_000, 8)], ids=str)
+def test_gradients_of_no_rows_no_columns_and_several_tasks(rt, shape):
+    states, dout, dlse = random_parts(shape, np.float32)
+    gradients = startile.merge_attention_vjp(states)[1](dout, dlse)
+    assert_merge_gradients_accurate(gradients, states, dout, dlse)
+
+
+def test_parts_whose_lse_is_the_lowest_number_share_the_gradient(rt):
+    part = np.ones((1, 4), "f4"), np.full(1, np.finfo("f4").min)
+    gradients = startile.merge_attention_vjp([part, part])[1](part[0], np.ones(1, "f4"))
+    assert {x for pair in gradients for array in pair for x in array.flat} == {0.5}
+
+
+def test_jax_arrays_have_gradients(rt):
+    import jax
+
+    states, dout, dlse = random_parts((3, 4), np.float32)
+    _, vjp = jax.vjp(startile.merge_attention, states)
+    (gradients,) = jax.tree.map(np.asarray, vjp((dout, dlse)))
+    assert_merge_gradients_accurate(gradients, states, dout, dlse)

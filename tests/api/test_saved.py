@@ -5,11 +5,12 @@ import contextlib
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import startile
 from calls import STRIDINGS, random_call, read, slots_in_use
 from harness import increment
-from oracle import assert_gradients_accurate, random_qkv
+from oracle import assert_gradients_accurate, random_parts, random_qkv
 
 
 def saved_inputs():
@@ -206,3 +207,42 @@ def test_one_graph_with_both_passes_follows_its_inputs_and_copies_nothing(rt):
         graph.run()
         assert_gradients_accurate(gradients, q, q, k, v)
     assert {task.codelet for task in rt.trace.tasks} == {"flash", "fill", "backward"}
+
+
+def test_a_changed_part_of_a_merge_is_refused(rt):
+    parts, dout, _ = random_parts((3, 4), np.float32)
+    _, vjp = startile.merge_attention_vjp(parts)
+    parts[1][1][0] = 5
+    with pytest.raises(startile.StateError, match="the lse of part 1 has been written"):
+        vjp(dout)
+
+
+def test_pytorch_cannot_trace_a_gradient_function_into_a_constant(rt):
+    q, k, v = map(torch.from_numpy, random_qkv())
+    part, vjp = startile.attention_vjp(q, k, v, return_lse=True)
+    for function in (
+        lambda x: startile.attention_vjp(q, k, x)[0],
+        lambda x: startile.merge_attention_vjp([(x, part[1])])[0],
+        lambda x: vjp(x).dq,
+    ):
+        with pytest.raises(startile.UnsupportedError, match="vjp cannot be traced"):
+            make_fx(function)(q)
+
+
+def test_a_compiled_function_calls_it_each_time(rt):
+    def gradient(q, k, v):
+        return startile.attention_vjp(q, k, v)[1](q).dk * 2
+
+    compiled = torch.compile(gradient, backend="eager")
+    for seed in range(2):
+        inputs = [*map(torch.from_numpy, random_qkv(seed=seed))]
+        assert torch.equal(compiled(*inputs), gradient(*inputs))
+
+
+def test_dropout_on_tensors_follows_pytorchs_seed(rt):
+    def run(seed):
+        torch.manual_seed(seed)
+        return startile.attention_vjp(*map(torch.from_numpy, random_qkv()), dropout=0.5)[0]
+
+    assert torch.equal(run(0), run(0))
+    assert not torch.equal(run(0), run(1))

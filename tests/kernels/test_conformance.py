@@ -11,7 +11,14 @@ from hypothesis import strategies as st
 import startile
 from calls import check, fenced, random_call
 from gpus import ON_HARDWARE, shared_gpu
-from oracle import DTYPES, assert_accurate, dense, random_qkv
+from oracle import (
+    DTYPES,
+    assert_accurate,
+    assert_merge_gradients_accurate,
+    dense,
+    random_parts,
+    random_qkv,
+)
 from startile.codelets.declarations import backward, decode, flash, merge, pv, qk, softmax
 from startile.kernels.cpu import target
 from startile.kernels.tile import FINAL_STATS, MAX, OPEN, STATS, SUM, Visibility, state_dtype
@@ -80,6 +87,15 @@ def test_any_mix_of_options_matches_the_oracle_forward_and_backward(rt, dtype):
     for seed in range(DTYPES.index(dtype), 24, len(DTYPES)):
         check(rt, random_call(seed, dtype=dtype, longest=70))
     assert {"qk", "flash", "backward"} <= {task.codelet for task in rt.trace.tasks}
+
+
+@each_unit_and_dtype
+def test_the_gradients_of_a_merge(rt, dtype):
+    for shape in [(5,), (2, 3, 37, 19), (40, 1, 70)]:
+        parts, dout, dlse = random_parts(shape, dtype)
+        _, vjp = startile.merge_attention_vjp(parts)
+        for its_dlse in (dlse, None):
+            assert_merge_gradients_accurate(vjp(dout, its_dlse), parts, dout, its_dlse)
 
 
 @each_unit
