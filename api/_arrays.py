@@ -1,7 +1,6 @@
 """Users' arrays in and out. Tensors are viewed, not copied, and PyTorch is never imported."""
 
 import math
-import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from startile._openmp import TorchThreads
 from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime
 from startile.runtime.dask_arrays import is_dask_array
-from startile.runtime.data.arrays import is_tensor, view_tensor
+from startile.runtime.data.arrays import imported_torch, is_tensor, view_tensor
 from startile.runtime.data.resident import GpuArray
 
 Data: TypeAlias = np.ndarray | GpuArray | Handle
@@ -89,7 +88,7 @@ def new_like(
         return (model.runtime.zeros if zeroed else model.runtime.empty)(shape, dtype)
     if is_tensor(owner := model.owner):
         make = owner.new_zeros if zeroed else owner.new_empty
-        return as_operand("a result", make(shape, dtype=getattr(sys.modules["torch"], dtype.name)))
+        return as_operand("a result", make(shape, dtype=getattr(imported_torch(), dtype.name)))
     if not hasattr(owner, "__array_function__"):
         raise ArgumentTypeError(
             f"cannot make a result like this {type(owner).__name__}: pass cupy.asarray() of it"
@@ -106,7 +105,7 @@ def copy_of(data: Data, key: Any = ...) -> Data:
     part = data.owner[key]
     if is_tensor(part):
         made = part.clone()
-        sys.modules["torch"].cuda.current_stream(part.device).synchronize()
+        imported_torch().cuda.current_stream(part.device).synchronize()
     else:
         with part.device:
             made = part.copy()
@@ -127,7 +126,7 @@ def as_kind_of(original: Any, result: Data, like: Any = None) -> Any:
         return result.owner
     if not is_tensor(original):
         return result
-    torch = sys.modules["torch"]
+    torch = imported_torch()
     if isinstance(result, np.ndarray) and result.dtype.kind == "V":  # ml_dtypes' bfloat16.
         return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(result)
@@ -141,12 +140,12 @@ def team_for(q: Any) -> TorchThreads | None:
 def mark_written(out: Any) -> Any:
     """Tell autograd, which cannot see our writes, that what it saved of `out` is outdated."""
     if is_tensor(out):
-        sys.modules["torch"].autograd.graph.increment_version(out)
+        imported_torch().autograd.graph.increment_version(out)
     return out
 
 
 def needs_autograd(*values: Any) -> bool:
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     if torch is None or not torch.is_grad_enabled():
         return False
     for value in values:
@@ -163,7 +162,7 @@ def is_traced(*values: Any) -> bool:
     Tasks must not then read its memory directly: a tracer would keep their result as a constant,
     and a transform would pass over them. A meta tensor counts, and so does one of a subclass.
     """
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     if torch is None:
         return False
     if is_recording():
@@ -182,7 +181,7 @@ def is_traced(*values: Any) -> bool:
 def is_recording() -> bool:
     """Whether a compiler, tracer, dispatch mode or transform of PyTorch's is active on this thread.
     PyTorch must have been imported."""
-    torch = sys.modules["torch"]
+    torch = imported_torch()
     state = torch._C
     return bool(
         torch.compiler.is_dynamo_compiling()
@@ -202,13 +201,13 @@ def _is_pre_dispatch(state: Any) -> Any:
 def is_being_compiled() -> bool:
     """Whether `torch.compile` is reading the caller's code. It takes NumPy arrays for tensors, and
     must not go on into the runtime: a call that is not an operator has to be `uncompiled`."""
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 def uncompiled(function: Any) -> Any:
     """`function`, run as plain Python between two compiled graphs."""
-    return sys.modules["torch"].compiler.disable(function)
+    return imported_torch().compiler.disable(function)
 
 
 def holds_tensor(value: Any, depth: int = 5) -> bool:

@@ -237,6 +237,8 @@ def _mask_options(attn_mask: Any, is_causal: bool, scores: tuple[int, ...]) -> d
 
 
 def _is_causal_bias(attn_mask: Any) -> bool:
+    if type(attn_mask) in (Tensor, torch.nn.Parameter):  # Keeps `torch.compile` out of the rest.
+        return False
     module = sys.modules.get("torch.nn.attention.bias")  # Importing it takes a second or more.
     return module is not None and isinstance(attn_mask, module.CausalBias)
 

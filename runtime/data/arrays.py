@@ -8,6 +8,8 @@ import numpy as np
 
 from startile.runtime.errors import ArgumentTypeError
 
+_torch: Any = None
+
 
 def raw_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(f"{'u' if dtype.itemsize in (1, 2, 4, 8) else 'V'}{dtype.itemsize}")
@@ -27,9 +29,25 @@ def unexpanded(array: np.ndarray) -> np.ndarray:
     return array[unexpanded_index(array)] if 0 in array.strides else array
 
 
+def imported_torch() -> Any:
+    """PyTorch if the program has imported it, else None. It is never imported to find out."""
+    return _torch if _look_for_torch() else None
+
+
+def _look_for_torch() -> bool:
+    global _torch
+    _torch = sys.modules.get("torch")
+    return _torch is not None
+
+
+# `torch.compile` must call this and not trace it. It would copy `sys.modules`, and fail if another
+# thread imported something meanwhile.
+_look_for_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_tensor(value: Any) -> bool:
-    """Whether it is a PyTorch tensor. PyTorch is never imported to find out."""
-    torch = sys.modules.get("torch")
+    """Whether it is a PyTorch tensor."""
+    torch = imported_torch()
     return torch is not None and isinstance(value, torch.Tensor)
 
 
@@ -40,7 +58,7 @@ def view_tensor(name: str, tensor: Any) -> np.ndarray:
             tensor = tensor.detach()
         if (dtype := _extension_dtype(tensor.dtype)) is None:
             return np.asarray(tensor.numpy())
-        integers = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
+        integers = getattr(imported_torch(), f"int{8 * dtype.itemsize}")
         return np.asarray(tensor.view(integers).numpy()).view(dtype)
     except (RuntimeError, TypeError) as error:
         raise ArgumentTypeError(

@@ -3,6 +3,8 @@
 Each case is a function of one tensor, which stands in one of a call's arguments.
 """
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -285,3 +287,22 @@ def test_the_first_call_of_a_program_may_be_compiled():
         print(attend(torch.ones(2, 4)).sum().item())
     """)
     assert result.stdout == "8.0\n", result.stderr
+
+
+def test_compiling_never_reads_the_table_of_modules(monkeypatch):
+    """The compiler would copy it, and fail if another thread imported something meanwhile."""
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def program(q, mask):
+        part = startile.attention(q, q, q, return_lse=True, dropout=0.1)
+        return startile.merge_attention([part])[0] + startile.torch.scaled_dot_product_attention(
+            q, q, q, mask
+        )
+
+    seen, wrap = [], VariableBuilder._wrap
+    monkeypatch.setattr(
+        VariableBuilder, "_wrap", lambda self, x: seen.append(x is sys.modules) or wrap(self, x)
+    )
+    torch.compile(program, backend="eager", fullgraph=True)(torch.ones(1, 1, 4, 8), torch.eye(4))
+    assert seen
+    assert not any(seen)
