@@ -114,6 +114,9 @@ class Recorder:
 
         self._stream = Stream(path, self.run)
 
+    def is_streaming_to(self, path: Path) -> bool:
+        return (stream := self._stream) is not None and stream.is_at(path)
+
     def flush(self) -> None:
         if (stream := self._stream) is not None:
             with stream.lock:

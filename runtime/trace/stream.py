@@ -4,9 +4,11 @@ Each batch of events takes the place of the file's closing brackets, and ends wi
 file is whole JSON between writes, and a crash within one tears only its last line.
 """
 
+import os
 import threading
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from startile.runtime.atomic import replacing
@@ -39,6 +41,11 @@ class Stream:
         for lines in () if self._error else self._events.encode(run, records):
             self._write(self._tail_at, lines + chrome.TAIL)
             self._tail_at += len(lines)
+
+    def is_at(self, path: Path) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(self._file.fileno()), path.stat())
+        return False
 
     def close(self) -> None:
         with self.lock:

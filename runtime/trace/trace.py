@@ -53,7 +53,12 @@ class Trace:
         """Write Chrome Trace Event JSON, which Perfetto opens as it is. ".gz" compresses it."""
         from startile.runtime.trace import chrome
 
-        chrome.write(checks.path("path", path), self._contents)
+        file = checks.path("path", path)
+        if isinstance(self._source, Recorder) and self._source.is_streaming_to(file):
+            # It holds every record already, and replacing it would cut off those to come.
+            self._source.flush()
+        else:
+            chrome.write(file, self._contents)
 
     def clear(self) -> None:
         """Forget every record and total."""

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import startile
-from harness import python
+from harness import increment, python
 from startile.runtime.trace import recorder
 from traces import device, taking, virtual
 
@@ -109,3 +109,15 @@ def test_a_full_disk_ends_the_stream_and_not_the_run(tmp_path):
 def test_trace_file_must_be_a_file_name():
     with pytest.raises(startile.ArgumentTypeError, match="trace_file must be a file name"):
         virtual(trace_file=3)
+
+
+def test_saving_over_a_runtimes_own_trace_file_loses_no_record(tmp_path):
+    path = tmp_path / "run.json"
+    with startile.Runtime(cpu=1, home=False, trace_file=path, trace_limit=1) as rt:
+        x = rt.zeros(1)
+        for _ in range(3):
+            rt.run(increment, x)
+        rt.trace.save(path)
+        assert len(startile.Trace.load(path).tasks) == 3
+        rt.run(increment, x)
+    assert len(startile.Trace.load(path).tasks) == 4
