@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from startile._arrays import Data, as_host, as_input, as_operand, new_like, on_runtime, team_for
-from startile._loan import Loan, Parts, runtime_of
+from startile._loan import Loan, Parts, naming, runtime_of
 from startile._memo import Memos
 from startile._routing import Routing
 from startile.codelets.backward import Saved, submit_backward
@@ -120,9 +120,10 @@ class Call:
         has_gpu = self._on != "cpu" and any(d.kind == "cuda" for d in self.runtime.devices)
         return self._route is not None or (is_narrowed and has_gpu)
 
-    def parts_of(self, name: str) -> Parts:
-        """What its tasks may read of one of the `inputs`."""
-        return partial(parts_read, self._options, self.tables.get("table"), name)
+    def parts_of(self, name: str, unless_written: bool = False) -> Parts:
+        """What its tasks may read of one of the `inputs`. See `parts_read`."""
+        table = self.tables.get("table")
+        return partial(parts_read, self._options, table, name, unless_written=unless_written)
 
     def weight_of(self, routine: Routine) -> int:
         """About how many KiB it takes to remember the call."""
@@ -235,7 +236,10 @@ class Call:
     ) -> None:
         """Every task must lead to one of the results that are `awaited`."""
         with Loan(self.runtime) as loan:
-            handles = {n: loan.handle(n, x, self.parts_of(n)) for n, x in self.inputs.items()}
+            handles = {
+                name: loan.handle(name, x, self.parts_of(name, unless_written=True))
+                for name, x in self.inputs.items()
+            }
             handles |= {name: loan.handle(name, x) for name, x in saved.items()}
             planned = self._plan(backward, handles)
             handles |= {name: loan.result(name, x) for name, x in results.items()}
@@ -266,6 +270,8 @@ class Call:
         for name in self.inputs:
             if handles["out"].overlaps(handles[name]):
                 raise ArgumentError(f"out overlaps {name}: give the result memory of its own")
+        with naming("out"):
+            handles["out"].check("w")
 
     def _saved(self, name: str, value: Any, of: str = "result") -> Data:
         return like_result(self.runtime, name, as_input(name, value), self.shape, self.dtype, of)

@@ -38,14 +38,12 @@ class Loan:
         """A handle for the call's tasks to write."""
         if not isinstance(data, Handle):
             self._results.append(data := self.handle(name, data))
-        with _naming(name):
-            data.check("w")
         return data
 
     def handle(self, name: str, data: Data, parts: Parts | None = None) -> Handle:
         """A handle for the call's tasks to read: all of it, or only its `parts`."""
         if isinstance(data, Handle):
-            with _naming(name):
+            with naming(name):
                 check_readable(data, "the call", parts)
             return data
         capturing = is_capturing(self._runtime)
@@ -82,7 +80,8 @@ class Loan:
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
+    """Put the name of an argument in front of an error about its handle."""
     try:
         yield
     except ArgumentError as error:

@@ -7,7 +7,8 @@
 | on a GPU, or in a registered array that tasks may yet write | a copy, made by tasks |
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,12 @@ class SavedInputs:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._recording = runtime, recording_of(runtime)
         self._watches: dict[str, Watch] = {}
-        self._arrays: dict[str, list[np.ndarray]] = {}
+        self._parts: dict[str, Callable[[], Iterable[np.ndarray]]] = {}
         self._checksums: dict[str, bytes] = {}
+        self._is_in_one_graph = False
+        """Whether both passes were captured together, so that nothing can change between them."""
+        if self._recording is not None:
+            self._recording.after_run.append(self._save_again)
 
     def save(self, name: str, data: Data, parts: Parts = _whole) -> Data:
         """Returns what to read later in the place of `data`. Only its `parts` are guarded."""
@@ -46,23 +51,27 @@ class SavedInputs:
                 array = host_array(data)
         if array is None:
             return self._copy(name, data, parts)
-        self._arrays[name] = list(parts(array))
+        self._parts[name] = partial(parts, array)
         if self._recording is None:
-            self._checksums[name] = checksum(self._arrays[name])
+            self._checksums[name] = checksum(parts(array))
         return data
 
     def check(self) -> None:
         """Raise if an input has changed. Inside `capture()`, each run of that graph does so too."""
         self._refuse_changes()
-        if (recording := recording_of(self._runtime)) not in (None, self._recording):
-            assert recording is not None
+        recording = recording_of(self._runtime)
+        if recording is not None and recording is self._recording:
+            self._is_in_one_graph = True
+        elif self._is_in_one_graph:
+            raise StateError("this vjp was captured with its forward pass, and serves only there")
+        elif recording is not None:
             recording.before_run.append(self._refuse_changes)
-            if self._recording is not None:
-                self._recording.after_run.append(self._save_again)
 
     def _refuse_changes(self) -> None:
         changed = [name for name, watch in self._watches.items() if watch.written] or [
-            name for name, saved in self._checksums.items() if checksum(self._arrays[name]) != saved
+            name
+            for name, saved in self._checksums.items()
+            if checksum(self._parts[name]()) != saved
         ]
         if changed:
             raise StateError(
@@ -71,10 +80,12 @@ class SavedInputs:
             )
 
     def _save_again(self) -> None:
-        """After each run of a graph with the forward pass, for another with the backward pass."""
+        """After each run of a graph that has the forward pass."""
+        if self._is_in_one_graph:
+            return
         for watch in self._watches.values():
             watch.written = False
-        self._checksums = {name: checksum(parts) for name, parts in self._arrays.items()}
+        self._checksums = {name: checksum(parts()) for name, parts in self._parts.items()}
 
     def _copy(self, name: str, data: Data, parts: Parts) -> Handle:
         with Loan(self._runtime) as loan:

@@ -11,6 +11,7 @@ from startile._merge import Merge
 from startile._saved import SavedInputs
 from startile.codelets.options import flag
 from startile.runtime import Handle, Runtime, UnsupportedError
+from startile.runtime.data.arrays import is_tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,10 +23,11 @@ def _never_traced(function: F) -> F:
     def call(*arguments: Any, **options: Any) -> Any:
         if is_being_compiled():
             return uncompiled(call)(*arguments, **options)
-        if is_traced(*_items([*arguments, *options.values()], levels=3)):
+        given = _items([*arguments, *options.values()], levels=3)
+        if is_traced(*(x for x in given if not (is_tensor(x) and x.is_meta))):  # Refused later.
             raise UnsupportedError(
-                f"{function.__name__} cannot be traced or transformed by PyTorch, or take meta "
-                "tensors or a tensor subclass: use attention and merge_attention under autograd"
+                f"{function.__name__} cannot be traced or transformed by PyTorch, or take a "
+                "tensor subclass: use attention and merge_attention under autograd"
             )
         return function(*arguments, **options)
 

@@ -4,6 +4,7 @@ Most of a cache is often unused: it may be unwritten, or change while the call's
 to come. So whatever checks or saves an input looks only at these parts.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,22 +12,32 @@ import numpy as np
 
 from startile.codelets.operands import as_bhld, four_axes
 from startile.codelets.options import Options
+from startile.kernels.tile import OPEN
+from startile.runtime import incomplete_rows
 
 _Index = tuple[range | None, ...]
 """A range on each axis of (batch, heads, rows, columns). None is the whole axis."""
 
-_STRIPE = 512
+_GATHERED_BYTES = 1 << 18
+_STRIPE = 128
 """Queries whose rows of a mask or a bias are taken together."""
 
 
-def parts_read(options: Options, table: np.ndarray | None, name: str, x: Any) -> Iterator[Any]:
-    """Views of the input `name`, with four axes each. `x` is an array or a handle."""
+def parts_read(
+    options: Options, table: np.ndarray | None, name: str, x: Any, unless_written: bool = False
+) -> Iterator[Any]:
+    """The parts of the input `name`, with four axes each.
+
+    For a handle they are views, and `unless_written` may leave out some that have all their values.
+    For an array they may be small copies.
+    """
     indices: Iterable[_Index]
     if name in ("mask", "bias"):
         x = four_axes(x)
         indices = _scores(options, x.shape)
     elif name in ("k", "v") and table is not None:
-        indices = _pages(options, table)
+        full, indices = _pages(options, table)
+        yield from _whole_pages(x, incomplete_rows(x, full) if unless_written else full)
     elif name in ("q", "k", "v"):
         x, indices = as_bhld(x, options.layout), _rows(options, of_keys=name != "q")
     else:
@@ -47,26 +58,40 @@ def _rows(options: Options, of_keys: bool) -> Iterator[_Index]:
     yield from ((None, None, rows) for rows in _joined(packed))
 
 
-def _pages(options: Options, table: np.ndarray) -> Iterator[_Index]:
-    size, full = options.shapes.keys, set()
+def _pages(options: Options, table: np.ndarray) -> tuple[np.ndarray, list[_Index]]:
+    """The pages whose slots are all in use, in order, and the slots in use of the others."""
+    size, full = options.shapes.keys, [np.zeros(0, np.int64)]
+    partial: list[_Index] = []
     for sequence in options.sequences:
         if seen := sequence.visible.seen_keys:
             entries = table[sequence.batch.start : sequence.batch.stop]
-            full.update(entries[:, -(-seen.start // size) : seen.stop // size].ravel().tolist())
+            full.append(entries[:, -(-seen.start // size) : seen.stop // size].ravel())
             for entry in {seen.start // size, (seen.stop - 1) // size}:
                 slots = range(size)[max(0, seen.start - entry * size) : seen.stop - entry * size]
-                for page in entries[:, entry].tolist() if len(slots) < size else ():
-                    yield range(page, page + 1), None, slots
-    yield from ((pages,) for pages in _joined([range(page, page + 1) for page in sorted(full)]))
+                if len(slots) < size:
+                    partial += [(range(n, n + 1), None, slots) for n in entries[:, entry].tolist()]
+    return np.unique(np.concatenate(full)), partial
+
+
+def _whole_pages(pool: Any, pages: np.ndarray) -> Iterator[Any]:
+    """Small pages of an array are gathered, which is quicker than looking at each where it lies."""
+    together = _GATHERED_BYTES // max(1, math.prod(pool.shape[1:]) * pool.dtype.itemsize)
+    if isinstance(pool, np.ndarray) and together > 8:
+        return (pool[pages[n : n + together]] for n in range(0, len(pages), together))
+    runs = _joined([range(page, page + 1) for page in pages.tolist()])
+    return (pool[run.start : run.stop] for run in runs)
 
 
 def _scores(options: Options, shape: tuple[int, ...]) -> Iterator[_Index]:
+    reach = max([segment for segment, _ in options.dilation], default=OPEN)
     for sequence in options.sequences:
-        queries = range(sequence.visible.queries)
+        visible, offset = sequence.visible, sequence.q_offset
+        low, high = max(visible.low, offset - reach), min(visible.high, offset + reach)
+        visible, queries = visible._replace(low=low, high=high), range(visible.queries)
         stripe = _STRIPE if shape[2] > 1 else max(1, len(queries))
         for first in queries[::stripe]:
             rows = queries[first : first + stripe]
-            if keys := sequence.visible.rows(rows).seen_keys:
+            if keys := visible.rows(rows).seen_keys:
                 spans = zip((sequence.batch, None, rows, keys), shape, strict=True)
                 yield tuple([span if length > 1 else None for span, length in spans])
 

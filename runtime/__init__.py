@@ -34,6 +34,7 @@ from startile.runtime.routines.routine import Routine
 from startile.runtime.runtime import (
     Runtime,
     check_readable,
+    incomplete_rows,
     is_capturing,
     is_on_gpu,
     is_owned,
@@ -78,6 +79,7 @@ __all__ = [
     "check_readable",
     "codelet",
     "get_runtime",
+    "incomplete_rows",
     "is_capturing",
     "is_on_gpu",
     "is_owned",

@@ -25,7 +25,10 @@ def as_ndarray(array: Any) -> np.ndarray:
     if isinstance(array, np.ndarray) and not hasattr(array, "mask"):
         return array.view(np.ndarray)
     if is_tensor(array):
-        return view_tensor("the array to register", array)
+        view = view_tensor("the array to register", array)
+        if array.requires_grad:  # Autograd could not see a task's write.
+            view.flags.writeable = False
+        return view
     if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
         try:
             # DLPack has types that NumPy cannot receive from it, such as JAX's bfloat16.

@@ -186,6 +186,8 @@ class Core:
             self._fence = None
         if job in self.borrowers:
             del self.borrowers[job]
+            if job.failure is not None and job.must_finish:
+                self.graph.spoil_outputs(job, job.failure)
             self.progress += 1
             self._complete(job)
         elif job.state is STAGING and self.staging is not None:

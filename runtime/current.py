@@ -1,5 +1,6 @@
 """A thread's open blocks: which runtime a call means when it names none, and under what label."""
 
+import decimal
 import os
 import threading
 from collections.abc import Mapping
@@ -45,6 +46,9 @@ def task_context() -> Context:
     blocks are left out, since a codelet may not use the runtime that runs it."""
     context = copy_context()
     context.run(_blocks.set, ())
+    for variable, value in context.items():
+        if type(value) is decimal.Context:  # The one standard variable that is changed in place.
+            context.run(variable.set, value.copy())
     return context
 
 

@@ -49,7 +49,10 @@ class Lease:
         if not root.referenced:
             return "was discarded"
         if mode.writes and self.read_only:
-            return "is of a read-only or broadcast array, and cannot be written"
+            return (
+                "is of a read-only or broadcast array, or of a tensor that requires gradients, "
+                "and cannot be written"
+            )
         if mode.writes and root.shared and any(a.referenced for a in aliases(root, writes=True)):
             return (
                 "shares memory with another registered array, so both may only be read: "

@@ -171,6 +171,8 @@ class HostJob(Job):
     """A thread that waits for its turn at `views`, and then perhaps holds them."""
 
     borrows: bool = False
+    must_finish: bool = False
+    """Whether what it borrows has no earlier values to keep, and so is spoiled if it gives up."""
     replays: bool = False
     """Whether it borrows in order to run a compiled graph."""
     progress: Callable[[], tuple[float, list[TaskJob]]] | None = None

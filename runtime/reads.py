@@ -67,15 +67,16 @@ def note_writes(accesses: Sequence[Access]) -> None:
 
 
 @contextmanager
-def acquiring(view: View, mode: Mode) -> Iterator[None]:
+def acquiring(view: View, mode: Mode) -> Iterator[bool]:
     """For a thread's `acquire` block. Tasks submitted inside may read what it is to write, but if
-    it raises, what had no value still has none."""
+    it raises, what had no value still has none. Yields whether it is to give any their first."""
     if (unwritten := view.root.unwritten) is None or mode.reads:
-        yield
+        yield False
         return
+    is_first = unwritten.lacks_any_of(view.layout)
     unwritten.acquired.append(view.layout)
     try:
-        yield
+        yield is_first
         note_writes([Access(view, None, True)])
     finally:
         unwritten.acquired.remove(view.layout)
@@ -85,10 +86,10 @@ def _check(access: Access, unwritten: Unwritten | None) -> None:
     view, reader, _ = access
     if reader is None or unwritten is None:
         return
-    if unwritten.meets(view.layout):
+    if unwritten.lacks_any_of(view.layout):
         raise ArgumentError(
             f"{reader} would read elements of a {view.root.dtype}{list(view.root.shape)} that "
             "nothing has written: write them first, or make it with zeros() and not empty()"
         )
-    if unwritten is view.root.unwritten and unwritten.is_empty:
+    if unwritten is view.root.unwritten and unwritten.is_complete:
         view.root.unwritten = None

@@ -361,9 +361,10 @@ class Runtime:
         if mode.writes:
             view.note_write()
         with (
-            reads.acquiring(view, mode),
+            reads.acquiring(view, mode) as is_first_write,
             self._engine.borrow([view], [mode], self._label(), needs) as job,
         ):
+            job.must_finish = is_first_write
             if job.stay:
                 yield job.stay.arrays()[0]
                 job.stay.drop_mapped_pages()
@@ -408,6 +409,12 @@ def check_readable(
             reads.check(accesses)
         else:
             recording.accesses += accesses
+
+
+def incomplete_rows(handle: Handle, rows: np.ndarray) -> np.ndarray:
+    """Those of these indices into its first axis at which some element has not been written."""
+    unwritten = handle._view.root.unwritten
+    return rows[:0] if unwritten is None else unwritten.incomplete_rows(handle._view.layout, rows)
 
 
 def settle(runtime: Runtime) -> None:

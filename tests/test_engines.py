@@ -107,6 +107,20 @@ def test_a_task_has_the_decimal_context_and_numpys_print_options(rt):
     assert x.read().tolist() == [50, 3]
 
 
+def test_a_task_shares_no_decimal_context(rt):
+    @startile.codelet(("w",))
+    def swap_digits(x):
+        x[...], decimal.getcontext().prec = decimal.getcontext().prec, 3
+
+    seen = rt.zeros(2)
+    with decimal.localcontext(prec=50) as own:
+        with seen.acquire("rw"):
+            rt.submit(swap_digits, seen[:1])
+            rt.submit(swap_digits, seen[1:])
+            own.prec = 40
+        assert (seen.read().tolist(), own.prec) == ([50, 50], 40)
+
+
 def test_a_finished_task_keeps_no_variable_alive():
     value = Gate()
     token, reference = SETTING.set(value), weakref.ref(value)
@@ -193,6 +207,18 @@ def test_an_earlier_handles_values_are_never_read(rt):
             use()
     x[32:].write(2)
     assert x.read().sum() == 96
+
+
+def test_a_reader_of_an_abandoned_first_write_is_skipped(rt):
+    x, y = rt.empty(4), rt.zeros(4)
+    with contextlib.suppress(KeyError), x.acquire("w"):
+        rt.submit(copy, x, y)
+        raise KeyError
+    with pytest.raises(startile.TaskError, match="gave up"):
+        y.read()
+    x.write(3)
+    rt.submit(copy, x, y)
+    assert (y.read() == 3).all()
 
 
 # Gradients through the lse

@@ -45,9 +45,8 @@ class Results:
             raise FileError(f"cannot tell a format from the name {path}: the output is {FORMATS}")
         if is_npy(path.name) and len(names) > 1:
             raise FileError(f"{path} can hold one array, not {' and '.join(names)}: give {FORMATS}")
-        lse = path.with_name("lse.npy")
         self.files = {path: names}
-        self.outdated = [lse] if path.name == "out.npy" and _is_ours(lse) else []
+        self.outdated = [path.with_name("lse.npy")] if path.name == "out.npy" else []
 
     @contextmanager
     def writing(self, blanks: _Blanks) -> Iterator[dict[str, np.ndarray]]:

@@ -25,6 +25,7 @@ from startile.runtime.cluster.program import (
 )
 from startile.runtime.codelet import Codelet, Implementation
 from startile.runtime.core import Core
+from startile.runtime.current import task_context
 from startile.runtime.data import boxes
 from startile.runtime.data.arrays import raw
 from startile.runtime.data.boxes import Box
@@ -198,7 +199,7 @@ class Unpacked:
             for view in views if self._broken else ():
                 if view.root in self._broken:
                     raise self._broken[view.root]
-            job.context = self._load_context(context).copy()
+            job.context = self._load_context(context).run(task_context)
             if type(args) is bytes:
                 job.args = pickle.loads(args)
             if (topology := engine.core.topology) is not None:

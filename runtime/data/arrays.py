@@ -62,7 +62,7 @@ def view_tensor(name: str, tensor: Any) -> np.ndarray:
         return np.asarray(tensor.view(integers).numpy()).view(dtype)
     except (RuntimeError, TypeError) as error:
         raise ArgumentTypeError(
-            f"{name} must be a dense tensor on the CPU or a GPU: {error}"
+            f"{name} must be a dense tensor on the CPU or a GPU that NumPy can view: {error}"
         ) from None
 
 

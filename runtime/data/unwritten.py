@@ -17,9 +17,10 @@ from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.boxmap import BoxMap
 from startile.runtime.data.layout import Layout
-from startile.runtime.data.overlap import shares_memory
 
 _MOST_KNOWN = 1 << 14
+_MOST_POOLS = 512
+"""Views of one root whose rows are remembered, such as the keys and values of each layer."""
 
 
 class Unwritten:
@@ -30,6 +31,7 @@ class Unwritten:
         self._shape = shape
         self._known: set[Layout] = set()
         """Views that are written throughout. This is only a cache."""
+        self._complete_rows: dict[Layout, np.ndarray] = {}
         self._pending: deque[Layout] = deque()
         self._written: _Written | None = None
         self._lock = threading.Lock()
@@ -37,7 +39,7 @@ class Unwritten:
         """Views in an open `acquire("w")` block. They count as written until it ends."""
 
     @property
-    def is_empty(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether every element is known to be written."""
         return self._written is not None and self._written.is_everything
 
@@ -49,16 +51,28 @@ class Unwritten:
                 with self._lock:
                     self._catch_up()
 
-    def meets(self, layout: Layout) -> bool:
-        """Whether some element of `layout` has no value."""
-        if layout in self._known or not layout.size:
+    def lacks_any_of(self, layout: Layout) -> bool:
+        """Whether some element of `layout` has no value, and is in no open `acquire` block."""
+        if self._has_all_of(layout):
             return False
-        with self._lock:
-            self._catch_up()
-            if self._written is not None and self._written.covers(layout):
-                self._remember(layout)
-                return False
-        return not any(shares_memory(layout.phantom(), x.phantom()) for x in self.acquired.copy())
+        if not self.acquired:
+            return True
+        trial = self.copy()
+        for acquired in trial.acquired:
+            trial.write(acquired)
+        return not trial._has_all_of(layout)
+
+    def incomplete_rows(self, layout: Layout, rows: np.ndarray) -> np.ndarray:
+        """Those of `rows`, on the first axis of `layout`, that are not written throughout. A row is
+        looked into only until it is, which keeps this quick for the many pages of a cache."""
+        if (is_complete := self._complete_rows.get(layout)) is None:
+            if len(self._complete_rows) >= _MOST_POOLS:
+                self._complete_rows.clear()
+            is_complete = self._complete_rows[layout] = np.zeros(layout.shape[0], bool)
+        for row in rows[~is_complete[rows]].tolist():
+            is_complete[row] = self._has_all_of(layout.select((row,)))
+        incomplete: np.ndarray = rows[~is_complete[rows]]
+        return incomplete
 
     def copy(self) -> "Unwritten":
         other = Unwritten(self._shape)
@@ -66,6 +80,16 @@ class Unwritten:
             self._catch_up()
             other._written, other.acquired = copy.deepcopy(self._written), self.acquired.copy()
         return other
+
+    def _has_all_of(self, layout: Layout) -> bool:
+        if layout in self._known or not layout.size:
+            return True
+        with self._lock:
+            self._catch_up()
+            if self._written is None or not self._written.covers(layout):
+                return False
+        self._remember(layout)
+        return True
 
     def _remember(self, layout: Layout) -> None:
         if len(self._known) >= _MOST_KNOWN:

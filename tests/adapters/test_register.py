@@ -23,6 +23,8 @@ def test_a_models_weights_are_registered_and_written(rt):
     weight = torch.nn.Linear(8, 4, dtype=torch.bfloat16).weight
     handle, copy = rt.register(weight), rt.empty((4, 8), "f4")
     copy.write(weight)
+    with pytest.raises(startile.ArgumentError, match="requires gradients"):
+        rt.submit(increment, handle)
     assert copy.read().tolist() == weight.tolist()
     expected = startile.attention(weight, weight, weight)
     assert startile.attention(handle, handle, handle).read().tolist() == expected.tolist()

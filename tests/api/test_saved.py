@@ -197,11 +197,30 @@ def test_a_backward_graph_needs_the_inputs_of_the_forward_graphs_latest_run(rt):
         assert_gradients_accurate(gradients, q, q, keys.read(), v, mask=mask)
 
 
+@pytest.mark.parametrize("on", ["cpu", "photonic"])
+def test_a_gradient_function_follows_its_captured_forward_pass(on):
+    q, k, v = random_qkv()
+    with startile.Runtime(1, [startile.Photonic("crossbar-8bit")], clock="virtual") as rt:
+        hq, hk, hv = map(rt.register, (q, k, v))
+        with rt.capture() as forward:
+            _, vjp = startile.attention_vjp(hq, hk, hv, on=on)
+        for _ in range(2):
+            forward.run()
+            assert_gradients_accurate(vjp(hq), q, q, k, v)
+            rt.wait()
+            k *= 2
+            with pytest.raises(startile.StateError, match=r"^k has been written"):
+                vjp(hq)
+
+
 def test_one_graph_with_both_passes_follows_its_inputs_and_copies_nothing(rt):
     q, k, v = random_qkv()
     hq, hk, hv = map(rt.register, (q, k, v))
     with rt.capture() as graph:
-        gradients = startile.attention_vjp(hq, hk, hv)[1](hq)
+        _, vjp = startile.attention_vjp(hq, hk, hv)
+        gradients = vjp(hq)
+    with pytest.raises(startile.StateError, match="serves only there"):
+        vjp(hq)
     for _ in range(2):
         k *= 2
         graph.run()

@@ -134,11 +134,12 @@ def test_nor_one_that_appears_during_the_run(monkeypatch):
     assert (os.listdir("new"), np.load("new/lse.npy")) == (["lse.npy"], 1)
 
 
-def test_a_file_that_is_named_as_the_output_is_replaced_and_its_neighbours_stay():
+def test_a_file_that_is_named_as_the_output_is_replaced_and_its_neighbours_stay(refused):
     arrays = save_qkv()
-    save("mine", out=[1], lse=[2])
-    assert main(["run", "in.npz", "-o", "mine/out.npy"]) == 0
-    assert_accurate(load_out("mine", "f4"), None, *arrays)
+    save("mine", other=[1], lse=[2])
+    refused("run in.npz -o mine/out.npy", "mine/lse.npy is not marked as Startile's")
+    assert main(["run", "in.npz", "-o", "mine/other.npy"]) == 0
+    assert_accurate(np.load("mine/other.npy"), None, *arrays)
     assert np.load("mine/lse.npy") == 2
 
 

@@ -113,8 +113,9 @@ def test_a_task_submitted_inside_acquire_may_read_what_the_block_writes(rt):
     x, y = rt.empty(4), rt.empty(2)
     with x[:2].acquire("w") as array:
         rt.submit(copy, x[:2], y)
-        with refused:
-            rt.submit(look, x[2:])
+        for beyond in (x[2:], x[1:3], x):
+            with refused:
+                rt.submit(look, beyond)
         array[...] = 5
     assert y.read().tolist() == [5, 5]
 
