@@ -64,6 +64,17 @@ def _read_setting(x):
 read_setting = startile.codelet(modes=("w",))(_read_setting)
 
 
+class Knobs:
+    factor = contextvars.ContextVar("factor", default=1)
+
+
+def _scale_by_knob(x):
+    x *= Knobs.factor.get()
+
+
+scale_by_knob = startile.codelet(modes=("rw",))(_scale_by_knob)
+
+
 class Gate:
     """A codelet that holds its worker until the gate is opened."""
 

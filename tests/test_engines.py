@@ -3,7 +3,9 @@ memory, a memory limit and a cluster."""
 
 import contextlib
 import decimal
+import functools
 import gc
+import threading
 import types
 import weakref
 
@@ -13,7 +15,7 @@ import pytest
 import startile
 from clusters import Cluster
 from gpus import shared_gpu
-from harness import SETTING, Gate, copy, fill, read_setting
+from harness import SETTING, Gate, Knobs, copy, fill, increment, read_setting, scale_by_knob
 from oracle import assert_gradients_accurate, random_qkv
 
 ENGINES = ["threads", "virtual", "device", "limit", "cluster"]
@@ -95,6 +97,21 @@ def test_each_task_sees_a_variable_as_it_was_at_submission_and_changes_it_for_no
             rt.submit(read_setting, seen[2 * n - 1 : 2 * n])
     rt.run(read_setting, rt.zeros(1))
     assert (seen.read().tolist(), SETTING.get()) == ([1, 0, 2, 0], 0)
+
+
+@pytest.mark.parametrize("value", [3.0, np.float32(3), np.full(2, 3)], ids=type)
+def test_a_variable_may_be_an_attribute_and_hold_any_value(rt, value, request):
+    request.addfinalizer(functools.partial(Knobs.factor.reset, Knobs.factor.set(value)))
+    rt.submit(scale_by_knob, x := rt.register(np.ones(2)))
+    assert x.read().tolist() == [3, 3]
+
+
+def test_a_value_that_cannot_reach_a_worker_fails_only_the_task_that_uses_it(cluster, request):
+    request.addfinalizer(functools.partial(Knobs.factor.reset, Knobs.factor.set(threading.Lock())))
+    with cluster.runtime() as rt:
+        rt.run(increment, x := rt.zeros(1))
+        with pytest.raises(startile.TaskError, match=r"Knobs\.factor could not be sent"):
+            rt.run(scale_by_knob, x)
 
 
 def test_a_task_has_the_decimal_context_and_numpys_print_options(rt):

@@ -1,31 +1,32 @@
 """The part of a task's context that can travel to a worker.
 
 A `ContextVar` cannot be pickled. So NumPy's error state and the decimal context travel by their own
-interfaces, and any other variable by the name that a module has for it, if its value is plain data.
-Other values, such as connections and a framework's own state, mean nothing in another process.
+interfaces, and any other variable by the name under which a module keeps it.
 """
 
 import decimal
 import functools
 import importlib
+import itertools
 import operator
 import pickle
 import sys
 from contextlib import suppress
 from contextvars import Context, ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import numpy as np
 
-from startile.runtime.errors import ArgumentTypeError
+from startile.runtime.errors import ArgumentTypeError, StateError
 from startile.runtime.failure import describe
-from startile.runtime.footprint import PLAIN
 
 _OWN_PACKAGES = ("__main__", "dask", "distributed", "startile")
 """Their variables describe the process that they are in."""
-_MOST_LEVELS = 8
+
+_Name = tuple[str, str]
+"""A module, and the dotted path to a variable in it."""
 
 
 class ContextPickler:
@@ -51,12 +52,28 @@ def load_context(data: bytes) -> Context:
     return context
 
 
+class _Unavailable:
+    """Stands for a value that could not travel, so that a codelet cannot use a default unawares."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise StateError(self._message)
+
+    __getattr__ = __bool__ = __eq__ = __call__ = __getitem__ = __iter__ = __str__ = _refuse
+    __float__ = __index__ = __array__ = _refuse
+
+
 def _dump_current(values: dict[ContextVar[Any], Any]) -> bytes:
-    named = {
-        name: value
-        for variable, value in values.items()
-        if _is_plain(value, _MOST_LEVELS) and (name := _name_of(variable))
-    }
+    named: dict[_Name, bytes | str] = {}
+    for variable, value in values.items():
+        has_own_interface = type(value).__name__ == "PyCapsule" or type(value) is decimal.Context
+        if not has_own_interface and (name := _name_of(variable)):
+            try:
+                named[name] = cloudpickle.dumps(value)
+            except Exception as error:
+                named[name] = describe(error)
     try:
         return bytes(cloudpickle.dumps((np.geterr(), np.geterrcall(), decimal.getcontext(), named)))
     except Exception as error:
@@ -66,29 +83,48 @@ def _dump_current(values: dict[ContextVar[Any], Any]) -> bytes:
 
 
 def _set_current(
-    errors: dict[str, Any], call: Any, digits: decimal.Context, named: dict[tuple[str, str], Any]
+    errors: dict[str, Any], call: Any, digits: decimal.Context, named: dict[_Name, bytes | str]
 ) -> None:
     np.seterr(**errors)
     np.seterrcall(call)
     decimal.setcontext(digits)
-    for (module, name), value in named.items():
-        with suppress(ImportError):  # Then no codelet here can read the variable either.
-            getattr(importlib.import_module(module), name).set(value)
+    for (module, path), pickled in named.items():
+        with suppress(ImportError, AttributeError):  # Then no codelet here can read it either.
+            variable = operator.attrgetter(path)(importlib.import_module(module))
+            variable.set(_load_value(f"{module}.{path}", pickled))
 
 
-def _is_plain(value: Any, levels: int) -> bool:
-    if type(value) in (tuple, list, set, frozenset, dict):
-        items = value.items() if type(value) is dict else value
-        return levels > 0 and all(_is_plain(item, levels - 1) for item in items)
-    return type(value) in PLAIN
+def _load_value(name: str, pickled: bytes | str) -> Any:
+    """Text in the place of a pickle says why there is none."""
+    if isinstance(pickled, bytes):
+        try:
+            return pickle.loads(pickled)
+        except Exception as error:
+            pickled = describe(error)
+    return _Unavailable(f"the context variable {name} could not be sent to this worker: {pickled}")
 
 
 @functools.lru_cache(maxsize=256)
-def _name_of(variable: ContextVar[Any]) -> tuple[str, str] | None:
-    """The first module to have it as a global, and the name there."""
-    for module_name, module in list(sys.modules.items()):
-        for name, value in list(vars(module).items()) if type(module) is ModuleType else ():
-            if value is variable:
-                is_own = module_name.partition(".")[0] in _OWN_PACKAGES
-                return None if is_own else (module_name, name)
+def _name_of(variable: ContextVar[Any]) -> _Name | None:
+    """Where another process finds it: as a global of a module, or else an attribute of one."""
+    modules = [(name, x) for name, x in list(sys.modules.items()) if type(x) is ModuleType]
+    direct = ((module, path, x) for module, one in modules for path, x in _attributes(one))
+    nested = (
+        (module, f"{outer}.{inner}", x)
+        for module, one in modules
+        for outer, holder in _attributes(one)
+        if type(holder) is not ModuleType
+        for inner, x in _attributes(holder)
+    )
+    for module, path, value in itertools.chain(direct, nested):
+        if value is variable:
+            return None if module.partition(".")[0] in _OWN_PACKAGES else (module, path)
     return None
+
+
+def _attributes(holder: Any) -> list[tuple[str, Any]]:
+    """Read without running any of the holder's code, since a lazy proxy would load itself."""
+    try:
+        return list(object.__getattribute__(holder, "__dict__").items())
+    except (AttributeError, TypeError):
+        return []
