@@ -59,7 +59,9 @@ def differentiable_attention(
     if for_backward and not traced:
         Call(q, k, v, **options)  # The operator's own checks would not name the option.
     if for_backward or traced:
-        arguments = Arguments.pack(q, k, v, label=label, for_backward=for_backward, **options)
+        # `jit.trace` checks that it gets the same program again under `no_grad`.
+        saves = for_backward and not torch.jit.is_tracing()
+        arguments = Arguments.pack(q, k, v, label=label, for_backward=saves, **options)
         result, stats, _ = torch.ops.startile.attention.default(*arguments)
     else:
         result, stats = forward(q, k, v, options, label)

@@ -75,7 +75,9 @@ def scaled_dot_product_attention(
 
     # Programs `view` the output, and change tensors in place before the backward pass. What PyTorch
     # allows of that depends on whether its fused kernel runs, and the same is allowed here.
-    has_gradient, order = needs_autograd(*tensors), _order_in_memory(q)
+    # A program from `jit.trace` must be the same with gradients and without.
+    has_gradient = needs_autograd(*tensors) or torch.jit.is_tracing()
+    order = _order_in_memory(q)
     is_fused = (
         (has_gradient or order != _BHL) and dropout_p == 0 and _would_fuse(*tensors, enable_gqa)
     )

@@ -306,3 +306,17 @@ def test_compiling_never_reads_the_table_of_modules(monkeypatch):
     torch.compile(program, backend="eager", fullgraph=True)(torch.ones(1, 1, 4, 8), torch.eye(4))
     assert seen
     assert not any(seen)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("shape", [(2, 2, 8, 4), (2, 8, 4)])
+@pytest.mark.parametrize("attend", [attention, startile.torch.scaled_dot_product_attention])
+def test_a_model_with_parameters_passes_jit_traces_own_check(attend, shape):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return attend(*[super().forward(x)] * 3)
+
+    model = Model(4, 4).eval()
+    traced, x = torch.jit.trace(model, torch.randn(shape)), torch.randn(shape)
+    found, expected = (torch.autograd.grad(f(x).sum(), model.weight) for f in (traced, model))
+    assert_close((traced(x), found), (model(x), expected))
