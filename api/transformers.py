@@ -2,17 +2,18 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.masking_utils import eager_mask, sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, GenerationConfig
 
 from startile._call import Call
 from startile._torch_operator import autocast, differentiable_attention
+from startile._transformers_mask import make_mask, read_mask
+from startile._transformers_models import NO_WEIGHTS, check_models_that_ask_for, supports_sdpa
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
 
 __all__ = ["register"]
@@ -23,9 +24,13 @@ _OPTIONS = ("tile", "fuse", "on", "precision", "tolerance", "runtime")
 # had their effect on the mask and on q and k already.
 _IRRELEVANT = frozenset({
     "cache_position", "decoder_input_ids", "deterministic", "encoder_attention_mask",
-    "encoder_hidden_states", "input_ids", "labels", "logits_to_keep", "max_length_k",
-    "max_length_q", "num_items_in_batch", "output_hidden_states", "output_router_logits",
-    "position_ids", "return_dict", "seq_idx", "shift_labels", "token_type_ids", "use_cache",
+    "encoder_hidden_states", "grid_thw", "image_sizes", "input_ids", "labels", "logits_to_keep",
+    "max_length_k", "max_length_q", "mm_token_type_ids", "num_items_in_batch",
+    "output_hidden_states", "output_router_logits", "position_ids", "return_dict", "seq_idx",
+    "shift_labels", "sliding_window", "token_type_ids", "use_cache", "vision_feature_layer",
+    "vision_feature_select_strategy",
+    # A few hand on those of `generate` too. Three of those could be meant for attention.
+    *GenerationConfig().to_dict().keys() - {"temperature", "top_k", "top_p"},
 })  # fmt: skip
 
 # Transformers reads such a name as one of its own implementations, or as a kernel to download.
@@ -58,6 +63,14 @@ def register(name: str = "startile", *, ignore: Iterable[str] = (), **options: A
 
     AttentionInterface.register(name, _Attention(options, _IRRELEVANT.union(ignore)))
     AttentionMaskInterface.register(name, _mask)  # Without one, padding would be ignored.
+    check_models_that_ask_for(name)
+
+
+def _mask(
+    *, config: Any = None, dtype: torch.dtype = torch.float32, **arguments: Any
+) -> Tensor | None:
+    """What a model calls once for each kind of layer, before it runs them."""
+    return make_mask(dtype=torch.bool if supports_sdpa(type(config)) else dtype, **arguments)
 
 
 class _Attention:
@@ -77,55 +90,55 @@ class _Attention:
         scaling: float | None = None,
         *,
         is_causal: bool | None = None,
-        sliding_window: int | tuple[int, int] | None = None,
         softcap: float | None = None,
         s_aux: Tensor | None = None,
+        sinks: Tensor | None = None,
         position_bias: Tensor | None = None,
         cu_seq_lens_q: Tensor | None = None,
         cu_seq_lens_k: Tensor | None = None,
+        indices: Tensor | None = None,
         output_attentions: bool | None = False,
         **others: Any,
     ) -> tuple[Tensor, None]:
+        # A sparse model makes a mask of its own from its indices, which then add nothing.
+        if indices is not None and type(attention_mask) is not Tensor:
+            others["indices"] = indices
         self._refuse(module, output_attentions, others)
         q, k, v = autocast(query, key, value)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         batch, queries, _, _ = q.shape
-        if batch != k.shape[0]:  # Learned queries serve the whole batch.
-            q = q.expand(k.shape[0], -1, -1, -1)
+        k_batch, keys, _, _ = k.shape
+        if batch != k_batch:  # Learned queries serve the whole batch.
+            q = q.expand(k_batch, -1, -1, -1)
+
         # Between tokens the weights push all this code out of the caches, so each option counts.
         options = {"scale": scaling, "layout": "blhd", "label": _label(module), **self._options}
-        if dropout or softcap is not None or s_aux is not None or position_bias is not None:
-            options.update(dropout=dropout, softcap=softcap, sinks=s_aux, bias=position_bias)
-        is_packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
-        bounds = _bounds(cu_seq_lens_q, cu_seq_lens_k) if is_packed else None
+        if attention_mask is None:
+            bias, uniform_rows = position_bias, None
+            if queries > 1 and _is_causal(module, is_causal):
+                options.update(causal=True, q_offset=0)
+        else:
+            q_offset, keep, bias, uniform_rows = read_mask(
+                attention_mask, queries, keys, position_bias
+            )
+            if q_offset is not None:
+                options.update(causal=True, q_offset=q_offset)
+            if keep is not None:
+                options["mask"] = keep
+        if dropout or softcap is not None or bias is not None:
+            options.update(dropout=dropout, softcap=softcap, bias=bias)
+        attend = differentiable_attention
+        if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+            attend = functools.partial(_packed, cu_seq_lens_q, cu_seq_lens_k)
 
-        if attention_mask is not None:  # It holds causality and the window, but may lack packing.
-            mask = None if bounds is None else _same_sequence(q, k, bounds)
-            if not attention_mask.is_floating_point():
-                mask = attention_mask if mask is None else attention_mask & mask
-            elif position_bias is None:
-                options["bias"] = attention_mask
-            else:
-                options["bias"] = position_bias + attention_mask
-            return differentiable_attention(q, k, v, mask=mask, **options), None
-
-        # One query is the newest token. More are the first, even if a static cache is longer.
-        if queries == 1 and bounds is None and sliding_window is None:
-            return differentiable_attention(q, k, v, **options), None
-        causal = _is_causal(module) if is_causal is None else is_causal
-        options.update(causal=bool(causal), window=_window(sliding_window))
-        if bounds is not None:
-            return _packed(q, k, v, bounds, options), None
-        options["q_offset"] = "bottom_right" if queries == 1 else "top_left"
-        return differentiable_attention(q, k, v, **options), None
+        if s_aux is not None or sinks is not None:
+            return _with_sinks(attend, q, k, v, _either(s_aux, sinks), options), None
+        out = attend(q, k, v, **options)
+        return out if uniform_rows is None else _average_into(out, uniform_rows, v), None
 
     def _refuse(self, module: Any, output_attentions: Any, others: Mapping[str, Any]) -> None:
-        config = getattr(module, "config", None)
-        if output_attentions or getattr(config, "output_attentions", False):
-            raise UnsupportedError(
-                "output_attentions=True asks for weights that Startile never holds all at once: "
-                "use attn_implementation='eager' to see them"
-            )
+        if output_attentions:
+            raise UnsupportedError(NO_WEIGHTS)
         for keyword, value in others.items():
             if value is not None and keyword not in self._irrelevant:
                 raise UnsupportedError(
@@ -140,82 +153,73 @@ def _label(module: Any) -> str:
     return type(module).__name__ if index is None else f"layer {index}"
 
 
-def _is_causal(module: Any) -> bool:
-    """For a layer that got no mask. Only SDPA's convention lets that stand for a causal one."""
-    config = getattr(module, "config", None)
-    follows_sdpa = config is None or _written_for(type(config)) == "sdpa"
-    return follows_sdpa and getattr(module, "is_causal", True)
+def _is_causal(module: Any, keyword: bool | None) -> bool:
+    """For a layer whose model made no mask, as "sdpa" decides it. Eager attention ignores a layer's
+    `is_causal`, so that may be wrong in a model that has only eager."""
+    if keyword is not None:
+        return keyword
+    has_only_eager = supports_sdpa(type(getattr(module, "config", None))) is False
+    return getattr(module, "is_causal", True) and not has_only_eager
 
 
-def _window(width: int | tuple[int, int] | None) -> tuple[int | None, ...] | None:
-    """A width counts the query's own position. A pair is FlashAttention's, where -1 is open."""
-    if isinstance(width, tuple):
-        return tuple(None if side < 0 else side for side in width)
-    return None if width is None else (width - 1, width - 1)
+def _average_into(out: Tensor, rows: Tensor, v: Tensor) -> Tensor:
+    """`out` with the mean of the values in `rows`, which broadcasts to (batch, heads, queries)."""
+    batch, _, heads, _ = out.shape
+    mean = v.mean(1, keepdim=True).repeat_interleave(heads // v.shape[2], dim=2)
+    return torch.where(rows.expand(batch, heads, -1).mT[..., None], mean, out).contiguous()
 
 
-def _bounds(cu_q: Tensor | None, cu_k: Tensor | None) -> tuple[Tensor, Tensor]:
-    if cu_q is None or cu_k is None:
-        raise ArgumentError("cu_seq_lens_q and cu_seq_lens_k go together: pass both")
-    return cu_q, cu_k
+def _either(s_aux: Tensor | None, sinks: Tensor | None) -> Tensor:
+    if s_aux is not None and sinks is not None:
+        raise ArgumentError("s_aux and sinks are two names for one thing: pass only one")
+    return sinks if s_aux is None else s_aux
 
 
-def _same_sequence(q: Tensor, k: Tensor, cu_seqlens: tuple[Tensor, Tensor]) -> Tensor:
-    """The mask that keeps packed sequences apart."""
-    if q.shape[0] != 1:
-        raise UnsupportedError(
-            f"cu_seq_lens_q with a mask needs the sequences in one row, not {q.shape[0]}"
-        )
-    of_query, of_key = (
-        torch.bucketize(torch.arange(x.shape[1]), bounds, right=True)
-        for x, bounds in zip((q, k), cu_seqlens, strict=True)
-    )
-    return of_query[:, None] == of_key
+def _with_sinks(
+    attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, options: Any
+) -> Tensor:
+    """`sinks` is (heads,), or broadcasts to (batch, heads, queries, 1)."""
+    if sinks.ndim == 1:
+        return attend(q, k, v, sinks=sinks, **options)
+    # The keys' share of a query's weight is exp(lse) / (exp(lse) + exp(sink)).
+    out, lse = attend(q, k, v, return_lse=True, **options)
+    share = torch.sigmoid(lse.mT[..., None] - sinks).transpose(1, 2)
+    return (out * share).to(out.dtype).contiguous()
 
 
 def _packed(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: tuple[Tensor, Tensor], options: dict[str, Any]
-) -> Tensor:
-    """Sequences that lie end to end, as a padding-free collator leaves them."""
-    if options.get("bias") is not None:
-        raise UnsupportedError("position_bias cannot be cut by cu_seq_lens_q: pad the batch")
-    options.update(layout="thd", cu_seqlens=cu_seqlens, q_offset="bottom_right")
-    out = differentiable_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
-    return out.unflatten(0, q.shape[:2])
+    cu_q: Tensor | None, cu_k: Tensor | None, q: Tensor, k: Tensor, v: Tensor, **options: Any
+) -> Any:
+    """Attention within sequences that lie end to end, as a padding-free collator leaves them."""
+    if cu_q is None or cu_k is None:
+        raise ArgumentError("cu_seq_lens_q and cu_seq_lens_k go together: pass both")
+    if not torch.compiler.is_compiling():
+        _check_bounds("cu_seq_lens_q", cu_q, q)
+        # A static cache has more keys than tokens, but then the layer is causal or has a mask.
+        if k.shape[0] > 1 or not (options.get("causal") or "mask" in options or "bias" in options):
+            _check_bounds("cu_seq_lens_k", cu_k, k)
+    if all(options.get(name) is None for name in ("mask", "bias", "return_lse")):
+        options.update(layout="thd", cu_seqlens=(cu_q, cu_k), q_offset="bottom_right")
+        out = differentiable_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
+        return out.unflatten(0, q.shape[:2])
+
+    of_query, of_key = _sequence_of_each_token(cu_q, q), _sequence_of_each_token(cu_k, k)
+    of_query, of_key = of_query[:, None, :, None], of_key[:, None, None, :]
+    # Keys past the last sequence are the model's own, and its mask decides who sees them.
+    same_sequence = (of_query == of_key) | (of_key == len(cu_k))
+    options["mask"] = same_sequence & options["mask"] if "mask" in options else same_sequence
+    return differentiable_attention(q, k, v, **options)
 
 
-def _mask(*, config: Any = None, **arguments: Any) -> Any:
-    """The cheapest mask that the model is written to handle."""
-    implementation = _written_for(type(config))
-    if implementation == "its own":
+def _sequence_of_each_token(bounds: Tensor, x: Tensor) -> Tensor:
+    tokens = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
+    return torch.bucketize(tokens, bounds.to(x.device), right=True)
+
+
+def _check_bounds(name: str, bounds: Tensor, x: Tensor) -> None:
+    """Some models hand the text's bounds to their image encoder or cross-attention too."""
+    if (end := int(bounds[-1])) != (tokens := x.shape[0] * x.shape[1]):
         raise UnsupportedError(
-            f"{type(config).__name__.removesuffix('Config')} models compute attention themselves, "
-            "and would never call Startile: use attn_implementation='eager'"
+            f"{name} ends at {end}, but the model passed it to a layer of {tokens} tokens: "
+            "pad the batch instead of packing it"
         )
-    if implementation != "sdpa":  # Its layers' `is_causal` may be wrong, so cannot stand in.
-        arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-    if implementation == "eager":  # Such a model may do arithmetic on its mask.
-        return eager_mask(config=config, **arguments)
-    return sdpa_mask(config=config, **arguments)  # Boolean, or None if `is_causal` says it all.
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _written_for(config_class: type) -> str:
-    return _survey_models(config_class)  # The compiler would look through a cache to its function.
-
-
-@functools.cache
-def _survey_models(config_class: type) -> str:
-    models = [model for model in _subclasses(PreTrainedModel) if model.config_class is config_class]
-    stock = [model for model in models if model.__module__.startswith("transformers.")]
-    if stock and not any(model._can_set_attn_implementation() for model in stock):
-        return "its own"
-    if not models or any(model._supports_sdpa for model in models):
-        return "sdpa"
-    return "flex" if any(model._supports_flex_attn for model in models) else "eager"
-
-
-def _subclasses(base: Any) -> Iterator[Any]:
-    for subclass in base.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)

@@ -1,5 +1,6 @@
 """Models on `attn_implementation="startile"` against the same models on "eager"."""
 
+import functools
 import runpy
 import sys
 
@@ -34,6 +35,7 @@ TINY = {
 TOKENS = torch.randint(2, 64, (3, 10), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(10) >= torch.tensor([[0], [3], [7]])).long()
 TWO_SEQUENCES = {"cu_seq_lens_q": torch.tensor([0, 1, 2]), "cu_seq_lens_k": torch.tensor([0, 2, 5])}
+TWO_TOKENS = dict.fromkeys(TWO_SEQUENCES, torch.tensor([0, 1, 2]))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -153,19 +155,88 @@ def test_packed_sequences_do_not_see_each_other(kind, use_cache):
         (3, {}, ["10000", "11000", "11100"]),
         (1, {}, ["11111"]),
         (2, {"is_causal": False}, ["11111", "11111"]),
-        (3, {"sliding_window": 2}, ["10000", "11000", "01100"]),
-        (1, {"sliding_window": 2}, ["00011"]),
-        (3, {"sliding_window": 2, "is_causal": False}, ["11000", "11100", "01110"]),
-        (2, {"sliding_window": (0, -1), "is_causal": False}, ["11111", "01111"]),
+        (2, {"sliding_window": 1, "is_causal": False}, ["11111", "11111"]),  # As on "sdpa".
         (2, {"sliding_window": 1, "mask": torch.arange(5) > 2}, ["00011", "00011"]),
         (2, {"mask": torch.arange(5) > 0, **TWO_SEQUENCES}, ["01000", "00111"]),
         (2, {"mask": torch.zeros(5), **TWO_SEQUENCES}, ["11000", "00111"]),
+        (2, {"mask": torch.arange(5) < 4, **TWO_TOKENS}, ["10110", "01110"]),
     ],
 )
 def test_which_keys_are_seen(queries, keywords, sees):
     values = torch.eye(5)[None, None]  # The output is then the weights.
     out = layer_call(torch.zeros(1, 1, queries, 5), values, values, **keywords)
     assert ["".join(str(int(weight > 0)) for weight in row) for row in out[0, 0]] == sees
+
+
+@pytest.mark.parametrize("keyword", ["s_aux", "sinks"])
+@pytest.mark.parametrize("shape", [(2,), (3, 2, 5, 1)], ids=["each head", "each query"])
+def test_sinks_and_their_gradients(keyword, shape):
+    torch.manual_seed(0)
+    inputs = [torch.randn(size).double().requires_grad_() for size in [(3, 2, 5, 4)] * 3 + [shape]]
+    q, k, v, sinks = inputs
+    mask = torch.arange(5) < torch.arange(5)[:, None]  # The first query sees only its sink.
+    scores = (q @ k.mT / 2).masked_fill(~mask, -torch.inf)
+    column = (sinks[:, None, None] if sinks.ndim == 1 else sinks).expand(3, 2, 5, 1)
+    expected = torch.cat([scores, column], -1).softmax(-1)[..., :-1] @ v
+    out = layer_call(q, k, v, mask, **{keyword: sinks})
+    assert_close(out, expected)
+    assert_close(*(torch.autograd.grad(x.square().sum(), inputs) for x in (out, expected)))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kept", [1, 4])
+@torch.no_grad()
+def test_layers_that_keep_only_the_last_queries(cache, kept):
+    """Gemma 4 drops the others before the layers that share earlier layers' keys and values."""
+    sizes = DECODER | {
+        "num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 8,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8,
+    }  # fmt: skip
+
+    def run(model):
+        past = transformers.StaticCache(model.config, 20) if cache == "static" else None
+        return model(TOKENS, past_key_values=past, logits_to_keep=kept).logits
+
+    assert_close(*on_both(tiny("gemma4_text", **sizes), run), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "default"), [("llama", "sdpa"), ("gpt_oss", "eager")])
+@torch.no_grad()
+def test_padding_tokens_get_the_logits_of_the_default_implementation(kind, default):
+    models = [tiny(kind, name) for name in ("startile", None)]
+    assert models[1].config._attn_implementation == default
+    logits = [model(TOKENS, attention_mask=LEFT_PADDED).logits for model in models]
+    assert_close(*logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tracer"),
+    [("mistral", "layers"), ("llama", "static steps"), ("gpt_oss", "export"), ("gpt_oss", "vmap")],
+)
+@torch.no_grad()
+def test_masks_reach_traced_code(kind, tracer):
+    model = tiny(kind, experts_implementation="batched_mm", num_hidden_layers=1)
+    padded = {"input_ids": TOKENS, "attention_mask": LEFT_PADDED}
+    compiled = functools.partial(torch.compile, fullgraph=True, backend="eager")
+
+    def run():
+        if tracer == "static steps":
+            return model.generate(**padded, max_new_tokens=2, cache_implementation="static")
+        return model(**padded, use_cache=False).logits
+
+    expected = run()
+    torch.compiler.reset()
+    if tracer == "export":
+        model = torch.export.export(model, (), padded | {"use_cache": False}).module()
+    elif tracer == "vmap":
+        row = torch.vmap(lambda x: model(x, attention_mask=LEFT_PADDED, use_cache=False).logits)
+        assert_close(row(TOKENS[None])[0], expected, atol=1e-4, rtol=1e-4)
+        return
+    else:
+        for part in model.model.layers if tracer == "layers" else [model]:
+            part.forward = compiled(part.forward)
+    assert_close(run(), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_learned_queries_serve_the_whole_batch():
@@ -212,34 +283,38 @@ def test_options_and_labels_reach_the_tasks_of_both_passes(compiled):
 
 
 def test_what_cannot_be_honoured_is_refused():
-    with pytest.raises(startile.UnsupportedError, match="output_attentions=True"):
-        tiny("llama")(TOKENS, output_attentions=True)
-    with pytest.raises(startile.UnsupportedError, match="output_attentions=True"):
-        tiny("llama", output_attentions=True)(TOKENS)
-    with pytest.raises(startile.UnsupportedError, match="in one row, not 3"):
+    with pytest.raises(startile.UnsupportedError, match=r"ends at 2, but .* of 30 tokens"):
         tiny("llama")(TOKENS, attention_mask=LEFT_PADDED, **TWO_SEQUENCES)
     with pytest.raises(startile.UnsupportedError, match=r"LlamaAttention passes .* 'head_mask'"):
         tiny("llama")(TOKENS, head_mask=torch.ones(4))
-    with pytest.raises(startile.UnsupportedError, match="Bloom models compute attention themsel"):
-        tiny("bloom", vocab_size=64, hidden_size=16, n_layer=1, n_head=2)(TOKENS)
+    with pytest.raises(startile.UnsupportedError, match="the keyword 'indices'"):
+        tiny("llama")(TOKENS, indices=TOKENS)
+    with pytest.raises(startile.UnsupportedError, match="cu_seq_lens_k ends at 5, but"):
+        layer_call(*torch.ones(3, 1, 1, 2, 4), is_causal=False, **TWO_SEQUENCES)
+    with pytest.raises(startile.ArgumentError, match="s_aux and sinks"):
+        layer_call(*torch.ones(3, 1, 2, 3, 4), s_aux=torch.ones(2), sinks=torch.ones(2))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "falcon"])
+def test_asking_for_the_weights_is_refused_until_the_model_is_back_on_eager(kind):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = tiny(kind, **sizes)
+    for ask in (
+        lambda: model(TOKENS, output_attentions=True),
+        lambda: model.base_model(TOKENS, output_attentions=True),
+        lambda: model.generate(TOKENS, max_new_tokens=1, output_attentions=True),
+        lambda: tiny(kind, **sizes, output_attentions=True)(TOKENS),
+    ):
+        with pytest.raises(startile.UnsupportedError, match="output_attentions=True"):
+            ask()
+    model.set_attn_implementation("eager")
+    assert model(TOKENS, output_attentions=True).attentions[1].shape == (3, 4, 10, 10)
 
 
 def test_a_keyword_passes_if_it_is_none_or_ignored():
     register("lenient", ignore=["sample_ids"])
     logits = tiny("llama", "lenient")(TOKENS, sample_ids=[7, 8, 9], head_mask=None).logits
     assert torch.equal(logits, tiny("llama")(TOKENS).logits)
-
-
-def test_a_model_written_for_eager_attention_gets_an_additive_mask(monkeypatch):
-    model = tiny("qwen2", **DECODER)
-    for flag in ("_supports_sdpa", "_supports_flex_attn"):
-        monkeypatch.setattr(transformers.Qwen2PreTrainedModel, flag, False)
-    masks = []
-    model.model.layers[0].register_forward_pre_hook(
-        lambda _, args, keywords: masks.append(keywords["attention_mask"]), with_kwargs=True
-    )
-    assert_close(*on_both(model, lambda model: model(TOKENS).logits), atol=1e-4, rtol=1e-4)
-    assert torch.equal(*masks)
 
 
 def test_an_encoder_whose_layers_do_not_say_that_they_are_not_causal():
@@ -251,6 +326,7 @@ def test_an_encoder_whose_layers_do_not_say_that_they_are_not_causal():
     assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(x, x, x))
 
 
+@pytest.mark.filterwarnings("ignore:PegasusXModel computes some attention itself")
 def test_a_decoder_whose_layers_do_not_say_that_they_are_causal():
     config = transformers.PegasusXConfig(
         vocab_size=64, d_model=32, encoder_layers=1, decoder_layers=1, block_size=4, init_std=0.3
