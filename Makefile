@@ -5,13 +5,16 @@ SOURCES := $(sort $(shell find api codelets kernels runtime -name '*.py' -o -nam
 STAMP := $(firstword $(shell echo $(SOURCES) | cat - pyproject.toml | cksum))
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
 
-.PHONY: demo test lint bench gpu clean
+.PHONY: demo test architectures lint bench gpu clean
 
 demo: .venv/core-$(STAMP)
 	$(BIN)/startile demo
 
 test: .venv/dev-$(STAMP)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+architectures: .venv/dev-$(STAMP)
+	PYTHONPATH=tests $(BIN)/python -m architectures $(KINDS)
 
 lint: .venv/dev-$(STAMP)
 	$(BIN)/ruff check .
