@@ -24,11 +24,11 @@ _OPTIONS = ("tile", "fuse", "on", "precision", "tolerance", "runtime")
 # had their effect on the mask and on q and k already.
 _IRRELEVANT = frozenset({
     "cache_position", "decoder_input_ids", "deterministic", "encoder_attention_mask",
-    "encoder_hidden_states", "grid_thw", "image_sizes", "input_ids", "labels", "logits_to_keep",
-    "max_length_k", "max_length_q", "mm_token_type_ids", "num_items_in_batch",
-    "output_hidden_states", "output_router_logits", "position_ids", "return_dict", "seq_idx",
-    "shift_labels", "sliding_window", "token_type_ids", "use_cache", "vision_feature_layer",
-    "vision_feature_select_strategy",
+    "encoder_hidden_states", "grid_thw", "image_position_ids", "image_sizes", "input_ids", "labels",
+    "logits_to_keep", "max_length_k", "max_length_q", "mm_token_type_ids", "num_items_in_batch",
+    "output_hidden_states", "output_router_logits", "pixel_values", "position_ids", "return_dict",
+    "seq_idx", "shift_labels", "sliding_window", "token_type_ids", "use_cache",
+    "vision_feature_layer", "vision_feature_select_strategy",
     # A few hand on those of `generate` too. Three of those could be meant for attention.
     *GenerationConfig().to_dict().keys() - {"temperature", "top_k", "top_p"},
 })  # fmt: skip

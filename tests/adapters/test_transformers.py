@@ -196,7 +196,7 @@ def test_layers_that_keep_only_the_last_queries(cache, kept):
 
     def run(model):
         past = transformers.StaticCache(model.config, 20) if cache == "static" else None
-        return model(TOKENS, past_key_values=past, logits_to_keep=kept).logits
+        return model(TOKENS, cache=past, logits_to_keep=kept).logits
 
     assert_close(*on_both(tiny("gemma4_text", **sizes), run), atol=1e-4, rtol=1e-4)
 

@@ -156,6 +156,8 @@ def _cases(model, found):
         prompt = {name: x for name, x in given.items() if not name.startswith("decoder_")}
         if model.config.is_encoder_decoder:
             options["decoder_start_token_id"] = 2
+        if hasattr(model.generation_config, "max_denoising_steps"):  # Each step amplifies rounding.
+            options["max_denoising_steps"] = 2
         return lambda model: model.generate(
             **prompt, **options, max_new_tokens=3, do_sample=False, num_beams=1,
             return_dict_in_generate=True, output_logits=True,

@@ -290,6 +290,10 @@ INPUTS = {
         encoder_hidden_states=randn(2, 5, 64),
         attention_mask=_integers(2, 7),
     ),
+    "diffusion_gemma": _image(
+        pixel_values=randn(2, 36, 768).sigmoid(),
+        image_position_ids=torch.cartesian_prod(*[torch.arange(6)] * 2).expand(2, -1, -1),
+    ),
     "florence_vision": _image(hidden_states=randn(2, 3, 64, 64)),
     "fuyu": _image(pixel_values=randn(2, 3, 2700)),
     "gemma4_assistant": _DRAFT,
