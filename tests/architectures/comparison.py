@@ -115,10 +115,15 @@ def _build(architecture, config, implementation):
     """The same weights each time. They are large enough to make attention far from uniform, and
     no gate that starts at zero stays shut."""
     torch.manual_seed(0)
-    model = architecture._from_config(
-        copy.deepcopy(config()), attn_implementation=implementation, dtype=torch.float32
-    )
+    torch.use_deterministic_algorithms(True)  # It makes NaN of weights that nothing initialises.
+    try:
+        model = architecture._from_config(
+            copy.deepcopy(config()), attn_implementation=implementation, dtype=torch.float32
+        )
+    finally:
+        torch.use_deterministic_algorithms(False)
     for weight in filter(torch.is_floating_point, model.parameters()):
+        weight.nan_to_num_(0.0)
         inputs_per_output = max(1, weight.shape[1:].numel())
         if weight.ndim == 2:
             weight.normal_(std=inputs_per_output**-0.5)
@@ -278,14 +283,19 @@ def _compare(eager, build, found, runtime, other_layers):
         else:
             cases[name] = _judge(got, expected, run, build)
 
+    decisive = {
+        name: case
+        for name, case in cases.items()
+        if case.outcome == "FAULT" or not name.endswith("output_attentions")
+    }
     outcome = next(
         outcome
         for outcome in ("FAULT", "matched", "refused", "not run")
-        if any(case.outcome.startswith(outcome) for case in cases.values())
+        if any(case.outcome.startswith(outcome) for case in decisive.values())
     )
     if outcome == "matched":
         return Verdict(outcome, "", cases, [f"{layer} never ran" for layer in sorted(unreached)])
-    name, case = next((name, case) for name, case in cases.items() if case.outcome == outcome)
+    name, case = next((name, case) for name, case in decisive.items() if case.outcome == outcome)
     return Verdict(outcome, f"{name}: {case.reason}", cases)
 
 
