@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from startile._mesh import Mesh, arrays, check_setting, mzi_count, numbers
+from startile._ops.mesh import Mesh, arrays, check_setting, mzi_count, numbers
 from startile.runtime import ArgumentError
 
 __all__ = ["Mesh", "mzi_count", "propagate", "propagate_vjp"]

@@ -1,4 +1,4 @@
 """Scheduling policies for `Runtime(policy=...)`, and the types for writing one."""
 
-from startile.runtime.policies import *  # noqa: F403
-from startile.runtime.policies import __all__ as __all__
+from startile.runtime.scheduler.policies import *  # noqa: F403
+from startile.runtime.scheduler.policies import __all__ as __all__

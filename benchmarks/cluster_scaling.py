@@ -28,8 +28,8 @@ from startile.runtime.cluster.core import ClusterCore, Outcome
 from startile.runtime.cluster.members import Member, PacedOption
 from startile.runtime.cluster.program import Execution
 from startile.runtime.engines.engine import Engine
-from startile.runtime.job import HostJob, TaskJob
-from startile.runtime.signature import Signatures
+from startile.runtime.tasks.job import HostJob, TaskJob
+from startile.runtime.tasks.signature import Signatures
 from startile.runtime.trace import Trace
 from startile.runtime.trace.recorder import Recorder
 

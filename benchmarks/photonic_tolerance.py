@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import startile
-from startile._sweep import optical_share
+from startile.cli.sweep_costs import optical_share
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import startile
-from startile.runtime.policies import BY_NAME
+from startile.runtime.scheduler.policies import BY_NAME
 
 CPU = '[[device]]\nkind = "cpu"\nname = "{}"\nworkers = {}\nflops_per_second = {}\nbytes_per_second = 2e10\n'  # noqa: E501
 GPU = """[[device]]

@@ -11,7 +11,7 @@ import numpy as np
 from method import begin, command_line, print_header, print_row
 
 import startile
-from startile import _saved
+from startile._ops import saved as _saved
 
 CASES = {
     "8 heads of 64 tokens": (8, 64, 64, {}),

@@ -16,7 +16,7 @@ import onnxruntime
 import torch
 from speed import cases, contest, model, targets
 
-from startile.kernels.cpu.target import host
+from startile.kernels.codegen.target import host
 
 NAMES = [*cases.CASES, *model.CASES]
 

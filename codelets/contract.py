@@ -16,7 +16,7 @@ import numpy as np
 from startile.codelets.cuda import offers as on_gpus
 from startile.codelets.photonic import offers as on_chips
 from startile.kernels.cache import source_version
-from startile.kernels.cpu import jit, target
+from startile.kernels.codegen import jit, target
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import (
     DTYPES,

@@ -25,9 +25,9 @@ from startile.codelets.declarations import (
 from startile.codelets.operands import Operands, as_bhld
 from startile.codelets.photonic.route import Route
 from startile.codelets.photonic.verify import submit_verify
-from startile.codelets.pieces import FEW_ROWS, Form
-from startile.codelets.plan import Leg, Plan, QueryTile, Run
-from startile.codelets.slabs import slabs
+from startile.codelets.tiling.plan import Leg, Plan, QueryTile, Run
+from startile.codelets.tiling.query_blocks import FEW_ROWS, Form
+from startile.codelets.tiling.slabs import slabs
 from startile.kernels.tile import FINAL_STATS, STATS
 from startile.runtime import Handle, Runtime, Task
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from startile.codelets.photonic import offers
 from startile.codelets.photonic.route import Route
-from startile.codelets.resources import Resources
+from startile.codelets.tiling.resources import Resources
 from startile.kernels.dense import widened
 from startile.kernels.photonic import products
 from startile.runtime import Codelet, Device, Handle, Photonic, Report, Work

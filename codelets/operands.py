@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from startile.codelets.options import Options
+from startile.codelets.options.attention import Options
 from startile.codelets.paging import gathered
-from startile.codelets.plan import KeyTile, QueryTile, Run
+from startile.codelets.tiling.plan import KeyTile, QueryTile, Run
 from startile.runtime import Handle, is_on_gpu, moves_data
 
 Viewable = TypeVar("Viewable", Handle, np.ndarray)

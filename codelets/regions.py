@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from startile.codelets.operands import as_bhld, four_axes
-from startile.codelets.options import Options
+from startile.codelets.options.attention import Options
 from startile.kernels.tile import OPEN
 from startile.runtime import incomplete_rows
 

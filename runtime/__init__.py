@@ -7,12 +7,7 @@
 `runtime.py` is the front door, `core.py` the scheduler, and `engines/` what drives it.
 """
 
-from startile.runtime.codelet import Codelet, Work, codelet
-from startile.runtime.current import block_of, get_runtime
-from startile.runtime.devices import Device, Link
-from startile.runtime.devices.cuda import Cuda
-from startile.runtime.devices.photonic.device import Photonic
-from startile.runtime.errors import (
+from startile.runtime.base.errors import (
     ArgumentError,
     ArgumentTypeError,
     ClusterError,
@@ -25,11 +20,14 @@ from startile.runtime.errors import (
     TaskError,
     UnsupportedError,
 )
-from startile.runtime.footprint import Bucket
+from startile.runtime.base.footprint import Bucket
+from startile.runtime.base.modes import Reduce
+from startile.runtime.current import block_of, get_runtime
+from startile.runtime.devices import Device, Link
+from startile.runtime.devices.cuda import Cuda
+from startile.runtime.devices.photonic.device import Photonic
+from startile.runtime.graphs.captured import CapturedGraph
 from startile.runtime.handle import Handle
-from startile.runtime.modes import Reduce
-from startile.runtime.replay.captured import CapturedGraph
-from startile.runtime.report import Report
 from startile.runtime.routines.routine import Routine
 from startile.runtime.runtime import (
     Runtime,
@@ -46,6 +44,8 @@ from startile.runtime.runtime import (
     weights_of,
 )
 from startile.runtime.task import Task
+from startile.runtime.tasks.codelet import Codelet, Work, codelet
+from startile.runtime.tasks.report import Report
 from startile.runtime.trace import Trace
 
 __all__ = [

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from startile.runtime import checks
-from startile.runtime.checks import shown
-from startile.runtime.codelet import Codelet
+from startile.runtime.base import checks
+from startile.runtime.base.checks import shown
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
+from startile.runtime.base.footprint import PLAIN
 from startile.runtime.data.arrays import is_tensor, view_tensor
 from startile.runtime.devices import Device
-from startile.runtime.errors import ArgumentError, ArgumentTypeError
-from startile.runtime.footprint import PLAIN
 from startile.runtime.handle import Handle
+from startile.runtime.tasks.codelet import Codelet
 
 _ONLY_HANDLES = {Handle}
 

@@ -6,21 +6,21 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from startile.runtime import checks
-from startile.runtime.core import Core
-from startile.runtime.data.budget import Budget
+from startile.runtime.base import checks
 from startile.runtime.devices.cpu import usable_cores
 from startile.runtime.devices.device import description
 from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.engines.engine import Engine
+from startile.runtime.engines.settings import Settings
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.engines.virtual import VirtualEngine
+from startile.runtime.memory.budget import Budget
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Topology
 from startile.runtime.models import Models
-from startile.runtime.policies import settings_of
-from startile.runtime.settings import Settings
-from startile.runtime.signature import Signatures
+from startile.runtime.scheduler.core import Core
+from startile.runtime.scheduler.policies import settings_of
+from startile.runtime.tasks.signature import Signatures
 from startile.runtime.trace import Trace
 from startile.runtime.trace.contents import Run
 from startile.runtime.trace.recorder import Recorder

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from startile.runtime.arguments import parse_shape_and_dtype
-from startile.runtime.checks import shown
+from startile.runtime.base.checks import shown
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.data.boxes import digits
 from startile.runtime.data.layout import Layout
-from startile.runtime.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.handle import Handle
 
 if TYPE_CHECKING:

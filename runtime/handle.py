@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from startile.runtime import checks, reads
-from startile.runtime.checks import shown
+from startile.runtime import reads
+from startile.runtime.base import checks
+from startile.runtime.base.checks import shown
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
+from startile.runtime.base.modes import MODES, READ, Mode
 from startile.runtime.data.arrays import is_tensor, view_tensor
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import aliases, overlaps_itself
 from startile.runtime.data.root import Root, View
-from startile.runtime.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.memory.needs import Needs
-from startile.runtime.modes import MODES, READ, Mode
 
 if TYPE_CHECKING:
     from startile.runtime.runtime import Runtime

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from startile.runtime.base.errors import ArgumentError
+from startile.runtime.base.modes import Mode
 from startile.runtime.data.root import Root, View
 from startile.runtime.data.unwritten import Unwritten
-from startile.runtime.errors import ArgumentError
-from startile.runtime.job import TaskJob
-from startile.runtime.modes import Mode
+from startile.runtime.tasks.job import TaskJob
 
 
 class Access(NamedTuple):

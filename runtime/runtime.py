@@ -14,15 +14,21 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import numpy as np
 
-from startile.runtime import builtin, current, dask_arrays, reads
+from startile.runtime import current, dask_arrays, reads
 from startile.runtime.arguments import (
     as_ndarray,
     check_operands,
     parse_shape_and_dtype,
 )
 from startile.runtime.assembly import start_engine
-from startile.runtime.checks import shown
-from startile.runtime.codelet import Codelet
+from startile.runtime.base.checks import shown
+from startile.runtime.base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    StartileWarning,
+    StateError,
+)
+from startile.runtime.base.modes import READ, READ_WRITE, Mode
 from startile.runtime.dask_arrays import is_dask_array
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import Registrations
@@ -33,18 +39,18 @@ from startile.runtime.devices import Device, cuda
 from startile.runtime.devices.device import SIMULATED
 from startile.runtime.engines import watchdog as stalls
 from startile.runtime.engines.interrupts import DeferredInterrupts
-from startile.runtime.errors import ArgumentError, ArgumentTypeError, StartileWarning, StateError
+from startile.runtime.engines.settings import Settings
+from startile.runtime.graphs.captured import CapturedGraph
+from startile.runtime.graphs.recording import Recording
 from startile.runtime.handle import Handle, Lease
 from startile.runtime.lifetime import Lifetime
 from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models, Store
-from startile.runtime.modes import READ, READ_WRITE, Mode
-from startile.runtime.policies import Policy
-from startile.runtime.replay.captured import CapturedGraph
-from startile.runtime.replay.recording import Recording
-from startile.runtime.settings import Settings
+from startile.runtime.scheduler.policies import Policy
 from startile.runtime.submission import Request, make_job, submit_or_record
 from startile.runtime.task import Task
+from startile.runtime.tasks import builtin
+from startile.runtime.tasks.codelet import Codelet
 
 if TYPE_CHECKING:
     from startile.runtime.cluster.engine import ClusterEngine

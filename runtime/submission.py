@@ -4,17 +4,18 @@ import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from startile.runtime import builtin, reads
+from startile.runtime import reads
 from startile.runtime.arguments import check_hints, check_reasons, copy_args, handle_list
-from startile.runtime.codelet import Codelet
+from startile.runtime.base.modes import Mode
 from startile.runtime.current import labels, task_context
 from startile.runtime.devices import Device
 from startile.runtime.handle import Handle
-from startile.runtime.job import TaskJob
 from startile.runtime.memory.needs import Needs
-from startile.runtime.modes import Mode
-from startile.runtime.signature import SpecList
 from startile.runtime.task import Task
+from startile.runtime.tasks import builtin
+from startile.runtime.tasks.codelet import Codelet
+from startile.runtime.tasks.job import TaskJob
+from startile.runtime.tasks.signature import SpecList
 
 if TYPE_CHECKING:
     from startile.runtime.runtime import Runtime

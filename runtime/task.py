@@ -1,8 +1,8 @@
 """A submitted task, as its submitter sees it."""
 
+from startile.runtime.base.errors import StateError
 from startile.runtime.engines.engine import Engine
-from startile.runtime.errors import StateError
-from startile.runtime.job import DONE, TaskJob
+from startile.runtime.tasks.job import DONE, TaskJob
 
 
 class Task:

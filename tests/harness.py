@@ -14,18 +14,18 @@ import numpy as np
 
 import startile
 from startile.kernels.cache import cached
-from startile.kernels.cpu import jit
+from startile.kernels.codegen import jit
 from startile.runtime.assembly import observed_core
-from startile.runtime.data.budget import Budget
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View
 from startile.runtime.devices import Device
+from startile.runtime.engines.settings import Settings
 from startile.runtime.engines.timeline import Timeline
-from startile.runtime.job import TaskJob
+from startile.runtime.memory.budget import Budget
 from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models
-from startile.runtime.settings import Settings
-from startile.runtime.signature import Signatures
+from startile.runtime.tasks.job import TaskJob
+from startile.runtime.tasks.signature import Signatures
 
 ROOT = Path(__file__).parent.parent
 SETTING = contextvars.ContextVar("setting", default=0)

@@ -10,15 +10,15 @@ import numpy as np
 import typer
 
 from startile import ArgumentError, Link, Runtime, StartileWarning, attention, attention_vjp
-from startile._arrays import bfloat16
+from startile._io.arrays import bfloat16
 from startile.cli.output import DeviceOption, JsonFlag, duration, print_json, print_table
 from startile.codelets.declarations import flash
 from startile.kernels.tile import DTYPES
-from startile.runtime.codelet import kind_for
 from startile.runtime.devices import DISK
+from startile.runtime.engines.settings import default_home
 from startile.runtime.memory import calibration
 from startile.runtime.models import CALIBRATED, Store
-from startile.runtime.settings import default_home
+from startile.runtime.tasks.codelet import kind_for
 
 # (heads, queries, keys, head size). They span enough sizes for a regression to price the rest.
 _SHAPES = (8, 256, 256, 64), (8, 1024, 1024, 64), (4, 2048, 2048, 128), (2, 4096, 4096, 64)

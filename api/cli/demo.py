@@ -19,7 +19,7 @@ from startile.cli.output import (
     print_table,
     printable,
 )
-from startile.runtime.atomic import check_writable
+from startile.runtime.base.atomic import check_writable
 
 _SHAPE = (1, 12, 1024, 64)
 _REPEATS = 9

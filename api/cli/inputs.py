@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from startile import ArgumentError, FileError
-from startile._arrays import as_input
-from startile._files import Bundle, is_npy, name_of
+from startile._io.arrays import as_input
+from startile._io.files import Bundle, is_npy, name_of
 from startile.cli import values
 from startile.cli.results import RESULTS
 

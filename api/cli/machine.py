@@ -9,9 +9,9 @@ import typer
 from startile import Runtime
 from startile.cli.output import DeviceOption, JsonFlag, print_json, print_table, printable
 from startile.codelets.declarations import flash, qk
-from startile.kernels.cpu.target import host
-from startile.runtime.codelet import kind_for
+from startile.kernels.codegen.target import host
 from startile.runtime.devices import cuda, plugins
+from startile.runtime.tasks.codelet import kind_for
 
 
 def machine(

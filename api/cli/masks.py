@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from startile import ArgumentError
-from startile.codelets.sequences import Lengths
-from startile.codelets.shapes import Shapes
+from startile.codelets.options.sequences import Lengths
+from startile.codelets.options.shapes import Shapes
 
 _AXES = {"b": "batch", "h": "heads", "q": "queries", "k": "keys"}
 

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from startile import Photonic
-from startile._sweep import widths_of
 from startile.cli import sweep
 from startile.cli.output import CHIP_HELP, JsonFlag, print_json, print_table
+from startile.cli.sweep_costs import widths_of
 
 app = typer.Typer(rich_markup_mode=None)
 app.command()(sweep.sweep)

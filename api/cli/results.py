@@ -14,8 +14,8 @@ import numpy as np
 import safetensors.numpy
 
 from startile import FileError
-from startile._files import FORMATS, is_npy
-from startile.runtime.atomic import replacing_together
+from startile._io.files import FORMATS, is_npy
+from startile.runtime.base.atomic import replacing_together
 
 RESULTS = ("out", "lse")
 

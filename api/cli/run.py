@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from startile import ArgumentError, Photonic, Runtime, StartileWarning
-from startile._call import Call
+from startile._ops.call import Call
 from startile.cli import masks, values
 from startile.cli.inputs import Inputs
 from startile.cli.output import (
@@ -26,8 +26,8 @@ from startile.cli.output import (
 from startile.cli.results import Results
 from startile.kernels.tile import state_dtype
 from startile.runtime import spent
-from startile.runtime.atomic import check_writable
-from startile.runtime.policies import BY_NAME
+from startile.runtime.base.atomic import check_writable
+from startile.runtime.scheduler.policies import BY_NAME
 
 
 def _text(metavar: str, meaning: str, *flags: str) -> Any:

@@ -1,4 +1,4 @@
-"""`startile photonic sweep`: its options, and its tables. `startile._sweep` finds the figures."""
+"""`startile photonic sweep`: its options and tables. `sweep_costs.py` finds the figures."""
 
 import importlib.util
 import os
@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from startile import ArgumentError, _sweep
-from startile._sweep import Contest, Laser, Point, Sweep
+from startile import ArgumentError
+from startile.cli import sweep_costs as _sweep
 from startile.cli import values
 from startile.cli.output import (
     CHIP_HELP,
@@ -23,9 +23,10 @@ from startile.cli.output import (
     printable,
     progress,
 )
+from startile.cli.sweep_costs import Contest, Laser, Point, Sweep
 from startile.kernels.cuda.dispatch import MAX_HEAD_SIZE
-from startile.runtime import checks
-from startile.runtime.atomic import check_writable
+from startile.runtime.base import checks
+from startile.runtime.base.atomic import check_writable
 from startile.runtime.devices.machine import TASK_OVERHEAD_SECONDS
 
 _DEFAULT_PLOT = Path("startile-sweep.png")

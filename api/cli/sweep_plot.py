@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
 
-from startile._sweep import Point, Setup, curves
-from startile.runtime.atomic import replacing
+from startile.cli.sweep_costs import Point, Setup, curves
+from startile.runtime.base.atomic import replacing
 
 _RIVALS = {"cpu": ("black", "s"), "gpu": ("tab:gray", "^")}
 _COLOURS = "tab:blue", "tab:orange", "tab:green", "tab:red", "tab:purple", "tab:brown", "tab:cyan"

@@ -11,8 +11,8 @@ import typer
 
 from startile import ArgumentError, Trace
 from startile.cli.output import JsonFlag, print_json, printable
-from startile.runtime.atomic import check_writable, replacing
-from startile.runtime.policies import BY_NAME
+from startile.runtime.base.atomic import check_writable, replacing
+from startile.runtime.scheduler.policies import BY_NAME
 from startile.runtime.trace import loading
 
 app = typer.Typer(rich_markup_mode=None)

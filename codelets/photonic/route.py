@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from startile.codelets.photonic.offers import objection
 from startile.kernels.photonic.core import Effort
 from startile.kernels.tile import OPEN
-from startile.runtime import ArgumentError, Device, Photonic, Runtime, checks, weights_of
+from startile.runtime import ArgumentError, Device, Photonic, Runtime, weights_of
+from startile.runtime.base import checks
 from startile.runtime.devices.photonic.device import prices_of
 
 _USUAL_SIZES = 512, 64, 512, 1

@@ -6,10 +6,10 @@ one layout.
 
 from dataclasses import dataclass, replace
 
-from startile.kernels.cpu import ir
-from startile.kernels.cpu.control import loop, subroutine, when
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import loop, subroutine, when
+from startile.kernels.codegen.ir import Index, Value, where
 from startile.kernels.cpu.formats import Format, convert
-from startile.kernels.cpu.ir import Index, Value, where
 
 # Where NumPy's C API keeps an array's fields. Every compiled extension has these built in.
 DATA_FIELD, SHAPE_FIELD, STRIDES_FIELD = (object.__basicsize__ + 8 * slot for slot in (0, 2, 3))

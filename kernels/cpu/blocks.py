@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from startile.kernels.cpu import ir
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import loop, when
+from startile.kernels.codegen.ir import Index, Value, maximum, minimum, where
 from startile.kernels.cpu.arrays import Array, copy
-from startile.kernels.cpu.control import loop, when
-from startile.kernels.cpu.ir import Index, Value, maximum, minimum, where
 
 PANEL_BYTES = 512 * 1024
 

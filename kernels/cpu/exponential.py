@@ -8,8 +8,8 @@ exactly 1, exp(-inf) exactly 0, and NaN stays NaN.
 import math
 from collections.abc import Sequence
 
-from startile.kernels.cpu import ir
-from startile.kernels.cpu.ir import (
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.ir import (
     F32,
     F64,
     I8,

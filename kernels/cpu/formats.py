@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from startile.kernels.cpu.ir import (
+from startile.kernels.codegen.ir import (
     F16,
     F32,
     F64,

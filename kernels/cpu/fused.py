@@ -5,10 +5,11 @@
 
 from typing import Any
 
-from startile.kernels.cpu import ir, narrow, stages, wide
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import when
+from startile.kernels.cpu import narrow, stages, wide
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.blocks import Blocking, store_block
-from startile.kernels.cpu.control import when
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.rules import Changes, drop
 from startile.kernels.cpu.sweep import Sweep, length, within

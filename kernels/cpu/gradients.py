@@ -13,7 +13,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from startile.kernels.cpu import ir
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import either, loop, spans, when
+from startile.kernels.codegen.ir import Index, Value, Variable, fma, maximum, minimum, where
 from startile.kernels.cpu.arrays import Array, add, copy
 from startile.kernels.cpu.blocks import (
     Blocking,
@@ -24,9 +26,7 @@ from startile.kernels.cpu.blocks import (
     scale_block,
     store_block,
 )
-from startile.kernels.cpu.control import either, loop, spans, when
 from startile.kernels.cpu.exponential import exp
-from startile.kernels.cpu.ir import Index, Value, Variable, fma, maximum, minimum, where
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.products import (

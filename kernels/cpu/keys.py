@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from startile.kernels.cpu import ir
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import NO_SUCH_PAGE, leave, loop, when, while_
+from startile.kernels.codegen.ir import Value, Variable, minimum, where
 from startile.kernels.cpu.arrays import Array, add, copy
 from startile.kernels.cpu.blocks import Panel
-from startile.kernels.cpu.control import NO_SUCH_PAGE, leave, loop, when, while_
-from startile.kernels.cpu.ir import Value, Variable, minimum, where
 from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.tile import Origin, Paging
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from startile.kernels.cpu import ir
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import loop, subroutine, when
+from startile.kernels.codegen.ir import Value, Variable, maximum, minimum, where
 from startile.kernels.cpu.arrays import Array
-from startile.kernels.cpu.control import loop, subroutine, when
 from startile.kernels.cpu.formats import FORMATS
-from startile.kernels.cpu.ir import Value, Variable, maximum, minimum, where
 from startile.kernels.cpu.workspace import CACHE_LINE_BYTES, Workspace
 
 PIECE_BYTES = 2 * CACHE_LINE_BYTES

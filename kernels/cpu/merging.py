@@ -1,9 +1,9 @@
 """The kernels that join partial results, each in an order that its operands fix."""
 
+from startile.kernels.codegen.control import loop, spans, when
 from startile.kernels.cpu import stages
 from startile.kernels.cpu.arrays import Array, add, copy
 from startile.kernels.cpu.blocks import Rows, each_block, load_block, store_block
-from startile.kernels.cpu.control import loop, spans, when
 from startile.kernels.cpu.sweep import length
 from startile.kernels.cpu.workspace import Workspace, workspace
 from startile.kernels.tile import STATS

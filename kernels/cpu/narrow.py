@@ -9,12 +9,12 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from startile.kernels.cpu import ir
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import either, loop, when
+from startile.kernels.codegen.ir import Index, Value, Variable, fma, where
 from startile.kernels.cpu.arrays import Array, copy
 from startile.kernels.cpu.blocks import Blocking
-from startile.kernels.cpu.control import either, loop, when
 from startile.kernels.cpu.formats import FORMATS
-from startile.kernels.cpu.ir import Index, Value, Variable, fma, where
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import PIECE_BYTES, Lookahead
 from startile.kernels.cpu.products import is_hidden, padded

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from startile.kernels.cpu import ir
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import UNROLL, loop, subroutine, unrolled
+from startile.kernels.codegen.ir import Index, Operand, Value, Variable, fma, where
 from startile.kernels.cpu.arrays import Array, vector_lanes
-from startile.kernels.cpu.control import UNROLL, loop, subroutine, unrolled
-from startile.kernels.cpu.ir import Index, Operand, Value, Variable, fma, where
 from startile.kernels.cpu.lookahead import Lookahead
 
 

@@ -9,11 +9,12 @@ A block's row 0 is its span's first key.
 import math
 
 from startile.kernels import scoring
-from startile.kernels.cpu import exponential, ir
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import either, loop, when, while_
+from startile.kernels.codegen.ir import Value, Variable, maximum, minimum, where
+from startile.kernels.cpu import exponential
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.blocks import Rows, load_block
-from startile.kernels.cpu.control import either, loop, when, while_
-from startile.kernels.cpu.ir import Value, Variable, maximum, minimum, where
 from startile.kernels.cpu.sweep import length, seen_by_all, seen_by_any, within
 from startile.kernels.cpu.workspace import Workspace
 from startile.kernels.scoring import Scoring

@@ -6,7 +6,10 @@ adjacent in memory.
 
 import math
 
-from startile.kernels.cpu import ir, stages
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import when
+from startile.kernels.codegen.ir import Value
+from startile.kernels.cpu import stages
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.blocks import (
     Blocking,
@@ -17,8 +20,6 @@ from startile.kernels.cpu.blocks import (
     scale_block,
     store_block,
 )
-from startile.kernels.cpu.control import when
-from startile.kernels.cpu.ir import Value
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.rules import Changes, drop, hide

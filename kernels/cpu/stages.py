@@ -5,12 +5,12 @@ import math
 import operator
 from collections.abc import Callable
 
-from startile.kernels.cpu import ir
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import UNROLL, either, loop, spans, unrolled
+from startile.kernels.codegen.ir import Value, Variable, fma, maximum, where
+from startile.kernels.codegen.target import SSE2
 from startile.kernels.cpu.arrays import Array, vector_lanes
-from startile.kernels.cpu.control import UNROLL, either, loop, spans, unrolled
 from startile.kernels.cpu.exponential import exp, log
-from startile.kernels.cpu.ir import Value, Variable, fma, maximum, where
-from startile.kernels.cpu.target import SSE2
 from startile.kernels.tile import CARRY, FINAL_MAX, FINAL_SUM, LSE, MAX, RESCALE, SUM
 
 SPARE_ROWS = 4

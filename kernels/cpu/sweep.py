@@ -5,10 +5,10 @@ Spans of keys are slices, counted from the tile's first key.
 
 from collections.abc import Iterator
 
-from startile.kernels.cpu import ir
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import loop
+from startile.kernels.codegen.ir import Index, Value, maximum, minimum, where
 from startile.kernels.cpu.blocks import Panel, Rows
-from startile.kernels.cpu.control import loop
-from startile.kernels.cpu.ir import Index, Value, maximum, minimum, where
 from startile.kernels.tile import Visibility
 
 

@@ -6,11 +6,11 @@ and need no widening, and else from a copy.
 
 from dataclasses import replace
 
-from startile.kernels.cpu import ir
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import either
+from startile.kernels.codegen.ir import Operand, Value, Variable, where
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.blocks import Blocking, load_block, scale_block
-from startile.kernels.cpu.control import either
-from startile.kernels.cpu.ir import Operand, Value, Variable, where
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.products import all_finite, multiply, multiply_visible

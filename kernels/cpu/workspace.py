@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from startile.kernels.cpu import ir
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import OUT_OF_MEMORY, leave, when
+from startile.kernels.codegen.ir import Index, Value
 from startile.kernels.cpu.arrays import Array
-from startile.kernels.cpu.control import OUT_OF_MEMORY, leave, when
 from startile.kernels.cpu.formats import Format
-from startile.kernels.cpu.ir import Index, Value
 
 CACHE_LINE_BYTES = 64
 _FLUSH_TO_ZERO = 0x8000

@@ -23,6 +23,7 @@ from distributed.system import MEMORY_LIMIT
 from distributed.utils import sync
 from distributed.utils_comm import gather_from_workers
 
+from startile.runtime.base.errors import StateError
 from startile.runtime.cluster.handover import Handover
 from startile.runtime.cluster.program import (
     Arrival,
@@ -35,22 +36,21 @@ from startile.runtime.cluster.program import (
     view_in,
 )
 from startile.runtime.cluster.unpacked import Unpacked
-from startile.runtime.core import Action, Core
 from startile.runtime.data.boxes import Box
-from startile.runtime.data.budget import Budget
 from startile.runtime.data.root import Root
 from startile.runtime.devices import Device
 from startile.runtime.devices.device import description
 from startile.runtime.engines.blas import BlasLimit
+from startile.runtime.engines.settings import default_home, parse_devices
 from startile.runtime.engines.threads import ThreadEngine
-from startile.runtime.errors import StateError
-from startile.runtime.failure import Failure, describe
-from startile.runtime.job import RUNNING, Released, TaskJob
+from startile.runtime.memory.budget import Budget
 from startile.runtime.memory.nodes import Topology
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.models import Models
-from startile.runtime.policies import Dmdas
-from startile.runtime.settings import default_home, parse_devices
+from startile.runtime.scheduler.core import Action, Core
+from startile.runtime.scheduler.policies import Dmdas
+from startile.runtime.tasks.failure import Failure, describe
+from startile.runtime.tasks.job import RUNNING, Released, TaskJob
 
 TOPIC = "startile"
 """Of the scheduler's event log, where a careful batch names each step before it runs."""

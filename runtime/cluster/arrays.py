@@ -12,6 +12,7 @@ from dask.core import flatten
 from dask.task_spec import Alias
 from distributed import futures_of
 
+from startile.runtime.base.errors import ArgumentError, ClusterError
 from startile.runtime.cluster import agent
 from startile.runtime.cluster.atlas import Atlas, State
 from startile.runtime.cluster.engine import ClusterEngine
@@ -24,9 +25,8 @@ from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View
-from startile.runtime.errors import ArgumentError, ClusterError
-from startile.runtime.failure import describe
 from startile.runtime.handle import Handle
+from startile.runtime.tasks.failure import describe
 
 
 def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from startile.runtime.base.modes import Mode
 from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.program import Buffer, axis_order, within
 from startile.runtime.cluster.versions import Holding, Replica, Version
@@ -20,9 +21,8 @@ from startile.runtime.data.checksum import checksum
 from startile.runtime.data.framing import FramedRoot
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root
-from startile.runtime.job import DONE, Job
 from startile.runtime.memory.mapped import MappedFile
-from startile.runtime.modes import Mode
+from startile.runtime.tasks.job import DONE, Job
 
 _CACHED_USES = 1 << 14
 _MOST_REPLICAS = 1 << 14

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from startile.runtime.base.modes import READ_WRITE, SCRATCH, Mode
 from startile.runtime.cluster.atlas import Atlas, State, Use
 from startile.runtime.cluster.program import Value, blank, view_in, within
 from startile.runtime.cluster.versions import Load
@@ -12,8 +13,7 @@ from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import aliases
 from startile.runtime.data.root import Root, View
-from startile.runtime.job import HostJob, Job
-from startile.runtime.modes import READ_WRITE, SCRATCH, Mode
+from startile.runtime.tasks.job import HostJob, Job
 
 _HOMECOMING = Mode("rw", reads=False, writes=True)
 """It neither minds spoiled elements nor mends them."""

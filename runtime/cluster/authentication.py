@@ -17,7 +17,7 @@ from distributed.comm.core import FatalCommClosedError
 from distributed.comm.registry import backends
 from distributed.comm.tcp import TCPBackend, TCPConnector, TCPListener
 
-from startile.runtime.errors import ClusterError
+from startile.runtime.base.errors import ClusterError
 
 PRIVATE = "private"
 _HELLO = b"startile"

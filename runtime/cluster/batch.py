@@ -21,10 +21,10 @@ from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.devices import Worker
-from startile.runtime.failure import Failure
-from startile.runtime.job import TaskJob
-from startile.runtime.option import Option
-from startile.runtime.signature import Signature
+from startile.runtime.tasks.failure import Failure
+from startile.runtime.tasks.job import TaskJob
+from startile.runtime.tasks.option import Option
+from startile.runtime.tasks.signature import Signature
 
 _MOST_STEPS = 2048
 _LARGE_BYTES = 1 << 18

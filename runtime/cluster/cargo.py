@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from startile.runtime.base.errors import ArgumentTypeError
+from startile.runtime.base.footprint import PLAIN
 from startile.runtime.cluster import versions
 from startile.runtime.cluster.context import ContextPickler
 from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.program import Code, Slot
 from startile.runtime.cluster.versions import Holding, Load, Replica
-from startile.runtime.codelet import Codelet, Implementation
-from startile.runtime.errors import ArgumentTypeError
-from startile.runtime.failure import describe
-from startile.runtime.footprint import PLAIN
-from startile.runtime.job import TaskJob
+from startile.runtime.tasks.codelet import Codelet, Implementation
+from startile.runtime.tasks.failure import describe
+from startile.runtime.tasks.job import TaskJob
 
 _CACHED_CODELETS = 1024
 

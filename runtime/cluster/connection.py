@@ -8,10 +8,10 @@ from typing import Any
 
 import distributed
 
+from startile.runtime.base.errors import ArgumentError, ClusterError
 from startile.runtime.cluster.local import START_SECONDS, LocalProcesses
 from startile.runtime.cluster.wire import in_time
-from startile.runtime.errors import ArgumentError, ClusterError
-from startile.runtime.settings import ClusterSettings
+from startile.runtime.engines.settings import ClusterSettings
 
 
 class Connection:

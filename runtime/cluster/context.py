@@ -19,8 +19,8 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 
-from startile.runtime.errors import ArgumentTypeError, StateError
-from startile.runtime.failure import describe
+from startile.runtime.base.errors import ArgumentTypeError, StateError
+from startile.runtime.tasks.failure import describe
 
 _OWN_PACKAGES = ("__main__", "dask", "distributed", "startile")
 """Their variables describe the process that they are in."""

@@ -15,6 +15,8 @@ from collections.abc import Callable, Sequence
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
+from startile.runtime.base.errors import ClusterError
+from startile.runtime.base.modes import COMMUTE, READ_WRITE
 from startile.runtime.cluster.atlases import Atlases, Fetch, WriteBack
 from startile.runtime.cluster.backlog import Backlog
 from startile.runtime.cluster.batch import Drafts, Order
@@ -22,17 +24,24 @@ from startile.runtime.cluster.fitting import Fitter, drain
 from startile.runtime.cluster.members import RemoteDevice, learn_pace
 from startile.runtime.cluster.outlook import Outlook
 from startile.runtime.cluster.program import Execution
-from startile.runtime.core import Action, Core, withholding
-from startile.runtime.data.budget import Budget
 from startile.runtime.data.root import Root
 from startile.runtime.devices import Worker
-from startile.runtime.errors import ClusterError
-from startile.runtime.failure import Failure, describe
-from startile.runtime.job import QUEUED, RUNNING, STAGING, WAITING, HostJob, Job, Released, TaskJob
+from startile.runtime.memory.budget import Budget
 from startile.runtime.models import Models
-from startile.runtime.modes import COMMUTE, READ_WRITE
-from startile.runtime.option import Option
-from startile.runtime.policies import Policy
+from startile.runtime.scheduler.core import Action, Core, withholding
+from startile.runtime.scheduler.policies import Policy
+from startile.runtime.tasks.failure import Failure, describe
+from startile.runtime.tasks.job import (
+    QUEUED,
+    RUNNING,
+    STAGING,
+    WAITING,
+    HostJob,
+    Job,
+    Released,
+    TaskJob,
+)
+from startile.runtime.tasks.option import Option
 
 _LOW, _HIGH = 1.0, 2.0
 """Once some worker has less than the first in hand, all are given up to the second. In spans."""

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from startile.runtime.base.errors import ClusterError
 from startile.runtime.cluster import agent, checkpoints
 from startile.runtime.cluster.atlases import Fetch
 from startile.runtime.cluster.batch import Batch, Order
@@ -28,8 +29,7 @@ from startile.runtime.cluster.retries import Retries
 from startile.runtime.cluster.roster import Roster
 from startile.runtime.cluster.versions import Holding, Load, Place, Version
 from startile.runtime.cluster.wire import Key, Setback, Wire
-from startile.runtime.errors import ClusterError
-from startile.runtime.failure import describe
+from startile.runtime.tasks.failure import describe
 from startile.runtime.trace import RecoveryRecord
 
 MOST_DEATHS = 3

@@ -14,6 +14,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from startile.runtime import lifetime
+from startile.runtime.base.errors import ClusterError, UnsupportedError
 from startile.runtime.cluster.atlases import Fetch
 from startile.runtime.cluster.batch import Order
 from startile.runtime.cluster.cargo import Packer
@@ -25,15 +26,14 @@ from startile.runtime.cluster.results import Results
 from startile.runtime.cluster.retries import Retries
 from startile.runtime.cluster.roster import Roster
 from startile.runtime.cluster.wire import Wire, in_time
-from startile.runtime.core import Action
 from startile.runtime.devices.photonic.device import Photonic
 from startile.runtime.engines.engine import Engine
-from startile.runtime.errors import ClusterError, UnsupportedError
-from startile.runtime.failure import Failure
-from startile.runtime.job import HostJob, Job, TaskJob
+from startile.runtime.engines.settings import Settings
 from startile.runtime.models import Models
-from startile.runtime.settings import Settings
-from startile.runtime.signature import Signatures
+from startile.runtime.scheduler.core import Action
+from startile.runtime.tasks.failure import Failure
+from startile.runtime.tasks.job import HostJob, Job, TaskJob
+from startile.runtime.tasks.signature import Signatures
 from startile.runtime.trace.recorder import Recorder
 
 T = TypeVar("T")

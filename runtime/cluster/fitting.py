@@ -6,18 +6,18 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from startile.runtime.base.errors import ArgumentError
+from startile.runtime.base.modes import SCRATCH
 from startile.runtime.cluster.atlas import Atlas, Use
 from startile.runtime.cluster.members import Member, PacedOption, RemoteDevice
 from startile.runtime.cluster.outlook import Outlook
-from startile.runtime.core import withholding
 from startile.runtime.data import boxes
-from startile.runtime.errors import ArgumentError
-from startile.runtime.job import Near, TaskJob
-from startile.runtime.machine_state import MachineState
 from startile.runtime.models import Models
-from startile.runtime.modes import SCRATCH
-from startile.runtime.policies import Policy
-from startile.runtime.signature import Misfits, Signature, Signatures, SpecList
+from startile.runtime.scheduler.core import withholding
+from startile.runtime.scheduler.machine_state import MachineState
+from startile.runtime.scheduler.policies import Policy
+from startile.runtime.tasks.job import Near, TaskJob
+from startile.runtime.tasks.signature import Misfits, Signature, Signatures, SpecList
 
 _BRIEF_SECONDS = 50e-6
 """A worker gets through tasks this short faster than the client can place them. Spreading them

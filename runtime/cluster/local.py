@@ -18,9 +18,9 @@ from typing import Any
 
 import distributed
 
+from startile.runtime.base.errors import ClusterError
 from startile.runtime.cluster import authentication, server
 from startile.runtime.cluster.spill import ScratchFolder
-from startile.runtime.errors import ClusterError
 
 START_SECONDS = 60.0
 _ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
 from startile.runtime.devices import HOST, NETWORK, Device, Link
-from startile.runtime.option import Option
+from startile.runtime.tasks.option import Option
 
 HOP_SECONDS = 5e-3
 """What Dask adds to a link's latency: a task that cuts the data out, and its scheduling."""

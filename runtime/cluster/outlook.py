@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from startile.runtime.cluster.backlog import Backlog
 from startile.runtime.cluster.members import Member, RemoteDevice
 from startile.runtime.devices import Device
-from startile.runtime.job import Near, TaskJob
-from startile.runtime.machine_state import MachineState
+from startile.runtime.scheduler.machine_state import MachineState
+from startile.runtime.tasks.job import Near, TaskJob
 
 TASK_OVERHEAD_SECONDS = 40e-6
 """What a worker spends around each task of a batch."""

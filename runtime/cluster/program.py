@@ -14,7 +14,7 @@ from startile.runtime.data import boxes
 from startile.runtime.data.arrays import raw, raw_dtype
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
-from startile.runtime.report import Report
+from startile.runtime.tasks.report import Report
 from startile.runtime.trace import TransferRecord
 
 Value = tuple[np.ndarray, np.ndarray | None]

@@ -16,6 +16,7 @@ from typing import Any
 from dask.task_spec import DataNode, Task
 from distributed.system import MEMORY_LIMIT
 
+from startile.runtime.base.errors import StateError
 from startile.runtime.cluster import agent
 from startile.runtime.cluster.courier import Courier
 from startile.runtime.cluster.parcels import Shipment
@@ -24,7 +25,6 @@ from startile.runtime.cluster.retries import Retries
 from startile.runtime.cluster.roster import Roster
 from startile.runtime.cluster.versions import Load
 from startile.runtime.cluster.wire import Key, Setback, Wire, in_time
-from startile.runtime.errors import StateError
 
 _HOMEWARD_BYTES = MEMORY_LIMIT // 4
 _SLOWEST_BYTES_PER_SECOND = 10e6

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from startile.runtime.base.modes import MODES, READ
 from startile.runtime.cluster.context import load_context
 from startile.runtime.cluster.program import (
     Buffer,
@@ -23,8 +24,6 @@ from startile.runtime.cluster.program import (
     view_in,
     within,
 )
-from startile.runtime.codelet import Codelet, Implementation
-from startile.runtime.core import Core
 from startile.runtime.current import task_context
 from startile.runtime.data import boxes
 from startile.runtime.data.arrays import raw
@@ -34,14 +33,15 @@ from startile.runtime.data.root import Root, View
 from startile.runtime.data.spoilage import Spoilage
 from startile.runtime.devices import HOST, Device
 from startile.runtime.engines.engine import Engine
-from startile.runtime.failure import Failure
-from startile.runtime.job import TaskJob
 from startile.runtime.memory.directory import Directory
 from startile.runtime.memory.needs import Needs
 from startile.runtime.memory.transfer import Transfer
-from startile.runtime.modes import MODES, READ
-from startile.runtime.option import option_taking
-from startile.runtime.signature import Signature
+from startile.runtime.scheduler.core import Core
+from startile.runtime.tasks.codelet import Codelet, Implementation
+from startile.runtime.tasks.failure import Failure
+from startile.runtime.tasks.job import TaskJob
+from startile.runtime.tasks.option import option_taking
+from startile.runtime.tasks.signature import Signature
 from startile.runtime.trace import TransferRecord
 from startile.runtime.trace.entries import transfer_record
 

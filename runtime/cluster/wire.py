@@ -21,8 +21,8 @@ from dask.task_spec import Task, TaskRef
 from distributed.client import _wait
 from distributed.utils_comm import gather_from_workers
 
+from startile.runtime.base.errors import ClusterError
 from startile.runtime.cluster.members import Member
-from startile.runtime.errors import ClusterError
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from startile.runtime.errors import ArgumentTypeError
+from startile.runtime.base.errors import ArgumentTypeError
 
 _torch: Any = None
 

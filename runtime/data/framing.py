@@ -1,10 +1,10 @@
 """A root in the frame of its first use, which is how whoever tracks its copies addresses it."""
 
+from startile.runtime.base.modes import Mode
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root
-from startile.runtime.modes import Mode
 
 
 class FramedRoot:

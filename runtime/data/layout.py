@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from startile.runtime.checks import shown
-from startile.runtime.errors import ArgumentError, ArgumentTypeError, StartileError
+from startile.runtime.base.checks import shown
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError, StartileError
 
 _MOST_AXES = 64
 

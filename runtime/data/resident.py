@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from startile.runtime.errors import ArgumentError, ArgumentTypeError
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
 
 if TYPE_CHECKING:
     from startile.runtime.devices import Device

@@ -7,13 +7,13 @@ from weakref import WeakSet
 
 import numpy as np
 
+from startile.runtime.base.modes import SCRATCH, Mode
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import Neighbourhood, Roots, shares_memory
 from startile.runtime.data.resident import Residence
 from startile.runtime.data.spoilage import Spoilage
 from startile.runtime.data.unwritten import Unwritten
 from startile.runtime.data.usage import Cell, Usage
-from startile.runtime.modes import SCRATCH, Mode
 
 if TYPE_CHECKING:
     from startile.runtime.memory.directory import Directory

@@ -10,7 +10,7 @@ import numpy as np
 
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import shares_memory
-from startile.runtime.failure import Failure
+from startile.runtime.tasks.failure import Failure
 
 _FEW = 8
 

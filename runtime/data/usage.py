@@ -20,8 +20,8 @@ from startile.runtime.data.layout import Layout
 
 if TYPE_CHECKING:
     from startile.runtime.data.root import View
-    from startile.runtime.graph import Graph
-    from startile.runtime.job import Job
+    from startile.runtime.tasks.dependencies import Graph
+    from startile.runtime.tasks.job import Job
 
 HISTORY = 1 << 18
 """Finished tasks stay on record, so that the trace can name them as dependencies, until a root

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from startile.kernels.cpu.target import host
+from startile.kernels.codegen.target import host
 from startile.runtime.devices.device import Device
 
 # Nominal figures. They size tasks and make first guesses, so they must not depend on timings.

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from startile.kernels.cuda.dispatch import OLDEST
-from startile.runtime import checks
-from startile.runtime.codelet import Work
+from startile.runtime.base import checks
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.data.resident import GpuArray, Residence
 from startile.runtime.devices.device import Device, Link
-from startile.runtime.errors import ArgumentError, ArgumentTypeError
+from startile.runtime.tasks.codelet import Work
 
 if TYPE_CHECKING:
     from startile.kernels.cuda.gpu import Gpu

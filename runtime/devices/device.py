@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from startile.runtime import checks
-from startile.runtime.checks import shown
-from startile.runtime.codelet import Work
+from startile.runtime.base import checks
+from startile.runtime.base.checks import shown
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.data.root import aligned
-from startile.runtime.errors import ArgumentError, ArgumentTypeError
+from startile.runtime.tasks.codelet import Work
 
 HOST = "host"
 """The memory node on which registered data lives."""

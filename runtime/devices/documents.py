@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from startile.runtime import checks
-from startile.runtime.errors import ArgumentError, ArgumentTypeError, FileError, StartileError
+from startile.runtime.base import checks
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError, FileError, StartileError
 
 _MAX_FILE_CHARACTERS = 1 << 20
 _MAX_TEXT, _MAX_DEPTH = 1000, 8

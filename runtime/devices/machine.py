@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from startile.runtime import checks
+from startile.runtime.base import checks
+from startile.runtime.base.errors import ArgumentError, FileError, StartileWarning
 from startile.runtime.devices.device import HOST, NETWORK, Device, Link
 from startile.runtime.devices.documents import check_keys, check_placement, read, within
 from startile.runtime.devices.photonic.device import Photonic
-from startile.runtime.errors import ArgumentError, FileError, StartileWarning
 
 FORMAT_VERSION = 1
 TASK_OVERHEAD_SECONDS = 15e-6

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from startile.runtime.base.errors import ArgumentError
 from startile.runtime.devices import cuda
 from startile.runtime.devices.device import Device
-from startile.runtime.errors import ArgumentError
 
 
 def installed() -> dict[str, Any]:

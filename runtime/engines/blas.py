@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from startile.runtime import forks
+from startile.runtime.base import forks
 
 _OPENBLAS_SETTERS = [
     f"{prefix}openblas_set_num_threads{suffix}"

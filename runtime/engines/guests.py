@@ -8,8 +8,8 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Protocol
 
-from startile.runtime.core import Action
-from startile.runtime.job import TaskJob
+from startile.runtime.scheduler.core import Action
+from startile.runtime.tasks.job import TaskJob
 
 
 @dataclass(slots=True)

@@ -14,7 +14,6 @@ from threading import get_ident
 from time import perf_counter, sleep
 from typing import Any
 
-from startile.runtime.core import Action, Core
 from startile.runtime.data.root import Root
 from startile.runtime.devices import Device, Worker
 from startile.runtime.engines.blas import BlasLimit
@@ -22,10 +21,11 @@ from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.execution import execute, execute_detached, move
 from startile.runtime.engines.guests import Guest, Team
 from startile.runtime.engines.interrupts import DeferredInterrupts
-from startile.runtime.job import HostJob, TaskJob
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Lane
 from startile.runtime.memory.transfer import Transfer
+from startile.runtime.scheduler.core import Action, Core
+from startile.runtime.tasks.job import HostJob, TaskJob
 
 Errand = Callable[[], None]
 

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from heapq import heappop, heappush
 
-from startile.runtime.core import Core
-from startile.runtime.job import TaskJob
 from startile.runtime.memory.nodes import Lane
 from startile.runtime.memory.transfer import Transfer
+from startile.runtime.scheduler.core import Core
+from startile.runtime.tasks.job import TaskJob
 
 
 class Timeline:

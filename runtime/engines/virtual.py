@@ -8,16 +8,16 @@ from functools import partial
 from pathlib import Path
 from queue import Empty
 
-from startile.runtime.core import Action, Core
+from startile.runtime.base.errors import Declined, StartileWarning
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.execution import execute_detached, move
 from startile.runtime.engines.interrupts import DeferredInterrupts
 from startile.runtime.engines.timeline import Timeline
-from startile.runtime.errors import Declined, StartileWarning
-from startile.runtime.job import HostJob, TaskJob
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.transfer import Transfer
-from startile.runtime.report import Report
+from startile.runtime.scheduler.core import Action, Core
+from startile.runtime.tasks.job import HostJob, TaskJob
+from startile.runtime.tasks.report import Report
 
 
 class VirtualEngine(Engine):

@@ -5,10 +5,10 @@ import threading
 import warnings
 from collections.abc import Iterator
 
-from startile.runtime.core import Core
+from startile.runtime.base.errors import StartileWarning
 from startile.runtime.engines.engine import Engine
-from startile.runtime.errors import StartileWarning
-from startile.runtime.job import QUEUED, RUNNING, STAGING, HostJob, Job, TaskJob
+from startile.runtime.scheduler.core import Core
+from startile.runtime.tasks.job import QUEUED, RUNNING, STAGING, HostJob, Job, TaskJob
 
 _SHOWN = 12
 _OVERDUE = 4

@@ -13,10 +13,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from startile.runtime.base.errors import FileError
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
-from startile.runtime.errors import FileError
 
 _SLAB_BYTES = 1 << 18
 _PAGES_BYTES = 1 << 14

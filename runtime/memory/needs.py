@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from startile.runtime import forks
+from startile.runtime.base import forks
+from startile.runtime.base.modes import SCRATCH, Mode
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.root import View
 from startile.runtime.memory.directory import Directory
 from startile.runtime.memory.nodes import Node, Topology
-from startile.runtime.modes import SCRATCH, Mode
 
 _first_use = forks.lock()
 

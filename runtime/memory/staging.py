@@ -14,14 +14,14 @@ from typing import Any
 
 from startile.runtime.data.overlap import aliases
 from startile.runtime.data.root import Root
-from startile.runtime.job import HostJob, Job, TaskJob
-from startile.runtime.memory import room
+from startile.runtime.memory import eviction as room
 from startile.runtime.memory.coherence import Coherence
 from startile.runtime.memory.directory import Directory
 from startile.runtime.memory.needs import Need, Needs
 from startile.runtime.memory.nodes import Node, Topology
 from startile.runtime.memory.stay import Stay
 from startile.runtime.memory.transfer import Transfer
+from startile.runtime.tasks.job import HostJob, Job, TaskJob
 
 _PREFETCHED = 2
 """Tasks for each worker. More would hold the link while an urgent one waits."""

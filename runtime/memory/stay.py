@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from startile.runtime.base.modes import SCRATCH, Mode
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import View
 from startile.runtime.devices import Device
 from startile.runtime.memory.directory import Copy
 from startile.runtime.memory.needs import Needs
 from startile.runtime.memory.nodes import Node
-from startile.runtime.modes import SCRATCH, Mode
 
 if TYPE_CHECKING:
-    from startile.runtime.job import Job
+    from startile.runtime.tasks.job import Job
 
 
 @dataclass(slots=True, eq=False)

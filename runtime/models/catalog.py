@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from startile.runtime.base.errors import FileError, StartileWarning
 from startile.runtime.devices import Link
-from startile.runtime.errors import FileError, StartileWarning
 from startile.runtime.models.model import Model, ModelKey, Regression
 from startile.runtime.models.store import Store, StoredModel
 

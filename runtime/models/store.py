@@ -14,9 +14,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
-from startile.runtime import forks
+from startile.runtime.base import forks
+from startile.runtime.base.errors import FileError
 from startile.runtime.devices import Link
-from startile.runtime.errors import FileError
 from startile.runtime.models.model import WINDOW, ModelKey
 
 T = TypeVar("T")

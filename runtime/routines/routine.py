@@ -15,17 +15,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from startile.runtime.codelet import Codelet, Work
 from startile.runtime.data.root import Root
 from startile.runtime.devices import Device
 from startile.runtime.engines.guests import Team
 from startile.runtime.engines.threads import ThreadEngine
-from startile.runtime.graph import Graph
 from startile.runtime.handle import Handle
-from startile.runtime.job import TaskJob
 from startile.runtime.routines.parts import Part, bind
-from startile.runtime.signature import Signature
 from startile.runtime.submission import Request, make_job
+from startile.runtime.tasks.codelet import Codelet, Work
+from startile.runtime.tasks.dependencies import Graph
+from startile.runtime.tasks.job import TaskJob
+from startile.runtime.tasks.signature import Signature
 
 if TYPE_CHECKING:
     from startile.runtime.runtime import Runtime

@@ -1,6 +1,6 @@
 """What is worked out from a trace's contents, each part once and only when it is asked for."""
 
-from startile.runtime.forks import cached_property
+from startile.runtime.base.forks import cached_property
 from startile.runtime.trace import summary
 from startile.runtime.trace.contents import Contents
 from startile.runtime.trace.durations import Durations

@@ -21,7 +21,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from startile.runtime.atomic import replacing
+from startile.runtime.base.atomic import replacing
 from startile.runtime.trace.contents import Contents, Run
 from startile.runtime.trace.counters import Counters
 from startile.runtime.trace.records import (

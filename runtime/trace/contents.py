@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
+from startile.runtime.base.forks import cached_property
 from startile.runtime.devices import NETWORK, Device
-from startile.runtime.forks import cached_property
 from startile.runtime.trace.records import Amount, Count, Record, TaskRecord, Time
 from startile.runtime.trace.sections import marking_of
 from startile.runtime.trace.totals import Total, TotalKey, Traffic

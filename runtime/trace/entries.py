@@ -11,11 +11,11 @@ import math
 from operator import attrgetter
 from typing import Any
 
+from startile.runtime.base.modes import COMMUTE
 from startile.runtime.data.root import Region, region_bytes
-from startile.runtime.job import HostJob, Job, TaskJob
 from startile.runtime.memory.transfer import Transfer
-from startile.runtime.modes import COMMUTE
-from startile.runtime.signature import Place
+from startile.runtime.tasks.job import HostJob, Job, TaskJob
+from startile.runtime.tasks.signature import Place
 from startile.runtime.trace.records import (
     ZERO,
     AcquireRecord,

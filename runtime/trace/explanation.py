@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from startile.runtime.errors import ArgumentError
+from startile.runtime.base.errors import ArgumentError
 from startile.runtime.trace.contents import Contents
 from startile.runtime.trace.explanation_text import sections_of, verdict
 from startile.runtime.trace.records import AcquireRecord, TaskRecord, TransferRecord

@@ -3,7 +3,7 @@
 from operator import attrgetter
 from typing import Any
 
-from startile.runtime.errors import UnsupportedError
+from startile.runtime.base.errors import UnsupportedError
 from startile.runtime.trace.contents import Contents
 from startile.runtime.trace.records import AcquireRecord, TaskRecord
 from startile.runtime.trace.schedule import Schedule

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import msgspec
 from msgspec import Struct
 
-from startile.runtime.errors import FileError
+from startile.runtime.base.errors import FileError
 from startile.runtime.trace.chrome import CATEGORIES, DECORATIONS, FORMAT_VERSION, TAIL, Header
 from startile.runtime.trace.contents import Contents, Run
 from startile.runtime.trace.records import (

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from startile.runtime.devices import Device
 from startile.runtime.devices.device import description
-from startile.runtime.job import Job, Released, TaskJob
 from startile.runtime.memory.nodes import Topology
 from startile.runtime.memory.transfer import Transfer
+from startile.runtime.tasks.job import Job, Released, TaskJob
 from startile.runtime.trace import entries
 from startile.runtime.trace.contents import Contents, Run
 from startile.runtime.trace.records import Record, RecoveryRecord, ReleaseRecord, TransferRecord

@@ -15,7 +15,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from startile.runtime.forks import cached_property
+from startile.runtime.base.forks import cached_property
 from startile.runtime.trace.contents import Contents
 from startile.runtime.trace.records import (
     AcquireRecord,

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from startile.runtime.atomic import replacing
-from startile.runtime.errors import FileError, StartileWarning
+from startile.runtime.base.atomic import replacing
+from startile.runtime.base.errors import FileError, StartileWarning
 from startile.runtime.trace import chrome
 from startile.runtime.trace.contents import Run
 from startile.runtime.trace.records import Record

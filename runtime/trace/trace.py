@@ -7,11 +7,11 @@ from typing import Any, ClassVar, overload
 
 from msgspec.structs import replace
 
-from startile.runtime import checks
-from startile.runtime.checks import shown
+from startile.runtime.base import checks
+from startile.runtime.base.checks import shown
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.devices import Device
-from startile.runtime.errors import ArgumentError, ArgumentTypeError
-from startile.runtime.policies import Policy
+from startile.runtime.scheduler.policies import Policy
 from startile.runtime.trace import exports, summary
 from startile.runtime.trace.analysis import Analysis
 from startile.runtime.trace.comparison import Comparison
@@ -164,7 +164,7 @@ class Trace:
         self, policy: str | Policy | None = None, machine: FilePath | None = None
     ) -> "Trace":
         """The recorded program on the virtual clock, under another policy or on another machine."""
-        from startile.runtime.simulation import simulate  # Engines import the trace.
+        from startile.runtime.engines.simulation import simulate  # Engines import the trace.
 
         return Trace(simulate(self._analysis, policy, machine))
 

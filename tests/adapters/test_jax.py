@@ -15,7 +15,7 @@ from jax.nn import dot_product_attention as theirs
 import startile
 from harness import python
 from jax_checks import arrays, assert_close, plain_attention, with_gradients
-from startile._call import Call
+from startile._ops.call import Call
 from startile.jax import dot_product_attention as ours
 from startile.jax import merge_attention
 

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_checks import arrays, assert_close, plain_attention, with_gradients
-from startile import _jax_host
+from startile.jax import _host as _jax_host
 from startile.jax import dot_product_attention as ours
 from startile.jax import merge_attention, propagate
 from startile.photonic import Mesh

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import startile
 from harness import python
-from startile import _torch_operator
+from startile.torch import _operator as _torch_operator
 from startile.torch import scaled_dot_product_attention as ours
 
 

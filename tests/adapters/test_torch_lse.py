@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import startile
 import startile.torch
-from startile._call import Call
+from startile._ops.call import Call
 
 
 @pytest.fixture(autouse=True)

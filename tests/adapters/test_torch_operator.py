@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import startile
 import startile.torch  # Registers the operator.
-from startile._torch_arguments import Arguments
+from startile.torch._arguments import Arguments
 
 RNG = np.random.default_rng(0)
 BHLD = [(2, 4, 6, 8), (2, 2, 6, 8), (2, 2, 6, 4)]

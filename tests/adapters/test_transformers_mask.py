@@ -8,8 +8,8 @@ import torch
 from torch.testing import assert_close
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
-from startile._transformers_mask import make_mask
 from startile.transformers import register
+from startile.transformers._mask import make_mask
 
 PATTERNS = {
     "causal": {},

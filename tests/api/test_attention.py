@@ -13,7 +13,7 @@ import startile
 from calls import STRIDINGS
 from harness import explode, increment
 from oracle import DTYPES, assert_accurate, dense, random_qkv
-from startile.kernels.cpu import jit
+from startile.kernels.codegen import jit
 
 both_forms = pytest.mark.parametrize("fuse", [True, False], ids=["fused", "staged"])
 

@@ -14,9 +14,10 @@ import startile
 from calls import random_call
 from harness import fill
 from oracle import random_qkv
-from startile import _call, _precedent
+from startile._ops import call as _call
+from startile._ops import precedent as _precedent
 from startile.codelets import decode
-from startile.kernels.cpu import jit
+from startile.kernels.codegen import jit
 from startile.policies import Eager
 from startile.runtime.routines import routine
 

@@ -158,7 +158,7 @@ def test_a_long_run_shows_a_progress_bar_on_a_terminal():
     save_qkv()
     program = """
         import sys, time
-        from startile._call import Call
+        from startile._ops.call import Call
         from startile.cli import main
 
         forward = Call.forward

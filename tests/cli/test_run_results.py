@@ -12,7 +12,7 @@ import pytest
 from harness import python
 from oracle import assert_accurate, random_qkv
 from runs import load_out, save, save_qkv
-from startile._call import Call
+from startile._ops.call import Call
 from startile.cli import main
 
 

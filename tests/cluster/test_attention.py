@@ -12,8 +12,8 @@ import startile
 from clusters import moved, persisted
 from harness import increment
 from oracle import assert_accurate, assert_gradients_accurate
-from startile.codelets import pieces
-from startile.codelets.ring import balance
+from startile.codelets.tiling import query_blocks as pieces
+from startile.codelets.tiling.ring import balance
 
 CLUSTER = {"workers": 3, "limit_bytes": 24 << 20}
 

@@ -14,7 +14,7 @@ from clusters import moved, until
 from harness import copy, explode, fill, increment, look
 from programs import program
 from startile.runtime.cluster import batch, checkpoints
-from startile.runtime.policies import BY_NAME
+from startile.runtime.scheduler.policies import BY_NAME
 
 CLUSTER = {"workers": 2, "threads": 2}
 

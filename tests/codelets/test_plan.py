@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from startile.codelets.options import parse
-from startile.codelets.pieces import Form
-from startile.codelets.plan import Plan
-from startile.codelets.resources import Resources
+from startile.codelets.options.attention import parse
+from startile.codelets.tiling.plan import Plan
+from startile.codelets.tiling.query_blocks import Form
+from startile.codelets.tiling.resources import Resources
 from startile.kernels.tile import Visibility
 
 

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from startile.kernels.cpu import jit, target
-from startile.kernels.cpu.control import loop
+from startile.kernels.codegen import jit, target
+from startile.kernels.codegen.control import loop
 from startile.kernels.cpu.exponential import exp, log, tanh
 
 HOST = target.host()

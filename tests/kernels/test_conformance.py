@@ -20,7 +20,7 @@ from oracle import (
     random_qkv,
 )
 from startile.codelets.declarations import backward, decode, flash, merge, pv, qk, softmax
-from startile.kernels.cpu import target
+from startile.kernels.codegen import target
 from startile.kernels.tile import FINAL_STATS, MAX, OPEN, STATS, SUM, Visibility, state_dtype
 
 pytestmark = pytest.mark.filterwarnings("error::startile.StartileWarning")

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import startile
-from startile.kernels.cpu import control, fused, ir, jit, target
+from startile.kernels.codegen import control, ir, jit, target
+from startile.kernels.cpu import fused
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import Origin, Paging, Visibility
 

@@ -13,9 +13,9 @@ import pytest
 import startile
 from harness import ROOT, python
 from oracle import dense, random_qkv
-from startile import _sweep
-from startile._sweep import Point, Setup
 from startile.cli import main
+from startile.cli import sweep_costs as _sweep
+from startile.cli.sweep_costs import Point, Setup
 from startile.runtime.devices.photonic.description import PRESETS, load
 
 TINY = "photonic sweep --lengths 48 --bits 8 --links pcie"

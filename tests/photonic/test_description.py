@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from startile.kernels.photonic.chip import Source
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError, FileError
 from startile.runtime.devices.photonic import description, units
 from startile.runtime.devices.photonic.description import PRESETS, load, to_toml
-from startile.runtime.errors import ArgumentError, ArgumentTypeError, FileError
 
 BASE = 'base = "crossbar-8bit"\n'
 

@@ -12,11 +12,11 @@ import startile
 from harness import command, python
 from startile.cli import main
 from startile.kernels.cache import cached
-from startile.runtime.atomic import replacing, replacing_together
+from startile.runtime.base.atomic import replacing, replacing_together
 
 WRITER = """
     import pathlib, sys
-    from startile.runtime.atomic import replacing
+    from startile.runtime.base.atomic import replacing
 
     with replacing(pathlib.Path(sys.argv[1])) as draft:
         draft.write_text("theirs")

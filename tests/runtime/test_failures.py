@@ -6,7 +6,7 @@ import pytest
 
 import startile
 from harness import Gate, copy, explode, fill, increment
-from startile.runtime import failure
+from startile.runtime.tasks import failure
 
 
 def test_a_failure_spoils_its_region_and_everything_else_runs(rt):

@@ -42,10 +42,10 @@ PROGRAM = """
 @pytest.mark.parametrize(
     ("module", "function"),
     [
-        ("startile.kernels.cpu.jit", "cached"),
+        ("startile.kernels.codegen.jit", "cached"),
         ("startile.runtime.models.store", "_merge"),
         ("startile.runtime.memory.needs", "Directory"),
-        ("startile.runtime.footprint", "describe"),
+        ("startile.runtime.base.footprint", "describe"),
     ],
 )
 def test_a_fork_while_another_thread_is_in(module, function, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 import startile
 from harness import python
-from startile.runtime import heap
+from startile.runtime.base import heap
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that keeps the holes")

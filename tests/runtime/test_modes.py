@@ -7,7 +7,7 @@ import pytest
 
 import startile
 from harness import Gate, explode, increment, look
-from startile.runtime.policies import BY_NAME
+from startile.runtime.scheduler.policies import BY_NAME
 
 
 @startile.codelet(("r", "commute"))

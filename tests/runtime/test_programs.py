@@ -5,7 +5,7 @@ import pytest
 from harness import ROOT
 from programs import program
 from startile.runtime.data import usage
-from startile.runtime.policies import BY_NAME
+from startile.runtime.scheduler.policies import BY_NAME
 
 every_policy = pytest.mark.parametrize("policy", BY_NAME)
 

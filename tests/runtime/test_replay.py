@@ -18,7 +18,7 @@ import pytest
 
 import startile
 from harness import Gate, explode, increment
-from startile.runtime.replay import primitives
+from startile.runtime.graphs import primitives
 
 
 def jitted(*modes, **declared):

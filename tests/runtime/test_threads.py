@@ -13,7 +13,7 @@ import pytest
 
 import startile
 from harness import Gate, command, increment, python
-from startile.runtime.settings import Settings
+from startile.runtime.engines.settings import Settings
 
 
 def test_independent_tasks_run_at_the_same_time(rt):

@@ -10,7 +10,7 @@ import startile
 from harness import ROOT, increment
 from startile.policies import Dmdas, Random
 from startile.runtime.models import Store
-from startile.runtime.policies import BY_NAME
+from startile.runtime.scheduler.policies import BY_NAME
 
 OVERHEAD = 15e-6
 CLUSTER = (ROOT / "examples/cluster.toml").read_text()

@@ -3,7 +3,7 @@ import pytest
 
 import startile
 from harness import copy, explode
-from startile.runtime.policies import BY_NAME
+from startile.runtime.scheduler.policies import BY_NAME
 from traces import device, taking, virtual
 
 

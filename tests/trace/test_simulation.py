@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import startile
-from startile.runtime.policies import BY_NAME
+from startile.runtime.scheduler.policies import BY_NAME
 from traces import device, taking, virtual
 
 TWO_FAST = """

@@ -24,10 +24,10 @@ from startile.kernels.photonic.costs import Costs
 from startile.kernels.photonic.coupler import Coupler
 from startile.kernels.photonic.optics import Optics
 from startile.kernels.photonic.parameters import Parameter
-from startile.runtime import checks
+from startile.runtime.base import checks
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError, FileError
 from startile.runtime.devices.documents import check_keys, read, suggestion, within
 from startile.runtime.devices.photonic import units
-from startile.runtime.errors import ArgumentError, ArgumentTypeError, FileError
 
 FORMAT_VERSION = 1
 PRESETS = (

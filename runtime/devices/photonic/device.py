@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from startile.kernels.photonic.core import Effort
-from startile.runtime import checks
+from startile.runtime.base import checks
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.devices.device import SIMULATED, Device, Link
-from startile.runtime.errors import ArgumentError, ArgumentTypeError
 
 if TYPE_CHECKING:
     from startile.kernels.photonic.chip import Chip
@@ -137,7 +137,7 @@ def prices_of(device: Photonic) -> "Prices":
 def _characterise(chip: "Chip") -> "Response":
     from startile.kernels.photonic.simulator import channels
     from startile.kernels.photonic.waves.characterise import characterise
-    from startile.runtime.settings import default_home  # That imports the devices.
+    from startile.runtime.engines.settings import default_home  # That imports the devices.
 
     wavelengths, cache = channels(chip.core, chip.optics), default_home() / "couplers"
     try:

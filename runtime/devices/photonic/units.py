@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Callable
 from decimal import Context, Decimal
 
-from startile.runtime.errors import ArgumentError
+from startile.runtime.base.errors import ArgumentError
 
 _QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,4})?)\s*([^\d\s.,].*)")
 _LOOKALIKES = str.maketrans(

@@ -1,0 +1,1 @@
+"""Users' arrays and files, turned into what the runtime takes and back."""

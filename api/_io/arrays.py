@@ -1,0 +1,217 @@
+"""Users' arrays in and out. Tensors are viewed, not copied, and PyTorch is never imported."""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from startile._ops.openmp import TorchThreads
+from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime
+from startile.runtime.dask_arrays import is_dask_array
+from startile.runtime.data.arrays import imported_torch, is_tensor, view_tensor
+from startile.runtime.data.resident import GpuArray
+
+Data: TypeAlias = np.ndarray | GpuArray | Handle
+
+_TORCH_THREADS = TorchThreads()
+_NEVER_TENSORS = frozenset({type(None), bool, int, float, str, tuple, list, np.ndarray, Handle})
+"""Looking here is quicker than `isinstance(value, torch.Tensor)` is to say no."""
+
+
+def bfloat16() -> np.dtype[Any]:
+    import ml_dtypes  # Slow to import, and needed for nothing else.
+
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def as_operand(name: str, value: Any) -> Data:
+    """A handle as it is, and an array of any kind as a view of the same memory."""
+    if isinstance(value, Handle) or (isinstance(value, np.ndarray) and not hasattr(value, "mask")):
+        return value
+    if (on_gpu := GpuArray.of(value)) is not None:
+        return on_gpu
+    if is_tensor(value):
+        return view_tensor(name, value)
+    if is_dask_array(value):
+        raise ArgumentTypeError(f"{name} cannot be a dask.array, which is never changed in place")
+    kind = f"{type(value).__module__.removeprefix('builtins')}.{type(value).__name__}".lstrip(".")
+    raise ArgumentTypeError(
+        f"{name} must be a NumPy array, a CuPy array, a PyTorch tensor, a dask.array or a handle, "
+        f"not {kind}"
+    )
+
+
+def as_host(name: str, value: Any) -> Any:
+    """A tensor as an array, since NumPy cannot take every tensor itself. Anything else as it is."""
+    if not is_tensor(value):
+        return value
+    return view_tensor(name, value.cpu() if value.is_cuda else value)
+
+
+def as_input(name: str, value: Any) -> Any:
+    """Only two kinds are copied: arrays of the other byte order, and tensors whose negation PyTorch
+    has put off. A `dask.array` stays as it is, until `on_runtime`."""
+    if type(value) is not np.ndarray and is_dask_array(value):
+        if any(map(math.isnan, value.shape)):
+            raise ArgumentError(f"{name} has chunks of unknown size: call compute_chunk_sizes()")
+        operand = value
+    else:
+        operand = as_operand(name, value.resolve_neg() if is_tensor(value) else value)
+    if isinstance(operand, Handle | GpuArray) or operand.dtype.isnative:
+        return operand
+    return operand.astype(operand.dtype.newbyteorder("="))
+
+
+def on_runtime(runtime: Runtime, value: Any) -> Data:
+    """What `as_input` gave, or a handle if that is a `dask.array`."""
+    return value if isinstance(value, Data) else runtime.register(value)
+
+
+def on_host(value: Any) -> np.ndarray | None:
+    """A plain array, or a view of a CPU tensor. None for anything else."""
+    if type(value) is np.ndarray:
+        return value
+    try:
+        return view_tensor("", value) if is_tensor(value) and value.is_cpu else None
+    except ArgumentTypeError:  # `as_input` is to say what is wrong with it.
+        return None
+
+
+def new_like(
+    model: Data, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False
+) -> Data:
+    """Room for a result, of the same kind as `model` and in the same memory."""
+    if isinstance(model, np.ndarray):
+        return (np.zeros if zeroed else np.empty)(shape, dtype)
+    if isinstance(model, Handle):
+        return (model.runtime.zeros if zeroed else model.runtime.empty)(shape, dtype)
+    if is_tensor(owner := model.owner):
+        make = owner.new_zeros if zeroed else owner.new_empty
+        return as_operand("a result", make(shape, dtype=getattr(imported_torch(), dtype.name)))
+    if not hasattr(owner, "__array_function__"):
+        raise ArgumentTypeError(
+            f"cannot make a result like this {type(owner).__name__}: pass cupy.asarray() of it"
+        )
+    with owner.device:
+        made = (np.zeros_like if zeroed else np.empty_like)(owner, dtype, "C", shape=shape)
+    return as_operand("a result", made)
+
+
+def copy_of(data: Data, key: Any = ...) -> Data:
+    """Of a result, or part of one. A handle's is a view: its writes can be watched."""
+    if not isinstance(data, GpuArray):
+        return data[key] if isinstance(data, Handle) else data[key].copy()
+    part = data.owner[key]
+    if is_tensor(part):
+        made = part.clone()
+        imported_torch().cuda.current_stream(part.device).synchronize()
+    else:
+        with part.device:
+            made = part.copy()
+        part.device.synchronize()
+    return as_operand("a result", made)
+
+
+def as_kind_of(original: Any, result: Data, like: Any = None) -> Any:
+    """`result` as the kind of array that `original` is. A `dask.array` gets the chunks of `like`,
+    or else of `original`, on the axes that are as long."""
+    if isinstance(result, Handle) and is_dask_array(original):
+        theirs = (like if is_dask_array(like) else original).chunks
+        chunks = [
+            own if sum(own) == n else -1 for own, n in zip(theirs, result.shape, strict=False)
+        ]
+        return result.to_dask((*chunks, *[-1] * (result.ndim - len(chunks))))
+    if isinstance(result, GpuArray):
+        return result.owner
+    if not is_tensor(original):
+        return result
+    torch = imported_torch()
+    if isinstance(result, np.ndarray) and result.dtype.kind == "V":  # ml_dtypes' bfloat16.
+        return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(result)
+
+
+def team_for(q: Any) -> TorchThreads | None:
+    """The threads of the framework that `q` comes from, if they should run the call's tasks."""
+    return _TORCH_THREADS if is_tensor(q) else None
+
+
+def mark_written(out: Any) -> Any:
+    """Tell autograd, which cannot see our writes, that what it saved of `out` is outdated."""
+    if is_tensor(out):
+        imported_torch().autograd.graph.increment_version(out)
+    return out
+
+
+def needs_autograd(*values: Any) -> bool:
+    torch = imported_torch()
+    if torch is None or not torch.is_grad_enabled():
+        return False
+    for value in values:
+        if type(value) in _NEVER_TENSORS:
+            continue
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            return True
+    return False
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether PyTorch is recording or transforming a tensor among `values`.
+
+    Tasks must not then read its memory directly: a tracer would keep their result as a constant,
+    and a transform would pass over them. A meta tensor counts, and so does one of a subclass.
+    """
+    torch = imported_torch()
+    if torch is None:
+        return False
+    if is_recording():
+        return holds_tensor(values)
+    for value in values:
+        if (kind := type(value)) in _NEVER_TENSORS:
+            continue
+        if kind is torch.Tensor or kind is torch.nn.Parameter:
+            if value.is_meta:
+                return True
+        elif isinstance(value, torch.Tensor):
+            return True
+    return False
+
+
+def is_recording() -> bool:
+    """Whether a compiler, tracer, dispatch mode or transform of PyTorch's is active on this thread.
+    PyTorch must have been imported."""
+    torch = imported_torch()
+    state = torch._C
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or state._len_torch_dispatch_stack()
+        or state._are_functorch_transforms_active()
+        or state._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+        or (state._is_torch_function_mode_enabled() and _is_pre_dispatch(state))
+    )
+
+
+def _is_pre_dispatch(state: Any) -> Any:
+    """Export traces at this level, with modes that are not on the dispatch stack."""
+    return state._dispatch_tls_is_dispatch_key_included(state.DispatchKey.PreDispatch)
+
+
+def is_being_compiled() -> bool:
+    """Whether `torch.compile` is reading the caller's code. It takes NumPy arrays for tensors, and
+    must not go on into the runtime: a call that is not an operator has to be `uncompiled`."""
+    torch = imported_torch()
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def uncompiled(function: Any) -> Any:
+    """`function`, run as plain Python between two compiled graphs."""
+    return imported_torch().compiler.disable(function)
+
+
+def holds_tensor(value: Any, depth: int = 5) -> bool:
+    """Whether `value` is a tensor, or has one inside at most `depth` nested lists or tuples."""
+    if isinstance(value, list | tuple):
+        return depth > 0 and any(holds_tensor(item, depth - 1) for item in value)
+    return is_tensor(value)

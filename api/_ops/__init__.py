@@ -1,0 +1,1 @@
+"""The operations that users call: attention, merging, matrix products and their gradients."""

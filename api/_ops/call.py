@@ -1,0 +1,330 @@
+"""One attention call: checked once, then run forward or backward."""
+
+import copy
+import dataclasses
+import difflib
+import inspect
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from startile._io.arrays import Data, as_host, as_input, as_operand, new_like, on_runtime, team_for
+from startile._ops.memo import Memos
+from startile._ops.registered import Loan, Parts, naming, runtime_of
+from startile._ops.routing import Routing
+from startile.codelets.backward import Saved, submit_backward
+from startile.codelets.cuda.offers import warn_if_slow
+from startile.codelets.forward import Forward, Submit, saved_columns
+from startile.codelets.operands import Operands
+from startile.codelets.options.attention import parse
+from startile.codelets.options.sequences import host_array
+from startile.codelets.photonic.route import Route
+from startile.codelets.regions import parts_read
+from startile.codelets.tiling.plan import Plan, plan
+from startile.codelets.tiling.query_blocks import Form
+from startile.codelets.tiling.resources import Resources
+from startile.codelets.tiling.ring import RingPlan, is_sharded
+from startile.kernels.tile import state_dtype
+from startile.runtime import (
+    ArgumentError,
+    ArgumentTypeError,
+    Handle,
+    Routine,
+    Runtime,
+    is_capturing,
+    is_on_gpu,
+    is_owned,
+    moves_data,
+)
+from startile.runtime.base.checks import shown
+from startile.runtime.data.resident import GpuArray
+
+OPTIONAL_OPERANDS = ("mask", "bias", "sinks")
+MEMO_KIB = 8192
+
+_OPTIONS = {*inspect.signature(parse).parameters, "on", "tolerance", "runtime"}
+_GRADIENTS = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
+_routines: Memos[Routine] = Memos(MEMO_KIB)
+
+Handles = dict[str, Handle]
+
+
+class Gradients(NamedTuple):
+    """Each has the shape and dtype of its input, or is None if there was no such input."""
+
+    dq: Any
+    dk: Any
+    dv: Any
+    dbias: Any
+    dsinks: Any
+
+
+class Call:
+    """Takes the options of `attention` but for `out` and `return_lse`. Its results are where `q`
+    is: handles, arrays on a GPU, or NumPy arrays."""
+
+    def __init__(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        on: Any = None,
+        tolerance: Any = None,
+        runtime: Runtime | None = None,
+        **options: Any,
+    ) -> None:
+        refuse_unknown(options, _OPTIONS)
+        self.inputs = {"q": as_input("q", q), "k": as_input("k", k), "v": as_input("v", v)}
+        for name in OPTIONAL_OPERANDS:
+            if (value := options.pop(name, None)) is not None:
+                self.inputs[name] = as_input(name, _listed_as_array(name, value))
+        if "alibi" in options:
+            options["alibi"] = as_host("alibi", options["alibi"])
+        seed = options.pop("seed") if isinstance(options.get("seed"), Handle) else None
+        self._options, self.tables = parse(**self.inputs, **options)
+        if seed is not None:
+            if seed.dtype != np.int64 or seed.shape not in ((), (1,)):
+                raise ArgumentError(f"a handle given as seed must hold one int64, not {seed!r}")
+            if self.tables.pop("seed", None) is not None:
+                self.inputs["seed"] = seed.reshape(1)
+        self.shape = (*self.inputs["q"].shape[:-1], self._options.shapes.value_size)
+        self.dtype, self.needs_positions = self._options.dtype, self._options.needs_positions
+        self.runtime = runtime_of(self.inputs.values(), runtime)
+        if on is not None and not isinstance(on, str):
+            raise ArgumentError(f"on={shown(on)} is not a kind of device, such as 'cpu'")
+        routing = Routing.of(self.runtime, self._options, on, tolerance, options.get("fuse"))
+        if routing.route and any(_is_owned(self.inputs[name]) for name in "kv"):
+            routing = routing.fitted(self.runtime, self._options)
+        on = None if routing.route else on  # Only the stages of the forward pass can go optical.
+        keys = self.inputs["k"]
+        on_gpu = isinstance(keys, GpuArray) or (isinstance(keys, Handle) and is_on_gpu(keys))
+        self._on, self._resources = on, Resources.of(self.runtime, on, self._options, on_gpu)
+        if self._options.precision != "auto" and on in (None, "cuda"):
+            warn_if_slow(self.runtime.devices, self._options.precision)
+        for name, x in self.inputs.items():
+            self.inputs[name] = on_runtime(self.runtime, x)
+        self._route, self._why_not = routing.priced(self.runtime, self._options, self._submit_to)
+        self._team = team_for(q)
+        self._model = self.inputs["q"]
+        """The results are of its kind, and in its memory."""
+
+    @property
+    def repeats_forward(self) -> bool:
+        """Whether `backward` starts with an exact forward pass of its own. The maxima and sums of
+        an optical or narrowed one would not suit the scores that it makes."""
+        precision = self._options.precision
+        is_narrowed = self.dtype == np.float32 and precision not in ("auto", "float32")
+        has_gpu = self._on != "cpu" and any(d.kind == "cuda" for d in self.runtime.devices)
+        return self._route is not None or (is_narrowed and has_gpu)
+
+    def parts_of(self, name: str, unless_written: bool = False) -> Parts:
+        """What its tasks may read of one of the `inputs`. See `parts_read`."""
+        table = self.tables.get("table")
+        return partial(parts_read, self._options, table, name, unless_written=unless_written)
+
+    def weight_of(self, routine: Routine) -> int:
+        """About how many KiB it takes to remember the call."""
+        listed = self._options.grid[0] + sum([table.size for table in self.tables.values()])
+        return 2 * len(routine.steps) + listed // 64
+
+    def count_tasks(self) -> int:
+        planned = self._plan(False, self.inputs)
+        is_checked = self._route is not None and self._route.is_checked
+        return planned.count_tasks() + is_checked * sum(bool(tile.runs) for tile in planned)
+
+    def forward(self, out: Any = None, for_backward: bool = False) -> tuple[Any, Any]:
+        """The output, and the stats of its rows: the lse and, `for_backward`, what that needs."""
+        return self.forward_and_routine(out, for_backward)[0]
+
+    def forward_and_routine(
+        self, out: Any = None, for_backward: bool = False
+    ) -> tuple[tuple[Any, Any], Routine | None]:
+        """With the routine that ran, if one did. It takes the inputs, tables and results."""
+        empty = partial(new_like, self._model)
+        if out is None:
+            result = empty(self.shape, self.dtype)
+        else:
+            result = like_result(
+                self.runtime, "out", as_operand("out", out), self.shape, self.dtype
+            )
+        columns = saved_columns(self.dtype.itemsize, self.shape[-1]) if for_backward else 1
+        stats = empty((*self.shape[:-1], columns), state_dtype(self.dtype))
+
+        def submit_all(planned: Plan, handles: Handles, submit: Submit) -> None:
+            if out is not None:
+                self._check_out(handles)
+            given = self._operands(handles), submit, handles["out"], handles["lse"], self._route
+            Forward(*given).submit_all(planned)
+
+        results = {"out": result, "lse": stats}
+        awaited = ["lse", "out"] if for_backward else ["lse"]
+        routine = self._run_routine(False, submit_all, results) if out is None else None
+        if routine is None:
+            self._submit(False, submit_all, {}, results, awaited)
+        return (result, stats), routine
+
+    def backward(
+        self, out: Any, stats: Any, dout: Any, dlse: Any = None, bias_gradient: bool = True
+    ) -> Gradients:
+        """The gradients of sum(out * dout) + sum(lse * dlse).
+
+        `out` and `stats` come from `forward(for_backward=True)` with the same seed. They are
+        ignored if the call `repeats_forward`.
+        """
+        saved = {"dout": self._saved("dout", dout)}
+        if dlse is not None:
+            saved["dlse"] = self._saved("dlse", dlse, of="lse")
+        if self.repeats_forward:
+            options = dataclasses.replace(self._options, precision="auto")
+            exact = self._changed(_route=None, _options=options)
+            out, stats = exact.forward(for_backward=True)
+            return exact.backward(out, stats, saved["dout"], saved.get("dlse"), bias_gradient)
+        saved |= {"out": self._saved("out", out), "stats": as_input("stats", stats)}
+        runtime_of(saved.values(), self.runtime)
+        gradients = {
+            name: new_like(self._model, x.shape, x.dtype, zeroed=True)
+            for name, source in _GRADIENTS.items()
+            if (x := self.inputs.get(source)) is not None and (bias_gradient or source != "bias")
+        }
+
+        def submit_all(planned: Plan, handles: Handles, submit: Submit) -> None:
+            dlses = [handles["dlse"][..., None]] if "dlse" in handles else []
+            held = Saved(handles["out"], handles["dout"], handles["stats"], dlses)
+            results = [*map(handles.get, _GRADIENTS)]
+            submit_backward(self._operands(handles), submit, planned, held, results)
+
+        if self._run_routine(True, submit_all, saved | gradients) is None:
+            self._submit(True, submit_all, saved, gradients, [*gradients])
+        return Gradients(*map(gradients.get, _GRADIENTS))
+
+    def _run_routine(
+        self,
+        backward: bool,
+        submit_all: Callable[[Plan, Handles, Submit], None],
+        more: dict[str, Data],
+    ) -> Routine | None:
+        """Run a pass whose tasks follow from shapes and options alone, on arrays of the host, as
+        the routine that the first such pass recorded. None if it has to be submitted."""
+        runtime, data = self.runtime, self.inputs | self.tables | more
+        arrays = [np.asarray(x) for x in data.values() if isinstance(x, np.ndarray) and x.size]
+        if len(arrays) < len(data) or not Routine.suits(runtime):
+            return None
+        if not (planned := self._plan(backward, self.inputs)).is_kept:
+            return None
+        pages = self.tables["table"].tobytes() if "table" in data else None  # They decide views.
+        known, key = _routines[runtime], (planned, self._on, pages, *data, *map(spec_of, arrays))
+        if (routine := known.get(key)) is None:
+
+            def submit_named(handles: list[Handle], submit: Submit) -> None:
+                named = dict(zip(data, handles, strict=True))
+                submit_all(planned, named, partial(submit, on=self._on))
+
+            routine = Routine.record(runtime, arrays, submit_named)
+            known.keep(key, routine, self.weight_of(routine))
+        return routine if routine.run(runtime, arrays, None, self._team) else None
+
+    def _submit(
+        self,
+        backward: bool,
+        submit_all: Callable[[Plan, Handles, Submit], None],
+        saved: dict[str, Data],
+        results: dict[str, Data],
+        awaited: Sequence[str],
+    ) -> None:
+        """Every task must lead to one of the results that are `awaited`."""
+        with Loan(self.runtime) as loan:
+            handles = {
+                name: loan.handle(name, x, self.parts_of(name, unless_written=True))
+                for name, x in self.inputs.items()
+            }
+            handles |= {name: loan.handle(name, x) for name, x in saved.items()}
+            planned = self._plan(backward, handles)
+            handles |= {name: loan.result(name, x) for name, x in results.items()}
+            handles |= {name: self.runtime.register(x) for name, x in self.tables.items()}
+            submit = loan.submitter(planned.is_small, on=self._on, why_not=self._why_not)
+            submit_all(planned, handles, submit)
+            loan.wait_for([handles[name] for name in awaited])
+
+    def _plan(self, backward: bool, inputs: dict[str, Any]) -> Plan:
+        is_fused = self._options.fuse and self._route is None
+        form = Form.BACKWARD if backward else Form.FUSED if is_fused else Form.STAGED
+        mask = self.inputs.get("mask")
+        # A captured graph reads the mask anew in each run, so it cannot leave out what that hides.
+        prunes = isinstance(mask, np.ndarray) and not is_capturing(self.runtime)
+        # A lone query's kernel skips hidden keys by itself: pruning saves only moving them.
+        prunes &= self._options.grid[2] > 1 or bool(self._options.tile) or moves_data(self.runtime)
+        given = self._options, form, self._resources, mask if prunes else None
+        if moves_data(self.runtime) and is_sharded(inputs["q"], inputs["k"]):
+            return RingPlan(*given, inputs["q"], inputs["k"], "table" in self.tables)
+        return plan(*given)
+
+    def _operands(self, handles: Handles) -> Operands:
+        names = "q", "k", "v", *OPTIONAL_OPERANDS, "table", "slopes", "seed"
+        given: list[Any] = [*map(handles.get, names), self.tables.get("table")]
+        return Operands(self._options, *given)
+
+    def _check_out(self, handles: Handles) -> None:
+        for name in self.inputs:
+            if handles["out"].overlaps(handles[name]):
+                raise ArgumentError(f"out overlaps {name}: give the result memory of its own")
+        with naming("out"):
+            handles["out"].check("w")
+
+    def _saved(self, name: str, value: Any, of: str = "result") -> Data:
+        return like_result(self.runtime, name, as_input(name, value), self.shape, self.dtype, of)
+
+    def _submit_to(self, route: Route | None, twin: Runtime) -> None:
+        def like(x: Any) -> Handle:
+            return twin.register(np.empty(x.shape, x.dtype))
+
+        inputs = {name: like(x) for name, x in self.inputs.items()}
+        fields = {"inputs": inputs, "_model": inputs["q"], "_route": route, "_why_not": None}
+        self._changed(runtime=twin, **fields).forward(like(self))
+
+    def _changed(self, **fields: Any) -> "Call":
+        vars(other := copy.copy(self)).update(fields)
+        return other
+
+
+def like_result(
+    runtime: Runtime,
+    name: str,
+    value: Any,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    of: str = "result",
+) -> Data:
+    """Check that `value` is like an output of this shape and dtype, or with of="lse" its lse."""
+    if of == "lse":
+        shape, dtype = shape[:-1], state_dtype(dtype)
+    if (value.shape, value.dtype) != (shape, dtype):
+        found = f"{value.dtype} {value.shape}"
+        raise ArgumentError(f"{name} is {found}, and the {of} is {dtype} {shape}")
+    runtime_of([value], runtime)
+    return on_runtime(runtime, value)
+
+
+def spec_of(array: np.ndarray) -> tuple[Hashable, ...]:
+    """All that a routine depends on: the shape, the dtype, and which axes repeat."""
+    strides = array.strides
+    return array.shape, array.dtype, 0 in strides and tuple(map(bool, strides))
+
+
+def refuse_unknown(options: dict[str, Any], known: Collection[str]) -> None:
+    for name in options.keys() - known:
+        hints = [f": did you mean {m!r}?" for m in difflib.get_close_matches(name, known, n=1)]
+        raise ArgumentTypeError(f"attention has no option {name!r}{''.join(hints)}")
+
+
+def _is_owned(data: Any) -> bool:
+    return isinstance(data, Handle) and is_owned(data)
+
+
+def _listed_as_array(name: str, value: Any) -> Any:
+    if not isinstance(value, list | tuple | bool | int | float | np.generic):
+        return value
+    array = host_array(name, value)
+    return array.astype(float) if name != "mask" and array.dtype.kind in "iu" else array

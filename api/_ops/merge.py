@@ -1,0 +1,124 @@
+"""`merge_attention`."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from startile._io.arrays import (
+    Data,
+    as_input,
+    as_kind_of,
+    is_being_compiled,
+    is_traced,
+    needs_autograd,
+    new_like,
+    on_runtime,
+    uncompiled,
+)
+from startile._ops.call import like_result
+from startile._ops.registered import Loan, runtime_of
+from startile.codelets.contract import MAX_HEAD_SIZE
+from startile.codelets.merging import submit_merge, submit_merge_gradients
+from startile.codelets.options.shapes import check_float
+from startile.kernels.tile import state_dtype
+from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime, UnsupportedError
+
+_SMALL_ELEMENTS = 1 << 18
+
+
+def merge_attention(
+    parts: Sequence[tuple[Any, Any]], *, runtime: Runtime | None = None
+) -> tuple[Any, Any]:
+    """The (out, lse) of some queries over all keys, from their (out, lse) over each part of them.
+
+    The parts are as `attention(..., return_lse=True)` returns them, in any one layout, and are
+    joined in the order given. A row whose lse is -inf saw no key in that part, and adds nothing.
+    It has gradients in PyTorch and JAX.
+    """
+    given = [x for part in _pairs(parts) for x in part]
+    if is_traced(*given) or needs_autograd(*given):
+        from startile.torch._merge import differentiable_merge
+
+        return differentiable_merge(parts, runtime)
+    if is_being_compiled():
+        return uncompiled(merge_attention)(parts, runtime=runtime)  # type: ignore[no-any-return]
+    if (jax := sys.modules.get("jax")) is not None and isinstance(given[0], jax.Array):
+        if runtime is not None:
+            raise UnsupportedError("JAX arrays take no runtime=: use a `with Runtime()` block")
+        from startile.jax import merge_attention as merge_in_jax
+
+        return merge_in_jax(parts)
+    return Merge(parts, runtime).forward()
+
+
+class Merge:
+    """One call of `merge_attention`, on the arrays' memory and unseen by any framework."""
+
+    def __init__(self, parts: Sequence[Sequence[Any]], runtime: Runtime | None) -> None:
+        pairs = _parse(parts)
+        self.runtime = runtime_of([x for pair in pairs for x in pair], runtime)
+        self.pairs = [[on_runtime(self.runtime, x) for x in pair] for pair in pairs]
+        self._given, self._first = parts[0][0], self.pairs[0][0]
+        self._is_small = len(pairs) * math.prod(self._first.shape) <= _SMALL_ELEMENTS
+
+    def forward(self) -> tuple[Any, Any]:
+        first = self._first
+        out = new_like(first, first.shape, first.dtype)
+        lse = new_like(first, first.shape[:-1], state_dtype(first.dtype))
+        with Loan(self.runtime) as loan:
+            parts = [_handles(loan.handle, pair) for pair in self.pairs]
+            merged = _handles(loan.result, (out, lse))
+            submit_merge(loan.submitter(self._is_small), parts, merged)
+            loan.wait_for(merged[1:])
+        return as_kind_of(self._given, out), as_kind_of(self._given, lse)
+
+    def backward(self, dout: Any, dlse: Any = None) -> list[tuple[Any, Any]]:
+        """The (dout, dlse) of each part, given those of the result."""
+        runtime, like = self.runtime, (self._first.shape, self._first.dtype)
+        dmerged = [like_result(runtime, "dout", as_input("dout", dout), *like)]
+        if dlse is not None:
+            dmerged.append(like_result(runtime, "dlse", as_input("dlse", dlse), *like, of="lse"))
+        dpairs = [[new_like(self._first, x.shape, x.dtype) for x in pair] for pair in self.pairs]
+        with Loan(runtime) as loan:
+            parts = [_handles(loan.handle, pair) for pair in self.pairs]
+            dparts = [_handles(loan.result, pair) for pair in dpairs]
+            submit = loan.submitter(self._is_small)
+            submit_merge_gradients(submit, parts, _handles(loan.handle, dmerged), dparts)
+            loan.wait_for([its_dlse for _, its_dlse in dparts])
+        return [(as_kind_of(self._given, x), as_kind_of(self._given, y)) for x, y in dpairs]
+
+
+def _handles(handle_of: Callable[[str, Data], Handle], pair: Sequence[Data]) -> list[Handle]:
+    """An output and its lse, if there is one, as the codelets take them."""
+    return [handle_of("out", pair[0]), *(handle_of("lse", x)[..., None] for x in pair[1:])]
+
+
+def _pairs(parts: Any) -> Sequence[Sequence[Any]]:
+    if not isinstance(parts, list | tuple) or not all(
+        isinstance(part, list | tuple) and len(part) == 2 for part in parts
+    ):
+        raise ArgumentTypeError("merge_attention takes a list of (out, lse) pairs")
+    if not parts:
+        raise ArgumentError("merge_attention needs at least one (out, lse) pair")
+    return parts
+
+
+def _parse(parts: Any) -> list[list[Data]]:
+    pairs = [[as_input("out", out), as_input("lse", lse)] for out, lse in _pairs(parts)]
+    first = pairs[0][0]
+    if not 1 <= len(first.shape) <= 4 or first.shape[-1] > MAX_HEAD_SIZE:
+        raise ArgumentError(
+            f"out is {first.shape}: it needs 1 to 4 axes, and a head size up to {MAX_HEAD_SIZE:,}"
+        )
+    for n, (out, lse) in enumerate(pairs):
+        check_float(f"the out of part {n} has", out.dtype)
+        check_float(f"the lse of part {n} has", lse.dtype)
+        if out.dtype != first.dtype:
+            raise ArgumentTypeError(f"part {n} has dtype {out.dtype}, and part 0 {first.dtype}")
+        if (out.shape, lse.shape) != (first.shape, first.shape[:-1]):
+            raise ArgumentError(
+                f"part {n} has out {out.shape} and lse {lse.shape}: "
+                f"each must have the shapes {first.shape} and {first.shape[:-1]}"
+            )
+    return pairs

@@ -1,0 +1,90 @@
+"""Whether an attention call goes optical, and if it may but does not, why."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from startile._ops.memo import Memos
+from startile.codelets.options.attention import Options
+from startile.codelets.photonic.route import Route, objections
+from startile.runtime import ArgumentError, Device, Runtime, spent, weights_of
+from startile.runtime.scheduler.policies import Dmdas, settings_of
+
+_prices: Memos[list[float]] = Memos(256)
+
+
+class Routing(NamedTuple):
+    route: Route | None = None
+    why_not: dict[Device, str] | None = None
+    """For the trace: what kept a call that has a tolerance off each chip."""
+
+    @classmethod
+    def of(
+        cls, runtime: Runtime, options: Options, on: str | None, tolerance: Any, fuse: Any
+    ) -> "Routing":
+        """As far as the arguments and the chips' accuracy decide. `fuse` is as it was given."""
+        if on is None and tolerance is None:
+            return cls()
+        must_fuse = options.fuse and not isinstance(fuse, str | None)
+        if on == "photonic" and must_fuse:
+            raise ArgumentError("a photonic device has only the three stages: leave out fuse=True")
+        stages = {"qk": options.shapes.size, "pv": options.shapes.value_size}
+        route = Route.of(runtime, on, tolerance, stages)
+        if tolerance is None or (route is not None and not must_fuse):
+            return cls(route)
+        if on is not None:
+            return _digital(runtime, f"on={on!r}")
+        if must_fuse:
+            return _digital(runtime, "fuse=True, and it has only the three stages")
+        return cls(None, objections(runtime, float(tolerance), stages) or None)
+
+    def fitted(self, runtime: Runtime, options: Options) -> "Routing":
+        """For keys that count against `memory_limit`. A check needs all of a head's at once."""
+        route, shapes, limit = self.route, options.shapes, runtime.memory_limit
+        nbytes = options.grid[3] * (shapes.size + shapes.value_size) * options.dtype.itemsize
+        if route is None or route.on or limit is None or nbytes <= limit // 2:
+            return self
+        return _digital(runtime, f"its check needs {nbytes:,} bytes, over half of memory_limit")
+
+    def priced(
+        self, runtime: Runtime, options: Options, submit: Callable[[Route | None, Runtime], object]
+    ) -> "Routing":
+        """Digital, where the call is free to be and the fused kernels beat the optical stages with
+        their checks. `submit` makes the call by a route, on another runtime."""
+        route = self.route
+        if route is None or route.on or not options.fuse:
+            return self
+        known, key = _prices[runtime], (options, route)
+        if (prices := known.get(key)) is None:
+            ways = partial(submit, route), partial(submit, None)
+            prices = known.keep(key, [_rehearse(runtime, way) for way in ways])
+        optical, digital = prices
+        if optical < digital:
+            return self
+        return _digital(
+            runtime,
+            f"with energy weighed in, the call is modelled at {optical * 1e3:.3g} ms in optical "
+            f"stages with their checks, and at {digital * 1e3:.3g} ms fused and digital",
+        )
+
+
+def _digital(runtime: Runtime, reason: str) -> Routing:
+    return Routing(None, {d: reason for d in runtime.devices if d.kind == "photonic"} or None)
+
+
+def _rehearse(runtime: Runtime, submit: Callable[[Runtime], object]) -> float:
+    """The modelled time and energy of what `submit` adds to an idle twin that computes nothing, in
+    seconds as the policy weighs them. Transfers and idle power count."""
+    policy = runtime._settings.policy
+    arguments = settings_of(policy)
+    twin = Runtime(
+        0, runtime.devices, policy=Dmdas() if arguments is None else type(policy)(**arguments),
+        clock="virtual", compute=False, home=runtime.home or False, trace_limit=0,
+    )  # fmt: skip
+    try:
+        submit(twin)
+        twin.wait()
+        (time, energy), (seconds, joules) = weights_of(runtime), spent(twin)
+        return time * seconds + energy * (joules or 0.0)
+    finally:
+        twin.close()

@@ -1,0 +1,88 @@
+"""`merge_attention` as a function that JAX can compile, map, shard and differentiate once."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from startile._ops.merge import Merge
+from startile._ops.sites import Site
+from startile.jax._host import Result, Shape, on_host, varying_alike
+from startile.jax._origin import Origin
+from startile.kernels.tile import state_dtype
+
+Pair = tuple[Any, Any]
+"""An output and its lse, or their gradients."""
+
+
+def merge(origin: Origin, parts: list[Pair]) -> Pair:
+    out, lse = _merge(origin, varying_alike(parts))
+    return out, lse
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _merge(origin: Origin, parts: list[Pair]) -> Any:
+    return _forward_rule(origin, parts)[0]
+
+
+def _forward_rule(origin: Origin, parts: list[Pair]) -> tuple[Pair, Any]:
+    merged, sites = on_host(_Forward(origin), parts)
+    return merged, (parts, sites)
+
+
+def _backward_rule(origin: Origin, residuals: Any, dmerged: Pair) -> tuple[list[Pair]]:
+    return (on_host(_Backward(origin), *residuals, dmerged),)
+
+
+_merge.defvjp(_forward_rule, _backward_rule)
+
+
+@dataclass(frozen=True, slots=True)
+class _Forward:
+    """Gives the merged pair, and the number of the `Site` where it ran."""
+
+    name: ClassVar[str] = "merge_attention"
+    origin: Origin
+
+    def results(self, parts: list[Pair]) -> Any:
+        out, lse = parts[0]
+        merged = Result.like(out), Result(lse.shape, state_dtype(out.dtype), lse)
+        return merged, Result((), np.int32, lse)
+
+    def run(self, mapped: Shape, parts: list[Pair]) -> Any:
+        def work(site: Site) -> Any:
+            merged = Merge([*map(_as_rows, parts)], site.runtime).forward()
+            return _shaped_like(merged, parts[0]), np.full(mapped, site.number(), np.int32)
+
+        return self.origin.run(work)
+
+
+@dataclass(frozen=True, slots=True)
+class _Backward:
+    """Gives the gradients of each part."""
+
+    name: ClassVar[str] = "merge_attention"
+    origin: Origin
+
+    def results(self, parts: list[Pair], *_: Any) -> Any:
+        return jax.tree.map(Result.like, parts)
+
+    def run(self, mapped: Shape, parts: list[Pair], sites: np.ndarray, dmerged: Pair) -> Any:
+        def work(site: Site) -> Any:
+            dparts = Merge([*map(_as_rows, parts)], site.runtime).backward(*_as_rows(dmerged))
+            return _shaped_like(dparts, parts)
+
+        return self.origin.run(work, sites)
+
+
+def _as_rows(pair: Pair) -> Pair:
+    """Rows merge independently, so all leading axes become one, however many `vmap` has added."""
+    out, lse = pair
+
+    return out.reshape(lse.size, out.shape[-1]), lse.reshape(lse.size)
+
+
+def _shaped_like(arrays: Any, models: Any) -> Any:
+    return jax.tree.map(lambda x, model: x.reshape(model.shape), arrays, models)

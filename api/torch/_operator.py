@@ -1,0 +1,185 @@
+"""Attention as a PyTorch operator, `torch.ops.startile.attention`, with its gradients.
+
+The operator is a pure function of its arguments: dropout's seed is drawn outside it, and it finds
+its runtime when it runs, not when it is compiled. A call that nothing records goes around it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from startile._io.arrays import as_kind_of, is_traced, needs_autograd
+from startile._ops.call import Call
+from startile._ops.precedent import forward
+from startile._ops.sites import Site
+from startile.codelets.forward import saved_columns
+from startile.codelets.options.attention import flag
+from startile.kernels.tile import LSE
+from startile.runtime import ArgumentError, UnsupportedError
+from startile.torch._arguments import DIFFERENTIABLE, SCHEMA, TENSORS, Arguments
+from startile.torch._dropout import add_seed
+from startile.torch._library import (
+    check_tensor,
+    define,
+    derivative,
+    fake_site,
+    forward_site,
+    no_derivative,
+    runtime_behind_backward,
+    site_numbered,
+)
+
+_NO_ALIBI_GRADIENT = "alibi has no gradient: detach it, or learn the slopes in a bias"
+
+
+def differentiable_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    return_lse: bool = False,
+    out: Any = None,
+    label: str | None = None,
+    **options: Any,
+) -> Any:
+    """`startile.attention` on tensors, with gradients for `q`, `k`, `v`, `bias` and `sinks`.
+
+    `label` names its tasks. Unlike a `Runtime.label` block, it can be compiled.
+    """
+    wants_lse = return_lse is not False and flag("return_lse", return_lse)
+    given = (q, k, v, out, *options.values())
+    traced, for_backward = is_traced(*given), needs_autograd(*given)
+    _check_arguments(q, out, options.get("alibi"), for_backward)
+    add_seed(options)
+    if options.get("runtime") is None and not torch.compiler.is_compiling():
+        options["runtime"] = runtime_behind_backward()
+
+    if for_backward and not traced:
+        Call(q, k, v, **options)  # The operator's own checks would not name the option.
+    if for_backward or traced:
+        # `jit.trace` checks that it gets the same program again under `no_grad`.
+        saves = for_backward and not torch.jit.is_tracing()
+        arguments = Arguments.pack(q, k, v, label=label, for_backward=saves, **options)
+        result, stats, _ = torch.ops.startile.attention.default(*arguments)
+    else:
+        result, stats = forward(q, k, v, options, label)
+        result, stats = as_kind_of(q, result), as_kind_of(q, stats) if wants_lse else None
+    if out is not None:
+        result = _copy_into(out, result)
+    return (result, stats[..., LSE].contiguous()) if wants_lse else result
+
+
+def autocast(*tensors: Tensor) -> Sequence[Tensor]:
+    """The tensors in the dtype that `torch.autocast` gives to PyTorch's own attention."""
+    kind = "cuda" if tensors[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(kind):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    return [
+        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
+    ]
+
+
+def _check_arguments(q: Any, out: Any, alibi: Any, for_backward: bool) -> None:
+    check_tensor("q", q)
+    if for_backward and out is not None:
+        raise UnsupportedError("out cannot receive a result in a call with gradients: leave it out")
+    if for_backward and needs_autograd(alibi):
+        raise UnsupportedError(_NO_ALIBI_GRADIENT)
+
+
+def _copy_into(out: Tensor, result: Tensor) -> Tensor:
+    check_tensor("out", out)
+    if (out.shape, out.dtype) != (result.shape, result.dtype):
+        found, wanted = (f"{x.dtype} {tuple(x.shape)}" for x in (out, result))
+        raise ArgumentError(f"out is {found}, and the result is {wanted}")
+    return out.copy_(result)
+
+
+# `attention` gives the output, the softmax's statistics, and the number of the site.
+
+
+def _run(*flat: Any) -> tuple[Tensor, Tensor, Tensor]:
+    arguments = Arguments(*flat)
+    site = forward_site(arguments.runtime, arguments.label)
+    call = Call(*arguments[:3], runtime=site.runtime, **arguments.options())
+    with site.labelling():
+        out, stats = call.forward(for_backward=arguments.for_backward)
+    number = torch.tensor(site.number(), device="cpu")
+    return as_kind_of(arguments.q, out), as_kind_of(arguments.q, stats), number
+
+
+def _fake(*flat: Any) -> tuple[Tensor, Tensor, Tensor]:
+    arguments = Arguments(*flat)
+    q, rows = arguments.q, arguments.q.shape[:-1]
+    state_dtype = torch.promote_types(q.dtype, torch.float32)
+    size = arguments.v.shape[-1]
+    columns = saved_columns(q.dtype.itemsize, size) if arguments.for_backward else 1
+    return (
+        q.new_empty((*rows, size)),
+        q.new_empty((*rows, columns), dtype=state_dtype),
+        fake_site(flat[:3], flat[3:TENSORS]),
+    )
+
+
+def _save(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*outputs, *arguments[:TENSORS])
+    ctx.constants = arguments[TENSORS:]
+    if (number := Arguments(*arguments).runtime) is not None:
+        ctx.site = Site.find(number)  # The caller may keep no other reference to its runtime.
+
+
+def _gradients(ctx: Any, *doutputs: Any) -> Sequence[Tensor]:
+    (dout, dstats, _), saved = doutputs, ctx.saved_tensors
+    wanted = Arguments(*ctx.needs_input_grad[:TENSORS])
+    if wanted.alibi:  # A traced program can be given slopes that its example's were not.
+        raise UnsupportedError(_NO_ALIBI_GRADIENT)
+    dout = torch.zeros_like(saved[0]) if dout is None else dout
+    dlse = None if dstats is None else dstats[..., LSE]  # No other statistic is returned.
+    backward = torch.ops.startile.attention_backward.default
+    return tuple(backward(wanted.bias, dout, dlse, *saved, *ctx.constants))
+
+
+# `attention_backward` gives the gradients of q, k, v, bias and sinks. An absent one is empty.
+
+
+def _run_backward(
+    bias_gradient: bool, dout: Tensor, dlse: Any, out: Any, stats: Any, number: Tensor, *flat: Any
+) -> tuple[Tensor, ...]:
+    arguments, site = Arguments(*flat), site_numbered(int(number))
+    call = Call(*arguments[:3], runtime=site.runtime, **arguments.options())
+    with site.labelling():
+        if not arguments.for_backward:
+            out, stats = call.forward(for_backward=True)
+        gradients = call.backward(out, stats, dout, dlse, bias_gradient)
+    return tuple(
+        dout.new_empty(0) if gradient is None else as_kind_of(x, gradient).to(x.device)
+        for x, gradient in zip(flat, gradients, strict=False)
+    )
+
+
+def _fake_backward(
+    bias_gradient: bool, dout: Tensor, dlse: Any, out: Any, stats: Any, number: Tensor, *flat: Any
+) -> tuple[Tensor, ...]:
+    q, k, v, bias, sinks = flat[:DIFFERENTIABLE]
+    inputs = (q, k, v, bias if bias_gradient else None, sinks)
+    return tuple(dout.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
+
+
+define(
+    "attention",
+    f"({SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    run=_run,
+    fake=_fake,
+    autograd=derivative(_save, _gradients),
+)
+define(
+    "attention_backward",
+    "(bool bias_gradient, Tensor dout, Tensor? dlse, Tensor out, Tensor stats, Tensor site, "
+    f"{SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    run=_run_backward,
+    fake=_fake_backward,
+    autograd=no_derivative,
+)

@@ -1,0 +1,225 @@
+"""Startile as an attention implementation of Hugging Face transformers."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, GenerationConfig
+
+from startile._ops.call import Call
+from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
+from startile.torch._operator import autocast, differentiable_attention
+from startile.transformers._mask import make_mask, read_mask
+from startile.transformers._models import NO_WEIGHTS, check_models_that_ask_for, supports_sdpa
+
+__all__ = ["register"]
+
+_OPTIONS = ("tile", "fuse", "on", "precision", "tolerance", "runtime")
+
+# Models hand every keyword of their `forward` to attention. These have no bearing on it, or have
+# had their effect on the mask and on q and k already.
+_IRRELEVANT = frozenset({
+    "cache_position", "decoder_input_ids", "deterministic", "encoder_attention_mask",
+    "encoder_hidden_states", "grid_thw", "image_position_ids", "image_sizes", "input_ids", "labels",
+    "logits_to_keep", "max_length_k", "max_length_q", "mm_token_type_ids", "num_items_in_batch",
+    "output_hidden_states", "output_router_logits", "pixel_values", "position_ids", "return_dict",
+    "seq_idx", "shift_labels", "sliding_window", "token_type_ids", "use_cache",
+    "vision_feature_layer", "vision_feature_select_strategy",
+    # A few hand on those of `generate` too. Three of those could be meant for attention.
+    *GenerationConfig().to_dict().keys() - {"temperature", "top_k", "top_p"},
+})  # fmt: skip
+
+# Transformers reads such a name as one of its own implementations, or as a kernel to download.
+_RESERVED = re.compile(r"^eager$|flash|sdpa|flex_attention|[/|]")
+
+
+def register(name: str = "startile", *, ignore: Iterable[str] = (), **options: Any) -> None:
+    """Make `attn_implementation=name` run a model's attention on Startile.
+
+    Args:
+        ignore: keywords that a model passes to attention, and that do not change its result.
+            One that Startile does not know is otherwise refused.
+        options: how `startile.attention` is to run: `tile`, `fuse`, `on`, `precision`,
+            `tolerance` and `runtime`.
+    """
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"name must be text, not {name!r}")
+    if not name or _RESERVED.search(name):
+        raise ArgumentError(f"transformers gives name={name!r} a meaning of its own: use another")
+    if isinstance(ignore, str) or not isinstance(ignore, Iterable):
+        raise ArgumentTypeError(f"ignore must be a list of keywords, not {ignore!r}")
+    for option in options:
+        if option not in _OPTIONS:
+            raise ArgumentTypeError(
+                f"register has no option {option!r}: it takes {', '.join(_OPTIONS)}, "
+                "and the model decides the rest"
+            )
+    if options:
+        Call(*np.zeros((3, 1, 1)), **options)  # Bad values fail here, not deep inside a model.
+
+    AttentionInterface.register(name, _Attention(options, _IRRELEVANT.union(ignore)))
+    AttentionMaskInterface.register(name, _mask)  # Without one, padding would be ignored.
+    check_models_that_ask_for(name)
+
+
+def _mask(
+    *, config: Any = None, dtype: torch.dtype = torch.float32, **arguments: Any
+) -> Tensor | None:
+    """What a model calls once for each kind of layer, before it runs them."""
+    return make_mask(dtype=torch.bool if supports_sdpa(type(config)) else dtype, **arguments)
+
+
+class _Attention:
+    """What a model calls for each layer: (batch, heads, length, size) in, heads third out."""
+
+    def __init__(self, options: Mapping[str, Any], irrelevant: frozenset[str]) -> None:
+        self._options, self._irrelevant = options, irrelevant
+
+    def __call__(
+        self,
+        module: torch.nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        *,
+        is_causal: bool | None = None,
+        softcap: float | None = None,
+        s_aux: Tensor | None = None,
+        sinks: Tensor | None = None,
+        position_bias: Tensor | None = None,
+        cu_seq_lens_q: Tensor | None = None,
+        cu_seq_lens_k: Tensor | None = None,
+        indices: Tensor | None = None,
+        output_attentions: bool | None = False,
+        **others: Any,
+    ) -> tuple[Tensor, None]:
+        # A sparse model makes a mask of its own from its indices, which then add nothing.
+        if indices is not None and type(attention_mask) is not Tensor:
+            others["indices"] = indices
+        self._refuse(module, output_attentions, others)
+        q, k, v = autocast(query, key, value)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        batch, queries, _, _ = q.shape
+        k_batch, keys, _, _ = k.shape
+        if batch != k_batch:  # Learned queries serve the whole batch.
+            q = q.expand(k_batch, -1, -1, -1)
+
+        # Between tokens the weights push all this code out of the caches, so each option counts.
+        options = {"scale": scaling, "layout": "blhd", "label": _label(module), **self._options}
+        if attention_mask is None:
+            bias, uniform_rows = position_bias, None
+            if queries > 1 and _is_causal(module, is_causal):
+                options.update(causal=True, q_offset=0)
+        else:
+            q_offset, keep, bias, uniform_rows = read_mask(
+                attention_mask, queries, keys, position_bias
+            )
+            if q_offset is not None:
+                options.update(causal=True, q_offset=q_offset)
+            if keep is not None:
+                options["mask"] = keep
+        if dropout or softcap is not None or bias is not None:
+            options.update(dropout=dropout, softcap=softcap, bias=bias)
+        attend = differentiable_attention
+        if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+            attend = functools.partial(_packed, cu_seq_lens_q, cu_seq_lens_k)
+
+        if s_aux is not None or sinks is not None:
+            return _with_sinks(attend, q, k, v, _either(s_aux, sinks), options), None
+        out = attend(q, k, v, **options)
+        return out if uniform_rows is None else _average_into(out, uniform_rows, v), None
+
+    def _refuse(self, module: Any, output_attentions: Any, others: Mapping[str, Any]) -> None:
+        if output_attentions:
+            raise UnsupportedError(NO_WEIGHTS)
+        for keyword, value in others.items():
+            if value is not None and keyword not in self._irrelevant:
+                raise UnsupportedError(
+                    f"{type(module).__name__} passes attention the keyword {keyword!r}, which "
+                    "Startile does not know. If it cannot change the result, "
+                    f"call register(ignore=[{keyword!r}])"
+                )
+
+
+def _label(module: Any) -> str:
+    index = getattr(module, "layer_idx", None)
+    return type(module).__name__ if index is None else f"layer {index}"
+
+
+def _is_causal(module: Any, keyword: bool | None) -> bool:
+    """For a layer whose model made no mask, as "sdpa" decides it. Eager attention ignores a layer's
+    `is_causal`, so that may be wrong in a model that has only eager."""
+    if keyword is not None:
+        return keyword
+    has_only_eager = supports_sdpa(type(getattr(module, "config", None))) is False
+    return getattr(module, "is_causal", True) and not has_only_eager
+
+
+def _average_into(out: Tensor, rows: Tensor, v: Tensor) -> Tensor:
+    """`out` with the mean of the values in `rows`, which broadcasts to (batch, heads, queries)."""
+    batch, _, heads, _ = out.shape
+    mean = v.mean(1, keepdim=True).repeat_interleave(heads // v.shape[2], dim=2)
+    return torch.where(rows.expand(batch, heads, -1).mT[..., None], mean, out).contiguous()
+
+
+def _either(s_aux: Tensor | None, sinks: Tensor | None) -> Tensor:
+    if s_aux is not None and sinks is not None:
+        raise ArgumentError("s_aux and sinks are two names for one thing: pass only one")
+    return sinks if s_aux is None else s_aux
+
+
+def _with_sinks(
+    attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, options: Any
+) -> Tensor:
+    """`sinks` is (heads,), or broadcasts to (batch, heads, queries, 1)."""
+    if sinks.ndim == 1:
+        return attend(q, k, v, sinks=sinks, **options)
+    # The keys' share of a query's weight is exp(lse) / (exp(lse) + exp(sink)).
+    out, lse = attend(q, k, v, return_lse=True, **options)
+    share = torch.sigmoid(lse.mT[..., None] - sinks).transpose(1, 2)
+    return (out * share).to(out.dtype).contiguous()
+
+
+def _packed(
+    cu_q: Tensor | None, cu_k: Tensor | None, q: Tensor, k: Tensor, v: Tensor, **options: Any
+) -> Any:
+    """Attention within sequences that lie end to end, as a padding-free collator leaves them."""
+    if cu_q is None or cu_k is None:
+        raise ArgumentError("cu_seq_lens_q and cu_seq_lens_k go together: pass both")
+    if not torch.compiler.is_compiling():
+        _check_bounds("cu_seq_lens_q", cu_q, q)
+        # A static cache has more keys than tokens, but then the layer is causal or has a mask.
+        if k.shape[0] > 1 or not (options.get("causal") or "mask" in options or "bias" in options):
+            _check_bounds("cu_seq_lens_k", cu_k, k)
+    if all(options.get(name) is None for name in ("mask", "bias", "return_lse")):
+        options.update(layout="thd", cu_seqlens=(cu_q, cu_k), q_offset="bottom_right")
+        out = differentiable_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
+        return out.unflatten(0, q.shape[:2])
+
+    of_query, of_key = _sequence_of_each_token(cu_q, q), _sequence_of_each_token(cu_k, k)
+    of_query, of_key = of_query[:, None, :, None], of_key[:, None, None, :]
+    # Keys past the last sequence are the model's own, and its mask decides who sees them.
+    same_sequence = (of_query == of_key) | (of_key == len(cu_k))
+    options["mask"] = same_sequence & options["mask"] if "mask" in options else same_sequence
+    return differentiable_attention(q, k, v, **options)
+
+
+def _sequence_of_each_token(bounds: Tensor, x: Tensor) -> Tensor:
+    tokens = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
+    return torch.bucketize(tokens, bounds.to(x.device), right=True)
+
+
+def _check_bounds(name: str, bounds: Tensor, x: Tensor) -> None:
+    """Some models hand the text's bounds to their image encoder or cross-attention too."""
+    if (end := int(bounds[-1])) != (tokens := x.shape[0] * x.shape[1]):
+        raise UnsupportedError(
+            f"{name} ends at {end}, but the model passed it to a layer of {tokens} tokens: "
+            "pad the batch instead of packing it"
+        )

@@ -1,0 +1,1 @@
+"""Checking the arguments of an attention call, and turning them into one frozen `Options`."""

@@ -1,0 +1,250 @@
+"""The options of one attention call, checked once. Later code trusts them."""
+
+import math
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from startile.codelets.contract import MAX_LENGTH, PRECISIONS
+from startile.codelets.options.sequences import Lengths, Sequence, host_array
+from startile.codelets.options.shapes import Shaped, Shapes, check_float
+from startile.kernels.scoring import Scoring
+from startile.kernels.tile import Visibility, state_dtype
+from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
+from startile.runtime.base import checks
+from startile.runtime.base.checks import shown
+
+_MOST_PATTERNS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """All that decides a call's tasks, but for the values in its mask and its page table."""
+
+    shapes: Shapes
+    dtype: np.dtype[Any]
+    layout: str
+    grid: tuple[int, int, int, int]
+    """(sequences, heads, most queries, most keys): what a mask or a bias broadcasts to."""
+    sequences: tuple[Sequence, ...]
+    """Packed queries after the last sequence count as one more, which has no keys."""
+    scoring: Scoring
+    dilation: tuple[tuple[int, int], ...]
+    needs_positions: bool
+    needs_origin: bool
+    has_sinks: bool
+    pair_bytes: int
+    """What the mask and the bias hold for each query and key."""
+    tile: tuple[int, int] | None
+    fuse: bool
+    precision: str
+
+    @property
+    def group(self) -> int:
+        """Query heads to a key head."""
+        return self.shapes.heads // max(1, self.shapes.kv_heads)
+
+
+def parse(
+    q: Shaped,
+    k: Shaped,
+    v: Shaped,
+    *,
+    causal: Any = False,
+    scale: Any = None,
+    q_offset: Any = None,
+    window: Any = None,
+    mask: Shaped | None = None,
+    bias: Shaped | None = None,
+    kv_lens: Any = None,
+    cu_seqlens: Any = None,
+    page_table: Any = None,
+    softcap: Any = None,
+    alibi: Any = None,
+    sinks: Shaped | None = None,
+    dilation: Any = None,
+    dropout: Any = 0.0,
+    seed: Any = None,
+    layout: Any = "bhld",
+    tile: Any = None,
+    fuse: Any = "auto",
+    precision: Any = "auto",
+) -> tuple[Options, dict[str, np.ndarray]]:
+    """And private copies of the small arrays that options give the kernels: of "table", "slopes"
+    and "seed", those that there are."""
+    shapes = Shapes.parse(q, k, v, layout, paged=page_table is not None)
+    lengths = Lengths.parse(shapes, layout == "thd", k.shape[0], cu_seqlens, kv_lens, page_table)
+    grid = lengths.batch, shapes.heads, max(lengths.queries, default=0), lengths.longest_keys
+    _check_operands(mask, bias, sinks, grid)
+    wide = state_dtype(q.dtype)
+    scoring = _scoring(scale, softcap, dropout, shapes.size, wide)
+    slopes, seeds = _slopes(alibi, grid, wide), _seed(seed, scoring.dropout)
+    tables = {"table": lengths.page_table, "slopes": slopes, "seed": seeds}
+
+    left, right = _window(window)
+    causal, patterns = flag("causal", causal), _dilation(dilation)
+    users = {
+        "causal": causal,
+        "window": (left, right) != (None, None),
+        "alibi": alibi is not None,
+        "dilation": patterns,
+    }
+    given = [name for name, is_given in users.items() if is_given]
+    sequences = tuple(lengths.sequences(q_offset, (left, 0 if causal else right), given))
+    if lengths.starts and (unused := shapes.queries - lengths.starts[-1][0]):
+        beyond = range(lengths.batch, lengths.batch + 1)
+        sequences += (Sequence(beyond, Visibility(unused), 0, lengths.starts[-1][0]),)
+
+    fused = (isinstance(fuse, str) and fuse == "auto") or flag("fuse", fuse, "'auto', ")
+    return Options(
+        shapes, q.dtype, layout, grid, sequences, scoring, patterns,
+        needs_positions=bool(given),
+        needs_origin=alibi is not None or scoring.dropout > 0,
+        has_sinks=sinks is not None,
+        pair_bytes=sum([_pair_bytes(x) for x in (mask, bias) if x is not None]),
+        tile=_tile(tile),
+        fuse=fused,
+        precision=_precision(precision, q.dtype),
+    ), {name: x for name, x in tables.items() if x is not None}  # fmt: skip
+
+
+def flag(name: str, value: Any, other_values: str = "") -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentTypeError(f"{name} must be {other_values}True or False, not {shown(value)}")
+    return bool(value)
+
+
+def _check_operands(
+    mask: Shaped | None, bias: Shaped | None, sinks: Shaped | None, grid: tuple[int, ...]
+) -> None:
+    if mask is not None and mask.dtype != np.bool_:
+        raise ArgumentTypeError(
+            f"mask must be boolean, with True to keep, not {mask.dtype}: "
+            "cast ones and zeros to bool, or pass numbers that are to be added as bias="
+        )
+    for name, operand in (("bias", bias), ("sinks", sinks)):
+        if operand is not None:
+            check_float(f"{name} has", operand.dtype)
+    for name, operand in (("mask", mask), ("bias", bias)):
+        if operand is not None and (
+            len(operand.shape) > 4
+            or any(n not in (1, m) for n, m in zip(operand.shape[::-1], grid[::-1], strict=False))
+        ):
+            raise ArgumentError(
+                f"{name} is {operand.shape}, which does not broadcast to "
+                f"(batch, heads, queries, keys) = {grid}"
+            )
+    if sinks is not None and sinks.shape != grid[1:2]:
+        raise ArgumentError(f"sinks is {sinks.shape}, and must be (heads,) = {grid[1:2]}")
+
+
+def _pair_bytes(operand: Shaped) -> int:
+    return operand.dtype.itemsize if min((1, 1, *operand.shape)[-2:]) > 1 else 0
+
+
+def _number(name: str, value: Any, dtype: np.dtype[Any]) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise ArgumentTypeError(
+            f"{name} must be a number, not {type(value).__name__} {shown(value)}"
+        )
+    if not abs(value.item() if isinstance(value, np.generic) else value) <= _LARGEST[dtype]:
+        raise ArgumentError(f"{name} must be finite in {dtype}, not {shown(value)}")
+    return float(value)
+
+
+_LARGEST = {np.dtype(type_): float(np.finfo(type_).max) for type_ in (np.float32, np.float64)}
+
+
+def _scoring(scale: Any, softcap: Any, dropout: Any, size: int, dtype: np.dtype[Any]) -> Scoring:
+    scale = 1 / math.sqrt(size or 1) if scale is None else _number("scale", scale, dtype)
+    cap = 0.0 if softcap is None else _softcap(softcap, dtype)
+    if not 0 <= _number("dropout", dropout, dtype) < 1:
+        raise ArgumentError(f"dropout must be in [0, 1), not {shown(dropout)}")
+    return Scoring(scale, cap, float(dropout))
+
+
+def _softcap(softcap: Any, dtype: np.dtype[Any]) -> float:
+    cap, most = _number("softcap", softcap, dtype), _LARGEST[dtype] * float(np.finfo(dtype).eps) / 4
+    if not cap * _LARGEST[dtype] > 4:
+        raise ArgumentError(f"softcap must be positive in {dtype}, or None, not {shown(softcap)}")
+    if cap > most:  # score / softcap would underflow.
+        raise ArgumentError(
+            f"softcap goes up to {most:.1e} in {dtype}, not {shown(softcap)}: None is no cap"
+        )
+    return cap
+
+
+def _precision(precision: Any, dtype: np.dtype[Any]) -> str:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ArgumentError(f"precision={shown(precision)} is not one of {', '.join(PRECISIONS)}")
+    if precision == "float64" and dtype != np.float64:
+        raise UnsupportedError(f"precision='float64' needs float64 inputs, not {dtype}")
+    return str(precision)
+
+
+def _window(window: Any) -> tuple[int | None, int | None]:
+    if window is None:
+        return None, None
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise ArgumentTypeError(
+            f"window must be (left, right), not {shown(window)}: (w - 1, 0) keeps the last w keys"
+        )
+    name = "each side of window that is not None"
+    left, right = (None if side is None else checks.integer(name, side, 0) for side in window)
+    return left, right
+
+
+def _pair(name: str, value: Any, form: str) -> tuple[int, int]:
+    numbers = checks.integers(name, value, at_least=1)
+    if len(numbers) != 2:
+        raise ArgumentError(f"{name} must be {form}, not {shown(value)}")
+    return numbers[0], numbers[1]
+
+
+def _tile(tile: Any) -> tuple[int, int] | None:
+    if tile is None:
+        return None
+    queries, keys = _pair("tile", tile, "(queries, keys)")
+    return min(queries, MAX_LENGTH), min(keys, MAX_LENGTH)
+
+
+def _dilation(dilation: Any) -> tuple[tuple[int, int], ...]:
+    if dilation is None:
+        return ()
+    if not isinstance(dilation, tuple | list):
+        raise ArgumentTypeError(
+            f"dilation must be a list of (segment, rate), not {shown(dilation)}"
+        )
+    if not 0 < len(dilation) <= _MOST_PATTERNS:
+        raise ArgumentError(f"dilation takes 1 to {_MOST_PATTERNS} patterns, not {len(dilation)}")
+    patterns = tuple(_pair("dilation", one, "a list of (segment, rate)") for one in dilation)
+    if max(map(max, patterns)) > MAX_LENGTH:
+        raise ArgumentError(f"dilation's segments and rates go up to 2**48, not {shown(dilation)}")
+    return patterns
+
+
+def _slopes(alibi: Any, grid: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray | None:
+    if alibi is None:
+        return None
+    slopes, (batch, heads, *_) = host_array("alibi", alibi), grid
+    if slopes.dtype.kind not in "iuf" and slopes.dtype.name != "bfloat16":
+        raise ArgumentTypeError(f"alibi must hold a slope for each head, not {slopes.dtype} values")
+    if slopes.shape not in ((heads,), (1, heads), (batch, heads)):
+        raise ArgumentError(
+            f"alibi is {slopes.shape}, and must be (heads,) or (batch, heads) = {(batch, heads)}"
+        )
+    with np.errstate(over="ignore"):
+        slopes = np.atleast_2d(slopes.astype(dtype))
+    if not np.isfinite(slopes).all():
+        raise ArgumentError(f"alibi's slopes must be finite in {dtype}")
+    return slopes[..., None, None]
+
+
+def _seed(seed: Any, dropout: float) -> np.ndarray | None:
+    if seed is not None:
+        seed = checks.integer("seed", seed) % (1 << 64)
+    if not dropout:
+        return None
+    return np.array([secrets.randbits(64) if seed is None else seed], np.uint64).view(np.int64)

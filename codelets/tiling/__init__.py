@@ -1,0 +1,1 @@
+"""Cutting a checked attention call into tiles, each of which becomes one or more tasks."""

@@ -1,0 +1,299 @@
+"""Cutting the batch, heads and queries of a call into pieces that are each worth a task.
+
+Without `tile`, pieces come in rounds of one for each worker, and a round takes half the work that
+is left. Tasks start large, which keeps them few, and end small, so the workers finish together.
+All seconds here are nominal: work divided by the device's peak rate.
+
+Query heads that share a key head stay together, as a *unit*, so that their keys are read once.
+Dilation gives each head other keys, and then a unit is one head.
+"""
+
+import itertools
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import NoReturn
+
+from startile.codelets.options.attention import Options
+from startile.codelets.options.sequences import Sequence
+from startile.codelets.tiling import dilation as strands
+from startile.codelets.tiling.limits import Room
+from startile.codelets.tiling.resources import Resources
+from startile.kernels.tile import Visibility, state_dtype
+from startile.runtime import ArgumentError
+
+SHORTEST_SECONDS = 1e-3
+SMALL_SECONDS = 0.75e-3
+"""A shorter call is quicker as one task on the calling thread than shared among workers."""
+LONGEST_SECONDS = 0.1
+MOST_TASKS = 1 << 25
+"""Submitting more would take over a quarter of an hour, whatever they compute."""
+FEW_ROWS = 8
+"""Up to this many queries to a key head go to `decode`."""
+
+_LANES = 16
+"""Fewer queries take as long as this many: the lanes are empty, or the keys are slow to come."""
+_PAIRS_PER_ROW = 32
+"""Loading, finishing and storing a query take as long as this many keys."""
+_ROW_STEP = 128
+"""Automatic tiles have a multiple of this many rows. Fewer would spend too long copying keys."""
+_WORKERS_WITH_TILE = 32
+"""With `tile` a plan is the same on every machine: it is made for this many workers."""
+_RUNS_WITH_TILE = 8
+"""With `tile`, keys are split until a call has this many independent runs."""
+_PIECES_BETWEEN_EDGES = 8
+"""For each worker, so that whole pieces can even out the work."""
+_STAGED_ROWS = 2048
+_DILATED_ROWS = 16384
+"""Each pattern keeps a partial output for every row of a piece."""
+_SCORE_BYTES = 8 << 20
+"""A tile of scores is written once and read twice, so it should stay in the last-level cache."""
+
+
+class Form(Enum):
+    FUSED = "fused"
+    STAGED = "staged"
+    BACKWARD = "backward"
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    sequence: Sequence
+    batch: range
+    heads: range
+    queries: range
+    seconds: float
+    runs: int
+    """Into how many runs its keys should be split, if there are enough of them."""
+
+    @property
+    def head_count(self) -> int:
+        return len(self.batch) * len(self.heads)
+
+
+class Cutter:
+    def __init__(self, options: Options, form: Form, resources: Resources) -> None:
+        self._options, self._form, shapes = options, form, options.shapes
+        self.workers = _WORKERS_WITH_TILE if options.tile else resources.workers
+        self.room = Room(options, resources.room_bytes, form is Form.STAGED, form is Form.BACKWARD)
+        itemsize = state_dtype(options.dtype).itemsize
+        flops = (5 if form is Form.BACKWARD else 2) * max(shapes.size + shapes.value_size, 16)
+        self._pair_seconds = flops / resources.flops_per_second * itemsize / 4
+        self._score_elements = _SCORE_BYTES // itemsize
+        self._shortest = SHORTEST_SECONDS * (3 if form is Form.STAGED else 1)
+
+        rate = max([1, *(r for _, r in options.dilation)])
+        self._heads_differ = rate > 1
+        self._unit = 1 if self._heads_differ else max(1, options.group)
+        self._units = shapes.heads // self._unit
+        rows = _STAGED_ROWS if form is Form.STAGED else _DILATED_ROWS if options.dilation else None
+        automatic = self._queries_in(rows) if rows else shapes.queries
+        fitting = self.room.most_queries(self._unit)
+        self._most_queries = options.tile[0] if options.tile else max(1, min(automatic, fitting))
+        self._most_rows = min(fitting, automatic) if rows else fitting
+        """Of one unit, or of several together."""
+        self._query_step = min(fitting, self._queries_in(min(_ROW_STEP * rate, _STAGED_ROWS)))
+
+        self._sequences = [one for one in options.sequences if one.visible.queries]
+        self._query_tiles = self._units * sum(
+            len(one.batch) * -(-one.visible.queries // self._most_queries)
+            for one in self._sequences
+        )
+        self._unit_seconds = [self._seconds(s, range(s.visible.queries)) for s in self._sequences]
+        each = zip(self._sequences, self._unit_seconds, strict=True)
+        self.seconds = self._units * sum(len(one.batch) * seconds for one, seconds in each)
+        self.is_small = (
+            form is not Form.STAGED and self.seconds < SMALL_SECONDS and not options.tile
+        )
+        is_cut_finely = options.tile or options.dilation or resources.room_bytes < math.inf
+        may_be_many = is_cut_finely or self.seconds > LONGEST_SECONDS
+        if may_be_many and (tasks := self._least_tasks()) > MOST_TASKS:
+            self._refuse(tasks)
+
+    def pieces(self) -> Iterator[Piece]:
+        left, share, served = self.seconds, self._share(self.seconds, 0), 0
+        for sequence, unit_seconds in zip(self._sequences, self._unit_seconds, strict=True):
+            position = 0
+            while position < len(sequence.batch) * self._units:
+                batch, heads = self._span(sequence.batch, position, self._units_in(share, sequence))
+                spanned, stop = len(batch) * len(heads) // self._unit, sequence.visible.queries
+                position += spanned
+                # The pieces of one head add to the same dk, so they would wait for each other.
+                enough = left > 0.999 * (self.workers - served) * unit_seconds
+                uncut = self._form is Form.BACKWARD and enough
+                while stop:  # From the end, where a causal call has its longest rows.
+                    allowed = unit_seconds if uncut else share / spanned
+                    queries = range(self._query_cut(stop, allowed, sequence), stop)
+                    seconds = spanned * self._seconds(sequence, queries)
+                    runs = self._runs(seconds, share)
+                    yield Piece(sequence, batch, heads, queries, seconds, runs)
+                    left, stop, served = left - seconds, queries.start, served + runs
+                    if served >= self.workers:
+                        served %= self.workers
+                        share = self._share(left, served)
+
+    def pieces_between(self, axes: list[list[int]], shards: int) -> Iterator[Piece]:
+        """Pieces that cross none of the edges on each axis, and whose work on each of so many
+        shards of keys is worth a task."""
+        batch_edges, head_edges, query_edges = axes
+        per_task = self.seconds / (_PIECES_BETWEEN_EDGES * self.workers * shards)
+        # One client places the tasks of all the workers, so with more of them tasks are longer.
+        least, most = self._shortest * self.workers / 2, LONGEST_SECONDS * max(1, self.workers / 8)
+        seconds = shards * min(max(per_task, least), most)
+        head_edges = sorted({edge // self._unit * self._unit for edge in head_edges})
+        for sequence in self._sequences:
+            edges = [edge - sequence.query_start for edge in query_edges]
+            for batch, heads, queries in itertools.product(
+                _between(sequence.batch, batch_edges),
+                _between(range(self._options.shapes.heads), head_edges),
+                _between(range(sequence.visible.queries), edges),
+            ):
+                yield from self._halves(Piece(sequence, batch, heads, queries, 0.0, 1), seconds)
+
+    def _halves(self, piece: Piece, most_seconds: float) -> Iterator[Piece]:
+        sequence, queries, tile = piece.sequence, piece.queries, self._options.tile
+        units = piece.head_count // self._unit
+        seconds = units * self._seconds(sequence, queries)
+        fits = not self._heads_differ and units * len(queries) <= self._most_rows
+        step = tile[0] if tile else min(self._query_step, self._most_queries)
+        if units > 1 and (seconds > most_seconds or not fits):
+            axis, step = ("batch", 1) if len(piece.batch) > 1 else ("heads", self._unit)
+        elif len(queries) > self._most_queries or (seconds > most_seconds and len(queries) > step):
+            axis = "queries"
+        else:
+            yield replace(piece, seconds=seconds)
+            return
+        whole: range = getattr(piece, axis)
+        middle = -(-len(whole) // step) // 2 * step
+        for half in (whole[:middle], whole[middle:]):
+            yield from self._halves(replace(piece, **{axis: half}), most_seconds)  # type: ignore[arg-type]
+
+    def most_staged_keys(self, piece: Piece, visible: Visibility) -> int:
+        rows = piece.head_count * max(_LANES, visible.queries)
+        return max(1, self._score_room(visible) // rows)
+
+    def _least_tasks(self) -> int:
+        """About the fewest tasks that the call can take, before a mask prunes any."""
+        options, tile, share = self._options, self._options.tile, self._share(self.seconds, 0)
+        longest = self.room.most_keys(1, range(self._unit), range(1))
+        if tile and self._form is not Form.FUSED:
+            longest = min(longest, tile[1])
+        elif self._form is Form.STAGED:
+            longest = min(longest, 2 * self._score_elements // self._most_queries)
+        # Where a pattern's rate does not divide its segment, each segment has tasks of its own.
+        segments = [segment for segment, rate in options.dilation if segment % rate]
+        tasks = 0
+        for sequence in self._sequences:
+            queries, keys = sequence.visible[:2]
+            rows = min(queries, self._most_queries)
+            pairs = strands.pairs(sequence, options.dilation, range(queries))
+            in_segments = sum([min(queries, keys) // segment for segment in segments])
+            of_one_unit = max(-(-queries // rows), pairs // (rows * max(1, longest)), in_segments)
+            together = max(1, self._units_in(share, sequence))
+            tasks += of_one_unit * -(-len(sequence.batch) * self._units // together)
+        return tasks * (3 if self._form is Form.STAGED else 1)
+
+    def _refuse(self, tasks: int) -> NoReturn:
+        options = self._options
+        remedy = "split it into several calls"
+        if options.tile:
+            remedy = f"give a larger tile than {options.tile}, or none"
+        elif any(segment % rate for segment, rate in options.dilation):
+            remedy = "give dilation rates that divide their segments"
+        elif self.room.most_keys(1, range(1), range(1)) < options.grid[3]:
+            remedy = "give the runtime more memory"
+        problem = f"this call would take about {tasks:.1e} tasks, and {MOST_TASKS:,} is the most"
+        raise ArgumentError(f"{problem}: {remedy}")
+
+    def _queries_in(self, rows: int) -> int:
+        return max(1, rows // self._unit // _LANES) * _LANES
+
+    def _share(self, left: float, served: int) -> float:
+        """How long each piece of a round should be, when `served` workers already have theirs."""
+        workers = self.workers
+        if self._options.tile:
+            return min(SHORTEST_SECONDS, self.seconds / (2 * workers))
+        if self.is_small:
+            return LONGEST_SECONDS
+        # Staged, a piece costs four tasks and three temporaries: ever smaller ones do not pay.
+        half = (self.seconds if self._form is Form.STAGED else left) / 2
+        is_last = workers == 1 or half >= left or half < workers * self._shortest
+        fair = left / (workers - served) if is_last else half / workers
+        # A little over, so that rounding error does not cost a piece its last head.
+        return max(self._shortest / 2, min(1.001 * fair, LONGEST_SECONDS))
+
+    def _runs(self, seconds: float, share: float) -> int:
+        """Keys are split when a piece has too few queries to be cut down to its share."""
+        if self._form is Form.BACKWARD:
+            return 1
+        if self._options.tile:
+            return -(-_RUNS_WITH_TILE // self._query_tiles)
+        return max(1, int(seconds / max(share, self._shortest) + 0.4))
+
+    def _seconds(self, sequence: Sequence, queries: range) -> float:
+        """For one unit."""
+        patterns, rows = self._options.dilation, self._unit * len(queries)
+        pairs = strands.pairs(sequence, patterns, queries)
+        pairs = self._unit * (band_of(pairs) if sequence.visible.queries == 1 else pairs)
+        overhead = rows * _PAIRS_PER_ROW * max(1, len(patterns))
+        return (pairs * max(rows, _LANES) / rows + overhead) * self._pair_seconds
+
+    def _units_in(self, seconds: float, sequence: Sequence) -> int:
+        """How many units a piece can span in this time, and within the room for its scores."""
+        options = self._options
+        if self._heads_differ:
+            return 1
+        last_queries = range(sequence.visible.queries)[-self._most_queries :]
+        unit_seconds = self._seconds(sequence, last_queries)
+        largest = sequence.visible.rows(last_queries)
+        keys = max(1, len(largest.seen_keys))
+        fitting = self.room.most_units(self._unit, len(last_queries), sequence.visible.keys)
+        if self._form is not Form.STAGED:
+            return min(int(seconds / unit_seconds), fitting)
+        if options.tile:  # A task is one key tile, but a worker takes a whole chain of them.
+            unit_seconds, keys = unit_seconds * min(1, options.tile[1] / keys), options.tile[1]
+            seconds = min(seconds, unit_seconds * self._query_tiles / (2 * self.workers))
+        elements = self._unit * max(_LANES, largest.queries) * max(keys, options.shapes.value_size)
+        return min(int(seconds / unit_seconds), self._score_room(largest) // elements, fitting)
+
+    def _score_room(self, visible: Visibility) -> int:
+        """The elements that a tile of scores may have. Its hidden part is never touched."""
+        half_hidden = visible.pairs < 0.6 * visible.queries * len(visible.seen_keys)
+        return self._score_elements * (2 if half_hidden else 1)
+
+    def _span(self, batch: range, position: int, wanted: int) -> tuple[range, range]:
+        """Up to `wanted` units from `position` on, or one, as a box of sequences and heads."""
+        b, first = divmod(position, self._units)
+        count = wanted // self._units if first == 0 and wanted >= self._units else 1
+        last = min(self._units, first + max(1, wanted))
+        return batch[b : b + count], range(first * self._unit, last * self._unit)
+
+    def _query_cut(self, stop: int, seconds: float, sequence: Sequence) -> int:
+        """Where the query tile that ends at `stop` starts."""
+        most, step = self._most_queries, self._query_step
+        if self._options.tile:
+            return (stop - 1) // most * most
+
+        def excess(start: int) -> float:
+            return self._seconds(sequence, range(start, stop)) - seconds
+
+        if stop <= most and (stop <= step or excess(0) <= seconds / 2):
+            return 0
+        starts = range(max(0, -(-(stop - most) // step) * step), stop, step)
+        fits = bisect_left(starts, True, key=lambda start: excess(start) <= 0)
+        return min(starts[max(0, fits - 1) : fits + 1], key=lambda start: abs(excess(start)))
+
+
+def band_of(keys: int) -> int:
+    """A lone query's keys, rounded up to 64 or by less than a quarter. Its call is cut as if it had
+    so many, so that many steps of decoding in a row have the same tasks."""
+    step = max(64, 1 << max(0, keys.bit_length() - 3))
+    return -(-keys // step) * step
+
+
+def _between(whole: range, edges: list[int]) -> list[range]:
+    inner = [edge for edge in edges if whole.start < edge < whole.stop]
+    ends = itertools.pairwise([whole.start, *inner, whole.stop])
+    return [range(start, stop) for start, stop in ends if start < stop]

@@ -1,0 +1,145 @@
+"""The plan for inputs that lie in chunks on a cluster: ring attention (Liu et al., 2023).
+
+No tile crosses the edge of a chunk. Each query tile gets a worker, and meets the *shards* of keys
+there one at a time, in *legs*. Each worker starts with its own shard and goes on round the ring, so
+all read from different workers at any moment, and none needs more than a shard at once.
+
+A query tile stays where it lies, unless that worker has more than its share of the work, as those
+with the last queries do under a causal mask. The surplus moves, once, to workers that have less.
+"""
+
+import dataclasses
+import itertools
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from startile.codelets.operands import as_bhld
+from startile.codelets.options.attention import Options
+from startile.codelets.tiling.dilation import Strand
+from startile.codelets.tiling.plan import Leg, Plan, QueryTile
+from startile.codelets.tiling.query_blocks import Form, Piece
+from startile.codelets.tiling.resources import Resources
+from startile.runtime import Handle
+from startile.runtime.dask_arrays import chunk_edges, holder_of
+from startile.runtime.tasks.job import Near
+
+_groups = itertools.count()
+
+
+def is_sharded(q: Handle | np.ndarray, k: Handle | np.ndarray) -> bool:
+    return any(isinstance(x, Handle) and any(chunk_edges(x)) for x in (q, k))
+
+
+class RingPlan(Plan):
+    """Its query tiles are legs."""
+
+    def __init__(
+        self,
+        options: Options,
+        form: Form,
+        resources: Resources,
+        mask: np.ndarray | None,
+        q: Handle,
+        k: Handle,
+        is_paged: bool,
+    ) -> None:
+        super().__init__(options, form, resources, mask)
+        self.is_small, self._speeds = False, dict(resources.node_speeds)
+        self._q, self._k = as_bhld(q, options.layout), as_bhld(k, options.layout)
+        self._query_edges = chunk_edges(self._q)[:3]
+        batch, heads, keys = ([], [], []) if is_paged else chunk_edges(self._k)[:3]
+        self._query_edges[0] = sorted({*self._query_edges[0], *batch})
+        self._query_edges[1] = sorted({*self._query_edges[1], *(h * options.group for h in heads)})
+        self._shards = [*itertools.starmap(range, itertools.pairwise([0, *keys, 1 << 62]))]
+        longest = max(np.diff([0, *keys, self._k.shape[2]]))
+        self._queries_travel = bool(keys) and 4 * options.group * options.grid[2] <= longest
+        """When they are few, as in decoding, it is cheaper to take them to the keys."""
+
+    def _cut(self) -> Iterator[QueryTile]:
+        pieces = [*self._cutter.pieces_between(self._query_edges, len(self._shards))]
+        holders = [holder_of(self._part(self._q, piece)) for piece in pieces]
+        nodes = balance([piece.seconds for piece in pieces], holders, self._speeds)
+        laps: dict[tuple[int, int, int], list[tuple[Piece, str]]] = {}
+        for piece, node in zip(pieces, nodes, strict=True):
+            lap = piece.sequence.query_start, piece.batch.start, piece.heads.start
+            laps.setdefault(lap, []).append((piece, node))
+        turns = itertools.count()
+        for tiles in laps.values():
+            shard_holders = [self._shard_holder(tiles[0][0], shard) for shard in self._shards]
+            routes = [self._legs(piece, node, shard_holders) for piece, node in tiles]
+            for legs in itertools.zip_longest(*routes):
+                priority = -next(turns)
+                for tile in filter(None, legs):
+                    assert tile.leg is not None
+                    yield dataclasses.replace(tile, leg=tile.leg._replace(priority=priority))
+
+    def _legs(self, piece: Piece, node: str, holders: list[str | None]) -> Iterator[QueryTile]:
+        count, group = len(self._shards), Near(node, f"query tile {next(_groups)}")
+        # With `tile`, the order of the sums must not depend on where the data lies.
+        if node in holders and not self._options.tile:
+            first = count - 1 - holders[::-1].index(node)
+        else:
+            position = piece.sequence.query_start + piece.queries.start
+            first = bisect_right([shard.start for shard in self._shards], position) - 1
+        order = [(first - step) % count for step in range(count)]
+        strands = [*self._strands(piece)]
+        found = [(i, self._leg(piece, strands, self._shards[i])) for i in order]
+        legs = [pair for pair in found if pair[1].runs] or found[:1]
+        for n, (i, tile) in enumerate(legs):
+            holder = holders[i] if self._queries_travel else None
+            near = group if holder is None else Near(holder, f"{group.name}, shard {i}")
+            leg = Leg(group.name, n == 0, n == len(legs) - 1, near)
+            yield dataclasses.replace(tile, leg=leg)
+
+    def _leg(self, piece: Piece, strands: list[Strand], shard: range) -> QueryTile:
+        found, shift = [], piece.sequence.key_start
+        for strand in strands:
+            ends = (bisect_left(strand.keys, edge - shift) for edge in (shard.start, shard.stop))
+            if kept := range(*ends):
+                visible = strand.visible.tile(range(len(strand.queries)), kept)
+                found.append(
+                    strand._replace(keys=strand.keys[kept.start : kept.stop], visible=visible)
+                )
+        share = sum(len(s.keys) for s in found) / max(1, sum(len(s.keys) for s in strands))
+        return self._query_tile(dataclasses.replace(piece, seconds=piece.seconds * share), found)
+
+    def _part(self, handle: Handle, piece: Piece) -> Handle:
+        start = piece.sequence.query_start
+        rows = slice(start + piece.queries.start, start + piece.queries.stop)
+        return handle[self._batch(piece), piece.heads.start : piece.heads.stop, rows]
+
+    def _shard_holder(self, piece: Piece, shard: range) -> str | None:
+        if len(self._shards) == 1:
+            return None
+        head = piece.heads.start // self._options.group
+        return holder_of(self._k[self._batch(piece), head, shard.start : shard.stop])
+
+    def _batch(self, piece: Piece) -> slice:
+        packed = self._options.layout == "thd"
+        return slice(None) if packed else slice(piece.batch.start, piece.batch.stop)
+
+
+def balance(
+    seconds: Sequence[float], holders: Sequence[str | None], speeds: dict[str, float]
+) -> list[str]:
+    """A node for each tile: its holder, while that has no more than its share of the work.
+    Neighbouring tiles move together, so that few keys have to follow them."""
+    total = sum(seconds) / sum(speeds.values())
+    spare = {node: total * speed for node, speed in speeds.items()}
+    for holder, cost in zip(holders, seconds, strict=True):
+        if holder is not None and holder in spare:
+            spare[holder] -= cost
+    nodes, taker = [], max(spare, key=spare.__getitem__)
+    for holder, cost in zip(holders, seconds, strict=True):
+        if spare[taker] < cost / 2:
+            taker = max(spare, key=spare.__getitem__)
+        if holder is not None and holder in spare:
+            if spare[taker] - spare[holder] <= cost or spare[holder] > -cost / 2:
+                nodes.append(holder)
+                continue
+            spare[holder] += cost
+        spare[taker] -= cost
+        nodes.append(taker)
+    return nodes

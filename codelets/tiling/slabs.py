@@ -1,0 +1,22 @@
+"""Cutting work that treats every row alike, such as rounding or merging, into tasks."""
+
+from collections.abc import Iterator
+
+from startile.codelets.tiling.resources import Resources
+from startile.kernels.cutting import boxes
+from startile.runtime import Runtime
+
+_ELEMENTS = 1 << 20
+_BYTES_PER_ELEMENT = 24
+"""At most: three operands in float64."""
+
+
+def slabs(
+    shape: tuple[int, ...], elements_per_row: int, runtime: Runtime
+) -> Iterator[tuple[slice, ...]]:
+    """Boxes that cover `shape`, each about a millisecond of work and whole in its last axes."""
+    return boxes(shape, slab_elements(runtime) // max(1, elements_per_row))
+
+
+def slab_elements(runtime: Runtime) -> int:
+    return int(min(_ELEMENTS, Resources.of(runtime).room_bytes / _BYTES_PER_ELEMENT))

@@ -1,0 +1,1 @@
+"""Generating machine code from Python through LLVM. It knows nothing of attention."""

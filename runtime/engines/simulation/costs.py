@@ -1,0 +1,96 @@
+"""What a recorded task can run on in a simulation, what its policy is told, and what it takes.
+
+The policy sees the predictions of the recorded run, right or wrong. The clock charges the
+durations of `trace/durations.py`. On a model of device that the trace does not know, both are
+scaled by the ratio of the two devices' first guesses.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from startile.runtime.base.errors import ArgumentError
+from startile.runtime.devices import Device
+from startile.runtime.tasks.codelet import Codelet, Implementation, Work
+from startile.runtime.tasks.option import Option, option_taking
+from startile.runtime.tasks.signature import Signature, place_of
+from startile.runtime.trace import Candidate, TaskRecord
+from startile.runtime.trace.durations import Durations
+
+
+class Priced(NamedTuple):
+    signature: Signature
+    seconds: list[float]
+    """What each of its options takes."""
+
+
+class Costs:
+    def __init__(self, recorded: Sequence[Device], durations: Durations, probes: bool) -> None:
+        """With `probes`, a task that was a probe is one again."""
+        self._recorded = {device.model: device for device in recorded}
+        self._durations, self._probes = durations, probes
+        self._models: dict[tuple[str, str, str], Any] = {}
+        self._codelets: dict[str, Codelet] = {}
+
+    def of(self, task: TaskRecord, devices: Sequence[Device]) -> Priced:
+        names = [candidate.implementation for candidate in task.candidates]
+        pairs = [(one, device) for device in devices for one in self._candidates(task, device)]
+        pairs.sort(key=lambda pair: names.index(pair[0].implementation))  # As the run had them.
+        if self._probes and task.reason == "probe":
+            pairs = [(c, d) for c, d in pairs if c.chosen and c.device == d.model] or pairs
+        if not pairs:
+            kinds = task.on or " or ".join(sorted({one.kind for one in task.candidates}))
+            raise ArgumentError(
+                f"nothing on that machine can run task {task.id} ({task.codelet}): it needs a "
+                f"device of kind {kinds}, with room for its data"
+            )
+        options, seconds = list[Option](), []
+        for candidate, device in pairs:
+            option, taken = self._option(task, candidate, device, len(options))
+            options.append(option)
+            seconds.append(taken)
+        outline = (
+            task.codelet, task.footprint, task.footprint_text, tuple(r.mode for r in task.regions),
+            (*task.cost.items(),), tuple(place_of(o.implementation, o.device) for o in options),
+            (), task.on,
+        )  # fmt: skip
+        if task.codelet not in self._codelets:
+            self._codelets[task.codelet] = Codelet(task.codelet, ())
+        codelet = self._codelets[task.codelet]
+        return Priced(Signature(codelet, (), (), (), tuple(options), outline), seconds)
+
+    def _option(
+        self, task: TaskRecord, candidate: Candidate, device: Device, index: int
+    ) -> tuple[Option, float]:
+        name, model = candidate.implementation, candidate.device
+        seconds = self._durations.on(task, candidate)
+        if seconds is None or model not in self._recorded:
+            chosen = (one.device for one in task.candidates if one.chosen)
+            seconds, model = self._durations.took[task.id], next(chosen, None)
+        scale = 1.0
+        if model != device.model and model in self._recorded:
+            flops, nbytes = task.cost.get("flops", 0.0), task.cost.get("bytes", 0.0)
+            work = Work(flops, nbytes) if flops + nbytes >= 1 else Work(1.0)
+            scale = device.prior_seconds(work) / self._recorded[model].prior_seconds(work)
+        predicted = seconds if candidate.duration is None else candidate.duration
+        implementation = Implementation(name, device.kind, "", print, None, False)
+        if (key := (task.footprint, name, device.model)) not in self._models:
+            self._models[key] = option_taking(0.0, 0, implementation, device).model
+        prior, joules = (scale * predicted, candidate.source or "prior"), None
+        if candidate.device == device.model:
+            joules = task.energy if candidate.chosen else candidate.energy
+        option = Option(index, implementation, device, self._models[key], prior, 1.0, joules)
+        return option, scale * seconds
+
+    def _candidates(self, task: TaskRecord, device: Device) -> list[Candidate]:
+        """One for each implementation that the device can run: at best, one from its own model."""
+        able = [c for c in task.candidates if c.ruled_out is None or c.device is None]
+        able.sort(key=lambda c: (c.device == device.model, c.chosen))
+        for kind in (device.kind, device.stand_in) if task.on in (None, device.kind) else ():
+            own = [c for c in able if c.kind == kind]
+            if found := own or [c for c in able if self._stand_in(c) == kind]:
+                return [*{c.implementation: c for c in found}.values()]
+        return []
+
+    def _stand_in(self, candidate: Candidate) -> str:
+        recorded = self._recorded.get(str(candidate.device))
+        return (recorded and recorded.stand_in) or candidate.kind

@@ -1,0 +1,173 @@
+"""Making room on a node: all of a job's copies are reserved together, or none is.
+
+So jobs cannot evict each other's inputs for ever. What no job holds is evicted least recently used
+first, after its modified parts have gone home.
+"""
+
+import math
+from collections.abc import Iterator
+
+from startile.runtime.data import boxes
+from startile.runtime.data.boxes import Box
+from startile.runtime.devices.device import Device, holds_ndarrays
+from startile.runtime.memory.coherence import Coherence
+from startile.runtime.memory.directory import Copy, Directory
+from startile.runtime.memory.needs import Need
+from startile.runtime.memory.nodes import Node
+from startile.runtime.memory.stay import Stay
+from startile.runtime.tasks.job import HostJob
+
+_WHOLE_SHARE = 4
+"""A root this many times smaller than a node gets room there for all of it, while room is free.
+Its views then share one copy, of which only the parts in use are moved."""
+
+
+def choose_copies(stay: Stay) -> list[Copy] | None:
+    """Copies for the stay's needs, old or new. None if they do not fit beside those held."""
+    node, needs = stay.node, stay.needs
+    stay.extra_bytes = needs.scratch_bytes
+    if isinstance(stay.job, HostJob) and not stay.job.borrows:  # It waits for arrays to go home.
+        return [need.directory.home for need in needs.all]
+    if node.device is None and node.capacity_bytes < math.inf:
+        mapped = sum(n.directory.nbytes(n.box) for n in needs.all if n.directory.mapping)
+        stay.extra_bytes += min(mapped, int(node.capacity_bytes) - needs.least_bytes(node))
+    for exact in (False, True):
+        chosen: dict[tuple[Directory, Box], Copy] = {}
+        copies = [_copy_for(need, node, exact, chosen) for need in needs.all]
+        unpinned = sum([copy.nbytes for copy in _counted(copies) if not copy.users])
+        if node.pinned_bytes + unpinned + stay.extra_bytes <= node.capacity_bytes:
+            return copies
+    return None
+
+
+def evict_for(stay: Stay, copies: list[Copy], coherence: Coherence) -> bool:
+    """True if there is now room for `copies`. Otherwise transfers must end first, or, if there
+    will be no room even then, the stay gets an error."""
+    node, wanted = stay.node, _counted(copies)
+    new_bytes = stay.extra_bytes + sum([copy.nbytes for copy in wanted if copy not in node.copies])
+    excess = node.used_bytes + new_bytes - node.capacity_bytes
+    if excess <= 0:
+        return True
+    victims = []
+    for copy in _evictable(stay, wanted):
+        victims.append(copy)
+        if (excess := excess - copy.nbytes) <= 0:
+            break
+    else:
+        stay.error = stay.jam
+        return False
+    for copy in victims:
+        if not copy.transfers:
+            _evict(copy, coherence, stay.job.id)
+    return node.used_bytes + new_bytes <= node.capacity_bytes
+
+
+def allocate(stay: Stay, copies: list[Copy], coherence: Coherence) -> bool:
+    """A device's own memory can run out before our count does: others use it too, and it
+    fragments. So it is taken now, and what is missing is evicted. Returns as `evict_for` does."""
+    node, wanted = stay.node, _counted(copies)
+    if node.device is None or holds_ndarrays(node.device):
+        return True
+    new = [copy for copy in wanted if copy not in node.copies]
+    while (error := _take_memory(stay, node.device, new)) is not None:
+        is_full = isinstance(error, MemoryError)
+        victim = next(_evictable(stay, wanted), None) if is_full else None
+        if victim is None and not (is_full and node.pinned_bytes):
+            stay.error = stay.jam or error
+        elif victim is not None and not victim.transfers:
+            _evict(victim, coherence, stay.job.id)
+        if victim is None or victim in node.copies:
+            return False
+    return True
+
+
+def _take_memory(stay: Stay, device: Device, copies: list[Copy]) -> Exception | None:
+    try:
+        for copy in copies:
+            copy.buffer()
+        stay.take_scratch(device)
+    except Exception as error:
+        for copy in copies:
+            copy.free()
+        return error.with_traceback(None)
+    return None
+
+
+def _evictable(stay: Stay, wanted: dict[Copy, None]) -> Iterator[Copy]:
+    for copy in stay.node.copies:
+        if not copy.users and copy not in wanted and not (stay.jam and copy.modified()):
+            yield copy
+
+
+def _evict(copy: Copy, coherence: Coherence, job: int) -> None:
+    """Drop the copy, or first start saving its modified parts."""
+    modified = copy.modified()
+    for box in modified:
+        coherence.send(copy.directory.home, box, "evict", job)
+    if not modified:
+        coherence.forget(copy)
+        vacate(copy)
+
+
+def vacate(copy: Copy) -> None:
+    del copy.node.copies[copy], copy.directory.copies[copy.node, copy.box]
+    copy.node.used_bytes -= copy.nbytes
+    copy.free()
+
+
+def pin(stay: Stay, copies: list[Copy]) -> None:
+    node, stay.copies = stay.node, copies
+    node.take(stay.extra_bytes)
+    node.pinned_bytes += stay.extra_bytes
+    for copy in _counted(copies):
+        if copy not in node.copies:
+            node.copies[copy] = None
+            copy.directory.copies[node, copy.box] = copy
+            node.take(copy.nbytes)
+        node.pinned_bytes += 0 if copy.users else copy.nbytes
+        copy.users += 1
+
+
+def unpin(stay: Stay) -> None:
+    node, copies, stay.copies = stay.node, stay.copies or [], None
+    stay.scratch = {}
+    node.used_bytes -= stay.extra_bytes
+    node.pinned_bytes -= stay.extra_bytes
+    for copy in _counted(copies):
+        copy.users -= 1
+        node.pinned_bytes -= 0 if copy.users else copy.nbytes
+        node.copies[copy] = node.copies.pop(copy)
+
+
+def _counted(copies: list[Copy]) -> dict[Copy, None]:
+    return {copy: None for copy in copies if copy is not copy.directory.home}
+
+
+def _copy_for(
+    need: Need, node: Node, exact: bool, chosen: dict[tuple[Directory, Box], Copy]
+) -> Copy:
+    directory, room = need.directory, need.room
+    if directory.home.node is node:
+        return directory.home
+    if (directory, room) not in chosen:
+        copy = None if exact else _roomier(directory, room, node, chosen)
+        copy = copy or directory.copies.get((node, room)) or Copy(directory, node, room)
+        chosen[directory, room] = chosen.setdefault((directory, copy.box), copy)
+    return chosen[directory, room]
+
+
+def _roomier(
+    directory: Directory, room: Box, node: Node, chosen: dict[tuple[Directory, Box], Copy]
+) -> Copy | None:
+    """A copy that spans `room`: best, one that already holds its first element."""
+    ((_, state),) = directory.states.items(tuple([(low, low + 1) for low, _ in room]))
+    holders = [c for c in state.valid if c.node is node and boxes.contains(c.box, room)]
+    if holders:
+        return min(holders, key=lambda copy: (copy.nbytes, copy.box))
+    whole = directory.copies.get((node, directory.whole)) or chosen.get(
+        (directory, directory.whole)
+    )
+    spare_bytes = min(node.capacity_bytes / _WHOLE_SHARE, node.capacity_bytes - node.used_bytes)
+    if whole is None and directory.home.nbytes <= spare_bytes:
+        return Copy(directory, node, directory.whole)
+    return whole

@@ -1,0 +1,74 @@
+"""The tasks that have been placed on one device, in the order in which its workers take them."""
+
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from typing import Any
+
+from startile.runtime.scheduler.policies.policy import Option, ReadyTask, Worker
+
+Entry = tuple[tuple[Any, ...], ReadyTask, Option, float]
+"""A rank, which no two share and of which the lowest goes first; the task; its option; and the
+seconds that it adds to the wait of others."""
+
+_LOOK_AHEAD = 16
+
+
+class Queues:
+    """One queue that the workers share, and one for the groups at home on each."""
+
+    def __init__(self) -> None:
+        self.shared: list[Entry] = []
+        self.own: dict[Worker, list[Entry]] = {}
+        """No list here is empty."""
+        self.seconds = 0.0
+        self.own_seconds: dict[Worker, float] = defaultdict(float)
+
+    def add(self, entry: Entry, owner: Worker | None) -> None:
+        self.seconds += entry[3]
+        if owner is None:
+            queue = self.shared
+        else:
+            queue = self.own.setdefault(owner, [])
+            self.own_seconds[owner] += entry[3]
+        if queue and entry[0] < queue[-1][0]:
+            insort(queue, entry)
+        else:
+            queue.append(entry)
+
+    def take_next(
+        self, worker: Worker, idle: Collection[Worker], is_ready: Callable[[ReadyTask], bool] | None
+    ) -> Entry | None:
+        """The worker's next task. Failing any, that of the busy worker with the most waiting: an
+        idle one is about to take its own."""
+        shared, own = self.shared, self.own
+        if shared and not (worker in own and own[worker][0] < shared[0]):
+            return self.take(None, _first_ready(shared, is_ready) if is_ready else 0)
+        if worker in own:
+            return self.take(worker, _first_ready(own[worker], is_ready) if is_ready else 0)
+        busy = [owner for owner in own if owner not in idle]
+        return self.take(max(busy, key=self.own_seconds.__getitem__), 0) if busy else None
+
+    def last_ones(self, count: int) -> list[tuple[Worker | None, int, Entry]]:
+        """Tasks from the back, each with the arguments that `take` it."""
+        owner = None if self.shared else max(self.own, key=self.own_seconds.__getitem__)
+        queue = self.shared if owner is None else self.own[owner]
+        return [(owner, -i, queue[-i]) for i in range(1, min(count, len(queue)) + 1)]
+
+    def take(self, owner: Worker | None, index: int) -> Entry:
+        if owner is None:
+            entry = self.shared.pop(index)
+        else:
+            entry = self.own[owner].pop(index)
+            self.own_seconds[owner] -= entry[3]
+            if not self.own[owner]:
+                del self.own[owner], self.own_seconds[owner]
+        self.seconds = self.seconds - entry[3] if self.shared or self.own else 0.0
+        return entry
+
+
+def _first_ready(queue: list[Entry], is_ready: Callable[[ReadyTask], bool]) -> int:
+    """Among the first few tasks of the top priority. Failing any, the head."""
+    top = queue[0][1].priority
+    tasks = enumerate(task for _, task, _, _ in queue[:_LOOK_AHEAD])
+    return next((i for i, task in tasks if task.priority == top and is_ready(task)), 0)

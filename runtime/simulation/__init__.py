@@ -1,5 +1,0 @@
-"""Running a recorded program again on the virtual clock, with no data and no kernels."""
-
-from startile.runtime.simulation.rerun import simulate
-
-__all__ = ["simulate"]

@@ -1,0 +1,1 @@
+"""Codelets, the jobs that stand for submitted tasks, and the dependencies between jobs."""

@@ -1,0 +1,138 @@
+"""The task graph: dependencies from access modes, and the spread of failures along them.
+
+A job waits for the last writer of each region that it uses, and a writer also for the readers
+since. So any order that the graph allows gives the result of the sequential program, with each
+round of `commute` tasks in some serial order.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+from startile.runtime.base.modes import COMMUTE, SCRATCH, WRITE, Mode
+from startile.runtime.data.overlap import aliases
+from startile.runtime.data.root import View
+from startile.runtime.data.spoilage import Spoilage
+from startile.runtime.tasks.failure import Failure
+from startile.runtime.tasks.job import WAITING, Job, TaskJob
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.unfinished: dict[int, Job] = {}
+        self.ready: deque[Job] = deque()
+        """Jobs that have nothing left to wait for. The core takes them from here."""
+        self.negative_ids = itertools.count(-1, -1)
+        """For the jobs that are not tasks."""
+        self.ever_spoiled = False
+        """Until this is set, there is no need to ask about failures."""
+
+    def add(self, job: Job, after: Sequence[int] = ()) -> None:
+        """Link the job to those it waits for, and note the owned roots that it uses."""
+        unfinished, id, modes = self.unfinished, job.id, job.modes
+        unfinished[id], job.state, dependencies = job, WAITING, [*after]
+        for view, mode in zip(job.views, modes):  # noqa: B905, since the keyword is slow.
+            if mode is SCRATCH:
+                continue
+            root = view.root
+            if mode is not COMMUTE:
+                root.usage.add(view, id, mode.writes, dependencies, self)
+            if root.shared:
+                for alias in aliases(root, mode.writes):
+                    dependencies += alias.usage.everyone(readers_too=mode.writes)
+            if root.owned and root not in job.owned:
+                job.owned += (root,)
+        if COMMUTE in modes:
+            self._add_commuting(job, dependencies)
+        if not dependencies:
+            return
+        if len(dependencies) > 1 or dependencies[0] == id:  # A job may use a region twice.
+            dependencies = [*{*dependencies} - {id}]
+        job.dependencies = tuple(dependencies)
+        for other in dependencies:
+            if other in unfinished:
+                predecessor = unfinished[other]
+                if predecessor.successors is None:
+                    predecessor.successors = [job]
+                else:
+                    predecessor.successors.append(job)
+                job.blockers += 1
+
+    def join(self, ids: list[int]) -> int:
+        """The id of a job that ends once all of these have."""
+        if ids[0] == ids[-1]:
+            return ids[0]
+        job = Job(next(self.negative_ids), (), (), None, 0.0)
+        self.add(job, ids)
+        if not job.blockers:
+            self.ready.append(job)
+        return job.id
+
+    def unblock(self, job: Job) -> None:
+        job.blockers -= 1
+        if not job.blockers:
+            self.ready.append(job)
+
+    def take_turns(self, job: Job) -> bool:
+        """Take all the turns that the job needs, or none and queue for one that is taken."""
+        if busy := next((turn for turn in job.turns if turn.holder not in (None, job)), None):
+            busy.waiting.append(job)
+            return False
+        for turn in job.turns:
+            turn.holder = job
+        return True
+
+    def pass_turns(self, job: Job) -> None:
+        turns, job.turns = job.turns, ()
+        for turn in turns:
+            turn.holder = None
+        for turn in turns:
+            while turn.waiting and turn.holder is None:
+                if self.take_turns(waiter := turn.waiting.popleft()):
+                    self.ready.append(waiter)
+
+    def downstream(self, jobs: Iterable[Job]) -> set[Job]:
+        """Every job that cannot start before one of `jobs` has ended."""
+        reached: set[Job] = set()
+        frontier = list(jobs)
+        while frontier:
+            new = {*(frontier.pop().successors or ())} - reached
+            reached |= new
+            frontier += new
+        return reached
+
+    def spoiled_input(self, job: Job) -> Failure | None:
+        """The failure, if any, that left unwritten something that `job` reads."""
+        for view, mode in _accesses(job):
+            spoilage = view.root.spoilage
+            if spoilage is not None and mode.reads and (failure := spoilage.cause(view.layout)):
+                return failure
+        return None
+
+    def spoil_outputs(self, job: Job, failure: Failure) -> None:
+        self.ever_spoiled = True
+        if not job.views:  # A routine's data is its own, and only its successors could read that.
+            for successor in job.successors or ():
+                if type(successor) is TaskJob and successor.regions:
+                    successor.failure = successor.failure or failure
+        for view, mode in _accesses(job):
+            if mode.writes:
+                root = view.root
+                root.spoilage = root.spoilage or Spoilage(root.size)
+                root.spoilage.spoil(view.layout, failure)
+
+    def mend_outputs(self, job: Job) -> None:
+        for view, mode in _accesses(job):
+            root = view.root
+            if root.spoilage is not None and mode is WRITE and root.spoilage.overwrite(view.layout):
+                root.spoilage = None
+
+    def _add_commuting(self, job: Job, dependencies: list[int]) -> None:
+        for view, mode in _accesses(job):
+            if mode is COMMUTE:
+                turns = view.root.usage.add_commuting(view, job.id, dependencies, self)
+                job.turns = (*dict.fromkeys((*job.turns, *turns)),)
+
+
+def _accesses(job: Job) -> Iterator[tuple[View, Mode]]:
+    return zip(job.views, job.modes, strict=True)

@@ -1,0 +1,76 @@
+"""Failures. Each is the one thing that went wrong, however many tasks it goes on to spoil."""
+
+import traceback
+from collections import deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from weakref import WeakSet
+
+from startile.runtime.base.errors import StartileError, TaskError
+
+if TYPE_CHECKING:
+    from startile.runtime.tasks.job import Job
+
+_MOST_SEEN = 1024
+"""A program may catch each failure where it waits, and never call `Runtime.wait`."""
+
+
+@dataclass(eq=False)
+class Failure:
+    message: str
+    cause: BaseException | None = None
+    task: int | None = None
+    """The id of the task that failed, if one did."""
+    error_type: type[StartileError] = TaskError
+    seen: bool = False
+
+    def forget_locals(self) -> None:
+        """Let go of the arrays that the frames of the traceback hold."""
+        if self.cause is not None:
+            traceback.clear_frames(self.cause.__traceback__)
+
+    def exception(self, context: str = "") -> StartileError:
+        """A new exception for each waiter, since raising one alters it."""
+        self.seen = True
+        error = self.error_type(context + self.message)
+        error.__cause__ = self.cause
+        return error
+
+
+class Failures:
+    """Those of one runtime."""
+
+    def __init__(self) -> None:
+        self.unraised: deque[Failure] = deque()
+        """By `Runtime.wait`."""
+        self.cancellations = 0
+        self._latest: Failure | None = None
+        self._cancelled: WeakSet[Failure] = WeakSet()
+
+    def add(self, job: "Job", what: str, cause: BaseException) -> None:
+        job.failure = Failure(f"{job} {what}", cause, job.id)
+        self.unraised.append(job.failure)
+        if len(self.unraised) > _MOST_SEEN and not (oldest := self.unraised.popleft()).seen:
+            self.unraised.appendleft(oldest)
+        if self._latest is not None:  # Only the latest keeps its data, for a debugger.
+            self._latest.forget_locals()
+        self._latest = job.failure
+
+    def cancellation(self) -> Failure:
+        self.cancellations += 1
+        self._cancelled.add(failure := Failure("the run was cancelled"))
+        return failure
+
+    def note_skipped(self, job: "Job") -> None:
+        """Whoever cancelled knows of the tasks dropped then, not of later ones that it stops."""
+        if job.id >= 0 and job.failure and job.failure in self._cancelled:
+            self._cancelled.discard(job.failure)
+            what = "did not run: a cancelled task left its input unwritten, so overwrite that first"
+            self.unraised.append(Failure(f"{job} {what}"))
+
+
+def describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:  # The user's exception has a broken __str__.
+        return type(error).__name__

@@ -1,0 +1,93 @@
+"""An option: one way to run a task, and what that is predicted to take."""
+
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from startile.runtime.devices import Device
+from startile.runtime.models import CALIBRATED, Model, ModelKey
+from startile.runtime.models.model import STARVATION, Regression
+from startile.runtime.tasks.codelet import Implementation, Work
+
+
+@dataclass(slots=True, eq=False)
+class Option:
+    """An implementation on a device. Policies may use the members up to `samples_wanted`."""
+
+    index: int
+    """Among the task's options."""
+    implementation: Implementation
+    device: Device
+    _model: Model
+    _prior: tuple[float | None, str | None]
+    _size: float
+    """What durations are taken to scale with: the prior, or without one the bytes touched."""
+    _declared_joules: float | None = None
+    _energy_model: Model | None = None
+    """For a device that has a meter."""
+    _function: Callable[..., Any] | None = None
+    """None until it is first needed."""
+    _overloads: Sized = ()
+    """What a Numba function has compiled so far."""
+
+    def predict(self) -> tuple[float | None, str | None]:
+        """Seconds, and their source: "history", "regression" or "prior". Or (None, None)."""
+        model = self._model
+        if model.calibrated:
+            return model.rate * self._size, "history"
+        if seconds := model.regression.predict(self._size):
+            return seconds, "regression"
+        return (model.rate * self._size, "history") if model.samples else self._prior
+
+    def joules(self, seconds: float | None) -> float | None:
+        """The energy of a run that lasts so long: as metered before, else as declared, else from
+        the device's power. None if there is none of these."""
+        if self._energy_model is not None and self._energy_model.samples:
+            return self._energy_model.rate * self._size
+        if self._declared_joules is None and self.device.watts is not None and seconds is not None:
+            return self.device.watts * seconds
+        return self._declared_joules
+
+    @property
+    def model(self) -> object:
+        """Equal for the options that learn from the same runs."""
+        return self._model
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether its rivals have run for so long that trying it would cost little."""
+        return self._model.neglected_seconds > STARVATION * (self.predict()[0] or 0.0)
+
+    @property
+    def samples_wanted(self) -> int:
+        """How many runs its model is short of, beyond those that workers have taken."""
+        model = self._model
+        if model.frozen:
+            return 0
+        return max(CALIBRATED - len(model.samples), model.starved) - model.in_flight
+
+    def _prepare(self, dtypes: tuple[Any, ...], cache: Path | None) -> Callable[..., Any]:
+        function = self.implementation.function
+        if self.implementation.compiles:
+            function = function(dtypes, cache)
+        self._overloads = getattr(function, "overloads", ())
+        self._function = function
+        return function
+
+
+def option_taking(
+    seconds: float, index: int, implementation: Implementation, device: Device
+) -> Option:
+    """For a simulation in which the duration is given, and nothing is learned."""
+    key = ModelKey("", implementation.name, "", device.model, "")
+    model = Model(key, "", "", Regression())
+    model.frozen = True
+    return Option(index, implementation, device, model, (seconds, "prior"), 1.0)
+
+
+def option_costing(like: Option, work: Work) -> Option:
+    """For other work of the same footprint, on a device that has no meter."""
+    seconds = like.device.prior_seconds(work)
+    given = like.index, like.implementation, like.device, like._model
+    return Option(*given, (seconds, "prior"), max(1e-9, seconds), _function=like._function)
