@@ -12,7 +12,7 @@ import numpy as np
 
 from startile._io.arrays import Data, as_host, as_input, as_operand, new_like, on_runtime, team_for
 from startile._ops.memo import Memos
-from startile._ops.registered import Loan, Parts, naming, runtime_of
+from startile._ops.registered import Parts, RegisteredArrays, naming, runtime_of
 from startile._ops.routing import Routing
 from startile.codelets.backward import Saved, submit_backward
 from startile.codelets.cuda.offers import warn_if_slow
@@ -235,18 +235,18 @@ class Call:
         awaited: Sequence[str],
     ) -> None:
         """Every task must lead to one of the results that are `awaited`."""
-        with Loan(self.runtime) as loan:
+        with RegisteredArrays(self.runtime) as registered:
             handles = {
-                name: loan.handle(name, x, self.parts_of(name, unless_written=True))
+                name: registered.handle(name, x, self.parts_of(name, unless_written=True))
                 for name, x in self.inputs.items()
             }
-            handles |= {name: loan.handle(name, x) for name, x in saved.items()}
+            handles |= {name: registered.handle(name, x) for name, x in saved.items()}
             planned = self._plan(backward, handles)
-            handles |= {name: loan.result(name, x) for name, x in results.items()}
+            handles |= {name: registered.result(name, x) for name, x in results.items()}
             handles |= {name: self.runtime.register(x) for name, x in self.tables.items()}
-            submit = loan.submitter(planned.is_small, on=self._on, why_not=self._why_not)
+            submit = registered.submitter(planned.is_small, on=self._on, why_not=self._why_not)
             submit_all(planned, handles, submit)
-            loan.wait_for([handles[name] for name in awaited])
+            registered.wait_for([handles[name] for name in awaited])
 
     def _plan(self, backward: bool, inputs: dict[str, Any]) -> Plan:
         is_fused = self._options.fuse and self._route is None

@@ -12,7 +12,7 @@ from startile._io.arrays import (
     on_runtime,
     uncompiled,
 )
-from startile._ops.registered import Loan, runtime_of
+from startile._ops.registered import RegisteredArrays, runtime_of
 from startile.codelets.matmul import submit_matmul
 from startile.codelets.options.shapes import check_float
 from startile.codelets.photonic.route import Route
@@ -57,8 +57,9 @@ def matmul(
     route = Route.of(runtime, on, tolerance, {"matmul": left.shape[1]})
     left, right = on_runtime(runtime, left), on_runtime(runtime, right)
     out = new_like(left, (left.shape[0], right.shape[1]), left.dtype)
-    with Loan(runtime) as loan:
-        handles = loan.handle("a", left), loan.handle("b", right), loan.result("out", out)
-        submit_matmul(loan.submitter(is_small=False), *handles, route)
-        loan.wait_for(handles[2:])
+    with RegisteredArrays(runtime) as registered:
+        factors = registered.handle("a", left), registered.handle("b", right)
+        product = registered.result("out", out)
+        submit_matmul(registered.submitter(is_small=False), *factors, product, route)
+        registered.wait_for([product])
     return as_kind_of(a, out)

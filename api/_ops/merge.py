@@ -17,7 +17,7 @@ from startile._io.arrays import (
     uncompiled,
 )
 from startile._ops.call import like_result
-from startile._ops.registered import Loan, runtime_of
+from startile._ops.registered import RegisteredArrays, runtime_of
 from startile.codelets.contract import MAX_HEAD_SIZE
 from startile.codelets.merging import submit_merge, submit_merge_gradients
 from startile.codelets.options.shapes import check_float
@@ -66,11 +66,11 @@ class Merge:
         first = self._first
         out = new_like(first, first.shape, first.dtype)
         lse = new_like(first, first.shape[:-1], state_dtype(first.dtype))
-        with Loan(self.runtime) as loan:
-            parts = [_handles(loan.handle, pair) for pair in self.pairs]
-            merged = _handles(loan.result, (out, lse))
-            submit_merge(loan.submitter(self._is_small), parts, merged)
-            loan.wait_for(merged[1:])
+        with RegisteredArrays(self.runtime) as registered:
+            parts = [_handles(registered.handle, pair) for pair in self.pairs]
+            merged = _handles(registered.result, (out, lse))
+            submit_merge(registered.submitter(self._is_small), parts, merged)
+            registered.wait_for(merged[1:])
         return as_kind_of(self._given, out), as_kind_of(self._given, lse)
 
     def backward(self, dout: Any, dlse: Any = None) -> list[tuple[Any, Any]]:
@@ -80,12 +80,12 @@ class Merge:
         if dlse is not None:
             dmerged.append(like_result(runtime, "dlse", as_input("dlse", dlse), *like, of="lse"))
         dpairs = [[new_like(self._first, x.shape, x.dtype) for x in pair] for pair in self.pairs]
-        with Loan(runtime) as loan:
-            parts = [_handles(loan.handle, pair) for pair in self.pairs]
-            dparts = [_handles(loan.result, pair) for pair in dpairs]
-            submit = loan.submitter(self._is_small)
-            submit_merge_gradients(submit, parts, _handles(loan.handle, dmerged), dparts)
-            loan.wait_for([its_dlse for _, its_dlse in dparts])
+        with RegisteredArrays(runtime) as registered:
+            parts = [_handles(registered.handle, pair) for pair in self.pairs]
+            dparts = [_handles(registered.result, pair) for pair in dpairs]
+            submit = registered.submitter(self._is_small)
+            submit_merge_gradients(submit, parts, _handles(registered.handle, dmerged), dparts)
+            registered.wait_for([its_dlse for _, its_dlse in dparts])
         return [(as_kind_of(self._given, x), as_kind_of(self._given, y)) for x, y in dpairs]
 
 

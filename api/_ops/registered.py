@@ -1,4 +1,4 @@
-"""Lending a call's arrays to its runtime, for as long as the call lasts."""
+"""Register a call's arrays with its runtime, and unregister them when the call ends."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -24,14 +24,18 @@ Parts = Callable[[Any], Iterable[Any]]
 """Gives the views of an array or a handle that a call reads."""
 
 
-class Loan:
-    """A call that was lent any array waits for its tasks, since the caller may then change it."""
+class RegisteredArrays:
+    """A context manager that gives a handle for each of a call's arrays, and discards it on exit.
+
+    An argument that is already a handle is used as it is. A call that registered any array must
+    `wait_for` its results, since the caller may change the array as soon as the call returns.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._lent: list[Handle] = []
+        self._registered: list[Handle] = []
         self._results: list[Handle] = []
-        """Those of them that the call writes."""
+        """The registered handles that the call writes."""
         self._inline = False
 
     def result(self, name: str, data: Data) -> Handle:
@@ -41,7 +45,7 @@ class Loan:
         return data
 
     def handle(self, name: str, data: Data, parts: Parts | None = None) -> Handle:
-        """A handle for the call's tasks to read: all of it, or only its `parts`."""
+        """A handle for the call's tasks to read. With `parts`, only those need have values."""
         if isinstance(data, Handle):
             with naming(name):
                 check_readable(data, "the call", parts)
@@ -51,21 +55,24 @@ class Loan:
             where = "inside capture()" if capturing else "with compute=False"
             raise StateError(f"{where} a call has no values to return: pass {name} as a handle")
         handle = self._runtime.register(data)
-        if not capturing:  # A graph keeps it.
-            self._lent.append(handle)
+        if not capturing:  # A captured graph needs the handle after the call.
+            self._registered.append(handle)
         return handle
 
     def submitter(self, is_small: bool, **hints: Any) -> Callable[..., Task]:
-        self._inline = is_small and bool(self._lent) and not moves_data(self._runtime)
+        """The function that submits the call's tasks. A small call that must wait anyway runs
+        them on the caller's thread."""
+        self._inline = is_small and bool(self._registered) and not moves_data(self._runtime)
         submit = self._runtime.run if self._inline else self._runtime.submit
         return partial(submit, **hints) if any(hints.values()) else submit
 
     def wait_for(self, results: Iterable[Handle]) -> None:
-        """Every task of the call must lead to one of `results`."""
-        if self._lent and not self._inline:
+        """Wait for the call, if it registered any array. Each of its tasks must write one of
+        `results`, or be a dependency of a task that does."""
+        if self._registered and not self._inline:
             away = self._results if moves_data(self._runtime) else ()
             for handle in dict.fromkeys((*results, *away)):
-                handle.wait()  # That also brings it home.
+                handle.wait()  # Waiting also copies the result back to its array.
 
     def __enter__(self) -> Self:
         return self
@@ -75,7 +82,7 @@ class Loan:
             if isinstance(error, KeyboardInterrupt):
                 self._runtime.cancel()
         finally:
-            for handle in self._lent:
+            for handle in self._registered:
                 handle.discard()
 
 
@@ -89,6 +96,7 @@ def naming(name: str) -> Iterator[None]:
 
 
 def runtime_of(operands: Iterable[Any], runtime: Any) -> Runtime:
+    """The runtime of a call: the one given, or that of its handles, or else the current one."""
     if runtime is not None and not isinstance(runtime, Runtime):
         raise ArgumentTypeError(f"runtime must be a Runtime, not {shown(runtime)}")
     owners = {x.runtime for x in operands if isinstance(x, Handle)}

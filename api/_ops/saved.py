@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from startile._io.arrays import Data
-from startile._ops.registered import Loan, Parts
+from startile._ops.registered import Parts, RegisteredArrays
 from startile.codelets.copying import submit_copies
 from startile.codelets.operands import four_axes
 from startile.runtime import Handle, Runtime, StateError, is_on_gpu, is_owned, recording_of
@@ -88,12 +88,12 @@ class SavedInputs:
         self._checksums = {name: checksum(parts()) for name, parts in self._parts.items()}
 
     def _copy(self, name: str, data: Data, parts: Parts) -> Handle:
-        with Loan(self._runtime) as loan:
-            source = loan.handle(name, data, parts)
+        with RegisteredArrays(self._runtime) as registered:
+            source = registered.handle(name, data, parts)
             if name == "mask":  # It has no gradient, whose shape would have to be kept.
                 source = unexpanded(source)
             copy = self._runtime.empty(source.shape, source.dtype)
-            submit = loan.submitter(is_small=False, on="cuda" if is_on_gpu(source) else None)
+            submit = registered.submitter(is_small=False, on="cuda" if is_on_gpu(source) else None)
             submit_copies(submit, zip(parts(source), parts(copy), strict=True))
-            loan.wait_for([copy])
+            registered.wait_for([copy])
         return copy

@@ -4,7 +4,7 @@
 thread pool, and the callback, which runs on that same pool, deadlocks when it waits for them with
 no thread free. It also marks its results as equal on all shards, so gradients are not summed.
 
-Here the Python code is lent XLA's own buffers, through XLA's foreign function interface. It must
+Here the Python code works on XLA's own buffers, through XLA's foreign function interface. It must
 not call JAX, and must be finished with the buffers when it returns or raises.
 """
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from startile._io.arrays import as_kind_of, as_operand, is_traced
 from startile._ops.matmul import matmul
-from startile._ops.registered import Loan
+from startile._ops.registered import RegisteredArrays
 from startile.codelets.matmul import add_bias
 from startile.runtime import Codelet, Runtime, UnsupportedError, Work
 from startile.torch._operator import autocast, differentiable_attention
@@ -93,12 +93,14 @@ class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
 def _linear_as_tasks(
     runtime: Runtime, on: str, x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    with Loan(runtime) as loan:
-        a = loan.handle("the input", as_operand("the input", x.flatten(0, 1)))
-        b = loan.handle("a weight", as_operand("a weight", weight.T))
+    with RegisteredArrays(runtime) as registered:
+        a = registered.handle("the input", as_operand("the input", x.flatten(0, 1)))
+        b = registered.handle("a weight", as_operand("a weight", weight.T))
         out = matmul(a, b, on=on)
         if bias is not None:
-            runtime.submit(add_bias, out, loan.handle("bias", as_operand("bias", bias)), on=on)
+            runtime.submit(
+                add_bias, out, registered.handle("bias", as_operand("bias", bias)), on=on
+            )
         return as_kind_of(x, out.read().reshape(*x.shape[:2], len(weight)))
 
 
@@ -111,9 +113,9 @@ def _mean_weights(q: Tensor, k: Tensor, seen: Tensor) -> Tensor:
 
 def _mean_weights_as_tasks(runtime: Runtime, q: Tensor, k: Tensor, seen: Tensor) -> Tensor:
     out = q.new_empty(len(q), q.shape[1], k.shape[1])
-    with Loan(runtime) as loan:
+    with RegisteredArrays(runtime) as registered:
         named = {"q": q, "k": k, "mask": seen, "the weights": out}
-        handles = [loan.handle(name, as_operand(name, x)) for name, x in named.items()]
+        handles = [registered.handle(name, as_operand(name, x)) for name, x in named.items()]
         for n in range(len(q)):
             runtime.submit(_weights, *(x[n : n + 1] for x in handles))
         handles[-1].wait()
