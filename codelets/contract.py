@@ -16,7 +16,8 @@ import numpy as np
 from startile.codelets.cuda import offers as on_gpus
 from startile.codelets.photonic import offers as on_chips
 from startile.kernels.cache import source_version
-from startile.kernels.codegen import jit, target
+from startile.kernels.codegen import target
+from startile.kernels.cpu import kernel
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import (
     DTYPES,
@@ -41,7 +42,7 @@ Args = Mapping[str, Any]
 PRECISIONS = ("auto", "float64", "float32", "tf32", "float16", "bfloat16")
 ROUTE_ARGS = {"tolerance": 0.0, "most_passes": OPEN}
 """The terms on which a photonic device may take a task. See `photonic/route.py`."""
-TILE_ARGS = jit.scalars_of((Visibility, Scoring, Origin, Paging, Link))
+TILE_ARGS = kernel.scalars_of((Visibility, Scoring, Origin, Paging, Link))
 TILE_ARGS |= {"density": 1.0, "precision": "auto", "for_backward": False}
 TILE_ARGS |= ROUTE_ARGS
 """With their defaults. Any codelet that works on a tile takes them all. `density` is the share of
@@ -111,12 +112,14 @@ class Contract:
         on_chips.declare(codelet, self)
         return codelet
 
-    def compile(self, dtypes: Dtypes, cache: Path | None) -> jit.Kernel:
+    def compile(self, dtypes: Dtypes, cache: Path | None) -> kernel.Kernel:
         given = {operand.name: dtype_name(dtype) for operand, dtype in self._given(dtypes)}
         arrays = tuple(
             (given.get(o.name) or o.usual_dtype(dtypes[0]), len(o.axes)) for o in self.operands
         )
-        return jit.load(jit.Variant(self.generator, arrays, self.records, target.host()), cache)
+        return kernel.load(
+            kernel.Variant(self.generator, arrays, self.records, target.host()), cache
+        )
 
     def can_run(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> bool | str:
         """Each check relies on those before it, so only the first problem is looked for."""

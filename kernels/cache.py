@@ -15,7 +15,7 @@ from pathlib import Path
 def source_version(backend: str) -> str:
     """A hash of all the source that shapes a back end's kernels, so any edit outdates them."""
     here = Path(__file__).parent
-    folders = ("codegen", backend) if backend == "cpu" else (backend,)
+    folders = ("codegen", "cpu") if backend == "cpu" else (backend,)
     files = sorted([*here.glob("*.py"), *(f for d in folders for f in (here / d).rglob("*.py"))])
     return hashlib.blake2b(b"".join(map(Path.read_bytes, files)), digest_size=8).hexdigest()
 

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 from llvmlite import ir as llvm
 
@@ -18,10 +18,15 @@ from startile.kernels.codegen.target import Target
 
 P = ParamSpec("P")
 
-OUT_OF_MEMORY, NO_SUCH_PAGE = 1, 2
-"""What a kernel returns in place of 0."""
-
 UNROLL = 4
+
+
+class Function(NamedTuple):
+    """A public function to generate. It returns an int32, which is 0 unless `body` leaves early."""
+
+    name: str
+    parameters: Sequence[ir.Type]
+    body: Callable[..., None]
 
 
 def while_(condition: Callable[[], Value]) -> Iterator[None]:
@@ -74,15 +79,17 @@ def either(condition: Value) -> Iterator[bool]:
                 yield outcome
 
 
-def leave(status: int) -> None:
-    builder().ret(ir.I32(status))
+def leave(status: int | Value) -> None:
+    """Return from the function. It must be the last thing in its branch."""
+    builder().ret(status.llvm if isinstance(status, Value) else ir.I32(status))
 
 
-def define(name: str, parameters: Sequence[ir.Type], body: Callable[..., None], on: Target) -> str:
-    """The IR of a module whose one public function returns 0, unless `body` leaves early."""
-    module = llvm.Module(name)
+def define(functions: Sequence[Function], on: Target) -> str:
+    """The IR of a module with these functions. Each may call those before it by name."""
+    module = llvm.Module(functions[0].name)
     module.triple = on.triple
-    _function(module, name, parameters, body, on)
+    for function in functions:
+        _function(module, *function, on).attributes.add("noinline")
     return str(module)
 
 
@@ -128,7 +135,8 @@ def _function(
     llvm.IRBuilder(entry).branch(start)
     with ir.emitting(start, on):
         body(*map(Value, function.args))
-        leave(0)
+        if not builder().block.is_terminated:
+            leave(0)
     return function
 
 

@@ -281,3 +281,28 @@ def stack_slot(type_: Type) -> Value:
         slot = builder().alloca(type_)
     slot.type = POINTER
     return Value(slot)
+
+
+class Words:
+    """A row of aligned int64 words in memory. Indexing loads or stores one."""
+
+    def __init__(self, start: Value) -> None:
+        """`start` is a pointer, or an address as an integer."""
+        self._start = to_pointer(start) if start.type == I64 else start
+
+    @classmethod
+    def on_stack(cls, count: int) -> "Words":
+        return cls(stack_slot(ir.ArrayType(I64, count)))
+
+    def pointer(self, index: Index) -> Value:
+        return advance(self._start, 8 * index)
+
+    def after(self, count: Index) -> "Words":
+        """The same row without its first `count` words."""
+        return Words(self.pointer(count))
+
+    def __getitem__(self, index: Index) -> Value:
+        return load(self.pointer(index), I64)
+
+    def __setitem__(self, index: Index, word: Index) -> None:
+        store(self.pointer(index), value(word))

@@ -1,9 +1,9 @@
 """Attention kernels for the CPU, generated as LLVM vector code. From the bottom up:
 
-- the vocabulary: `target`, `ir`, `control` and `exponential`;
+- the vocabulary: `kernels/codegen/`, and `exponential`;
 - memory: `formats`, `arrays`, `workspace`, `lookahead`, `blocks`, `sweep` and `keys`;
 - the arithmetic on one block: `products`, `wide`, `narrow`, `rules` and `stages`;
-- the kernels: `fused`, `staged`, `merging` and `gradients`, which `jit` makes callable.
+- the kernels: `fused`, `staged`, `merging` and `gradients`, which `kernel` makes callable.
 
 A kernel's arrays are (batch, heads, rows, columns), with any strides. K and V may have fewer heads
 than Q. `startile.codelets.declarations` lists each kernel's operands.

@@ -11,9 +11,6 @@ from startile.kernels.codegen.control import loop, subroutine, when
 from startile.kernels.codegen.ir import Index, Value, where
 from startile.kernels.cpu.formats import Format, convert
 
-# Where NumPy's C API keeps an array's fields. Every compiled extension has these built in.
-DATA_FIELD, SHAPE_FIELD, STRIDES_FIELD = (object.__basicsize__ + 8 * slot for slot in (0, 2, 3))
-
 
 @dataclass(frozen=True, slots=True)
 class Array:
@@ -23,19 +20,6 @@ class Array:
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
     format: Format
-
-    @classmethod
-    def from_ndarray(cls, ndarray: Value, ndim: int, format_: Format) -> "Array":
-        """Read the fields of an `np.ndarray` object. That needs no interpreter lock."""
-
-        def field(offset: int) -> Value:
-            return ir.load(ir.advance(ndarray, offset), ir.POINTER)
-
-        def integers(pointer: Value) -> tuple[Value, ...]:
-            return tuple(ir.load(ir.advance(pointer, 8 * axis), ir.I64) for axis in range(ndim))
-
-        shape, strides = integers(field(SHAPE_FIELD)), integers(field(STRIDES_FIELD))
-        return cls(field(DATA_FIELD), shape, strides, format_)
 
     def __getitem__(self, key: "Index | slice | tuple[Index | slice, ...]") -> "Array":
         keys = key if isinstance(key, tuple) else (key,)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from startile.kernels.abi import NO_SUCH_PAGE
 from startile.kernels.codegen import ir
-from startile.kernels.codegen.control import NO_SUCH_PAGE, leave, loop, when, while_
+from startile.kernels.codegen.control import leave, loop, when, while_
 from startile.kernels.codegen.ir import Value, Variable, minimum, where
 from startile.kernels.cpu.arrays import Array, add, copy
 from startile.kernels.cpu.blocks import Panel

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from startile.kernels.abi import OUT_OF_MEMORY
 from startile.kernels.codegen import ir
-from startile.kernels.codegen.control import OUT_OF_MEMORY, leave, when
+from startile.kernels.codegen.control import leave, when
 from startile.kernels.codegen.ir import Index, Value
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.formats import Format

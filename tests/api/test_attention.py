@@ -13,7 +13,7 @@ import startile
 from calls import STRIDINGS
 from harness import explode, increment
 from oracle import DTYPES, assert_accurate, dense, random_qkv
-from startile.kernels.codegen import jit
+from startile.kernels.cpu.kernel import Kernel
 
 both_forms = pytest.mark.parametrize("fuse", [True, False], ids=["fused", "staged"])
 
@@ -200,9 +200,9 @@ def test_the_staged_graph(rt):
 
 
 def test_a_small_call_runs_on_the_calling_thread(rt, monkeypatch):
-    threads, call = [], jit.Kernel.__call__
+    threads, call = [], Kernel.__call__
     monkeypatch.setattr(
-        jit.Kernel,
+        Kernel,
         "__call__",
         lambda *a, **k: threads.append(threading.current_thread()) or call(*a, **k),
     )

@@ -17,7 +17,7 @@ from oracle import random_qkv
 from startile._ops import call as _call
 from startile._ops import precedent as _precedent
 from startile.codelets import decode
-from startile.kernels.codegen import jit
+from startile.kernels.cpu.kernel import Kernel
 from startile.policies import Eager
 from startile.runtime.routines import routine
 
@@ -304,7 +304,7 @@ def test_a_write_that_another_thread_submits_waits_for_the_call(rt, monkeypatch,
     q, k, v = random_qkv()
     for _ in range(3):
         expected = startile.attention(q, k, v, tile=tile)
-    real, writes = jit.Kernel.__call__, []
+    real, writes = Kernel.__call__, []
 
     def write():
         writes.append(rt.submit(fill, rt.register(v), args={"value": 2}))
@@ -317,7 +317,7 @@ def test_a_write_that_another_thread_submits_waits_for_the_call(rt, monkeypatch,
             thread.join()
         real(*operands, **args)
 
-    monkeypatch.setattr(jit.Kernel, "__call__", interrupted)
+    monkeypatch.setattr(Kernel, "__call__", interrupted)
     np.testing.assert_array_equal(startile.attention(q, k, v, tile=tile), expected)
     writes[0].wait()
     assert (v == 2).all()

@@ -6,9 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from startile.kernels.codegen import jit, target
+from startile.kernels.codegen import target
 from startile.kernels.codegen.control import loop
 from startile.kernels.cpu.exponential import exp, log, tanh
+from startile.kernels.cpu.kernel import Variant, load
 
 HOST = target.host()
 PLAIN_X86 = dataclasses.replace(HOST, cpu="x86-64", features="", unit=target.SSE2)
@@ -39,8 +40,8 @@ def hyperbolic_tangent(source, destination):
 def apply(generator, source, dtype, on):
     padded = np.resize(source, -(-source.size // LANES) * LANES)
     out = np.empty(padded.shape, dtype)
-    variant = jit.Variant(generator, ((source.dtype.name, 1), (out.dtype.name, 1)), (), on)
-    jit.load(variant, None)(padded, out)
+    variant = Variant(generator, ((source.dtype.name, 1), (out.dtype.name, 1)), (), on)
+    load(variant, None)(padded, out)
     return out[: source.size]
 
 

@@ -8,6 +8,7 @@ import pytest
 import startile
 from startile.kernels.codegen import control, ir, jit, target
 from startile.kernels.cpu import fused
+from startile.kernels.cpu.kernel import Variant, load
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import Origin, Paging, Visibility
 
@@ -28,7 +29,8 @@ NEON = target.Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", target.NEON
 def test_both_products_compile_to_full_width_loops_that_spill_no_vector(on, multiply_add, stack):
     floats = ("float32", 4)
     arrays = (*[floats] * 5, ("int64", 2), ("bool", 4), floats, floats, ("int64", 1))
-    text = jit.assembly(jit.Variant(fused.flash, arrays, (Visibility, Scoring, Origin, Paging), on))
+    variant = Variant(fused.flash, arrays, (Visibility, Scoring, Origin, Paging), on)
+    text = jit.assembly(variant.functions, on)
     per_trip = 4 * on.unit.rows * on.unit.vectors
     loops = [
         b for b in re.split(r"\n\.LBB\w+:", text) if len(re.findall(multiply_add, b)) == per_trip
@@ -40,23 +42,23 @@ def seven(out):
     out[0].store(ir.constant(7.0, ir.F64))
 
 
-SEVEN = jit.Variant(seven, (("float64", 1),), (), target.host())
+SEVEN = Variant(seven, (("float64", 1),), (), target.host())
 
 
 @pytest.fixture
 def load_afresh(monkeypatch):
     """Loads as a new process would, and says whether that took compiling."""
     compiled, compile_ = [], jit._compile
-    monkeypatch.setattr(jit, "_compile", lambda variant: compiled.append(1) or compile_(variant))
+    monkeypatch.setattr(jit, "_compile", lambda *code: compiled.append(1) or compile_(*code))
 
-    def load(cache):
+    def compiles(cache):
         compiled.clear()
         monkeypatch.setattr(jit, "_loaded", {})
-        jit.load(SEVEN, cache)(out := np.zeros(1))
+        load(SEVEN, cache)(out := np.zeros(1))
         assert out[0] == 7
         return bool(compiled)
 
-    return load
+    return compiles
 
 
 def test_the_cache_is_used_until_it_is_damaged_or_the_source_changes(
@@ -89,7 +91,7 @@ def wait_for_flag(flags):
 
 
 def test_python_runs_while_a_kernel_does():
-    kernel = jit.load(jit.Variant(wait_for_flag, (("float64", 1),), (), target.host()), None)
+    kernel = load(Variant(wait_for_flag, (("float64", 1),), (), target.host()), None)
     thread = threading.Thread(target=kernel, args=[flags := np.zeros(3)])
     thread.start()
     while not flags[0]:
