@@ -1,52 +1,181 @@
 """The shape of the package: who may import whom, and what an import costs."""
 
-import ast
+# ruff: noqa: E501
+
 import os
 import tomllib
 
 import pytest
+from source_tree import SourceTree, module_name
 
 from harness import ROOT, python
 
-MAY_IMPORT = {
-    "api": {"api", "codelets", "runtime", "kernels"},
-    "codelets": {"codelets", "runtime", "kernels"},
-    "runtime/devices": {"runtime", "kernels"},
-    "runtime": {"runtime"},
-    "kernels": {"kernels"},
+# A file may import from its own layer and from those before it. It belongs to the layer that has
+# the longest prefix of its path.
+LAYERS = [
+    "kernels/abi.py kernels/cache.py",
+    "kernels/codegen/",
+    "kernels/",
+    "kernels/cpu/ kernels/cuda/ kernels/photonic/",
+    "runtime/base/",
+    "runtime/data/",
+    "runtime/devices/ runtime/models/",
+    "runtime/tasks/",
+    "runtime/memory/",
+    "runtime/scheduler/",
+    "runtime/trace/",
+    "runtime/engines/",
+    "runtime/graphs/",
+    "runtime/cluster/",
+    "runtime/",
+    "codelets/options/ codelets/tiling/",
+    "codelets/contract.py",
+    "codelets/cuda/ codelets/photonic/",
+    "codelets/",
+    "api/_io/ api/_ops/",
+    "api/",
+    "api/torch/ api/jax/ api/page/",
+    "api/transformers/ api/cli/ api/__main__.py",
+]
+RANKS = {prefix: rank for rank, layer in enumerate(LAYERS) for prefix in layer.split()}
+# The runtime knows nothing of attention, so most of it may not import `kernels/` at all.
+KERNELS_FOR_RUNTIME = {
+    "runtime/devices/": ("kernels/",),
+    "runtime/graphs/": ("kernels/abi.py", "kernels/cache.py", "kernels/codegen/"),
 }
-SOURCES = sorted({path for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py")})
+MOST_FILES_IN_A_CYCLE = 5
+
+# What breaks the rules today. These lists may only shrink.
+UPWARD_IMPORTS = {
+    "api/_ops/attention.py": "api/torch/",
+    "api/_ops/merge.py": "api/jax/ api/torch/",
+    "codelets/contract.py": "codelets/cuda/ codelets/photonic/",
+    "codelets/options/attention.py": "codelets/contract.py",
+    "codelets/options/sequences.py": "codelets/contract.py",
+    "codelets/options/shapes.py": "codelets/contract.py",
+    "codelets/photonic/verify.py": "codelets/",
+    "codelets/tiling/limits.py": "codelets/contract.py",
+    "codelets/tiling/plan.py": "codelets/contract.py",
+    "codelets/tiling/resources.py": "codelets/ codelets/cuda/",
+    "codelets/tiling/ring.py": "codelets/",
+    "kernels/codegen/jit.py": "kernels/cpu/",
+    "runtime/cluster/arrays.py": "runtime/",
+    "runtime/cluster/engine.py": "runtime/",
+    "runtime/cluster/unpacked.py": "runtime/",
+    "runtime/data/resident.py": "runtime/devices/",
+    "runtime/data/root.py": "runtime/ runtime/memory/",
+    "runtime/data/spoilage.py": "runtime/tasks/",
+    "runtime/data/usage.py": "runtime/tasks/",
+    "runtime/devices/cuda.py": "runtime/tasks/",
+    "runtime/devices/device.py": "runtime/tasks/",
+    "runtime/devices/photonic/device.py": "runtime/engines/",
+    "runtime/engines/simulation/rerun.py": "runtime/",
+    "runtime/graphs/captured.py": "runtime/",
+    "runtime/graphs/recording.py": "runtime/",
+    "runtime/tasks/job.py": "runtime/cluster/ runtime/memory/",
+    "runtime/trace/trace.py": "runtime/engines/",
+}
+PRIVATE_USES = {
+    "api/__init__.py": "_pages",
+    "api/_ops/routing.py": "_settings",
+    "codelets/cuda/cudnn.py": "_cache _codelet _on_trial _prepare",
+    "codelets/tiling/ring.py": "_cutter _options _query_tile _strands",
+    "runtime/cluster/arrays.py": "_view",
+    "runtime/cluster/core.py": "_admit _assign _groups _is_doomed _learn _model _models _policy",
+    "runtime/cluster/engine.py": "_bell _break _ring _step _stopped",
+    "runtime/dask_arrays.py": "_check_may_wait _cluster _handle _new_root _view",
+    "runtime/engines/execution.py": "_function _overloads _prepare",
+    "runtime/engines/simulation/clock.py": "_free_at",
+    "runtime/engines/threads.py": "_bell _host_job _inbox _lock _ring _sleep _spill _step _stepper _stopped",
+    "runtime/engines/virtual.py": "_spill _step",
+    "runtime/graphs/captured.py": "_check_may_wait _cluster _engine _label _moves_data _settings _topology _watched",
+    "runtime/graphs/lowering.py": "_function _prepare",
+    "runtime/graphs/program.py": "_function",
+    "runtime/graphs/recording.py": "_lease",
+    "runtime/handle.py": "_borrow _moves_data _recording _registrations _release _topology _wait_for",
+    "runtime/memory/directory.py": "_repeats",
+    "runtime/routines/routine.py": "_engine _handle _label _moves_data _recording _recordings _root_ids",
+    "runtime/runtime.py": "_slabs _use _view",
+    "runtime/scheduler/core.py": "_energy_model _model _size",
+    "runtime/submission.py": "_engine _own _recording _topology _use _watched",
+    "runtime/tasks/signature.py": "_energy_model _function",
+    "runtime/watch.py": "_view _watched",
+}
+LONG_CYCLES = ("codelets/", "runtime/")
+"""The folders within which a longer cycle may lie."""
 
 
-def folders_imported(source):
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.ImportFrom):
-            assert node.level == 0, "imports are absolute"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for package, part, *_ in (f"{name}.".split(".") for name in names):
-            if package == "startile":
-                yield part if part in MAY_IMPORT else "api"
+@pytest.fixture(scope="module")
+def tree():
+    folders = {prefix.split("/")[0] for prefix in RANKS}
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    return SourceTree({p.relative_to(ROOT).as_posix(): p.read_text("utf-8") for p in paths})
 
 
-def test_the_import_scan_sees_every_spelling():
-    source = "import startile\nfrom startile import runtime\ndef f(): import startile.kernels.tile"
-    assert set(folders_imported(source)) == {"api", "runtime", "kernels"}
+def prefix_of(path):
+    return max((prefix for prefix in RANKS if path.startswith(prefix)), key=len)
 
 
-def test_folders_import_only_downwards():
-    for path in SOURCES:
-        folder = next(f for f in MAY_IMPORT if path.is_relative_to(ROOT / f))
-        assert set(folders_imported(path.read_text())) <= MAY_IMPORT[folder], path
+def may_import(path, imported):
+    if path.startswith("runtime/") and imported.startswith("kernels/"):
+        return imported.startswith(KERNELS_FOR_RUNTIME.get(prefix_of(path), ()))
+    return RANKS[prefix_of(imported)] <= RANKS[prefix_of(path)]
 
 
-def test_every_source_folder_is_packaged():
-    packaged = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"][
-        "packages"
-    ]
-    folders = {".".join(("startile", *path.relative_to(ROOT).parent.parts)) for path in SOURCES}
-    assert {name.replace("startile.api", "startile") for name in folders} == set(packaged)
+def listed(exceptions):
+    return {(path, word) for path, words in exceptions.items() for word in words.split()}
+
+
+def test_files_import_only_from_earlier_layers(tree):
+    imports = {(path, imported) for path in tree.imports for imported in tree.imports[path]}
+    upward = {(path, prefix_of(other)) for path, other in imports if not may_import(path, other)}
+    assert sorted(upward - listed(UPWARD_IMPORTS)) == []
+
+
+def test_import_cycles_are_short(tree):
+    long = [sorted(cycle) for cycle in tree.cycles() if len(cycle) > MOST_FILES_IN_A_CYCLE]
+    assert [c for c in long if not all(path.startswith(LONG_CYCLES) for path in c)] == []
+
+
+def test_no_module_uses_a_private_name_of_another(tree):
+    assert sorted(tree.private_uses() - listed(PRIVATE_USES)) == []
+
+
+def test_the_scan_sees_every_kind_of_import():
+    tree = SourceTree(
+        {
+            "api/__init__.py": "from startile.runtime import a",
+            "runtime/a.py": "def f(): import startile.runtime.b",
+            "runtime/b.py": "if TYPE_CHECKING: from startile.runtime.a import f",
+            "kernels/c.py": "import numpy, startile",
+        }
+    )
+    assert tree.imports == {
+        "api/__init__.py": {"runtime/a.py"},
+        "runtime/a.py": {"runtime/b.py"},
+        "runtime/b.py": {"runtime/a.py"},
+        "kernels/c.py": {"api/__init__.py"},
+    }
+    assert tree.cycles() == {frozenset({"runtime/a.py", "runtime/b.py"})}
+
+
+def test_the_scan_tells_our_private_names_from_those_of_libraries():
+    tree = SourceTree(
+        {
+            "api/_a.py": "_LIMIT = 1\nclass A:\n def _f(self): self._x = self._f()",
+            "api/b.py": "from startile import _a\na._x = a._f(t._replace(), a.__class__)",
+            "api/c.py": "from startile._a import _LIMIT",
+        }
+    )
+    assert tree.private_uses() == {("api/b.py", "_x"), ("api/b.py", "_f"), ("api/c.py", "_LIMIT")}
+
+
+def test_every_source_folder_is_packaged(tree):
+    setuptools = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    folders = {path.rpartition("/")[0] for path in tree.imports}
+    assert {module_name(f"{folder}/__init__.py") for folder in folders} == set(
+        setuptools["packages"]
+    )
 
 
 def test_no_folder_shadows_an_installed_package():
