@@ -14,7 +14,7 @@ from startile.runtime.memory.coherence import Coherence
 from startile.runtime.memory.directory import Copy, Directory
 from startile.runtime.memory.needs import Need
 from startile.runtime.memory.nodes import Node
-from startile.runtime.memory.stay import Stay
+from startile.runtime.memory.request import Stay
 from startile.runtime.tasks.job import HostJob
 
 _WHOLE_SHARE = 4

@@ -19,7 +19,7 @@ from startile.runtime.memory.coherence import Coherence
 from startile.runtime.memory.directory import Directory
 from startile.runtime.memory.needs import Need, Needs
 from startile.runtime.memory.nodes import Node, Topology
-from startile.runtime.memory.stay import Stay
+from startile.runtime.memory.request import Stay
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.tasks.job import HostJob, Job, TaskJob
 

@@ -14,7 +14,7 @@ from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Route
 
 if TYPE_CHECKING:
-    from startile.runtime.memory.stay import Stay
+    from startile.runtime.memory.request import Stay
 
 
 @dataclass(slots=True, eq=False)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import islice
 
 from startile.runtime.devices import Device, Worker
+from startile.runtime.memory.locality import Whereabouts
 from startile.runtime.memory.staging import Staging
-from startile.runtime.memory.whereabouts import Whereabouts
 from startile.runtime.tasks.job import Score, TaskJob
 
 _PRICED_SIGNATURES = 16

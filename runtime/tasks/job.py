@@ -30,7 +30,7 @@ from startile.runtime.tasks.signature import Signature
 if TYPE_CHECKING:
     from startile.runtime.cluster.atlas import Use
     from startile.runtime.memory.needs import Needs
-    from startile.runtime.memory.stay import Stay
+    from startile.runtime.memory.request import Stay
     from startile.runtime.tasks.report import Report
 
 NEW: Final = "new"
