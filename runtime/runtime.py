@@ -362,7 +362,7 @@ class Runtime:
             raise StateError("this runtime has compute=False, so there are no values to read")
         # What the block leaves unwritten, as when it raises, must keep its value.
         needs = Needs.of([view], [READ_WRITE if mode.writes else READ], self._topology)
-        if needs and self._topology and (reason := needs.lack_of_room(self._topology.host)):
+        if needs and self._topology and (reason := needs.misfit(self._topology.host)):
             raise ArgumentError(f"this acquire {reason}: acquire it in parts, or read() it")
         if mode.writes:
             view.note_write()
@@ -371,9 +371,9 @@ class Runtime:
             self._engine.borrow([view], [mode], self._label(), needs) as job,
         ):
             job.must_finish = is_first_write
-            if job.stay:
-                yield job.stay.arrays()[0]
-                job.stay.drop_mapped_pages()
+            if job.data_request:
+                yield job.data_request.arrays()[0]
+                job.data_request.drop_mapped_pages()
             else:
                 yield view.ndarray(mode) if job.loan is None else job.loan
 

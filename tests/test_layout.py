@@ -6,9 +6,9 @@ import os
 import tomllib
 
 import pytest
-from source_tree import SourceTree, module_name
 
 from harness import ROOT, python
+from source_tree import SourceTree, module_name
 
 # A file may import from its own layer and from those before it. It belongs to the layer that has
 # the longest prefix of its path.

@@ -204,9 +204,7 @@ class Unpacked:
                 job.args = pickle.loads(args)
             if (topology := engine.core.topology) is not None:
                 job.needs = Needs.of(views, job.modes, topology)
-                if job.needs and (
-                    reason := job.needs.lack_of_room(topology.nodes[self._device.node])
-                ):
+                if job.needs and (reason := job.needs.misfit(topology.nodes[self._device.node])):
                     raise MemoryError(f"it {reason}")
         except Exception as error:
             job.failure = Failure("", error, job.id)

@@ -21,7 +21,7 @@ from startile.runtime.tasks.report import Report
 
 def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseException | None:
     """Sets the job's `start` and `end`, and returns what it raised."""
-    option, signature, stay = job.option, job.signature, job.stay
+    option, signature, request = job.option, job.signature, job.data_request
     assert option is not None
     try:
         if (function := option._function) is None:
@@ -31,7 +31,7 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
         may_call_blas = not option.implementation.compiles
         if blas and may_call_blas and blas.imposed.get(get_ident()) != len(sys.modules):
             blas.impose()
-        bind = stay.arrays if stay else job.bind
+        bind = request.arrays if request else job.bind
         arrays: list[Any] = bind() if bind else [*map(View.ndarray, job.views, job.modes)]
         if signature.list_lengths:
             arrays = nest(arrays, signature.list_lengths)
@@ -63,8 +63,8 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
         job.start = job.start or job.end
         return error
     finally:
-        if stay:
-            stay.drop_mapped_pages()
+        if request:
+            request.drop_mapped_pages()
     return None
 
 

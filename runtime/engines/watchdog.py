@@ -93,13 +93,13 @@ def _doing(job: Job, core: Core, now: float) -> str:
         worker = job.worker if isinstance(job, TaskJob) else None
         spent = f"for {now - (job.start or job.ready):.3g} s"
         return f"has run on {worker.name} {spent}" if worker else f"has held its data {spent}"
-    if job.state is STAGING and job.stay is None:
+    if job.state is STAGING and job.data_request is None:
         return "waits for its data to come from the cluster"
     if job.state is QUEUED:
         return "waits for a worker"
-    if job.stay is not None:
-        awaited = "room on" if job.stay.copies is None else "its data to reach"
-        return f"waits for {awaited} the memory node {job.stay.node.name!r}"
+    if job.data_request is not None:
+        awaited = "room on" if job.data_request.copies is None else "its data to reach"
+        return f"waits for {awaited} the memory node {job.data_request.node.name!r}"
     if before := [*itertools.islice(_awaited(job, core), 4)]:
         return f"waits for {', '.join(map(_name, before[:3]))}{' and others' * (len(before) > 3)}"
     if holders := [turn.holder for turn in job.turns if turn.holder is not None]:

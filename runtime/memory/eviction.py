@@ -14,7 +14,7 @@ from startile.runtime.memory.coherence import Coherence
 from startile.runtime.memory.directory import Copy, Directory
 from startile.runtime.memory.needs import Need
 from startile.runtime.memory.nodes import Node
-from startile.runtime.memory.request import Stay
+from startile.runtime.memory.request import DataRequest
 from startile.runtime.tasks.job import HostJob
 
 _WHOLE_SHARE = 4
@@ -22,70 +22,72 @@ _WHOLE_SHARE = 4
 Its views then share one copy, of which only the parts in use are moved."""
 
 
-def choose_copies(stay: Stay) -> list[Copy] | None:
-    """Copies for the stay's needs, old or new. None if they do not fit beside those held."""
-    node, needs = stay.node, stay.needs
-    stay.extra_bytes = needs.scratch_bytes
-    if isinstance(stay.job, HostJob) and not stay.job.borrows:  # It waits for arrays to go home.
+def choose_copies(request: DataRequest) -> list[Copy] | None:
+    """Copies for the request's needs, old or new. None if they do not fit beside those held."""
+    job, node, needs = request.job, request.node, request.needs
+    request.extra_bytes = needs.scratch_bytes
+    if isinstance(job, HostJob) and not job.borrows:  # It waits for arrays to go home.
         return [need.directory.home for need in needs.all]
     if node.device is None and node.capacity_bytes < math.inf:
         mapped = sum(n.directory.nbytes(n.box) for n in needs.all if n.directory.mapping)
-        stay.extra_bytes += min(mapped, int(node.capacity_bytes) - needs.least_bytes(node))
+        request.extra_bytes += min(mapped, int(node.capacity_bytes) - needs.least_bytes(node))
     for exact in (False, True):
         chosen: dict[tuple[Directory, Box], Copy] = {}
         copies = [_copy_for(need, node, exact, chosen) for need in needs.all]
         unpinned = sum([copy.nbytes for copy in _counted(copies) if not copy.users])
-        if node.pinned_bytes + unpinned + stay.extra_bytes <= node.capacity_bytes:
+        if node.pinned_bytes + unpinned + request.extra_bytes <= node.capacity_bytes:
             return copies
     return None
 
 
-def evict_for(stay: Stay, copies: list[Copy], coherence: Coherence) -> bool:
+def evict_for(request: DataRequest, copies: list[Copy], coherence: Coherence) -> bool:
     """True if there is now room for `copies`. Otherwise transfers must end first, or, if there
-    will be no room even then, the stay gets an error."""
-    node, wanted = stay.node, _counted(copies)
-    new_bytes = stay.extra_bytes + sum([copy.nbytes for copy in wanted if copy not in node.copies])
+    will be no room even then, the request gets an error."""
+    node, wanted = request.node, _counted(copies)
+    new_bytes = request.extra_bytes + sum(
+        [copy.nbytes for copy in wanted if copy not in node.copies]
+    )
     excess = node.used_bytes + new_bytes - node.capacity_bytes
     if excess <= 0:
         return True
     victims = []
-    for copy in _evictable(stay, wanted):
+    for copy in _evictable(request, wanted):
         victims.append(copy)
         if (excess := excess - copy.nbytes) <= 0:
             break
     else:
-        stay.error = stay.jam
+        request.error = request.jam
         return False
     for copy in victims:
         if not copy.transfers:
-            _evict(copy, coherence, stay.job.id)
+            _evict(copy, coherence, request.job.id)
     return node.used_bytes + new_bytes <= node.capacity_bytes
 
 
-def allocate(stay: Stay, copies: list[Copy], coherence: Coherence) -> bool:
+def allocate(request: DataRequest, copies: list[Copy], coherence: Coherence) -> bool:
     """A device's own memory can run out before our count does: others use it too, and it
     fragments. So it is taken now, and what is missing is evicted. Returns as `evict_for` does."""
-    node, wanted = stay.node, _counted(copies)
+    node, wanted = request.node, _counted(copies)
     if node.device is None or holds_ndarrays(node.device):
         return True
     new = [copy for copy in wanted if copy not in node.copies]
-    while (error := _take_memory(stay, node.device, new)) is not None:
+    while (error := _take_memory(request, node.device, new)) is not None:
         is_full = isinstance(error, MemoryError)
-        victim = next(_evictable(stay, wanted), None) if is_full else None
+        victim = next(_evictable(request, wanted), None) if is_full else None
         if victim is None and not (is_full and node.pinned_bytes):
-            stay.error = stay.jam or error
+            request.error = request.jam or error
         elif victim is not None and not victim.transfers:
-            _evict(victim, coherence, stay.job.id)
+            _evict(victim, coherence, request.job.id)
         if victim is None or victim in node.copies:
             return False
     return True
 
 
-def _take_memory(stay: Stay, device: Device, copies: list[Copy]) -> Exception | None:
+def _take_memory(request: DataRequest, device: Device, copies: list[Copy]) -> Exception | None:
     try:
         for copy in copies:
             copy.buffer()
-        stay.take_scratch(device)
+        request.take_scratch(device)
     except Exception as error:
         for copy in copies:
             copy.free()
@@ -93,9 +95,9 @@ def _take_memory(stay: Stay, device: Device, copies: list[Copy]) -> Exception | 
     return None
 
 
-def _evictable(stay: Stay, wanted: dict[Copy, None]) -> Iterator[Copy]:
-    for copy in stay.node.copies:
-        if not copy.users and copy not in wanted and not (stay.jam and copy.modified()):
+def _evictable(request: DataRequest, wanted: dict[Copy, None]) -> Iterator[Copy]:
+    for copy in request.node.copies:
+        if not copy.users and copy not in wanted and not (request.jam and copy.modified()):
             yield copy
 
 
@@ -115,10 +117,10 @@ def vacate(copy: Copy) -> None:
     copy.free()
 
 
-def pin(stay: Stay, copies: list[Copy]) -> None:
-    node, stay.copies = stay.node, copies
-    node.take(stay.extra_bytes)
-    node.pinned_bytes += stay.extra_bytes
+def pin(request: DataRequest, copies: list[Copy]) -> None:
+    node, request.copies = request.node, copies
+    node.take(request.extra_bytes)
+    node.pinned_bytes += request.extra_bytes
     for copy in _counted(copies):
         if copy not in node.copies:
             node.copies[copy] = None
@@ -128,11 +130,11 @@ def pin(stay: Stay, copies: list[Copy]) -> None:
         copy.users += 1
 
 
-def unpin(stay: Stay) -> None:
-    node, copies, stay.copies = stay.node, stay.copies or [], None
-    stay.scratch = {}
-    node.used_bytes -= stay.extra_bytes
-    node.pinned_bytes -= stay.extra_bytes
+def unpin(request: DataRequest) -> None:
+    node, copies, request.copies = request.node, request.copies or [], None
+    request.scratch = {}
+    node.used_bytes -= request.extra_bytes
+    node.pinned_bytes -= request.extra_bytes
     for copy in _counted(copies):
         copy.users -= 1
         node.pinned_bytes -= 0 if copy.users else copy.nbytes

@@ -6,7 +6,7 @@ from startile.runtime.memory.needs import Needs
 from startile.runtime.memory.nodes import Node, Topology
 
 
-class Whereabouts:
+class Locality:
     """Data that is on its way to a node, or that tasks placed there will bring, counts as there."""
 
     def __init__(self, needs: Needs, topology: Topology) -> None:

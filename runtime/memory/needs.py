@@ -52,7 +52,7 @@ class Needs:
         rooms = {(n.directory, n.room) for n in self.all if n.directory.home.node is not node}
         return self.scratch_bytes + sum([directory.nbytes(room) for directory, room in rooms])
 
-    def lack_of_room(self, node: Node) -> str | None:
+    def misfit(self, node: Node) -> str | None:
         """Why the job can never run on `node`, if it cannot."""
         if node.device is not None and self._has_objects():
             return "takes Python objects, which cannot leave the host"
@@ -67,7 +67,7 @@ class Needs:
         most_bytes = self.scratch_bytes + sum([n.directory.nbytes(n.room) for n in self.all])
         if most_bytes <= topology.smallest_bytes and not self._has_objects():
             return ()
-        reasons = ((name, self.lack_of_room(node)) for name, node in topology.nodes.items())
+        reasons = ((name, self.misfit(node)) for name, node in topology.nodes.items())
         return tuple((name, f"it {reason}") for name, reason in reasons if reason)
 
     def _has_objects(self) -> bool:

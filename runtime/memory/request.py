@@ -1,4 +1,4 @@
-"""A job's stay on a memory node: the copies that it holds there, and the arrays that they give."""
+"""A data request: the copies that a job holds on one memory node, and the arrays that they give."""
 
 import math
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(slots=True, eq=False)
-class Stay:
+class DataRequest:
     job: "Job"
     needs: Needs
     node: Node

@@ -19,7 +19,7 @@ from startile.runtime.memory.coherence import Coherence
 from startile.runtime.memory.directory import Directory
 from startile.runtime.memory.needs import Need, Needs
 from startile.runtime.memory.nodes import Node, Topology
-from startile.runtime.memory.request import Stay
+from startile.runtime.memory.request import DataRequest
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.tasks.job import HostJob, Job, TaskJob
 
@@ -29,12 +29,12 @@ _PREFETCHED = 2
 
 @dataclass(slots=True)
 class _Lobby:
-    """The stays on one node that have not begun, and those of threads that have."""
+    """The requests on one node that have not begun, and those of threads that have."""
 
-    urgent: dict[Stay, None] = field(default_factory=dict)
-    placed: list[tuple[Any, int, Stay]] = field(default_factory=list)
+    urgent: dict[DataRequest, None] = field(default_factory=dict)
+    placed: list[tuple[Any, int, DataRequest]] = field(default_factory=list)
     """Those two have no room yet."""
-    prefetched: dict[Stay, None] = field(default_factory=dict)
+    prefetched: dict[DataRequest, None] = field(default_factory=dict)
     borrowers: int = 0
 
 
@@ -43,7 +43,7 @@ class Staging:
         self.topology, self.coherence = topology, Coherence(topology)
         self._lobbies: dict[Node, _Lobby] = defaultdict(_Lobby)
         self._changed: dict[Node, None] = {}
-        self._due: dict[Stay, None] = {}
+        self._due: dict[DataRequest, None] = {}
         self._away: dict[Directory, None] = {}
         """Registered roots that have been on a device since they were last handed back."""
         self._arrivals = itertools.count()
@@ -55,20 +55,20 @@ class Staging:
             need.directory.users += 1
 
     def prefetch(self, job: TaskJob, node: Node, rank: Any) -> None:
-        if job.stay is None or job.stay.node is not node:
-            stay = self._move_in(job, node, urgent=False)
-            heappush(self._lobbies[node].placed, (rank, next(self._arrivals), stay))
+        if job.data_request is None or job.data_request.node is not node:
+            request = self._move_in(job, node, urgent=False)
+            heappush(self._lobbies[node].placed, (rank, next(self._arrivals), request))
 
     def demand(self, job: Job, node: Node) -> None:
-        """`advance` will yield the job's stay once it has begun, or cannot."""
-        stay, lobby = job.stay, self._lobbies[node]
-        if stay is None or stay not in lobby.prefetched:
+        """`advance` will yield the job's request once it has begun, or cannot."""
+        request, lobby = job.data_request, self._lobbies[node]
+        if request is None or request not in lobby.prefetched:
             lobby.urgent[self._move_in(job, node, urgent=True)] = None
             return
-        del lobby.prefetched[stay]
-        stay.urgent, self._changed[node] = True, None
-        if not stay.waits:
-            self._due[stay] = None
+        del lobby.prefetched[request]
+        request.urgent, self._changed[node] = True, None
+        if not request.waits:
+            self._due[request] = None
 
     def serve(self, job: HostJob) -> bool:
         """`demand` on the host what a thread waits for. False if that is no data."""
@@ -81,11 +81,11 @@ class Staging:
 
     def retire(self, job: Job) -> None:
         assert job.needs is not None
-        stay, needs = job.stay, job.needs.all
-        if stay is not None and stay.begun:
-            self._lobbies[stay.node].borrowers -= isinstance(job, HostJob)
+        request, needs = job.data_request, job.needs.all
+        if request is not None and request.begun:
+            self._lobbies[request.node].borrowers -= isinstance(job, HostJob)
             failed = isinstance(job, TaskJob) and job.failure is not None
-            for need, copy in zip(needs, stay.copies or (), strict=True):
+            for need, copy in zip(needs, request.copies or (), strict=True):
                 if need.writes and (need.reads or not failed):
                     self.coherence.written(need, copy)
                     if not need.directory.root.owned and _only_awaited(job):
@@ -100,8 +100,8 @@ class Staging:
 
     def withdraw(self, job: TaskJob) -> None:
         """The job has begun, changed nothing that it reads, and will begin again elsewhere."""
-        if (stay := job.stay) is not None:
-            for need, copy in zip(stay.needs.all, stay.copies or (), strict=True):
+        if (request := job.data_request) is not None:
+            for need, copy in zip(request.needs.all, request.copies or (), strict=True):
                 if need.writes and need.reads:
                     self.coherence.written(need, copy)
         self._move_out(job)
@@ -117,12 +117,12 @@ class Staging:
         self._changed[source.node] = self._changed[destination.node] = None
         if error is not None and transfer.reason == "evict":
             lobby = self._lobbies[source.node]
-            for stay in (*lobby.urgent, *(stay for *_, stay in lobby.placed)):
-                stay.jam = error
-        for stay in transfer.waiters:
-            stay.waits, stay.error = stay.waits - 1, stay.error or error
-            if not stay.waits:
-                self._due[stay] = None
+            for request in (*lobby.urgent, *(request for *_, request in lobby.placed)):
+                request.jam = error
+        for request in transfer.waiters:
+            request.waits, request.error = request.waits - 1, request.error or error
+            if not request.waits:
+                self._due[request] = None
         if error is None:  # Otherwise the next wait for everything tries again, and tells of it.
             self._tidy(destination.directory)
 
@@ -132,116 +132,120 @@ class Staging:
 
     # Actions
 
-    def advance(self) -> Iterator[Stay]:
-        """Start transfers, and yield each urgent stay that has begun or never will."""
+    def advance(self) -> Iterator[DataRequest]:
+        """Start transfers, and yield each urgent request that has begun or never will."""
         while self._changed or self._due:
             if self._due:
-                stay, _ = self._due.popitem()
-                if stay.job.stay is stay and self._fetch(stay):
-                    yield stay
+                request, _ = self._due.popitem()
+                if request.job.data_request is request and self._fetch(request):
+                    yield request
             else:
                 yield from self._admit(self._changed.popitem()[0])
 
-    def _admit(self, node: Node) -> Iterator[Stay]:
+    def _admit(self, node: Node) -> Iterator[DataRequest]:
         lobby = self._lobbies[node]
-        for stay in list(lobby.urgent):
-            if stay.job.failure is not None or self._reserve(stay) or stay.error is not None:
-                del lobby.urgent[stay]
-                if self._fetch(stay):
-                    yield stay
+        for request in list(lobby.urgent):
+            if (
+                request.job.failure is not None
+                or self._reserve(request)
+                or request.error is not None
+            ):
+                del lobby.urgent[request]
+                if self._fetch(request):
+                    yield request
             elif not lobby.borrowers:  # A thread may keep its room until a later job has run.
                 break
-        for stay in lobby.urgent:
-            if isinstance(stay.job, TaskJob):
-                stay.job.waited_for_room = True
+        for request in lobby.urgent:
+            if isinstance(request.job, TaskJob):
+                request.job.waited_for_room = True
         while lobby.placed and not lobby.urgent:
-            stay = lobby.placed[0][-1]
-            if stay.job.stay is stay:
+            request = lobby.placed[0][-1]
+            if request.job.data_request is request:
                 if len(lobby.prefetched) >= _PREFETCHED * node.workers:
                     return
-                if self._reserve(stay):
-                    lobby.prefetched[stay] = None
-                    self._fetch(stay)
-                elif stay.error is None:
+                if self._reserve(request):
+                    lobby.prefetched[request] = None
+                    self._fetch(request)
+                elif request.error is None:
                     return
             heappop(lobby.placed)
 
-    def _reserve(self, stay: Stay) -> bool:
-        prefetched = self._lobbies[stay.node].prefetched
+    def _reserve(self, request: DataRequest) -> bool:
+        prefetched = self._lobbies[request.node].prefetched
         while True:
-            if (copies := room.choose_copies(stay)) is not None:
-                if not room.evict_for(stay, copies, self.coherence):
+            if (copies := room.choose_copies(request)) is not None:
+                if not room.evict_for(request, copies, self.coherence):
                     return False
-                if room.allocate(stay, copies, self.coherence):
+                if room.allocate(request, copies, self.coherence):
                     break
-            if not stay.urgent or not prefetched:
+            if not request.urgent or not prefetched:
                 return False
             self._move_out(next(reversed(prefetched)).job)
-        room.pin(stay, copies)
+        room.pin(request, copies)
         for copy in copies:
             if copy is not copy.directory.home and not copy.directory.root.owned:
                 self._away[copy.directory] = None
         return True
 
-    def _fetch(self, stay: Stay) -> bool:
-        """Whether an urgent stay is settled: all its data is there, or never will be."""
-        if stay.error is not None or stay.job.failure is not None:
-            return stay.urgent
+    def _fetch(self, request: DataRequest) -> bool:
+        """Whether an urgent request is settled: all its data is there, or never will be."""
+        if request.error is not None or request.job.failure is not None:
+            return request.urgent
         for transfers in (self._from_aliases, self._inputs, self._in_the_way):
-            for transfer in dict.fromkeys(transfers(stay)):
-                transfer.waiters.append(stay)
-                stay.waits += 1
-            if stay.waits:
+            for transfer in dict.fromkeys(transfers(request)):
+                transfer.waiters.append(request)
+                request.waits += 1
+            if request.waits:
                 return False
-        if stay.urgent:
-            stay.begun = True
-            self._lobbies[stay.node].borrowers += isinstance(stay.job, HostJob)
-            for need in stay.needs.all:
+        if request.urgent:
+            request.begun = True
+            self._lobbies[request.node].borrowers += isinstance(request.job, HostJob)
+            for need in request.needs.all:
                 if need.writes:
                     self.coherence.invalidate(need)
-        return stay.urgent
+        return request.urgent
 
-    def _from_aliases(self, stay: Stay) -> Iterator[Transfer]:
+    def _from_aliases(self, request: DataRequest) -> Iterator[Transfer]:
         """What was written through another registration of the same memory must go home first."""
-        for need in stay.needs.all:
+        for need in request.needs.all:
             root = need.directory.root
             for alias in aliases(root, writes=False) if root.shared else ():
                 if (other := alias.directory) is not None and other.copies:
                     yield from self.coherence.bring(
-                        other.home, other.whole, "write back", stay.job.id
+                        other.home, other.whole, "write back", request.job.id
                     )
 
-    def _inputs(self, stay: Stay) -> Iterator[Transfer]:
-        job, reason = stay.job, "fetch" if stay.urgent else "prefetch"
+    def _inputs(self, request: DataRequest) -> Iterator[Transfer]:
+        job, reason = request.job, "fetch" if request.urgent else "prefetch"
         if isinstance(job, HostJob) and not job.borrows:
             reason = "write back"
-        for need, copy in zip(stay.needs.all, stay.copies or (), strict=True):
+        for need, copy in zip(request.needs.all, request.copies or (), strict=True):
             if need.reads:
                 yield from self.coherence.bring(copy, need.box, reason, job.id)
 
-    def _in_the_way(self, stay: Stay) -> Iterable[Transfer]:
-        writes = [need for need in stay.needs.all if need.writes and need.directory.transfers]
+    def _in_the_way(self, request: DataRequest) -> Iterable[Transfer]:
+        writes = [need for need in request.needs.all if need.writes and need.directory.transfers]
         states = (state for need in writes for _, state in need.directory.states.items(need.box))
         return (transfer for state in states for transfer in state.moving)
 
     # Coming and going
 
-    def _move_in(self, job: Job, node: Node, urgent: bool) -> Stay:
+    def _move_in(self, job: Job, node: Node, urgent: bool) -> DataRequest:
         assert job.needs is not None
         self._move_out(job)
-        job.stay, self._changed[node] = Stay(job, job.needs, node, urgent), None
+        job.data_request, self._changed[node] = DataRequest(job, job.needs, node, urgent), None
         if len(self.topology.nodes) > 1:
             for need in job.needs.all:
                 if not need.writes:
                     self.coherence.expect(need, node)
-        return job.stay
+        return job.data_request
 
     def _move_out(self, job: Job) -> None:
-        if (stay := job.stay) is not None:
-            job.stay, self._changed[stay.node] = None, None
-            self._lobbies[stay.node].prefetched.pop(stay, None)
-            if stay.copies is not None:
-                room.unpin(stay)
+        if (request := job.data_request) is not None:
+            job.data_request, self._changed[request.node] = None, None
+            self._lobbies[request.node].prefetched.pop(request, None)
+            if request.copies is not None:
+                room.unpin(request)
 
     def _hand_back(self, directory: Directory) -> None:
         """The user may now change the array unseen, which would leave its copies stale. That holds

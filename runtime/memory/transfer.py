@@ -14,7 +14,7 @@ from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Route
 
 if TYPE_CHECKING:
-    from startile.runtime.memory.request import Stay
+    from startile.runtime.memory.request import DataRequest
 
 
 @dataclass(slots=True, eq=False)
@@ -27,7 +27,7 @@ class Transfer:
     reason: str
     """"fetch", "prefetch", "evict" or "write back"."""
     job: int | None
-    waiters: list["Stay"] = field(default_factory=list)
+    waiters: list["DataRequest"] = field(default_factory=list)
     is_stale: bool = False
     """The user may have changed its source since it was started."""
     start: float = 0.0

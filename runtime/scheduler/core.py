@@ -158,8 +158,8 @@ class Core:
         self.view.last_finisher = job.worker
         option = self._free_worker(job)
         job.held_bytes = self.budget.reserved_bytes
-        if job.stay is not None and job.stay.node.capacity_bytes < math.inf:
-            job.held_bytes = job.stay.node.used_bytes
+        if job.data_request is not None and job.data_request.node.capacity_bytes < math.inf:
+            job.held_bytes = job.data_request.node.used_bytes
         elif option.device.link is not None:
             job.held_bytes = None
         if error is not None:
@@ -325,11 +325,11 @@ class Core:
     def _stage(self, staging: Staging, now: float) -> bool:
         """Start the jobs whose data has come, and the transfers. True if any job ended instead."""
         ended = False
-        for stay in staging.advance():
-            job, error = stay.job, stay.error
+        for request in staging.advance():
+            job, error = request.job, request.error
             if type(job) is TaskJob:
                 self._staged -= 1
-                if stay.begun:
+                if request.begun:
                     self._start(job)
                     continue
                 self._free_worker(job)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from startile.runtime.devices import Device, Worker
-from startile.runtime.memory.locality import Whereabouts
+from startile.runtime.memory.locality import Locality
 from startile.runtime.memory.staging import Staging
 from startile.runtime.tasks.job import Score, TaskJob
 
@@ -26,7 +26,7 @@ class MachineState:
         self.last_finisher: Worker | None = None
         self.moves_data = staging is not None
         self._staging = staging
-        self._located: tuple[int, float, Whereabouts] | None = None
+        self._located: tuple[int, float, Locality] | None = None
         self._priced: tuple[int, float, dict[Device, float], float] | None = None
         """Those two keep what was worked out for the task that was last asked about."""
 
@@ -35,13 +35,13 @@ class MachineState:
             return 0, 0.0
         topology = self._staging.topology
         if self._located is None or self._located[:2] != (task.id, self.now):
-            self._located = task.id, self.now, Whereabouts(task.needs, topology)
+            self._located = task.id, self.now, Locality(task.needs, topology)
         return self._located[2].missing(topology.nodes[device.node])
 
     def has_arrived(self, task: TaskJob) -> bool:
-        stay = task.stay
+        request = task.data_request
         return task.needs is None or (
-            stay is not None and stay.copies is not None and not stay.waits
+            request is not None and request.copies is not None and not request.waits
         )
 
     def prefetch(self, task: TaskJob, device: Device, rank: tuple[float, ...] = ()) -> None:

@@ -30,7 +30,7 @@ from startile.runtime.tasks.signature import Signature
 if TYPE_CHECKING:
     from startile.runtime.cluster.atlas import Use
     from startile.runtime.memory.needs import Needs
-    from startile.runtime.memory.request import Stay
+    from startile.runtime.memory.request import DataRequest
     from startile.runtime.tasks.report import Report
 
 NEW: Final = "new"
@@ -107,7 +107,7 @@ class Job:
     """For the engine: how to reach the user's thread that waits to take this job up, if any."""
     turns: tuple[Turn, ...] = field(default=(), init=False)
     needs: "Needs | None" = field(default=None, init=False)
-    stay: "Stay | None" = field(default=None, init=False)
+    data_request: "DataRequest | None" = field(default=None, init=False)
     """Those two are for a runtime that has more than one memory node."""
     uses: "Sequence[Use | None]" = field(default=(), init=False)
     """On a cluster, one for each view. None for scratch, and for a view of no elements."""
