@@ -20,18 +20,18 @@ from unittest import mock
 import numpy as np
 
 import startile
-from startile.runtime.assembly import new_recorder
 from startile.runtime.cluster.atlas import State
 from startile.runtime.cluster.batch import Order
 from startile.runtime.cluster.cargo import Packer
 from startile.runtime.cluster.core import ClusterCore, Outcome
 from startile.runtime.cluster.members import Member, PacedOption
 from startile.runtime.cluster.program import Execution
+from startile.runtime.engines.assembly import new_recorder
 from startile.runtime.engines.engine import Engine
 from startile.runtime.tasks.job import HostJob, TaskJob
 from startile.runtime.tasks.signature import Signatures
-from startile.runtime.trace import Trace
 from startile.runtime.trace.recorder import Recorder
+from startile.runtime.tracing import Trace
 
 SHAPE = (1, 16, 131072, 64)
 CORE = startile.Device("cpu", "cpu", "modelled core", 1, 70e9, 20e9)

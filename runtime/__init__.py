@@ -22,6 +22,8 @@ from startile.runtime.base.errors import (
 )
 from startile.runtime.base.footprint import Bucket
 from startile.runtime.base.modes import Reduce
+from startile.runtime.base.report import Report
+from startile.runtime.base.work import Work
 from startile.runtime.current import block_of, get_runtime
 from startile.runtime.devices import Device, Link
 from startile.runtime.devices.cuda import Cuda
@@ -44,9 +46,8 @@ from startile.runtime.runtime import (
     weights_of,
 )
 from startile.runtime.task import Task
-from startile.runtime.tasks.codelet import Codelet, Work, codelet
-from startile.runtime.tasks.report import Report
-from startile.runtime.trace import Trace
+from startile.runtime.tasks.codelet import Codelet, codelet
+from startile.runtime.tracing import Trace
 
 __all__ = [
     "ArgumentError",

@@ -1,11 +1,12 @@
 """A thread's open blocks: which runtime a call means when it names none, and under what label."""
 
-import decimal
 import os
 import threading
 from collections.abc import Mapping
-from contextvars import Context, ContextVar, copy_context
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
+
+from startile.runtime.tasks.context import NotInherited
 
 if TYPE_CHECKING:
     from startile.runtime.runtime import Runtime
@@ -15,6 +16,7 @@ _DEFAULT_TRACE_LIMIT = 10_000
 
 labels: ContextVar[Mapping["Runtime", str]] = ContextVar("labels", default={})  # noqa: B039
 _blocks: ContextVar[tuple["Runtime", ...]] = ContextVar("blocks", default=())
+"""This thread's open `with` blocks. Tasks see none: a codelet may not use its own runtime."""
 _entered: dict["Runtime", int] = {}
 """The open `with` blocks of all threads, oldest first, and which thread entered each."""
 _default: "Runtime | None" = None
@@ -41,25 +43,14 @@ def block_of(thread: int) -> "Runtime | None":
     return next((rt for rt, owner in reversed(_entered.copy().items()) if owner == thread), None)
 
 
-def task_context() -> Context:
-    """This thread's context variables as they are now, for a task to run in. Its `with Runtime()`
-    blocks are left out, since a codelet may not use the runtime that runs it."""
-    context = copy_context()
-    context.run(_blocks.set, ())
-    for variable, value in context.items():
-        if type(value) is decimal.Context:  # The one standard variable that is changed in place.
-            context.run(variable.set, value.copy())
-    return context
-
-
 def enter(runtime: "Runtime") -> None:
-    _blocks.set((*_blocks.get(), runtime))
+    _blocks.set(NotInherited((*_blocks.get(), runtime)))
     _entered[runtime] = threading.get_ident()
 
 
 def leave(runtime: "Runtime") -> None:
     _entered.pop(runtime, None)
-    _blocks.set(tuple(other for other in _blocks.get() if other is not runtime))
+    _blocks.set(NotInherited(other for other in _blocks.get() if other is not runtime))
 
 
 def _forget_parents_runtimes() -> None:

@@ -20,7 +20,6 @@ from startile.runtime.arguments import (
     check_operands,
     parse_shape_and_dtype,
 )
-from startile.runtime.assembly import start_engine
 from startile.runtime.base.checks import shown
 from startile.runtime.base.errors import (
     ArgumentError,
@@ -39,14 +38,15 @@ from startile.runtime.devices import Device, cuda
 from startile.runtime.devices.device import SIMULATED
 from startile.runtime.engines import watchdog as stalls
 from startile.runtime.engines.interrupts import DeferredInterrupts
+from startile.runtime.engines.lifetime import Lifetime
 from startile.runtime.engines.settings import Settings
 from startile.runtime.graphs.captured import CapturedGraph
 from startile.runtime.graphs.recording import Recording
 from startile.runtime.handle import Handle, Lease
-from startile.runtime.lifetime import Lifetime
 from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models, Store
 from startile.runtime.scheduler.policies import Policy
+from startile.runtime.startup import start_engine
 from startile.runtime.submission import Request, make_job, submit_or_record
 from startile.runtime.task import Task
 from startile.runtime.tasks import builtin

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from startile.runtime import reads
 from startile.runtime.arguments import check_hints, check_reasons, copy_args, handle_list
 from startile.runtime.base.modes import Mode
-from startile.runtime.current import labels, task_context
+from startile.runtime.current import labels
 from startile.runtime.devices import Device
 from startile.runtime.handle import Handle
 from startile.runtime.memory.needs import Needs
 from startile.runtime.task import Task
 from startile.runtime.tasks import builtin
 from startile.runtime.tasks.codelet import Codelet
+from startile.runtime.tasks.context import task_context
 from startile.runtime.tasks.job import TaskJob
 from startile.runtime.tasks.signature import SpecList
 

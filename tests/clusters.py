@@ -18,8 +18,8 @@ import numpy as np
 
 import startile
 from harness import cache_kernels_in
+from startile.runtime.base.home import default_home
 from startile.runtime.cluster import local, server
-from startile.runtime.engines.settings import default_home
 
 PRELOADED = ["clusters", "dask.array", "programs", "startile.runtime.cluster.agent"]
 """Importing these takes seconds, in which a scheduler or a worker answers nobody. A test with a

@@ -15,15 +15,15 @@ import numpy as np
 import startile
 from startile.kernels.cache import cached
 from startile.kernels.codegen import jit
-from startile.runtime.assembly import observed_core
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View
 from startile.runtime.devices import Device
+from startile.runtime.engines.assembly import observed_core
 from startile.runtime.engines.settings import Settings
 from startile.runtime.engines.timeline import Timeline
-from startile.runtime.memory.budget import Budget
 from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models
+from startile.runtime.scheduler.budget import Budget
 from startile.runtime.tasks.job import TaskJob
 from startile.runtime.tasks.signature import Signatures
 

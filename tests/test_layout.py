@@ -73,7 +73,7 @@ UPWARD_IMPORTS = {
     "runtime/graphs/captured.py": "runtime/",
     "runtime/graphs/recording.py": "runtime/",
     "runtime/tasks/job.py": "runtime/cluster/ runtime/memory/",
-    "runtime/trace/trace.py": "runtime/engines/",
+    "runtime/tracing.py": "runtime/engines/",
 }
 PRIVATE_USES = {
     "api/__init__.py": "_pages",

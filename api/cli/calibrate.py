@@ -14,8 +14,8 @@ from startile._io.arrays import bfloat16
 from startile.cli.output import DeviceOption, JsonFlag, duration, print_json, print_table
 from startile.codelets.declarations import flash
 from startile.kernels.tile import DTYPES
+from startile.runtime.base.home import default_home
 from startile.runtime.devices import DISK
-from startile.runtime.engines.settings import default_home
 from startile.runtime.memory import calibration
 from startile.runtime.models import CALIBRATED, Store
 from startile.runtime.tasks.codelet import kind_for

@@ -8,7 +8,7 @@ import typer
 
 from startile import ArgumentError
 from startile.cli.output import JsonFlag, duration, print_json, print_table, printable
-from startile.runtime.engines.settings import default_home
+from startile.runtime.base.home import default_home
 from startile.runtime.models import Store, StoredModel
 from startile.runtime.models.model import Regression
 

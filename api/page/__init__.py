@@ -7,7 +7,7 @@ import html
 
 from startile.page import details, document, heading, tiles, timeline
 from startile.page.items import Items
-from startile.runtime.trace import Trace
+from startile.runtime.tracing import Trace
 
 __all__ = ["for_notebook", "render"]
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from startile.page.items import Items, Other
-from startile.runtime.trace import AcquireRecord, Trace, TransferRecord, WaitRecord
+from startile.runtime.trace import AcquireRecord, TransferRecord, WaitRecord
 from startile.runtime.trace.sections import Section, size
+from startile.runtime.tracing import Trace
 
 CHUNK_ITEMS = 256
 

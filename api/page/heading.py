@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from startile.runtime.trace import Trace
 from startile.runtime.trace.sections import Section, count, duration, energy, marking_of
+from startile.runtime.tracing import Trace
 
 
 class Heading(NamedTuple):

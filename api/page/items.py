@@ -6,10 +6,10 @@ from startile.runtime.trace import (
     AcquireRecord,
     RecoveryRecord,
     TaskRecord,
-    Trace,
     TransferRecord,
     WaitRecord,
 )
+from startile.runtime.tracing import Trace
 
 Other = TransferRecord | AcquireRecord | WaitRecord | RecoveryRecord
 

@@ -12,12 +12,12 @@ from startile.runtime.trace import (
     AcquireRecord,
     RecoveryRecord,
     TaskRecord,
-    Trace,
     TransferRecord,
     WaitRecord,
 )
 from startile.runtime.trace.sections import marking_of
 from startile.runtime.trace.totals import device_name
+from startile.runtime.tracing import Trace
 
 _MOST_ROWS = 4
 """What overlaps in time is spread over this many lanes of one name, and after that overlaps."""

@@ -24,6 +24,8 @@ from distributed.utils import sync
 from distributed.utils_comm import gather_from_workers
 
 from startile.runtime.base.errors import StateError
+from startile.runtime.base.failure import Failure
+from startile.runtime.base.home import default_home
 from startile.runtime.cluster.handover import Handover
 from startile.runtime.cluster.program import (
     Arrival,
@@ -41,15 +43,15 @@ from startile.runtime.data.root import Root
 from startile.runtime.devices import Device
 from startile.runtime.devices.device import description
 from startile.runtime.engines.blas import BlasLimit
-from startile.runtime.engines.settings import default_home, parse_devices
+from startile.runtime.engines.settings import parse_devices
 from startile.runtime.engines.threads import ThreadEngine
-from startile.runtime.memory.budget import Budget
 from startile.runtime.memory.nodes import Topology
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.models import Models
+from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.core import Action, Core
 from startile.runtime.scheduler.policies import Dmdas
-from startile.runtime.tasks.failure import Failure, describe
+from startile.runtime.tasks.failure import describe
 from startile.runtime.tasks.job import RUNNING, Released, TaskJob
 
 TOPIC = "startile"

@@ -11,6 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from startile.runtime.base.failure import Failure
 from startile.runtime.cluster import versions
 from startile.runtime.cluster.atlas import Atlas, Replicas, State, Use
 from startile.runtime.cluster.cargo import Function
@@ -21,7 +22,6 @@ from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.devices import Worker
-from startile.runtime.tasks.failure import Failure
 from startile.runtime.tasks.job import TaskJob
 from startile.runtime.tasks.option import Option
 from startile.runtime.tasks.signature import Signature

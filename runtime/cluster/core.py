@@ -16,6 +16,7 @@ from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
 from startile.runtime.base.errors import ClusterError
+from startile.runtime.base.failure import Failure
 from startile.runtime.base.modes import COMMUTE, READ_WRITE
 from startile.runtime.cluster.atlases import Atlases, Fetch, WriteBack
 from startile.runtime.cluster.backlog import Backlog
@@ -26,11 +27,11 @@ from startile.runtime.cluster.outlook import Outlook
 from startile.runtime.cluster.program import Execution
 from startile.runtime.data.root import Root
 from startile.runtime.devices import Worker
-from startile.runtime.memory.budget import Budget
 from startile.runtime.models import Models
+from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.core import Action, Core, withholding
 from startile.runtime.scheduler.policies import Policy
-from startile.runtime.tasks.failure import Failure, describe
+from startile.runtime.tasks.failure import describe
 from startile.runtime.tasks.job import (
     QUEUED,
     RUNNING,

@@ -13,8 +13,8 @@ from queue import Empty
 from time import perf_counter
 from typing import Any, TypeVar
 
-from startile.runtime import lifetime
 from startile.runtime.base.errors import ClusterError, UnsupportedError
+from startile.runtime.base.failure import Failure
 from startile.runtime.cluster.atlases import Fetch
 from startile.runtime.cluster.batch import Order
 from startile.runtime.cluster.cargo import Packer
@@ -27,11 +27,11 @@ from startile.runtime.cluster.retries import Retries
 from startile.runtime.cluster.roster import Roster
 from startile.runtime.cluster.wire import Wire, in_time
 from startile.runtime.devices.photonic.device import Photonic
+from startile.runtime.engines import lifetime
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.settings import Settings
 from startile.runtime.models import Models
 from startile.runtime.scheduler.core import Action
-from startile.runtime.tasks.failure import Failure
 from startile.runtime.tasks.job import HostJob, Job, TaskJob
 from startile.runtime.tasks.signature import Signatures
 from startile.runtime.trace.recorder import Recorder

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from startile.runtime.base.report import Report
 from startile.runtime.data import boxes
 from startile.runtime.data.arrays import raw, raw_dtype
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
-from startile.runtime.tasks.report import Report
 from startile.runtime.trace import TransferRecord
 
 Value = tuple[np.ndarray, np.ndarray | None]

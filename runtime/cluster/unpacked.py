@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from startile.runtime.base.failure import Failure
 from startile.runtime.base.modes import MODES, READ
 from startile.runtime.cluster.context import load_context
 from startile.runtime.cluster.program import (
@@ -24,7 +25,6 @@ from startile.runtime.cluster.program import (
     view_in,
     within,
 )
-from startile.runtime.current import task_context
 from startile.runtime.data import boxes
 from startile.runtime.data.arrays import raw
 from startile.runtime.data.boxes import Box
@@ -38,7 +38,7 @@ from startile.runtime.memory.needs import Needs
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.scheduler.core import Core
 from startile.runtime.tasks.codelet import Codelet, Implementation
-from startile.runtime.tasks.failure import Failure
+from startile.runtime.tasks.context import task_context
 from startile.runtime.tasks.job import TaskJob
 from startile.runtime.tasks.option import option_taking
 from startile.runtime.tasks.signature import Signature

@@ -8,9 +8,9 @@ map, what is in doubt stays spoiled.
 
 import numpy as np
 
+from startile.runtime.base.failure import Failure
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import shares_memory
-from startile.runtime.tasks.failure import Failure
 
 _FEW = 8
 

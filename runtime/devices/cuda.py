@@ -13,9 +13,9 @@ import numpy as np
 from startile.kernels.cuda.dispatch import OLDEST
 from startile.runtime.base import checks
 from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
+from startile.runtime.base.work import Work
 from startile.runtime.data.resident import GpuArray, Residence
 from startile.runtime.devices.device import Device, Link
-from startile.runtime.tasks.codelet import Work
 
 if TYPE_CHECKING:
     from startile.kernels.cuda.gpu import Gpu

@@ -10,8 +10,8 @@ import numpy as np
 from startile.runtime.base import checks
 from startile.runtime.base.checks import shown
 from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
+from startile.runtime.base.work import Work
 from startile.runtime.data.root import aligned
-from startile.runtime.tasks.codelet import Work
 
 HOST = "host"
 """The memory node on which registered data lives."""

@@ -17,6 +17,7 @@ from threading import get_ident
 from time import sleep
 
 from startile.runtime.base.errors import StateError
+from startile.runtime.base.failure import Failure
 from startile.runtime.base.modes import READ, Mode
 from startile.runtime.data.root import Root, View
 from startile.runtime.engines.guests import Guest
@@ -24,7 +25,6 @@ from startile.runtime.engines.interrupts import DeferredInterrupts
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.needs import Needs
 from startile.runtime.scheduler.core import Action, Core
-from startile.runtime.tasks.failure import Failure
 from startile.runtime.tasks.job import DONE, HostJob, Job, TaskJob
 from startile.runtime.tasks.signature import Signatures
 from startile.runtime.trace.recorder import Recorder

@@ -10,13 +10,13 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
+from startile.runtime.base.report import Report
 from startile.runtime.data.root import View
 from startile.runtime.devices import Device
 from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.tasks.job import TaskJob
-from startile.runtime.tasks.report import Report
 
 
 def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseException | None:

@@ -11,6 +11,7 @@ from typing import Any
 from startile.runtime.base import checks
 from startile.runtime.base.checks import shown
 from startile.runtime.base.errors import ArgumentError, ArgumentTypeError, FileError
+from startile.runtime.base.home import default_home
 from startile.runtime.devices import Device, cuda, plugins
 from startile.runtime.devices.cpu import cpu_device, usable_cores
 from startile.runtime.devices.device import MAX_WORKERS, SIMULATED, check_together
@@ -120,14 +121,6 @@ class Settings:
     def moves_data(self) -> bool:
         has_nodes = self.limit_bytes is not None or any(device.link for device in self.devices)
         return has_nodes or self.cluster is not None
-
-
-def default_home() -> Path:
-    if not (folder := os.environ.get("STARTILE_HOME")):
-        import platformdirs
-
-        folder = platformdirs.user_cache_dir("startile")
-    return Path(os.path.expanduser(folder)).absolute()
 
 
 def parse_policy(policy: Any) -> Policy:

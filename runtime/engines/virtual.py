@@ -9,6 +9,7 @@ from pathlib import Path
 from queue import Empty
 
 from startile.runtime.base.errors import Declined, StartileWarning
+from startile.runtime.base.report import Report
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.execution import execute_detached, move
 from startile.runtime.engines.interrupts import DeferredInterrupts
@@ -17,7 +18,6 @@ from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.scheduler.core import Action, Core
 from startile.runtime.tasks.job import HostJob, TaskJob
-from startile.runtime.tasks.report import Report
 
 
 class VirtualEngine(Engine):

@@ -11,11 +11,11 @@ from startile.runtime.arguments import copy_args
 from startile.runtime.base import forks
 from startile.runtime.base.errors import ArgumentError, StateError
 from startile.runtime.base.modes import READ, WRITE
-from startile.runtime.current import task_context
 from startile.runtime.data.root import Root
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.graphs.recording import Recording, critical_seconds, twins
 from startile.runtime.memory.needs import Needs
+from startile.runtime.tasks.context import task_context
 from startile.runtime.tasks.failure import describe
 from startile.runtime.tasks.job import TaskJob
 

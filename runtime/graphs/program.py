@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from startile.runtime.base.failure import Failure
 from startile.runtime.base.modes import READ, READ_WRITE, SCRATCH, Mode
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View, aligned
@@ -31,7 +32,6 @@ from startile.runtime.graphs.recording import Recording
 from startile.runtime.graphs.run import Run
 from startile.runtime.graphs.tables import Tables
 from startile.runtime.memory.needs import Needs
-from startile.runtime.tasks.failure import Failure
 from startile.runtime.tasks.job import TaskJob
 from startile.runtime.trace.replays import Replay
 from startile.runtime.trace.totals import Total

@@ -10,8 +10,8 @@ from startile.runtime.data.root import Root, aligned
 from startile.runtime.engines.settings import Settings
 from startile.runtime.engines.timeline import Timeline
 from startile.runtime.graphs.recording import Recording, critical_seconds
-from startile.runtime.memory.budget import Budget
 from startile.runtime.models import Models
+from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.core import Core
 from startile.runtime.scheduler.policies import Dmdas
 from startile.runtime.tasks.job import TaskJob

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from startile.runtime.base.work import Work
 from startile.runtime.data.root import Root
 from startile.runtime.devices import Device
 from startile.runtime.engines.guests import Team
@@ -22,7 +23,7 @@ from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.handle import Handle
 from startile.runtime.routines.parts import Part, bind
 from startile.runtime.submission import Request, make_job
-from startile.runtime.tasks.codelet import Codelet, Work
+from startile.runtime.tasks.codelet import Codelet
 from startile.runtime.tasks.dependencies import Graph
 from startile.runtime.tasks.job import TaskJob
 from startile.runtime.tasks.signature import Signature

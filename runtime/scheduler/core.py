@@ -11,18 +11,19 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from startile.runtime.base.errors import ArgumentError, Declined, Disabled, StateError
+from startile.runtime.base.failure import Failure
 from startile.runtime.data.root import Root
 from startile.runtime.devices import Device, Worker
-from startile.runtime.memory.budget import Budget
 from startile.runtime.memory.nodes import Topology
-from startile.runtime.memory.staging import Staging
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.models import Models
+from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.machine_state import MachineState
 from startile.runtime.scheduler.policies.dmda import Dmdas
 from startile.runtime.scheduler.policies.policy import Policy
+from startile.runtime.scheduler.staging import Staging
 from startile.runtime.tasks.dependencies import Graph
-from startile.runtime.tasks.failure import Failure, Failures, describe
+from startile.runtime.tasks.failure import Failures, describe
 from startile.runtime.tasks.job import (
     DONE,
     QUEUED,

@@ -5,7 +5,7 @@ from itertools import islice
 
 from startile.runtime.devices import Device, Worker
 from startile.runtime.memory.locality import Locality
-from startile.runtime.memory.staging import Staging
+from startile.runtime.scheduler.staging import Staging
 from startile.runtime.tasks.job import Score, TaskJob
 
 _PRICED_SIGNATURES = 16

@@ -15,7 +15,8 @@ import numpy as np
 
 from startile.runtime.base.errors import ArgumentError
 from startile.runtime.base.modes import Mode, Reduce
-from startile.runtime.tasks.codelet import Codelet, Work
+from startile.runtime.base.work import Work
+from startile.runtime.tasks.codelet import Codelet
 
 
 def identity_for(reduction: Reduce, dtype: np.dtype[Any]) -> np.ndarray:

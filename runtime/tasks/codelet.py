@@ -19,14 +19,6 @@ Description = Callable[[tuple[Any, ...], tuple[Any, ...], Mapping[str, Any]], An
 """A function of a task's (shapes, dtypes, args). A list of views gives a tuple of each."""
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
-    """What a task asks of any device. Peak rates turn it into a first guess at its duration."""
-
-    flops: float = 0.0
-    bytes: float = 0.0
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class Implementation:
     name: str

@@ -9,11 +9,11 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
+from startile.runtime.base.failure import Failure
 from startile.runtime.base.modes import COMMUTE, SCRATCH, WRITE, Mode
 from startile.runtime.data.overlap import aliases
 from startile.runtime.data.root import View
 from startile.runtime.data.spoilage import Spoilage
-from startile.runtime.tasks.failure import Failure
 from startile.runtime.tasks.job import WAITING, Job, TaskJob
 
 

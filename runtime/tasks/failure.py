@@ -1,40 +1,16 @@
-"""Failures. Each is the one thing that went wrong, however many tasks it goes on to spoil."""
+"""The failures of one runtime's tasks, kept until a wait has raised them."""
 
-import traceback
 from collections import deque
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from startile.runtime.base.errors import StartileError, TaskError
+from startile.runtime.base.failure import Failure
 
 if TYPE_CHECKING:
     from startile.runtime.tasks.job import Job
 
 _MOST_SEEN = 1024
 """A program may catch each failure where it waits, and never call `Runtime.wait`."""
-
-
-@dataclass(eq=False)
-class Failure:
-    message: str
-    cause: BaseException | None = None
-    task: int | None = None
-    """The id of the task that failed, if one did."""
-    error_type: type[StartileError] = TaskError
-    seen: bool = False
-
-    def forget_locals(self) -> None:
-        """Let go of the arrays that the frames of the traceback hold."""
-        if self.cause is not None:
-            traceback.clear_frames(self.cause.__traceback__)
-
-    def exception(self, context: str = "") -> StartileError:
-        """A new exception for each waiter, since raising one alters it."""
-        self.seen = True
-        error = self.error_type(context + self.message)
-        error.__cause__ = self.cause
-        return error
 
 
 class Failures:

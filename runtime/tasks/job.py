@@ -18,20 +18,20 @@ from contextvars import Context
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
+from startile.runtime.base.failure import Failure
 from startile.runtime.base.modes import Mode
 from startile.runtime.data.root import Region, Root, View
 from startile.runtime.data.usage import Turn
 from startile.runtime.devices import Worker
 from startile.runtime.tasks.codelet import Codelet
-from startile.runtime.tasks.failure import Failure
 from startile.runtime.tasks.option import Option
 from startile.runtime.tasks.signature import Signature
 
 if TYPE_CHECKING:
+    from startile.runtime.base.report import Report
     from startile.runtime.cluster.atlas import Use
     from startile.runtime.memory.needs import Needs
     from startile.runtime.memory.request import DataRequest
-    from startile.runtime.tasks.report import Report
 
 NEW: Final = "new"
 WAITING: Final = "waiting"

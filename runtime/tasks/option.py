@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from startile.runtime.base.work import Work
 from startile.runtime.devices import Device
 from startile.runtime.models import CALIBRATED, Model, ModelKey
 from startile.runtime.models.model import STARVATION, Regression
-from startile.runtime.tasks.codelet import Implementation, Work
+from startile.runtime.tasks.codelet import Implementation
 
 
 @dataclass(slots=True, eq=False)

@@ -18,10 +18,11 @@ import numpy as np
 from startile.runtime.base import footprint
 from startile.runtime.base.errors import ArgumentError, ArgumentTypeError, StartileError
 from startile.runtime.base.modes import Mode
+from startile.runtime.base.work import Work
 from startile.runtime.devices import Device
 from startile.runtime.devices.device import SIMULATED
 from startile.runtime.models import ModelKey, Models
-from startile.runtime.tasks.codelet import Codelet, Description, Implementation, Work, kind_for
+from startile.runtime.tasks.codelet import Codelet, Description, Implementation, kind_for
 from startile.runtime.tasks.option import Option, option_costing
 
 Spec = tuple[tuple[int, ...], np.dtype[Any]]

@@ -14,7 +14,6 @@ from startile.runtime.trace.records import (
     TransferRecord,
     WaitRecord,
 )
-from startile.runtime.trace.trace import Trace
 
 __all__ = [
     "AcquireRecord",
@@ -22,7 +21,6 @@ __all__ = [
     "RecoveryRecord",
     "RegionRecord",
     "TaskRecord",
-    "Trace",
     "TransferRecord",
     "WaitRecord",
 ]

@@ -124,7 +124,7 @@ def blas_threads():
 
 
 def test_blas_has_its_share_inside_codelets_and_everything_outside(monkeypatch):
-    monkeypatch.setattr(startile.runtime.assembly, "usable_cores", lambda: 4)
+    monkeypatch.setattr(startile.runtime.engines.assembly, "usable_cores", lambda: 4)
     seen = []
     spy = startile.codelet(())(lambda: seen.append(blas_threads()))
     with threadpoolctl.threadpool_limits(4, "blas"):
@@ -186,7 +186,7 @@ def test_the_watchdog_says_who_waits_for_what_once():
 def test_a_blas_that_a_codelet_loads_is_limited_too():
     result = python("""
         import startile, threadpoolctl
-        startile.runtime.assembly.usable_cores = lambda: 1
+        startile.runtime.engines.assembly.usable_cores = lambda: 1
 
         @startile.codelet(("rw",))
         def late(x):

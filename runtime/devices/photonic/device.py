@@ -12,6 +12,7 @@ import numpy as np
 from startile.kernels.photonic.core import Effort
 from startile.runtime.base import checks
 from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
+from startile.runtime.base.home import default_home
 from startile.runtime.devices.device import SIMULATED, Device, Link
 
 if TYPE_CHECKING:
@@ -137,7 +138,6 @@ def prices_of(device: Photonic) -> "Prices":
 def _characterise(chip: "Chip") -> "Response":
     from startile.kernels.photonic.simulator import channels
     from startile.kernels.photonic.waves.characterise import characterise
-    from startile.runtime.engines.settings import default_home  # That imports the devices.
 
     wavelengths, cache = channels(chip.core, chip.optics), default_home() / "couplers"
     try:

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from startile.runtime.base.errors import ArgumentError
+from startile.runtime.base.work import Work
 from startile.runtime.devices import Device
-from startile.runtime.tasks.codelet import Codelet, Implementation, Work
+from startile.runtime.tasks.codelet import Codelet, Implementation
 from startile.runtime.tasks.option import Option, option_taking
 from startile.runtime.tasks.signature import Signature, place_of
 from startile.runtime.trace import Candidate, TaskRecord

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from startile.runtime.assembly import observed_core
 from startile.runtime.base import checks
 from startile.runtime.base.errors import ArgumentError
 from startile.runtime.base.modes import MODES, READ, READ_WRITE
@@ -13,6 +12,7 @@ from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View
 from startile.runtime.devices.device import check_together
 from startile.runtime.devices.machine import Machine
+from startile.runtime.engines.assembly import observed_core
 from startile.runtime.engines.settings import Settings, parse_policy
 from startile.runtime.engines.simulation.clock import Clock
 from startile.runtime.engines.simulation.costs import Costs

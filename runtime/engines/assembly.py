@@ -1,12 +1,7 @@
 """Wiring a core to its models, memory, trace and engine."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
 from time import perf_counter
-from typing import Any
 
-from startile.runtime.base import checks
 from startile.runtime.devices.cpu import usable_cores
 from startile.runtime.devices.device import description
 from startile.runtime.engines.blas import BlasLimit
@@ -14,14 +9,13 @@ from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.settings import Settings
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.engines.virtual import VirtualEngine
-from startile.runtime.memory.budget import Budget
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Topology
 from startile.runtime.models import Models
+from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.core import Core
 from startile.runtime.scheduler.policies import settings_of
 from startile.runtime.tasks.signature import Signatures
-from startile.runtime.trace import Trace
 from startile.runtime.trace.contents import Run
 from startile.runtime.trace.recorder import Recorder
 
@@ -53,28 +47,7 @@ def observed_core(settings: Settings, models: Models) -> tuple[Core, Recorder]:
     return core, recorder
 
 
-def start_engine(
-    settings: Settings, models: Models, trace_file: Any = None
-) -> tuple[Engine, Trace]:
-    if settings.cluster is None:
-        core, recorder = observed_core(settings, models)
-        start: Callable[[], Engine] = partial(_local_engine, settings, core, models)
-    else:
-        from startile.runtime.cluster.engine import ClusterEngine  # Dask is slow to import.
-
-        recorder = new_recorder(settings)
-        start = partial(ClusterEngine, settings, models, recorder)
-    with ExitStack() as undo:
-        if trace_file is not None:
-            recorder.stream_to(checks.path("trace_file", trace_file))
-            undo.callback(recorder.close)
-        engine = start()
-        undo.pop_all()
-    engine.recorder = recorder
-    return engine, Trace(recorder)
-
-
-def _local_engine(settings: Settings, core: Core, models: Models) -> Engine:
+def local_engine(settings: Settings, core: Core, models: Models) -> Engine:
     cache = settings.home and settings.home / "kernels"
     spill = None if settings.spill_dir is None else SpillFile(settings.spill_dir)
     if settings.virtual:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from startile.runtime.base import checks
 from startile.runtime.base.errors import ArgumentTypeError
-from startile.runtime.tasks.codelet import Work
+from startile.runtime.base.work import Work
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,11 +13,11 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from startile.runtime.base.errors import StartileWarning, StateError, TaskError
+from startile.runtime.base.failure import Failure
 from startile.runtime.base.heap import Trimmer
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.watchdog import Watchdog
 from startile.runtime.models import Models
-from startile.runtime.tasks.failure import Failure
 
 _SAVE_SECONDS = 1.0
 _LAST = -(1 << 30)

@@ -1,0 +1,28 @@
+"""A failure: the one thing that went wrong, however many tasks it goes on to spoil."""
+
+import traceback
+from dataclasses import dataclass
+
+from startile.runtime.base.errors import StartileError, TaskError
+
+
+@dataclass(eq=False)
+class Failure:
+    message: str
+    cause: BaseException | None = None
+    task: int | None = None
+    """The id of the task that failed, if one did."""
+    error_type: type[StartileError] = TaskError
+    seen: bool = False
+
+    def forget_locals(self) -> None:
+        """Let go of the arrays that the frames of the traceback hold."""
+        if self.cause is not None:
+            traceback.clear_frames(self.cause.__traceback__)
+
+    def exception(self, context: str = "") -> StartileError:
+        """A new exception for each waiter, since raising one alters it."""
+        self.seen = True
+        error = self.error_type(context + self.message)
+        error.__cause__ = self.cause
+        return error
