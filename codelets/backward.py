@@ -15,9 +15,9 @@ from startile.codelets.declarations import backward, sink_gradient, total
 from startile.codelets.forward import Submit, unrounded
 from startile.codelets.operands import Operands, as_bhld, four_axes
 from startile.codelets.paging import add_back
+from startile.codelets.row_boxes import slabs
 from startile.codelets.tiling.plan import Plan
 from startile.codelets.tiling.resources import Resources
-from startile.codelets.tiling.slabs import slabs
 from startile.kernels.tile import state_dtype
 from startile.runtime import Handle
 

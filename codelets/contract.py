@@ -13,8 +13,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from startile.codelets.cuda import offers as on_gpus
-from startile.codelets.photonic import offers as on_chips
+from startile.codelets.cuda import implementations as on_gpus
+from startile.codelets.photonic import implementations as on_chips
 from startile.kernels.cache import source_version
 from startile.kernels.codegen import target
 from startile.kernels.cpu import kernel

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from startile.codelets.tiling.slabs import slab_elements
+from startile.codelets.row_boxes import slab_elements
 from startile.kernels.cutting import boxes
 from startile.runtime import Bucket, Handle, Work, codelet
 

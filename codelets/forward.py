@@ -24,10 +24,10 @@ from startile.codelets.declarations import (
 )
 from startile.codelets.operands import Operands, as_bhld
 from startile.codelets.photonic.route import Route
-from startile.codelets.photonic.verify import submit_verify
+from startile.codelets.row_boxes import slabs
 from startile.codelets.tiling.plan import Leg, Plan, QueryTile, Run
 from startile.codelets.tiling.query_blocks import FEW_ROWS, Form
-from startile.codelets.tiling.slabs import slabs
+from startile.codelets.verify import submit_verify
 from startile.kernels.tile import FINAL_STATS, STATS
 from startile.runtime import Handle, Runtime, Task
 

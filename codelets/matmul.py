@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from startile.codelets.photonic import offers
+from startile.codelets.photonic import implementations
 from startile.codelets.photonic.route import Route
 from startile.codelets.tiling.resources import Resources
 from startile.kernels.dense import widened
@@ -23,13 +23,16 @@ def _cost(shapes: Any, dtypes: Any, args: Any) -> Work:
 
 
 def _can_run(shapes: Any, dtypes: Any, args: Any, device: Device) -> bool | str:
-    return offers.objection(device, "matmul", shapes[0][1], args.get("tolerance", 0.0)) or True
+    return (
+        implementations.objection(device, "matmul", shapes[0][1], args.get("tolerance", 0.0))
+        or True
+    )
 
 
 def _price(shapes: Any, dtypes: Any, args: Any, device: Photonic) -> tuple[float, float]:
-    ((m, k), (_, n), _), budget = shapes, offers.budget_for("matmul", args["tolerance"])
-    effort = offers.usual_quote(device, "matmul", k, budget).effort
-    return offers.price(device, "matmul", (m, k, n, 1), effort, budget)
+    ((m, k), (_, n), _), budget = shapes, implementations.budget_for("matmul", args["tolerance"])
+    effort = implementations.usual_quote(device, "matmul", k, budget).effort
+    return implementations.price(device, "matmul", (m, k, n, 1), effort, budget)
 
 
 matmul = Codelet("matmul", ("r", "r", "w"), cost=_cost)
@@ -41,7 +44,11 @@ def _exact(a: np.ndarray, b: np.ndarray, out: np.ndarray, **terms: Any) -> None:
 
 
 @matmul.implementation(
-    "photonic", name="optical", can_run=_can_run, reports=True, **offers.cost_and_energy(_price)
+    "photonic",
+    name="optical",
+    can_run=_can_run,
+    reports=True,
+    **implementations.cost_and_energy(_price),
 )
 def _optical(a: np.ndarray, b: np.ndarray, out: np.ndarray, **terms: Any) -> Report:
     from startile.codelets.photonic.running import multiply
@@ -69,7 +76,9 @@ def _add(out: np.ndarray, bias: np.ndarray) -> None:
 
 
 add_bias.implementation("cpu", name="numpy")(_add)
-add_bias.implementation("photonic", name="electronic", **offers.cost_and_energy(_bias_price))(_add)
+add_bias.implementation(
+    "photonic", name="electronic", **implementations.cost_and_energy(_bias_price)
+)(_add)
 
 
 def submit_matmul(

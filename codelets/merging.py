@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from startile.codelets.declarations import merge, merge_gradient, reopen
 from startile.codelets.forward import Submit, new_state
 from startile.codelets.operands import four_axes
-from startile.codelets.tiling.slabs import slabs
+from startile.codelets.row_boxes import slabs
 from startile.kernels.tile import FINAL_STATS, STATS, state_dtype
 from startile.runtime import Handle
 

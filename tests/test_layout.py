@@ -53,7 +53,6 @@ UPWARD_IMPORTS = {
     "codelets/options/attention.py": "codelets/contract.py",
     "codelets/options/sequences.py": "codelets/contract.py",
     "codelets/options/shapes.py": "codelets/contract.py",
-    "codelets/photonic/verify.py": "codelets/",
     "codelets/tiling/limits.py": "codelets/contract.py",
     "codelets/tiling/plan.py": "codelets/contract.py",
     "codelets/tiling/resources.py": "codelets/ codelets/cuda/",

@@ -15,7 +15,7 @@ from startile._ops.memo import Memos
 from startile._ops.registered import Parts, RegisteredArrays, naming, runtime_of
 from startile._ops.routing import Routing
 from startile.codelets.backward import Saved, submit_backward
-from startile.codelets.cuda.offers import warn_if_slow
+from startile.codelets.cuda.implementations import warn_if_slow
 from startile.codelets.forward import Forward, Submit, saved_columns
 from startile.codelets.operands import Operands
 from startile.codelets.options.attention import parse

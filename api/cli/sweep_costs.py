@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from startile import Device, Photonic, Runtime, attention
-from startile.codelets.cuda.offers import SPEEDUPS
+from startile.codelets.cuda.implementations import SPEEDUPS
 from startile.kernels.photonic.chip import Chip
 from startile.kernels.photonic.estimate import laser_watts
 from startile.runtime import spent

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from startile.codelets.options.attention import flag
-from startile.codelets.photonic.offers import objection
+from startile.codelets.photonic.implementations import objection
 from startile.runtime import (
     ArgumentError,
     ArgumentTypeError,

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from startile.codelets.photonic.offers import objection
+from startile.codelets.photonic.implementations import objection
 from startile.kernels.photonic.core import Effort
 from startile.kernels.tile import OPEN
 from startile.runtime import ArgumentError, Device, Photonic, Runtime, weights_of

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from startile.codelets.photonic.offers import budget_for, price
+from startile.codelets.photonic.implementations import budget_for, price
 from startile.kernels.dense import DenseTile, Optional, spoiled, widened
 from startile.kernels.photonic import products
 from startile.kernels.photonic.products import Product

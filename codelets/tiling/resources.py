@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from startile.codelets.cuda import offers
+from startile.codelets.cuda import implementations
 from startile.codelets.declarations import flash
 from startile.codelets.options.attention import Options
 from startile.kernels.cuda import dispatch
@@ -68,9 +68,11 @@ def _beside_gpus(teams: list[_Team], options: Options, is_on_gpu: bool) -> list[
     size, split = max(options.shapes.size, options.shapes.value_size), 1 if is_on_gpu else 2
     gpus = []
     for device, workers, rate in teams:
-        given = offers.capability_of(device), options.dtype.name, options.precision, size
+        given = implementations.capability_of(device), options.dtype.name, options.precision, size
         if device.kind == "cuda" and (products := dispatch.products("flash", *given)):
-            speedup = max(1.0, offers.SPEEDUPS[products])  # The cutter allows for float64 itself.
+            speedup = max(
+                1.0, implementations.SPEEDUPS[products]
+            )  # The cutter allows for float64 itself.
             gpus.append(_Team(device, workers * split, rate * speedup / split))
     least = max([gpu.flops_per_second for gpu in gpus], default=0.0) / _OUTCLASSED
     others = [t for t in teams if t.device.kind != "cuda" and t.flops_per_second >= least]

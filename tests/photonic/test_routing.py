@@ -10,7 +10,7 @@ import startile
 from calls import OPTIONS, check_forward, random_call
 from oracle import DTYPES, assert_accurate, assert_gradients_accurate, dense, random_qkv
 from startile import Photonic
-from startile.codelets.photonic import offers
+from startile.codelets.photonic import implementations
 from startile.kernels.photonic.products import Product
 from startile.kernels.sampling import Sample
 from startile.policies import Dmdas
@@ -363,5 +363,5 @@ def test_the_prediction_for_gaussian_data_is_what_a_task_then_finds():
     with beside() as rt:
         startile.attention(*gaussian(), tolerance=0.05, on="photonic")
     for task in named(rt.trace, "qk", "pv"):
-        usual = offers.usual_quote(chip(), task.codelet, 64, offers.SHARE * 0.05)
+        usual = implementations.usual_quote(chip(), task.codelet, 64, implementations.SHARE * 0.05)
         assert task.notes["repeats"] == pytest.approx(usual.effort.repeats, rel=0.35)
