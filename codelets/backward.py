@@ -13,11 +13,12 @@ import numpy as np
 
 from startile.codelets.declarations import backward, sink_gradient, total
 from startile.codelets.forward import Submit, unrounded
-from startile.codelets.operands import Operands, as_bhld, four_axes
+from startile.codelets.operands import Operands
+from startile.codelets.options.layouts import as_bhld, four_axes
 from startile.codelets.paging import add_back
-from startile.codelets.row_boxes import slabs
+from startile.codelets.row_boxes import row_boxes
 from startile.codelets.tiling.plan import Plan
-from startile.codelets.tiling.resources import Resources
+from startile.codelets.workers import resources_of
 from startile.kernels.tile import state_dtype
 from startile.runtime import Handle
 
@@ -70,11 +71,11 @@ def submit_backward(
 
     for number, tile in enumerate(plan):
         dbias = sums[3][number % copies[3]] if dbias else None
-        submit_here = submit if tile.leg is None else tile.leg.steering(submit)
-        for run in tile.runs:
-            rows = given.rows(tile, run.queries)
+        submit_here = submit if tile.ring_step is None else tile.ring_step.with_hints(submit)
+        for split in tile.splits:
+            rows = given.rows(tile, split.queries)
             q, own_dq, own_saved = given.q[rows], dq[rows], saved.at(*rows)
-            for span in run.tiles:
+            for span in split.tiles:
                 k, v, table, args, keys, pages = given.keys(tile, span)
                 used_matrices[given.pages_of(tile, span) if table else keys[0]] = True
                 used_rows[... if table else keys[2]] = True
@@ -82,8 +83,8 @@ def submit_backward(
                 submit_here(
                     backward,
                     *(q, k, v, *own_saved, own_dq, *(own or (dk[keys], dv[keys]))),
-                    given.part(dbias, tile, run, span),
-                    *(table, *given.changes(tile, run, span), given.seeds),
+                    given.part(dbias, tile, split, span),
+                    *(table, *given.changes(tile, split, span), given.seeds),
                     args=args,
                     tag=span.tag,
                 )
@@ -92,13 +93,13 @@ def submit_backward(
 
     for result, parts, is_direct in zip(results, sums, direct, strict=True):
         of_keys = result is results[1] or result is results[2]
-        for slab in (
+        for box in (
             ()
             if is_direct
-            else slabs(result.shape[:3], parts.shape[0] * result.shape[3], dq.runtime)
+            else row_boxes(result.shape[:3], parts.shape[0] * result.shape[3], dq.runtime)
         ):
-            if not of_keys or (used_matrices[slab[0]].any() and used_rows[slab[2]].any()):
-                submit(total, parts[:, *slab], result[slab])
+            if not of_keys or (used_matrices[box[0]].any() and used_rows[box[2]].any()):
+                submit(total, parts[:, *box], result[box])
     if dsinks and given.sinks:
         _submit_sinks(submit, saved, given.sinks, dsinks[None, :, None, None])
 
@@ -107,12 +108,12 @@ def _submit_sinks(submit: Submit, saved: Saved, sinks: Handle, dsinks: Handle) -
     (batch, heads, queries, size), runtime = saved.out.shape, dsinks.runtime
     read = saved.out, saved.dout, saved.stats, *saved.dlse
     head_bytes = sum(batch * queries * x.shape[3] * x.dtype.itemsize for x in read)
-    fits = head_bytes <= Resources.of(runtime).room_bytes
-    for (some,) in slabs((heads,), batch * queries * size, runtime):
+    fits = head_bytes <= resources_of(runtime).task_bytes
+    for (some,) in row_boxes((heads,), batch * queries * size, runtime):
         if fits:
             submit(sink_gradient, *saved.at(slice(None), some), sinks[:, some], dsinks[:, some])
             continue
-        cuts = list(slabs((batch, queries), size, runtime))
+        cuts = list(row_boxes((batch, queries), size, runtime))
         parts = runtime.empty((len(cuts), *dsinks[:, some].shape), saved.stats.dtype)
         for part, (sequences, rows) in zip(parts, cuts, strict=True):  # type: ignore[call-overload]
             submit(sink_gradient, *saved.at(sequences, some, rows), sinks[:, some], part)

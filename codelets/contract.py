@@ -13,41 +13,26 @@ from typing import Any, Literal
 
 import numpy as np
 
-from startile.codelets.cuda import implementations as on_gpus
-from startile.codelets.photonic import implementations as on_chips
+from startile.codelets.tiling.args import ROUTE_ARGS, TILE_ARGS
 from startile.kernels.cache import source_version
 from startile.kernels.codegen import target
 from startile.kernels.cpu import kernel
-from startile.kernels.scoring import Scoring
 from startile.kernels.tile import (
     DTYPES,
     FINAL_STATS,
+    MAX_HEAD_SIZE,
+    MAX_LENGTH,
     OPEN,
-    Link,
-    Origin,
-    Paging,
+    PRECISIONS,
     Visibility,
     dtype_name,
     state_dtype,
 )
 from startile.runtime import Bucket, Codelet, Work
 
-MAX_HEAD_SIZE = 1 << 20
-MAX_LENGTH = 1 << 48
-
 Shapes = tuple[Any, ...]
 Dtypes = tuple[Any, ...]
 Args = Mapping[str, Any]
-
-PRECISIONS = ("auto", "float64", "float32", "tf32", "float16", "bfloat16")
-ROUTE_ARGS = {"tolerance": 0.0, "most_passes": OPEN}
-"""The terms on which a photonic device may take a task. See `photonic/route.py`."""
-TILE_ARGS = kernel.scalars_of((Visibility, Scoring, Origin, Paging, Link))
-TILE_ARGS |= {"density": 1.0, "precision": "auto", "for_backward": False}
-TILE_ARGS |= ROUTE_ARGS
-"""With their defaults. Any codelet that works on a tile takes them all. `density` is the share of
-the visible pairs that a mask leaves to be computed, and affects only the cost. `for_backward` keeps
-our tensor-core kernels from rounding the weights to 16 bits."""
 
 CONTRACTS: dict[str, "Contract"] = {}
 """By the name of the codelet that each has declared."""
@@ -97,6 +82,7 @@ class Contract:
     stats_columns: tuple[int, ...] = ()
 
     def declare(self) -> Codelet:
+        """Make the codelet, with its CPU implementation."""
         modes = [operand.mode for operand in self.operands]
         name, unit = self.generator.__name__, target.host().unit.name
         codelet = Codelet(
@@ -108,8 +94,6 @@ class Contract:
             "cpu", name=unit, version=source_version("cpu"), compiles=True
         )
         add_cpu(self.compile)
-        on_gpus.declare(codelet, self)
-        on_chips.declare(codelet, self)
         return codelet
 
     def compile(self, dtypes: Dtypes, cache: Path | None) -> kernel.Kernel:

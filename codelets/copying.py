@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from startile.codelets.row_boxes import slab_elements
+from startile.codelets.row_boxes import box_elements
 from startile.kernels.cutting import boxes
 from startile.runtime import Bucket, Handle, Work, codelet
 
@@ -37,8 +37,8 @@ def submit_copies(submit: Callable[..., Any], pairs: Iterable[tuple[Handle, Hand
     by_shape: dict[tuple[int, ...], list[tuple[Handle, Handle]]] = defaultdict(list)
     most = 1
     for source, destination in pairs:
-        for slab in boxes(source.shape, most := slab_elements(source.runtime)):
-            by_shape[(part := source[slab]).shape].append((part, destination[slab]))
+        for box in boxes(source.shape, most := box_elements(source.runtime)):
+            by_shape[(part := source[box]).shape].append((part, destination[box]))
     for shape, alike in by_shape.items():
         count = max(1, min(_MOST_VIEWS, most // math.prod(shape)))
         for first in range(0, len(alike), count):

@@ -5,10 +5,30 @@ size, c any columns, r partial results, s and f statistics, t entries of a page 
 `startile.kernels.tile` describes the state between stages, and the args.
 """
 
+from collections.abc import Callable
+
 from startile.codelets.contract import Contract, Operand
+from startile.codelets.cuda import implementations as cuda
+from startile.codelets.photonic import implementations as photonic
 from startile.kernels.cpu import fused, gradients, merging, staged
 from startile.kernels.scoring import Scoring
-from startile.kernels.tile import FINAL_STATS, STATS, Link, Origin, Paging, Visibility
+from startile.kernels.tile import FINAL_STATS, STATS, Chain, Origin, Paging, Visibility
+from startile.runtime import Codelet
+
+
+def _declare(
+    generator: Callable[..., None],
+    operands: tuple[Operand, ...],
+    records: tuple[type, ...] = (),
+    products: tuple[int, int] = (0, 0),
+    stats_columns: tuple[int, ...] = (),
+) -> Codelet:
+    """The codelet of a `Contract`, with its implementations for every kind of device."""
+    contract = Contract(generator, operands, records, products, stats_columns)
+    codelet = contract.declare()
+    cuda.attach(codelet, contract)
+    photonic.attach(codelet, contract)
+    return codelet
 
 
 def _state(name: str, mode: str, axes: str) -> Operand:
@@ -32,18 +52,18 @@ _CHANGES = (
 _SEED = Operand("seed", "r", "1", "int64", optional=True)
 _TILE = Visibility, Scoring, Origin, Paging
 
-qk = Contract(
+qk = _declare(
     staged.qk, (_Q, _K, _state("scores", "w", "bhqk"), _TABLE, *_CHANGES), _TILE, products=(1, 0)
-).declare()
+)
 
-softmax = Contract(
+softmax = _declare(
     staged.softmax,
     (_state("scores", "rw", "bhqk"), _state("stats", "rw", "bhqs"), _SEED),
-    (Visibility, Scoring, Origin, Link),
+    (Visibility, Scoring, Origin, Chain),
     stats_columns=(STATS,),
-).declare()
+)
 
-pv = Contract(
+pv = _declare(
     staged.pv,
     (
         _state("weights", "r", "bhqk"),
@@ -52,23 +72,23 @@ pv = Contract(
         _state("partial", "rw", "bhqe"),
         _TABLE,
     ),
-    (Visibility, Origin, Paging, Link),
+    (Visibility, Origin, Paging, Chain),
     products=(0, 1),
     stats_columns=(STATS,),
-).declare()
+)
 
 flash, decode = (
-    Contract(
+    _declare(
         generator,
         (_Q, _K, _V, _OUT, _state("stats", "w", "bhqs"), _TABLE, *_CHANGES, _SEED),
         _TILE,
         products=(1, 1),
         stats_columns=(1, FINAL_STATS, STATS),
-    ).declare()
+    )
     for generator in (fused.flash, fused.decode)
 )
 
-merge = Contract(
+merge = _declare(
     merging.merge,
     (
         _state("partials", "r", "rbhqe"),
@@ -78,9 +98,9 @@ merge = Contract(
         Operand("sinks", "r", "1h11", "float", optional=True),
     ),
     stats_columns=(STATS,),
-).declare()
+)
 
-absorb = Contract(
+absorb = _declare(
     merging.absorb,
     (
         _state("partials", "r", "rbhqe"),
@@ -89,9 +109,9 @@ absorb = Contract(
         _state("joined_stats", "rw", "bhqs"),
     ),
     stats_columns=(STATS,),
-).declare()
+)
 
-reopen = Contract(
+reopen = _declare(
     merging.reopen,
     (
         Operand("out", "r", "bhqe"),
@@ -100,9 +120,9 @@ reopen = Contract(
         _state("stats", "w", "bhqs"),
     ),
     stats_columns=(STATS,),
-).declare()
+)
 
-backward = Contract(
+backward = _declare(
     gradients.backward,
     (
         *(_Q, _K, _V, *_SAVED),
@@ -113,15 +133,15 @@ backward = Contract(
     _TILE,
     products=(3, 2),
     stats_columns=(FINAL_STATS,),
-).declare()
+)
 
-sink_gradient = Contract(
+sink_gradient = _declare(
     gradients.sink_gradient,
     (*_SAVED, Operand("sinks", "r", "1h11", "float"), Operand("dsinks", "w", "1h11", "float")),
     stats_columns=(FINAL_STATS,),
-).declare()
+)
 
-merge_gradient = Contract(
+merge_gradient = _declare(
     gradients.merge_gradient,
     (
         *_SAVED,
@@ -129,8 +149,8 @@ merge_gradient = Contract(
         *(Operand("dpart", "w", "bhqe"), Operand("dpart_lse", "w", "bhq1", "float")),
     ),
     stats_columns=(FINAL_STATS,),
-).declare()
+)
 
-total = Contract(
+total = _declare(
     merging.total, (_state("parts", "r", "rbhqc"), Operand("out", "w", "bhqc", "float"))
-).declare()
+)

@@ -22,10 +22,11 @@ from startile.codelets.declarations import (
     softmax,
     total,
 )
-from startile.codelets.operands import Operands, as_bhld
+from startile.codelets.operands import Operands
+from startile.codelets.options.layouts import as_bhld
 from startile.codelets.photonic.route import Route
-from startile.codelets.row_boxes import slabs
-from startile.codelets.tiling.plan import Leg, Plan, QueryTile, Run
+from startile.codelets.row_boxes import row_boxes
+from startile.codelets.tiling.plan import KVSplit, Plan, QueryTile, RingStep
 from startile.codelets.tiling.query_blocks import FEW_ROWS, Form
 from startile.codelets.verify import submit_verify
 from startile.kernels.tile import FINAL_STATS, STATS
@@ -58,32 +59,34 @@ class Forward:
         out, stats = unrounded(self.out, self.stats)
         submit = self.submit
         for tile in plan:
-            rows, leg = self.given.rows(tile, tile.queries), tile.leg
-            self.submit = submit if leg is None else leg.steering(submit)
-            if leg is not None and not (leg.is_first and leg.is_last):
-                self._leg(tile, leg, plan.form, out[rows], stats[rows])
+            rows, ring_step = self.given.rows(tile, tile.queries), tile.ring_step
+            self.submit = submit if ring_step is None else ring_step.with_hints(submit)
+            if ring_step is not None and not (ring_step.is_first and ring_step.is_last):
+                self._ring_step(tile, ring_step, plan.form, out[rows], stats[rows])
             elif tile.merged:
-                *states, group = self._runs(tile, plan.form, out[rows], stats.dtype)
+                *states, group = self._splits(tile, plan.form, out[rows], stats.dtype)
                 self._merge(tile, states, out[rows], stats[rows], group)
             else:
-                self._fused(tile, tile.runs[0], out[rows], stats[rows])
+                self._fused(tile, tile.splits[0], out[rows], stats[rows])
         if out is not self.out:
-            for slab in slabs(out.shape[:3], out.shape[3], out.runtime):
-                submit(total, out[None, *slab], self.out[slab])
+            for box in row_boxes(out.shape[:3], out.shape[3], out.runtime):
+                submit(total, out[None, *box], self.out[box])
 
-    def _leg(self, tile: QueryTile, leg: Leg, form: Form, out: Handle, stats: Handle) -> None:
+    def _ring_step(
+        self, tile: QueryTile, ring_step: RingStep, form: Form, out: Handle, stats: Handle
+    ) -> None:
         """Each leg is absorbed at once, so a tile has one state however many shards there are."""
-        if leg.is_first:
-            self._open[leg.tile] = [
+        if ring_step.is_first:
+            self._open[ring_step.tile] = [
                 new_state(out.runtime, (1, *out.shape[:3]), columns, stats.dtype, zeroed=True)
                 for columns in (out.shape[3], STATS)
             ]
-        *states, _ = self._runs(tile, form, out, stats.dtype)
-        self.submit(absorb, *states, *(x[0] for x in self._open[leg.tile]), tag=tile.tag)
-        if leg.is_last:
-            self._merge(tile, self._open.pop(leg.tile), out, stats, None)
+        *states, _ = self._splits(tile, form, out, stats.dtype)
+        self.submit(absorb, *states, *(x[0] for x in self._open[ring_step.tile]), tag=tile.tag)
+        if ring_step.is_last:
+            self._merge(tile, self._open.pop(ring_step.tile), out, stats, None)
 
-    def _runs(
+    def _splits(
         self, tile: QueryTile, form: Form, out: Handle, dtype: np.dtype[Any]
     ) -> tuple[Handle, Handle, str | None]:
         """The partial outputs and the stats of the tile's runs, and the group of the last."""
@@ -92,13 +95,13 @@ class Forward:
         sparse = bool(self.given.options.dilation)
         partials = new_state(out.runtime, leading, out.shape[3], dtype)
         stats = new_state(out.runtime, leading, STATS, dtype, zeroed=sparse)
-        for run in tile.runs:
-            state = (x[run.slot, :, :, run.rows] for x in (partials, stats))
+        for split in tile.splits:
+            state = (x[split.slot, :, :, split.rows] for x in (partials, stats))
             if form is Form.FUSED:
-                self._fused(tile, run, *state)
+                self._fused(tile, split, *state)
             else:
                 group = f"query tile {next(_groups)}"
-                self._stages(tile, run, group, *state)
+                self._stages(tile, split, group, *state)
         return partials, stats, group
 
     def _merge(
@@ -106,34 +109,34 @@ class Forward:
     ) -> None:
         how = self._routed({"group": group, "tag": tile.tag})
         self.submit(merge, *states, out, stats, self.given.sinks_of(tile), **how)
-        if self.route is not None and self.route.is_checked and tile.runs:
+        if self.route is not None and self.route.is_checked and tile.splits:
             submit_verify(self.submit, self.given, tile, self.route, (out, stats))
 
-    def _fused(self, tile: QueryTile, run: Run, out: Handle, stats: Handle) -> None:
-        given, (span,) = self.given, run.tiles
+    def _fused(self, tile: QueryTile, split: KVSplit, out: Handle, stats: Handle) -> None:
+        given, (span,) = self.given, split.tiles
         k, v, table, args, *_ = given.keys(tile, span)
-        q = given.q[given.rows(tile, run.queries)]
+        q = given.q[given.rows(tile, split.queries)]
         # The backward pass must get the same scores again, so it cannot follow `decode`.
         few = q.shape[1] * q.shape[2] <= FEW_ROWS * k.shape[1] and self.stats.shape[3] == 1
         self.submit(
             decode if few else flash,
-            *(q, k, v, out, stats, table, *given.changes(tile, run, span), given.seeds),
+            *(q, k, v, out, stats, table, *given.changes(tile, split, span), given.seeds),
             args=self._marked(args),
             tag=span.tag,
         )
 
     def _stages(
-        self, tile: QueryTile, run: Run, group: str, partial: Handle, stats: Handle
+        self, tile: QueryTile, split: KVSplit, group: str, partial: Handle, stats: Handle
     ) -> None:
         given, submit = self.given, self.submit
-        q = given.q[given.rows(tile, run.queries)]
-        longest = max(span.args["keys"] for span in run.tiles)
-        room = new_state(q.runtime, q.shape[:3], longest, stats.dtype)
-        for span in run.tiles:
+        q = given.q[given.rows(tile, split.queries)]
+        longest = max(span.args["keys"] for span in split.tiles)
+        buffer = new_state(q.runtime, q.shape[:3], longest, stats.dtype)
+        for span in split.tiles:
             k, v, table, args, *_ = given.keys(tile, span)
-            scores = room if args["keys"] == longest else room[..., : args["keys"]]
+            scores = buffer if args["keys"] == longest else buffer[..., : args["keys"]]
             how = self._routed({"args": self._marked(args), "group": group, "tag": span.tag})
-            submit(qk, q, k, scores, table, *given.changes(tile, run, span), **how)
+            submit(qk, q, k, scores, table, *given.changes(tile, split, span), **how)
             submit(softmax, scores, stats, given.seeds, **how)
             submit(pv, scores, v, stats, partial, table, **how)
 

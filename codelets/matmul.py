@@ -8,7 +8,7 @@ import numpy as np
 
 from startile.codelets.photonic import implementations
 from startile.codelets.photonic.route import Route
-from startile.codelets.tiling.resources import Resources
+from startile.codelets.workers import resources_of
 from startile.kernels.dense import widened
 from startile.kernels.photonic import products
 from startile.runtime import Codelet, Device, Handle, Photonic, Report, Work
@@ -88,7 +88,7 @@ def submit_matmul(
     how: dict[str, Any] = {} if route is None else {"args": route.args, "on": route.on}
     rows = max(1, a.shape[0])
     if route is None or route.on is None:
-        flops = _TASK_SECONDS * Resources.of(a.runtime).flops_per_second
+        flops = _TASK_SECONDS * resources_of(a.runtime).flops_per_second
         rows = math.ceil(flops / max(1, 2 * math.prod(b.shape)) / _ROW_STEP) * _ROW_STEP
     for first in range(0, a.shape[0] if out.shape[1] else 0, rows):
         submit(matmul, a[first : first + rows], b, out[first : first + rows], **how)

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from startile.codelets.declarations import merge, merge_gradient, reopen
 from startile.codelets.forward import Submit, new_state
-from startile.codelets.operands import four_axes
-from startile.codelets.row_boxes import slabs
+from startile.codelets.options.layouts import four_axes
+from startile.codelets.row_boxes import row_boxes
 from startile.kernels.tile import FINAL_STATS, STATS, state_dtype
 from startile.runtime import Handle
 
@@ -16,7 +16,7 @@ Part = Sequence[Handle]
 
 
 def submit_merge(submit: Submit, parts: Sequence[Part], merged: Part) -> None:
-    for *some_parts, (out, lse) in _in_slabs([*parts, merged], len(parts)):
+    for *some_parts, (out, lse) in _in_boxes([*parts, merged], len(parts)):
         _join(submit, some_parts, out, lse)
 
 
@@ -28,19 +28,19 @@ def submit_merge_gradients(
     The parts are merged again, since their weights cannot be had exactly from a rounded lse.
     """
     count = len(parts)
-    for (dout, *dlse), *rest in _in_slabs([dmerged, *parts, *dparts], count):
+    for (dout, *dlse), *rest in _in_boxes([dmerged, *parts, *dparts], count):
         out, stats = (_new_rows(dout, (), columns) for columns in (dout.shape[3], FINAL_STATS))
         _join(submit, rest[:count], out, stats)
         for part, dpart in zip(rest[:count], rest[count:], strict=True):
             submit(merge_gradient, out, dout, stats, dlse, *part, *dpart)
 
 
-def _in_slabs(groups: Sequence[Part], parts: int) -> Iterator[list[list[Handle]]]:
+def _in_boxes(groups: Sequence[Part], parts: int) -> Iterator[list[list[Handle]]]:
     """The same handles, cut into as many rows as one task can merge from so many `parts`."""
     groups = [[four_axes(x) for x in group] for group in groups]
     first = groups[0][0]
-    for slab in slabs(first.shape[:3], parts * (first.shape[3] + STATS), first.runtime):
-        yield [[x[slab] for x in group] for group in groups]
+    for box in row_boxes(first.shape[:3], parts * (first.shape[3] + STATS), first.runtime):
+        yield [[x[box] for x in group] for group in groups]
 
 
 def _join(submit: Submit, parts: Sequence[Part], out: Handle, final_stats: Handle) -> None:

@@ -6,28 +6,17 @@ list of one view or none.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from startile.codelets.options.attention import Options
+from startile.codelets.options.layouts import as_bhld, four_axes
 from startile.codelets.paging import gathered
-from startile.codelets.tiling.plan import KeyTile, QueryTile, Run
+from startile.codelets.tiling.plan import KeyTile, KVSplit, QueryTile
 from startile.runtime import Handle, is_on_gpu, moves_data
 
-Viewable = TypeVar("Viewable", Handle, np.ndarray)
-
 _ALL = slice(None)
-
-
-def four_axes(handle: Viewable) -> Viewable:
-    missing = 4 - handle.ndim
-    return handle[(None,) * missing] if missing else handle
-
-
-def as_bhld(handle: Viewable, layout: str) -> Viewable:
-    handle = four_axes(handle)
-    return handle if layout == "bhld" else handle.transpose(0, 2, 1, 3)
 
 
 class Keys(NamedTuple):
@@ -102,16 +91,16 @@ class Operands:
         size = self.options.shapes.keys
         return tile.batch, slice(span.keys.start // size, (span.keys.stop - 1) // size + 1)
 
-    def changes(self, tile: QueryTile, run: Run, span: KeyTile) -> Sequence[list[Handle]]:
+    def changes(self, tile: QueryTile, split: KVSplit, span: KeyTile) -> Sequence[list[Handle]]:
         """The mask, the bias and the slopes."""
-        return [self.part(x, tile, run, span) for x in (self.mask, self.bias, self.slopes)]
+        return [self.part(x, tile, split, span) for x in (self.mask, self.bias, self.slopes)]
 
     @staticmethod
-    def part(handle: Handle | None, tile: QueryTile, run: Run, span: KeyTile) -> list[Handle]:
+    def part(handle: Handle | None, tile: QueryTile, split: KVSplit, span: KeyTile) -> list[Handle]:
         """Of an operand that broadcasts to (batch, heads, queries, keys), without expanding it."""
         if handle is None:
             return []
-        axes = zip((tile.batch, tile.heads, run.queries, span.keys), handle.shape, strict=True)
+        axes = zip((tile.batch, tile.heads, split.queries, span.keys), handle.shape, strict=True)
         return [handle[tuple([index if length > 1 else _ALL for index, length in axes])]]
 
     def sinks_of(self, tile: QueryTile) -> list[Handle]:

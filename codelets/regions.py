@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from startile.codelets.operands import as_bhld, four_axes
 from startile.codelets.options.attention import Options
+from startile.codelets.options.layouts import as_bhld, four_axes
 from startile.kernels.tile import OPEN
 from startile.runtime import incomplete_rows
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from startile.codelets.tiling.resources import Resources
+from startile.codelets.workers import resources_of
 from startile.kernels.cutting import boxes
 from startile.runtime import Runtime
 
@@ -11,12 +11,12 @@ _BYTES_PER_ELEMENT = 24
 """At most: three operands in float64."""
 
 
-def slabs(
+def row_boxes(
     shape: tuple[int, ...], elements_per_row: int, runtime: Runtime
 ) -> Iterator[tuple[slice, ...]]:
     """Boxes that cover `shape`, each about a millisecond of work and whole in its last axes."""
-    return boxes(shape, slab_elements(runtime) // max(1, elements_per_row))
+    return boxes(shape, box_elements(runtime) // max(1, elements_per_row))
 
 
-def slab_elements(runtime: Runtime) -> int:
-    return int(min(_ELEMENTS, Resources.of(runtime).room_bytes / _BYTES_PER_ELEMENT))
+def box_elements(runtime: Runtime) -> int:
+    return int(min(_ELEMENTS, resources_of(runtime).task_bytes / _BYTES_PER_ELEMENT))

@@ -74,14 +74,14 @@ def submit_verify(
 ) -> None:
     lists: list[list[Handle]] = [[] for _ in range(6)]
     parts = []
-    for run in tile.runs:
-        for span in run.tiles:
+    for split in tile.splits:
+        for span in split.tiles:
             k, v, table, args, *_ = given.keys(tile, span)
             for whole, own in zip(
-                lists, ([k], [v], table, *given.changes(tile, run, span)), strict=True
+                lists, ([k], [v], table, *given.changes(tile, split, span)), strict=True
             ):
                 whole += own
-            parts.append([(run.rows.start, run.rows.stop, run.rows.step), args])
+            parts.append([(split.rows.start, split.rows.stop, split.rows.step), args])
     how = {"parts": json.dumps(parts), "tolerance": route.tolerance, "may_redo": route.on is None}
     how["draw"] = zlib.crc32(tile.tag.encode())
     q, sinks = given.q[given.rows(tile, tile.queries)], given.sinks_of(tile)

@@ -31,6 +31,9 @@ Number: TypeAlias = Any
 operators and a namespace `xp` of functions named as in NumPy, so one text serves every device."""
 
 DTYPES = ("float64", "float32", "float16", "bfloat16")
+PRECISIONS = ("auto", "float64", "float32", "tf32", "float16", "bfloat16")
+MAX_HEAD_SIZE = 1 << 20
+MAX_LENGTH = 1 << 48
 
 MAX = 0
 """The largest score so far."""
@@ -88,7 +91,7 @@ class Paging(NamedTuple):
     first_slot: Number = 0
 
 
-class Link(NamedTuple):
+class Chain(NamedTuple):
     """A tile's place in its chain of key tiles. The first starts the state, and ignores the old."""
 
     first: Number = False

@@ -49,14 +49,6 @@ MOST_FILES_IN_A_CYCLE = 5
 UPWARD_IMPORTS = {
     "api/_ops/attention.py": "api/torch/",
     "api/_ops/merge.py": "api/jax/ api/torch/",
-    "codelets/contract.py": "codelets/cuda/ codelets/photonic/",
-    "codelets/options/attention.py": "codelets/contract.py",
-    "codelets/options/sequences.py": "codelets/contract.py",
-    "codelets/options/shapes.py": "codelets/contract.py",
-    "codelets/tiling/limits.py": "codelets/contract.py",
-    "codelets/tiling/plan.py": "codelets/contract.py",
-    "codelets/tiling/resources.py": "codelets/ codelets/cuda/",
-    "codelets/tiling/ring.py": "codelets/",
     "kernels/codegen/jit.py": "kernels/cpu/",
     "runtime/cluster/arrays.py": "runtime/",
     "runtime/cluster/engine.py": "runtime/",
@@ -77,8 +69,6 @@ UPWARD_IMPORTS = {
 PRIVATE_USES = {
     "api/__init__.py": "_pages",
     "api/_ops/routing.py": "_settings",
-    "codelets/cuda/cudnn.py": "_cache _codelet _on_trial _prepare",
-    "codelets/tiling/ring.py": "_cutter _options _query_tile _strands",
     "runtime/cluster/arrays.py": "_view",
     "runtime/cluster/core.py": "_admit _assign _groups _is_doomed _learn _model _models _policy",
     "runtime/cluster/engine.py": "_bell _break _ring _step _stopped",
@@ -100,7 +90,7 @@ PRIVATE_USES = {
     "runtime/tasks/signature.py": "_energy_model _function",
     "runtime/watch.py": "_view _watched",
 }
-LONG_CYCLES = ("codelets/", "runtime/")
+LONG_CYCLES = ("runtime/",)
 """The folders within which a longer cycle may lie."""
 
 

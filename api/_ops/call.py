@@ -24,8 +24,8 @@ from startile.codelets.photonic.route import Route
 from startile.codelets.regions import parts_read
 from startile.codelets.tiling.plan import Plan, plan
 from startile.codelets.tiling.query_blocks import Form
-from startile.codelets.tiling.resources import Resources
 from startile.codelets.tiling.ring import RingPlan, is_sharded
+from startile.codelets.workers import resources_of
 from startile.kernels.tile import state_dtype
 from startile.runtime import (
     ArgumentError,
@@ -101,7 +101,7 @@ class Call:
         on = None if routing.route else on  # Only the stages of the forward pass can go optical.
         keys = self.inputs["k"]
         on_gpu = isinstance(keys, GpuArray) or (isinstance(keys, Handle) and is_on_gpu(keys))
-        self._on, self._resources = on, Resources.of(self.runtime, on, self._options, on_gpu)
+        self._on, self._resources = on, resources_of(self.runtime, on, self._options, on_gpu)
         if self._options.precision != "auto" and on in (None, "cuda"):
             warn_if_slow(self.runtime.devices, self._options.precision)
         for name, x in self.inputs.items():
@@ -133,7 +133,7 @@ class Call:
     def count_tasks(self) -> int:
         planned = self._plan(False, self.inputs)
         is_checked = self._route is not None and self._route.is_checked
-        return planned.count_tasks() + is_checked * sum(bool(tile.runs) for tile in planned)
+        return planned.count_tasks() + is_checked * sum(bool(tile.splits) for tile in planned)
 
     def forward(self, out: Any = None, for_backward: bool = False) -> tuple[Any, Any]:
         """The output, and the stats of its rows: the lse and, `for_backward`, what that needs."""

@@ -18,10 +18,9 @@ from startile._io.arrays import (
 )
 from startile._ops.call import like_result
 from startile._ops.registered import RegisteredArrays, runtime_of
-from startile.codelets.contract import MAX_HEAD_SIZE
 from startile.codelets.merging import submit_merge, submit_merge_gradients
 from startile.codelets.options.shapes import check_float
-from startile.kernels.tile import state_dtype
+from startile.kernels.tile import MAX_HEAD_SIZE, state_dtype
 from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime, UnsupportedError
 
 _SMALL_ELEMENTS = 1 << 18

@@ -16,7 +16,7 @@ import numpy as np
 from startile._io.arrays import Data
 from startile._ops.registered import Parts, RegisteredArrays
 from startile.codelets.copying import submit_copies
-from startile.codelets.operands import four_axes
+from startile.codelets.options.layouts import four_axes
 from startile.runtime import Handle, Runtime, StateError, is_on_gpu, is_owned, recording_of
 from startile.runtime.data.checksum import checksum
 from startile.runtime.watch import Watch, has_had_writers, host_array, unexpanded

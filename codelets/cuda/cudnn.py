@@ -136,15 +136,15 @@ class Cudnn(OwnKernels):
         super().__init__(codelet, "cudnn", cache, "float32")
         self._pass = cudnn.Passes.backward if codelet == "backward" else cudnn.Passes.forward
 
-    def _run(self, gpu: Gpu, operands: tuple[Any, ...], args: Args) -> Report | None:
-        passes = cudnn.Passes(gpu, partial(self._prepare, gpu), partial(self._building, gpu))
+    def run_on(self, gpu: Gpu, operands: tuple[Any, ...], args: Args) -> Report | None:
+        passes = cudnn.Passes(gpu, partial(self.prepare, gpu), partial(self._building, gpu))
         try:
             if self._pass(passes, operands, args):
                 return None
             reason = "cuDNN met a NaN, an infinity or scores too large for its lse"
         except MemoryError:  # Our own kernels need neither.
             reason = "the GPU had no memory for cuDNN's copies or its workspace"
-        super()._run(gpu, operands, args)
+        super().run_on(gpu, operands, args)
         return redone(reason)
 
     @contextmanager
@@ -152,18 +152,18 @@ class Cudnn(OwnKernels):
         kind, _builds[gpu] = _Kind.of(problem), _builds.get(gpu, 0) + 1
         if kind not in gpu.checked or _builds[gpu] <= _UNTIMED_BUILDS:
             self.overloads.append(problem)
-        with self._on_trial(gpu, str(problem)):
+        with self.disabling_on_error(gpu, str(problem)):
             if kind not in gpu.checked:
                 self._check(gpu, kind)
                 gpu.checked.add(kind)
             yield
 
     def _check(self, gpu: Gpu, kind: _Kind) -> None:
-        passes = cudnn.Passes(gpu, partial(self._prepare, gpu), lambda problem: nullcontext())
+        passes = cudnn.Passes(gpu, partial(self.prepare, gpu), lambda problem: nullcontext())
         sample, args = kind.sample()
 
         def run(arrays: list[Any]) -> None:
             if not self._pass(passes, arrays, args):
                 raise self_check.Mismatch("its results are not finite, or far too large")
 
-        self_check.compare(gpu, self._codelet, sample, args, kind.dtype, run, self._cache)
+        self_check.compare(gpu, self.codelet, sample, args, kind.dtype, run, self.cache)

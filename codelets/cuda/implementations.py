@@ -12,14 +12,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from startile.codelets.contract import Args, Contract, Dtypes, Shapes
 from startile.kernels.cache import source_version
 from startile.kernels.cuda import dispatch
 from startile.runtime import Codelet, Device, StartileWarning, Work
-
-if TYPE_CHECKING:
-    from startile.codelets.contract import Args, Contract, Dtypes, Shapes
 
 SPEEDUPS = {"float16": 8.0, "bfloat16": 8.0, "tf32": 4.0, "float32": 1.0, "float64": 0.5}
 """Nominal, over a device's float32 rate."""
@@ -33,19 +31,19 @@ _FULL_RATE_FLOAT64 = (60, 70, 80, 90, 100)
 _warned: weakref.WeakKeyDictionary[Device, set[str]] = weakref.WeakKeyDictionary()
 
 
-def declare(codelet: Codelet, contract: "Contract") -> None:
+def attach(codelet: Codelet, contract: Contract) -> None:
     operation = _OPERATIONS.get(codelet.name, codelet.name)
-    for products in dispatch.offered(operation):
-        offer = _Offer(contract, operation, products)
+    for products in dispatch.product_types(operation):
+        one = _Implementation(contract, operation, products)
         is_narrow = products not in dispatch.REALS
         name = f"tensor-{products}" if is_narrow else products
         add = codelet.implementation(
-            "cuda", name=name, can_run=offer.can_run, cost=offer.cost,
+            "cuda", name=name, can_run=one.can_run, cost=one.cost,
             version=source_version("cuda"), compiles=True, reports=is_narrow,
         )  # fmt: skip
         add(partial(_start, codelet.name, name, products))
     if codelet.name in _CUDNN_CODELETS:
-        other = _CudnnOffer(contract)
+        other = _CudnnImplementation(contract)
         add = codelet.implementation(
             "cuda", name="cudnn", can_run=other.can_run, cost=other.cost,
             version=source_version("cuda"), compiles=True, reports=True,
@@ -54,7 +52,7 @@ def declare(codelet: Codelet, contract: "Contract") -> None:
 
 
 def capability_of(device: Device) -> int:
-    """A described GPU that names no chip is taken to be the first with all our kernels."""
+    """A one GPU that names no chip is taken to be the first with all our kernels."""
     chips = (word[3:] for word in device.features if word.startswith("sm_"))
     return next((int(chip) for chip in chips if chip.isdecimal()), dispatch.TENSOR_CORES)
 
@@ -76,12 +74,12 @@ def warn_if_slow(devices: Sequence[Device], precision: str) -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class _Offer:
-    contract: "Contract"
+class _Implementation:
+    contract: Contract
     operation: str
     products: str
 
-    def can_run(self, shapes: "Shapes", dtypes: "Dtypes", args: "Args", device: Device) -> Any:
+    def can_run(self, shapes: Shapes, dtypes: Dtypes, args: Args, device: Device) -> Any:
         lengths, capability = self.contract.lengths(shapes, args), capability_of(device)
         size = max(lengths.get("d", 0), lengths.get("e", 0))
         dtype, precision = self.contract.factor_dtype(dtypes), args.get("precision", "auto")
@@ -96,23 +94,23 @@ class _Offer:
             return f"it needs sm_{dispatch.TENSOR_CORES}, and this is sm_{capability}"
         return f"it has no kernel for a head size of {size}"
 
-    def cost(self, shapes: "Shapes", dtypes: "Dtypes", args: "Args") -> Work:
+    def cost(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> Work:
         work = self.contract.cost(shapes, dtypes, args)
         return Work(work.flops / SPEEDUPS[self.products], work.bytes)
 
 
 @dataclass(frozen=True, slots=True)
-class _CudnnOffer:
-    contract: "Contract"
+class _CudnnImplementation:
+    contract: Contract
 
-    def can_run(self, shapes: "Shapes", dtypes: "Dtypes", args: "Args", device: Device) -> Any:
+    def can_run(self, shapes: Shapes, dtypes: Dtypes, args: Args, device: Device) -> Any:
         if "cudnn" not in device.features:
             return "it needs a real GPU and startile[cudnn]"
         from startile.codelets.cuda.cudnn import refusals
 
         return next(refusals(self.contract, shapes, dtypes, args, capability_of(device)), True)
 
-    def cost(self, shapes: "Shapes", dtypes: "Dtypes", args: "Args") -> Work:
+    def cost(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> Work:
         work = self.contract.cost(shapes, dtypes, args)
         return Work(work.flops / _CUDNN_SPEEDUP, work.bytes)
 
@@ -125,14 +123,14 @@ def _too_long(lengths: Mapping[str, int]) -> str | None:
 
 
 def _start(
-    codelet: str, implementation: str, products: str, dtypes: "Dtypes", cache: Path | None
+    codelet: str, implementation: str, products: str, dtypes: Dtypes, cache: Path | None
 ) -> Callable[..., Any]:
     from startile.codelets.cuda.running import OwnKernels  # Most processes never need it.
 
     return OwnKernels(codelet, implementation, cache, products)
 
 
-def _start_cudnn(codelet: str, dtypes: "Dtypes", cache: Path | None) -> Callable[..., Any]:
+def _start_cudnn(codelet: str, dtypes: Dtypes, cache: Path | None) -> Callable[..., Any]:
     from startile.codelets.cuda.cudnn import Cudnn
 
     return Cudnn(codelet, cache)

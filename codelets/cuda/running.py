@@ -18,7 +18,7 @@ from startile.kernels.cuda.variant import Variant
 from startile.runtime import Declined, Disabled, Report, StartileWarning
 
 
-class _NoRoom(Declined, MemoryError):
+class _OutOfMemory(Declined, MemoryError):
     pass
 
 
@@ -32,42 +32,42 @@ class OwnKernels:
     """All that has been built. As with Numba, a run that adds to it is no sample for a model."""
 
     def __init__(self, codelet: str, name: str, cache: Path | None, products: str) -> None:
-        self._codelet, self._name, self._cache, self._products = codelet, name, cache, products
+        self.codelet, self._name, self.cache, self._products = codelet, name, cache, products
 
     def __call__(self, *operands: Any, **args: Any) -> Report | None:
         if (gpu := current()) is None:
             raise Disabled("it needs a startile.Cuda, and not just a device of that kind")
-        if reason := gpu.disabled.get((self._codelet, self._name)):
+        if reason := gpu.disabled.get((self.codelet, self._name)):
             raise Disabled(reason)
-        return self._run(gpu, operands, args)
+        return self.run_on(gpu, operands, args)
 
-    def _run(self, gpu: Gpu, operands: tuple[Any, ...], args: Args) -> Report | None:
-        operations = Operations(gpu, self._products, partial(self._prepare, gpu))
-        if operations.run(self._codelet, operands, args):
+    def run_on(self, gpu: Gpu, operands: tuple[Any, ...], args: Args) -> Report | None:
+        operations = Operations(gpu, self._products, partial(self.prepare, gpu))
+        if operations.run(self.codelet, operands, args):
             return redone("tensor cores met a NaN or an infinity")
         return None
 
-    def _prepare(self, gpu: Gpu, variant: Variant) -> None:
+    def prepare(self, gpu: Gpu, variant: Variant) -> None:
         if variant not in gpu.checked:
             self.overloads.append(variant)
-            with self._on_trial(gpu, str(variant)):
-                gpu.load(variant, self._cache)
-                self_check.check_variant(gpu, variant, self._cache)
+            with self.disabling_on_error(gpu, str(variant)):
+                gpu.load(variant, self.cache)
+                self_check.check_variant(gpu, variant, self.cache)
             gpu.checked.add(variant)
 
     @contextmanager
-    def _on_trial(self, gpu: Gpu, kernel: str) -> Iterator[None]:
+    def disabling_on_error(self, gpu: Gpu, kernel: str) -> Iterator[None]:
         """For building a kernel and checking it."""
         try:
             yield
         except Exception as error:
             if isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error):
-                raise _NoRoom(f"the GPU has no memory to load and check {kernel}") from error
+                raise _OutOfMemory(f"the GPU has no memory to load and check {kernel}") from error
             is_wrong = isinstance(error, self_check.Mismatch)
             outcome = "failed its self-check" if is_wrong else f"raised {type(error).__name__}"
-            reason = gpu.disabled[self._codelet, self._name] = f"{kernel} {outcome}: {error}"
+            reason = gpu.disabled[self.codelet, self._name] = f"{kernel} {outcome}: {error}"
             warnings.warn(
-                f"{self._codelet}'s implementation {self._name} is disabled on GPU {gpu.index} "
+                f"{self.codelet}'s implementation {self._name} is disabled on GPU {gpu.index} "
                 f"({gpu.name}), because {reason}",
                 StartileWarning,
                 stacklevel=1,

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from startile.codelets.contract import MAX_LENGTH, PRECISIONS
 from startile.codelets.options.sequences import Lengths, Sequence, host_array
 from startile.codelets.options.shapes import Shaped, Shapes, check_float
 from startile.kernels.scoring import Scoring
-from startile.kernels.tile import Visibility, state_dtype
+from startile.kernels.tile import MAX_LENGTH, PRECISIONS, Visibility, state_dtype
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
 from startile.runtime.base import checks
 from startile.runtime.base.checks import shown

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from startile.codelets.contract import MAX_LENGTH
 from startile.codelets.options.shapes import Shapes
-from startile.kernels.tile import OPEN, Visibility
+from startile.kernels.tile import MAX_LENGTH, OPEN, Visibility
 from startile.runtime import ArgumentError, ArgumentTypeError, Handle
 from startile.runtime.base import checks
 from startile.runtime.base.checks import shown

@@ -4,8 +4,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from startile.codelets.contract import MAX_HEAD_SIZE, MAX_LENGTH
-from startile.kernels.tile import DTYPES
+from startile.kernels.tile import DTYPES, MAX_HEAD_SIZE, MAX_LENGTH
 from startile.runtime import ArgumentError, ArgumentTypeError
 from startile.runtime.base.checks import shown
 

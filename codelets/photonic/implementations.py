@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from startile.codelets.contract import CONTRACTS, Args, Contract, Dtypes, Shapes
 from startile.kernels.cache import source_version
 from startile.kernels.photonic import products
 from startile.kernels.photonic.accuracy import Quote
@@ -22,7 +23,6 @@ from startile.runtime import Codelet, Device, Photonic
 from startile.runtime.devices.photonic.device import prices_of, simulator_of
 
 if TYPE_CHECKING:
-    from startile.codelets.contract import Args, Contract, Dtypes, Shapes
     from startile.kernels.photonic.prices import Price
 
 SHARE = 0.45
@@ -34,13 +34,13 @@ _USUAL_ROWS, _USUAL_KEYS, _MOST_USUAL_SIZE = 64, 256, 1024
 _usual: weakref.WeakKeyDictionary[Photonic, dict[Any, Quote]] = weakref.WeakKeyDictionary()
 
 
-def declare(codelet: Codelet, contract: "Contract") -> None:
+def attach(codelet: Codelet, contract: Contract) -> None:
     if (stage := codelet.name) in ("qk", "pv", *_ELECTRONIC):
-        offer = _Offer(contract, stage)
+        one = _Implementation(contract, stage)
         add = codelet.implementation(
             "photonic", name="electronic" if stage in _ELECTRONIC else "optical",
-            can_run=offer.can_run, version=source_version("photonic"), compiles=True, reports=True,
-            **cost_and_energy(offer.price),
+            can_run=one.can_run, version=source_version("photonic"), compiles=True, reports=True,
+            **cost_and_energy(one.price),
         )  # fmt: skip
         add(partial(_start, stage))
 
@@ -50,7 +50,7 @@ def cost_and_energy(price: Callable[..., "Price"]) -> dict[str, Any]:
     The runtime asks for one and then the other, so the last answer is kept."""
     last: tuple[Any, Price] = None, (0.0, 0.0)
 
-    def part(index: int, shapes: "Shapes", dtypes: "Dtypes", args: "Args", device: Device) -> float:
+    def part(index: int, shapes: Shapes, dtypes: Dtypes, args: Args, device: Device) -> float:
         nonlocal last
         question, known = (shapes, dtypes, dict(args), device.model), last
         if known[0] != question:
@@ -117,15 +117,15 @@ def price(
 
 
 @dataclass(frozen=True, slots=True)
-class _Offer:
-    contract: "Contract"
+class _Implementation:
+    contract: Contract
     stage: str
 
-    def can_run(self, shapes: "Shapes", dtypes: "Dtypes", args: "Args", device: Device) -> Any:
+    def can_run(self, shapes: Shapes, dtypes: Dtypes, args: Args, device: Device) -> Any:
         size = _head_size(self.contract.lengths(shapes, args))
         return objection(device, self.stage, size, args.get("tolerance", 0.0)) or True
 
-    def price(self, shapes: "Shapes", dtypes: "Dtypes", args: "Args", device: Photonic) -> "Price":
+    def price(self, shapes: Shapes, dtypes: Dtypes, args: Args, device: Photonic) -> "Price":
         lengths, prices = self.contract.lengths(shapes, args), prices_of(device)
         if self.stage == "softmax":
             return prices.task(prices.softmax(self.contract.pairs(lengths, args)))
@@ -143,8 +143,7 @@ def _head_size(lengths: dict[str, int]) -> int:
     return lengths.get("d", lengths.get("e", 0))
 
 
-def _start(stage: str, dtypes: "Dtypes", cache: Path | None) -> Callable[..., Any]:
-    from startile.codelets.contract import CONTRACTS
+def _start(stage: str, dtypes: Dtypes, cache: Path | None) -> Callable[..., Any]:
     from startile.codelets.photonic import running
 
     if stage in _ELECTRONIC:  # The chip's electronics are exact, as the CPU's kernel is.

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from startile.codelets.tiling.dilation import Strand
+from startile.codelets.tiling.dilation import DilatedSegment
 from startile.kernels.tile import Visibility
 from startile.runtime.data.arrays import unexpanded
 
@@ -17,21 +17,21 @@ class Coverage:
         self._mask = unexpanded(mask[(None,) * (4 - mask.ndim)])
         self._known: dict[Any, np.ndarray] = {}
 
-    def stripes(self, batch: range, heads: range, strand: Strand) -> np.ndarray:
+    def stripes(self, batch: range, heads: range, segment: DilatedSegment) -> np.ndarray:
         """For each stripe of the strand's queries, which of its keys any of them sees.
 
         A mask of one row or one column gives one stripe, so that memory stays linear in length.
         """
-        axes = zip((batch, heads, strand.queries, strand.keys), self._mask.shape, strict=True)
+        axes = zip((batch, heads, segment.queries, segment.keys), self._mask.shape, strict=True)
         used = tuple(span if n > 1 else range(1) for span, n in axes)
-        key = used, strand.visible
+        key = used, segment.visible
         if key not in self._known:
             part = self._mask[tuple(slice(span.start, span.stop, span.step) for span in used)]
             if part.shape[2] == 1:
-                return np.broadcast_to(part.any((0, 1)), (1, len(strand.keys)))
+                return np.broadcast_to(part.any((0, 1)), (1, len(segment.keys)))
             if part.shape[3] == 1:
-                return _seen_by(np.flatnonzero(part.any((0, 1))), strand.visible)[None]
-            self._known[key] = _stripes(part, strand.visible)
+                return _seen_by(np.flatnonzero(part.any((0, 1))), segment.visible)[None]
+            self._known[key] = _stripes(part, segment.visible)
         return self._known[key]
 
 

@@ -15,7 +15,7 @@ from startile.kernels.tile import OPEN, Visibility
 Patterns = tuple[tuple[int, int], ...]
 
 
-class Strand(NamedTuple):
+class DilatedSegment(NamedTuple):
     """Indices into a sequence. Every one of `keys` is seen by some query."""
 
     pattern: int
@@ -24,12 +24,14 @@ class Strand(NamedTuple):
     visible: Visibility
 
 
-def strands(sequence: Sequence, patterns: Patterns, head: int, queries: range) -> Iterator[Strand]:
+def segments(
+    sequence: Sequence, patterns: Patterns, head: int, queries: range
+) -> Iterator[DilatedSegment]:
     """Those that see any key. The strands of one pattern have no query in common."""
-    for number, (rows, keys, visible) in _strands(sequence, patterns, head, queries):
+    for number, (rows, keys, visible) in _segments(sequence, patterns, head, queries):
         if seen := visible.seen_keys:
             trimmed = visible.tile(range(len(rows)), seen)
-            yield Strand(number, rows, keys[seen.start : seen.stop], trimmed)
+            yield DilatedSegment(number, rows, keys[seen.start : seen.stop], trimmed)
 
 
 def pairs(sequence: Sequence, patterns: Patterns, queries: range) -> int:
@@ -43,7 +45,7 @@ def pairs(sequence: Sequence, patterns: Patterns, queries: range) -> int:
     )
 
 
-def _strands(
+def _segments(
     sequence: Sequence, patterns: Patterns, head: int, queries: range
 ) -> Iterator[tuple[int, tuple[range, range, Visibility]]]:
     band, offset = sequence.visible, sequence.q_offset

@@ -6,12 +6,11 @@ their scores, mask and bias. A `merge` has all of it for the partial results of 
 
 import math
 
-from startile.codelets.contract import MAX_LENGTH
 from startile.codelets.options.attention import Options
-from startile.kernels.tile import STATS, state_dtype
+from startile.kernels.tile import MAX_LENGTH, STATS, state_dtype
 
 
-class Room:
+class TileLimits:
     def __init__(self, options: Options, nbytes: float, staged: bool, backward: bool) -> None:
         shapes, wide = options.shapes, state_dtype(options.dtype).itemsize
         self._bytes, self._group = nbytes, max(1, options.group)
@@ -49,10 +48,10 @@ class Room:
         each = batch * step * (kv_heads * self._key_bytes + rows * self._pair_bytes)
         return max(1, int(self._bytes / 1.5 / each))
 
-    def least_runs(self, keys: int, most_keys: int) -> int:
+    def least_splits(self, keys: int, most_keys: int) -> int:
         return -(-keys // most_keys) if self._splits_keys else 1
 
     def _merge_fits(self, heads: range, queries: range) -> bool:
         most = self.most_keys(1, heads, queries)
-        runs = sum([self.least_runs(keys, most) for keys in self._reaches])
-        return (runs + 1) * len(heads) * len(queries) * self._partial_bytes <= self._bytes
+        splits = sum([self.least_splits(keys, most) for keys in self._reaches])
+        return (splits + 1) * len(heads) * len(queries) * self._partial_bytes <= self._bytes

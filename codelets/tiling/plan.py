@@ -17,17 +17,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from startile.codelets.contract import TILE_ARGS
 from startile.codelets.options.attention import Options
 from startile.codelets.options.sequences import Sequence
+from startile.codelets.tiling.args import TILE_ARGS
 from startile.codelets.tiling.coverage import Coverage, trim
-from startile.codelets.tiling.dilation import Strand, strands
+from startile.codelets.tiling.dilation import DilatedSegment, segments
 from startile.codelets.tiling.query_blocks import (
     LONGEST_SECONDS,
     SHORTEST_SECONDS,
-    Cutter,
     Form,
-    Piece,
+    QueryBlock,
+    QueryCutter,
 )
 from startile.codelets.tiling.resources import Resources
 from startile.kernels.tile import Origin
@@ -51,7 +51,7 @@ class KeyTile:
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class KVSplit:
     """A chain of key tiles for some of a query tile's queries. Fused, it is one key tile.
 
     Its state is `rows` of the `slot` that `merge` reads.
@@ -63,7 +63,7 @@ class Run:
     tiles: tuple[KeyTile, ...]
 
 
-class Leg(NamedTuple):
+class RingStep(NamedTuple):
     """On a cluster, a query tile may meet its keys in several goes. See `ring.py`."""
 
     tile: str
@@ -72,7 +72,7 @@ class Leg(NamedTuple):
     group: Hashable
     priority: int = 0
 
-    def steering(self, submit: Callable[..., Any]) -> Callable[..., Any]:
+    def with_hints(self, submit: Callable[..., Any]) -> Callable[..., Any]:
         hints = {"group": self.group, "priority": self.priority}
         return lambda *arguments, **how: submit(*arguments, **how | hints)
 
@@ -87,12 +87,12 @@ class QueryTile:
     heads: slice
     kv_heads: slice
     queries: slice
-    runs: tuple[Run, ...]
+    splits: tuple[KVSplit, ...]
     slots: int
     merged: bool
     """False if one fused task finishes the rows."""
     tag: str
-    leg: Leg | None = None
+    ring_step: RingStep | None = None
 
 
 class Plan:
@@ -105,13 +105,13 @@ class Plan:
         resources: Resources,
         mask: np.ndarray | None = None,
     ) -> None:
-        self._options, self.form = options, form
-        self._cutter = Cutter(options, form, resources)
+        self.options, self.form = options, form
+        self.cutter = QueryCutter(options, form, resources)
         self._coverage = None if mask is None else Coverage(mask)
         self._tiles: list[QueryTile] | None = None
-        self.workers = self._cutter.workers
+        self.workers = self.cutter.workers
         is_serial = resources.workers == 1 and options.tile is None and form is not Form.STAGED
-        self.is_small = self._cutter.is_small or is_serial
+        self.is_small = self.cutter.is_small or is_serial
         """Whether it is quicker to run on the calling thread than to hand over."""
         self._is_cached = False
 
@@ -130,7 +130,7 @@ class Plan:
             yield from self._tiles
             return
         kept, size = [], 0
-        for tile in _with_first_marked(self._cut()):
+        for tile in _with_first_marked(self.cut()):
             yield tile
             size += _size(tile)
             if size <= _CACHED_TILES:
@@ -140,98 +140,105 @@ class Plan:
 
     def count_tasks(self) -> int:
         stages = 3 if self.form is Form.STAGED else 1
-        return sum(t.merged + stages * sum(len(run.tiles) for run in t.runs) for t in self)
+        return sum(t.merged + stages * sum(len(split.tiles) for split in t.splits) for t in self)
 
-    def _cut(self) -> Iterator[QueryTile]:
-        return (self._query_tile(piece, self._strands(piece)) for piece in self._cutter.pieces())
+    def cut(self) -> Iterator[QueryTile]:
+        return (self.query_tile(block, self.segments_of(block)) for block in self.cutter.blocks())
 
-    def _strands(self, piece: Piece) -> Iterator[Strand]:
-        return strands(piece.sequence, self._options.dilation, piece.heads.start, piece.queries)
+    def segments_of(self, block: QueryBlock) -> Iterator[DilatedSegment]:
+        return segments(block.sequence, self.options.dilation, block.heads.start, block.queries)
 
-    def _query_tile(self, piece: Piece, found: Iterable[Strand]) -> QueryTile:
-        options = self._options
-        axes = {"batch": piece.batch, "heads": piece.heads, "queries": piece.queries}
+    def query_tile(self, block: QueryBlock, found: Iterable[DilatedSegment]) -> QueryTile:
+        options = self.options
+        axes = {"batch": block.batch, "heads": block.heads, "queries": block.queries}
         where = {"grid": options.grid} | {name: _ends(span) for name, span in axes.items()}
-        runs: list[Run] = []
+        splits: list[KVSplit] = []
         slots = 0
-        for _, of_pattern in itertools.groupby(found, lambda strand: strand.pattern):
+        for _, of_pattern in itertools.groupby(found, lambda segment: segment.pattern):
             first_slot = slots
-            for strand in of_pattern:
-                rows = _slice(strand.queries, -piece.queries.start)
-                for slot, chain in enumerate(self._chains(piece, strand), first_slot):
-                    tiles = [self._key_tile(piece, strand, *link, where) for link in chain]
+            for segment in of_pattern:
+                rows = _slice(segment.queries, -block.queries.start)
+                for slot, chain in enumerate(self._chains(block, segment), first_slot):
+                    tiles = [self._key_tile(block, segment, *link, where) for link in chain]
                     if self.form is Form.STAGED:
                         tiles[0].args["first"] = True
-                    runs.append(Run(slot, _slice(strand.queries), rows, tuple(tiles)))
+                    splits.append(KVSplit(slot, _slice(segment.queries), rows, tuple(tiles)))
                     slots = max(slots, slot + 1)
 
-        whole = len(runs) == 1 and runs[0].queries == _slice(piece.queries)
+        whole = len(splits) == 1 and splits[0].queries == _slice(block.queries)
         merged = self.form is Form.STAGED or options.has_sinks or not whole
         batch, heads, queries = map(_slice, axes.values())
         kv_heads = slice(heads.start // options.group, _ceil(heads.stop, options.group))
         return QueryTile(
-            piece.sequence, batch, heads, kv_heads, queries,
-            tuple(runs), slots, merged, json.dumps(where),
+            block.sequence, batch, heads, kv_heads, queries,
+            tuple(splits), slots, merged, json.dumps(where),
         )  # fmt: skip
 
-    def _chains(self, piece: Piece, strand: Strand) -> Iterator[list[tuple[range, float]]]:
+    def _chains(
+        self, block: QueryBlock, segment: DilatedSegment
+    ) -> Iterator[list[tuple[range, float]]]:
         """For each run, its key tiles: (keys of the strand, share of that rectangle to compute)."""
-        room = self._cutter.room
-        fitting = room.most_keys(len(piece.batch), piece.heads, piece.queries, strand.keys.step)
-        runs = max(piece.runs, room.least_runs(len(strand.keys), fitting))
-        length, aligned = self._tile_length(piece, strand, runs, fitting)
-        before = strand.keys.start // strand.keys.step % length if aligned else 0
-        starts: Any = range(-before, len(strand.keys), length)
+        limits = self.cutter.limits
+        fitting = limits.most_keys(len(block.batch), block.heads, block.queries, segment.keys.step)
+        splits = max(block.splits, limits.least_splits(len(segment.keys), fitting))
+        length, aligned = self._tile_length(block, segment, splits, fitting)
+        before = segment.keys.start // segment.keys.step % length if aligned else 0
+        starts: Any = range(-before, len(segment.keys), length)
 
         def keys(first: int, last: int) -> range:
-            return range(max(0, first), min(last + length, len(strand.keys)))
+            return range(max(0, first), min(last + length, len(segment.keys)))
 
         if self._coverage is not None:
-            stripes = self._coverage.stripes(piece.batch, piece.heads, strand)
+            stripes = self._coverage.stripes(block.batch, block.heads, segment)
             seen = np.logical_or.reduceat(stripes.any(0), np.maximum(starts, 0))
             starts = list(itertools.compress(starts, seen))
 
-        count = min(runs, len(starts))
+        count = min(splits, len(starts))
         for n in range(count):
-            run = starts[len(starts) * n // count : len(starts) * (n + 1) // count]
+            split = starts[len(starts) * n // count : len(starts) * (n + 1) // count]
             if self.form is not Form.FUSED:
-                chains = [[keys(start, start) for start in run]]
+                chains = [[keys(start, start) for start in split]]
             else:
-                chains = [[keys(*ends)] for ends in _unbroken(run, length)]
+                chains = [[keys(*ends)] for ends in _unbroken(split, length)]
             for chain in chains:
                 yield [(k, 1.0) if self._coverage is None else trim(stripes, k) for k in chain]
 
     def _tile_length(
-        self, piece: Piece, strand: Strand, runs: int, fitting: int
+        self, block: QueryBlock, segment: DilatedSegment, splits: int, fitting: int
     ) -> tuple[int, bool]:
         """And whether tiles lie on a grid from key 0, which lines up those of different pieces."""
-        keys = len(strand.keys)
-        if tile := self._options.tile:
-            return min(tile[1], strand.keys.stop), True
+        keys = len(segment.keys)
+        if tile := self.options.tile:
+            return min(tile[1], segment.keys.stop), True
         if self.form is Form.BACKWARD:
-            most = min(fitting, math.ceil(keys * LONGEST_SECONDS / piece.seconds))
-            if len(piece.queries) == piece.sequence.visible.queries or self.workers == 1:
+            most = min(fitting, math.ceil(keys * LONGEST_SECONDS / block.seconds))
+            if len(block.queries) == block.sequence.visible.queries or self.workers == 1:
                 return _ceil(keys, _ceil(keys, most)), False
-            even = _ceil(piece.sequence.visible.keys, _PIPELINE_DEPTH * self.workers)
-            least = math.ceil(keys * SHORTEST_SECONDS / piece.seconds)
+            even = _ceil(block.sequence.visible.keys, _PIPELINE_DEPTH * self.workers)
+            least = math.ceil(keys * SHORTEST_SECONDS / block.seconds)
             return min(fitting, max(min(even, most), least)), True
         if self.form is Form.STAGED:
-            most = self._cutter.most_staged_keys(piece, strand.visible)
+            most = self.cutter.most_staged_keys(block, segment.visible)
         else:
             most = keys if self._coverage is None else _MASKED_KEYS
-        return _ceil(keys, runs * _ceil(keys, runs * min(most, fitting))), False
+        return _ceil(keys, splits * _ceil(keys, splits * min(most, fitting))), False
 
     def _key_tile(
-        self, piece: Piece, strand: Strand, keys: range, share: float, where: dict[str, Any]
+        self,
+        block: QueryBlock,
+        segment: DilatedSegment,
+        keys: range,
+        share: float,
+        where: dict[str, Any],
     ) -> KeyTile:
-        options, queries = self._options, strand.queries
-        visible = strand.visible.tile(range(len(queries)), keys)
-        keys = strand.keys[keys.start : keys.stop]
+        options, queries = self.options, segment.queries
+        visible = segment.visible.tile(range(len(queries)), keys)
+        keys = segment.keys[keys.start : keys.stop]
         args = visible._asdict() | options.scoring._asdict()
         args |= {"step": keys.step, "precision": options.precision}
         if options.needs_origin:  # Left out where it can be, so that like tiles have equal args.
-            corner = piece.batch.start, piece.heads.start, queries.start, keys.start
-            args |= Origin(*corner, keys.step, piece.sequence.q_offset)._asdict()
+            corner = block.batch.start, block.heads.start, queries.start, keys.start
+            args |= Origin(*corner, keys.step, block.sequence.q_offset)._asdict()
         if share < 1:
             eighths = math.ceil(8 * share * len(queries) * len(keys) / visible.pairs)
             args["density"] = min(eighths / 8, 1.0)
@@ -247,7 +254,7 @@ def plan(options: Options, form: Form, resources: Resources, mask: np.ndarray | 
     """A small call is not pruned: looking at its mask would take longer than that could save."""
     if len(options.sequences) <= _CACHED_SEQUENCES:
         unpruned = _cached(options, form, resources)
-        if mask is None or unpruned._cutter.is_small:
+        if mask is None or unpruned.cutter.is_small:
             return unpruned
     return Plan(options, form, resources, mask)
 
@@ -262,18 +269,18 @@ def _cached(options: Options, form: Form, resources: Resources) -> Plan:
 def _with_first_marked(tiles: Iterator[QueryTile]) -> Iterator[QueryTile]:
     """The tag of the first key tile gains "first", by which a trace's report tells calls apart."""
     for tile in tiles:
-        if tile.runs:
-            run, *later_runs = tile.runs
-            span, *later_spans = run.tiles
+        if tile.splits:
+            split, *later_splits = tile.splits
+            span, *later_spans = split.tiles
             span = replace(span, tag=json.dumps(json.loads(span.tag) | {"first": True}))
-            yield replace(tile, runs=(replace(run, tiles=(span, *later_spans)), *later_runs))
+            yield replace(tile, splits=(replace(split, tiles=(span, *later_spans)), *later_splits))
             break
         yield tile
     yield from tiles
 
 
 def _size(tile: QueryTile) -> int:
-    return 1 + sum(len(run.tiles) for run in tile.runs)
+    return 1 + sum(len(split.tiles) for split in tile.splits)
 
 
 def _unbroken(starts: range | list[int], length: int) -> Iterator[tuple[int, int]]:

@@ -18,8 +18,8 @@ from typing import NoReturn
 
 from startile.codelets.options.attention import Options
 from startile.codelets.options.sequences import Sequence
-from startile.codelets.tiling import dilation as strands
-from startile.codelets.tiling.limits import Room
+from startile.codelets.tiling import dilation
+from startile.codelets.tiling.limits import TileLimits
 from startile.codelets.tiling.resources import Resources
 from startile.kernels.tile import Visibility, state_dtype
 from startile.runtime import ArgumentError
@@ -41,9 +41,9 @@ _ROW_STEP = 128
 """Automatic tiles have a multiple of this many rows. Fewer would spend too long copying keys."""
 _WORKERS_WITH_TILE = 32
 """With `tile` a plan is the same on every machine: it is made for this many workers."""
-_RUNS_WITH_TILE = 8
+_SPLITS_WITH_TILE = 8
 """With `tile`, keys are split until a call has this many independent runs."""
-_PIECES_BETWEEN_EDGES = 8
+_BLOCKS_BETWEEN_EDGES = 8
 """For each worker, so that whole pieces can even out the work."""
 _STAGED_ROWS = 2048
 _DILATED_ROWS = 16384
@@ -59,13 +59,13 @@ class Form(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class QueryBlock:
     sequence: Sequence
     batch: range
     heads: range
     queries: range
     seconds: float
-    runs: int
+    splits: int
     """Into how many runs its keys should be split, if there are enough of them."""
 
     @property
@@ -73,11 +73,13 @@ class Piece:
         return len(self.batch) * len(self.heads)
 
 
-class Cutter:
+class QueryCutter:
     def __init__(self, options: Options, form: Form, resources: Resources) -> None:
         self._options, self._form, shapes = options, form, options.shapes
         self.workers = _WORKERS_WITH_TILE if options.tile else resources.workers
-        self.room = Room(options, resources.room_bytes, form is Form.STAGED, form is Form.BACKWARD)
+        self.limits = TileLimits(
+            options, resources.task_bytes, form is Form.STAGED, form is Form.BACKWARD
+        )
         itemsize = state_dtype(options.dtype).itemsize
         flops = (5 if form is Form.BACKWARD else 2) * max(shapes.size + shapes.value_size, 16)
         self._pair_seconds = flops / resources.flops_per_second * itemsize / 4
@@ -90,7 +92,7 @@ class Cutter:
         self._units = shapes.heads // self._unit
         rows = _STAGED_ROWS if form is Form.STAGED else _DILATED_ROWS if options.dilation else None
         automatic = self._queries_in(rows) if rows else shapes.queries
-        fitting = self.room.most_queries(self._unit)
+        fitting = self.limits.most_queries(self._unit)
         self._most_queries = options.tile[0] if options.tile else max(1, min(automatic, fitting))
         self._most_rows = min(fitting, automatic) if rows else fitting
         """Of one unit, or of several together."""
@@ -107,12 +109,12 @@ class Cutter:
         self.is_small = (
             form is not Form.STAGED and self.seconds < SMALL_SECONDS and not options.tile
         )
-        is_cut_finely = options.tile or options.dilation or resources.room_bytes < math.inf
+        is_cut_finely = options.tile or options.dilation or resources.task_bytes < math.inf
         may_be_many = is_cut_finely or self.seconds > LONGEST_SECONDS
         if may_be_many and (tasks := self._least_tasks()) > MOST_TASKS:
             self._refuse(tasks)
 
-    def pieces(self) -> Iterator[Piece]:
+    def blocks(self) -> Iterator[QueryBlock]:
         left, share, served = self.seconds, self._share(self.seconds, 0), 0
         for sequence, unit_seconds in zip(self._sequences, self._unit_seconds, strict=True):
             position = 0
@@ -127,18 +129,18 @@ class Cutter:
                     allowed = unit_seconds if uncut else share / spanned
                     queries = range(self._query_cut(stop, allowed, sequence), stop)
                     seconds = spanned * self._seconds(sequence, queries)
-                    runs = self._runs(seconds, share)
-                    yield Piece(sequence, batch, heads, queries, seconds, runs)
-                    left, stop, served = left - seconds, queries.start, served + runs
+                    splits = self._splits(seconds, share)
+                    yield QueryBlock(sequence, batch, heads, queries, seconds, splits)
+                    left, stop, served = left - seconds, queries.start, served + splits
                     if served >= self.workers:
                         served %= self.workers
                         share = self._share(left, served)
 
-    def pieces_between(self, axes: list[list[int]], shards: int) -> Iterator[Piece]:
+    def blocks_between(self, axes: list[list[int]], shards: int) -> Iterator[QueryBlock]:
         """Pieces that cross none of the edges on each axis, and whose work on each of so many
         shards of keys is worth a task."""
         batch_edges, head_edges, query_edges = axes
-        per_task = self.seconds / (_PIECES_BETWEEN_EDGES * self.workers * shards)
+        per_task = self.seconds / (_BLOCKS_BETWEEN_EDGES * self.workers * shards)
         # One client places the tasks of all the workers, so with more of them tasks are longer.
         least, most = self._shortest * self.workers / 2, LONGEST_SECONDS * max(1, self.workers / 8)
         seconds = shards * min(max(per_task, least), most)
@@ -150,34 +152,36 @@ class Cutter:
                 _between(range(self._options.shapes.heads), head_edges),
                 _between(range(sequence.visible.queries), edges),
             ):
-                yield from self._halves(Piece(sequence, batch, heads, queries, 0.0, 1), seconds)
+                yield from self._halves(
+                    QueryBlock(sequence, batch, heads, queries, 0.0, 1), seconds
+                )
 
-    def _halves(self, piece: Piece, most_seconds: float) -> Iterator[Piece]:
-        sequence, queries, tile = piece.sequence, piece.queries, self._options.tile
-        units = piece.head_count // self._unit
+    def _halves(self, block: QueryBlock, most_seconds: float) -> Iterator[QueryBlock]:
+        sequence, queries, tile = block.sequence, block.queries, self._options.tile
+        units = block.head_count // self._unit
         seconds = units * self._seconds(sequence, queries)
         fits = not self._heads_differ and units * len(queries) <= self._most_rows
         step = tile[0] if tile else min(self._query_step, self._most_queries)
         if units > 1 and (seconds > most_seconds or not fits):
-            axis, step = ("batch", 1) if len(piece.batch) > 1 else ("heads", self._unit)
+            axis, step = ("batch", 1) if len(block.batch) > 1 else ("heads", self._unit)
         elif len(queries) > self._most_queries or (seconds > most_seconds and len(queries) > step):
             axis = "queries"
         else:
-            yield replace(piece, seconds=seconds)
+            yield replace(block, seconds=seconds)
             return
-        whole: range = getattr(piece, axis)
+        whole: range = getattr(block, axis)
         middle = -(-len(whole) // step) // 2 * step
         for half in (whole[:middle], whole[middle:]):
-            yield from self._halves(replace(piece, **{axis: half}), most_seconds)  # type: ignore[arg-type]
+            yield from self._halves(replace(block, **{axis: half}), most_seconds)  # type: ignore[arg-type]
 
-    def most_staged_keys(self, piece: Piece, visible: Visibility) -> int:
-        rows = piece.head_count * max(_LANES, visible.queries)
-        return max(1, self._score_room(visible) // rows)
+    def most_staged_keys(self, block: QueryBlock, visible: Visibility) -> int:
+        rows = block.head_count * max(_LANES, visible.queries)
+        return max(1, self._most_scores(visible) // rows)
 
     def _least_tasks(self) -> int:
         """About the fewest tasks that the call can take, before a mask prunes any."""
         options, tile, share = self._options, self._options.tile, self._share(self.seconds, 0)
-        longest = self.room.most_keys(1, range(self._unit), range(1))
+        longest = self.limits.most_keys(1, range(self._unit), range(1))
         if tile and self._form is not Form.FUSED:
             longest = min(longest, tile[1])
         elif self._form is Form.STAGED:
@@ -188,7 +192,7 @@ class Cutter:
         for sequence in self._sequences:
             queries, keys = sequence.visible[:2]
             rows = min(queries, self._most_queries)
-            pairs = strands.pairs(sequence, options.dilation, range(queries))
+            pairs = dilation.pairs(sequence, options.dilation, range(queries))
             in_segments = sum([min(queries, keys) // segment for segment in segments])
             of_one_unit = max(-(-queries // rows), pairs // (rows * max(1, longest)), in_segments)
             together = max(1, self._units_in(share, sequence))
@@ -202,7 +206,7 @@ class Cutter:
             remedy = f"give a larger tile than {options.tile}, or none"
         elif any(segment % rate for segment, rate in options.dilation):
             remedy = "give dilation rates that divide their segments"
-        elif self.room.most_keys(1, range(1), range(1)) < options.grid[3]:
+        elif self.limits.most_keys(1, range(1), range(1)) < options.grid[3]:
             remedy = "give the runtime more memory"
         problem = f"this call would take about {tasks:.1e} tasks, and {MOST_TASKS:,} is the most"
         raise ArgumentError(f"{problem}: {remedy}")
@@ -224,18 +228,18 @@ class Cutter:
         # A little over, so that rounding error does not cost a piece its last head.
         return max(self._shortest / 2, min(1.001 * fair, LONGEST_SECONDS))
 
-    def _runs(self, seconds: float, share: float) -> int:
+    def _splits(self, seconds: float, share: float) -> int:
         """Keys are split when a piece has too few queries to be cut down to its share."""
         if self._form is Form.BACKWARD:
             return 1
         if self._options.tile:
-            return -(-_RUNS_WITH_TILE // self._query_tiles)
+            return -(-_SPLITS_WITH_TILE // self._query_tiles)
         return max(1, int(seconds / max(share, self._shortest) + 0.4))
 
     def _seconds(self, sequence: Sequence, queries: range) -> float:
         """For one unit."""
         patterns, rows = self._options.dilation, self._unit * len(queries)
-        pairs = strands.pairs(sequence, patterns, queries)
+        pairs = dilation.pairs(sequence, patterns, queries)
         pairs = self._unit * (band_of(pairs) if sequence.visible.queries == 1 else pairs)
         overhead = rows * _PAIRS_PER_ROW * max(1, len(patterns))
         return (pairs * max(rows, _LANES) / rows + overhead) * self._pair_seconds
@@ -249,16 +253,16 @@ class Cutter:
         unit_seconds = self._seconds(sequence, last_queries)
         largest = sequence.visible.rows(last_queries)
         keys = max(1, len(largest.seen_keys))
-        fitting = self.room.most_units(self._unit, len(last_queries), sequence.visible.keys)
+        fitting = self.limits.most_units(self._unit, len(last_queries), sequence.visible.keys)
         if self._form is not Form.STAGED:
             return min(int(seconds / unit_seconds), fitting)
         if options.tile:  # A task is one key tile, but a worker takes a whole chain of them.
             unit_seconds, keys = unit_seconds * min(1, options.tile[1] / keys), options.tile[1]
             seconds = min(seconds, unit_seconds * self._query_tiles / (2 * self.workers))
         elements = self._unit * max(_LANES, largest.queries) * max(keys, options.shapes.value_size)
-        return min(int(seconds / unit_seconds), self._score_room(largest) // elements, fitting)
+        return min(int(seconds / unit_seconds), self._most_scores(largest) // elements, fitting)
 
-    def _score_room(self, visible: Visibility) -> int:
+    def _most_scores(self, visible: Visibility) -> int:
         """The elements that a tile of scores may have. Its hidden part is never touched."""
         half_hidden = visible.pairs < 0.6 * visible.queries * len(visible.seen_keys)
         return self._score_elements * (2 if half_hidden else 1)

@@ -15,11 +15,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from startile.codelets.operands import as_bhld
 from startile.codelets.options.attention import Options
-from startile.codelets.tiling.dilation import Strand
-from startile.codelets.tiling.plan import Leg, Plan, QueryTile
-from startile.codelets.tiling.query_blocks import Form, Piece
+from startile.codelets.options.layouts import as_bhld
+from startile.codelets.tiling.dilation import DilatedSegment
+from startile.codelets.tiling.plan import Plan, QueryTile, RingStep
+from startile.codelets.tiling.query_blocks import Form, QueryBlock
 from startile.codelets.tiling.resources import Resources
 from startile.runtime import Handle
 from startile.runtime.dask_arrays import chunk_edges, holder_of
@@ -57,68 +57,74 @@ class RingPlan(Plan):
         self._queries_travel = bool(keys) and 4 * options.group * options.grid[2] <= longest
         """When they are few, as in decoding, it is cheaper to take them to the keys."""
 
-    def _cut(self) -> Iterator[QueryTile]:
-        pieces = [*self._cutter.pieces_between(self._query_edges, len(self._shards))]
-        holders = [holder_of(self._part(self._q, piece)) for piece in pieces]
-        nodes = balance([piece.seconds for piece in pieces], holders, self._speeds)
-        laps: dict[tuple[int, int, int], list[tuple[Piece, str]]] = {}
-        for piece, node in zip(pieces, nodes, strict=True):
-            lap = piece.sequence.query_start, piece.batch.start, piece.heads.start
-            laps.setdefault(lap, []).append((piece, node))
+    def cut(self) -> Iterator[QueryTile]:
+        blocks = [*self.cutter.blocks_between(self._query_edges, len(self._shards))]
+        holders = [holder_of(self._part(self._q, block)) for block in blocks]
+        nodes = balance([block.seconds for block in blocks], holders, self._speeds)
+        rings: dict[tuple[int, int, int], list[tuple[QueryBlock, str]]] = {}
+        for block, node in zip(blocks, nodes, strict=True):
+            ring = block.sequence.query_start, block.batch.start, block.heads.start
+            rings.setdefault(ring, []).append((block, node))
         turns = itertools.count()
-        for tiles in laps.values():
+        for tiles in rings.values():
             shard_holders = [self._shard_holder(tiles[0][0], shard) for shard in self._shards]
-            routes = [self._legs(piece, node, shard_holders) for piece, node in tiles]
-            for legs in itertools.zip_longest(*routes):
+            routes = [self._ring_steps(block, node, shard_holders) for block, node in tiles]
+            for steps in itertools.zip_longest(*routes):
                 priority = -next(turns)
-                for tile in filter(None, legs):
-                    assert tile.leg is not None
-                    yield dataclasses.replace(tile, leg=tile.leg._replace(priority=priority))
+                for tile in filter(None, steps):
+                    assert tile.ring_step is not None
+                    yield dataclasses.replace(
+                        tile, ring_step=tile.ring_step._replace(priority=priority)
+                    )
 
-    def _legs(self, piece: Piece, node: str, holders: list[str | None]) -> Iterator[QueryTile]:
+    def _ring_steps(
+        self, block: QueryBlock, node: str, holders: list[str | None]
+    ) -> Iterator[QueryTile]:
         count, group = len(self._shards), Near(node, f"query tile {next(_groups)}")
         # With `tile`, the order of the sums must not depend on where the data lies.
-        if node in holders and not self._options.tile:
+        if node in holders and not self.options.tile:
             first = count - 1 - holders[::-1].index(node)
         else:
-            position = piece.sequence.query_start + piece.queries.start
+            position = block.sequence.query_start + block.queries.start
             first = bisect_right([shard.start for shard in self._shards], position) - 1
         order = [(first - step) % count for step in range(count)]
-        strands = [*self._strands(piece)]
-        found = [(i, self._leg(piece, strands, self._shards[i])) for i in order]
-        legs = [pair for pair in found if pair[1].runs] or found[:1]
-        for n, (i, tile) in enumerate(legs):
+        segments = [*self.segments_of(block)]
+        found = [(i, self._ring_step(block, segments, self._shards[i])) for i in order]
+        steps = [pair for pair in found if pair[1].splits] or found[:1]
+        for n, (i, tile) in enumerate(steps):
             holder = holders[i] if self._queries_travel else None
             near = group if holder is None else Near(holder, f"{group.name}, shard {i}")
-            leg = Leg(group.name, n == 0, n == len(legs) - 1, near)
-            yield dataclasses.replace(tile, leg=leg)
+            ring_step = RingStep(group.name, n == 0, n == len(steps) - 1, near)
+            yield dataclasses.replace(tile, ring_step=ring_step)
 
-    def _leg(self, piece: Piece, strands: list[Strand], shard: range) -> QueryTile:
-        found, shift = [], piece.sequence.key_start
-        for strand in strands:
-            ends = (bisect_left(strand.keys, edge - shift) for edge in (shard.start, shard.stop))
+    def _ring_step(
+        self, block: QueryBlock, segments: list[DilatedSegment], shard: range
+    ) -> QueryTile:
+        found, shift = [], block.sequence.key_start
+        for segment in segments:
+            ends = (bisect_left(segment.keys, edge - shift) for edge in (shard.start, shard.stop))
             if kept := range(*ends):
-                visible = strand.visible.tile(range(len(strand.queries)), kept)
+                visible = segment.visible.tile(range(len(segment.queries)), kept)
                 found.append(
-                    strand._replace(keys=strand.keys[kept.start : kept.stop], visible=visible)
+                    segment._replace(keys=segment.keys[kept.start : kept.stop], visible=visible)
                 )
-        share = sum(len(s.keys) for s in found) / max(1, sum(len(s.keys) for s in strands))
-        return self._query_tile(dataclasses.replace(piece, seconds=piece.seconds * share), found)
+        share = sum(len(s.keys) for s in found) / max(1, sum(len(s.keys) for s in segments))
+        return self.query_tile(dataclasses.replace(block, seconds=block.seconds * share), found)
 
-    def _part(self, handle: Handle, piece: Piece) -> Handle:
-        start = piece.sequence.query_start
-        rows = slice(start + piece.queries.start, start + piece.queries.stop)
-        return handle[self._batch(piece), piece.heads.start : piece.heads.stop, rows]
+    def _part(self, handle: Handle, block: QueryBlock) -> Handle:
+        start = block.sequence.query_start
+        rows = slice(start + block.queries.start, start + block.queries.stop)
+        return handle[self._batch(block), block.heads.start : block.heads.stop, rows]
 
-    def _shard_holder(self, piece: Piece, shard: range) -> str | None:
+    def _shard_holder(self, block: QueryBlock, shard: range) -> str | None:
         if len(self._shards) == 1:
             return None
-        head = piece.heads.start // self._options.group
-        return holder_of(self._k[self._batch(piece), head, shard.start : shard.stop])
+        head = block.heads.start // self.options.group
+        return holder_of(self._k[self._batch(block), head, shard.start : shard.stop])
 
-    def _batch(self, piece: Piece) -> slice:
-        packed = self._options.layout == "thd"
-        return slice(None) if packed else slice(piece.batch.start, piece.batch.stop)
+    def _batch(self, block: QueryBlock) -> slice:
+        packed = self.options.layout == "thd"
+        return slice(None) if packed else slice(block.batch.start, block.batch.stop)
 
 
 def balance(

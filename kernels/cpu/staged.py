@@ -27,7 +27,7 @@ from startile.kernels.cpu.sweep import Sweep, length, seen_by_all, seen_by_any, 
 from startile.kernels.cpu.wide import KEY_BLOCK, Accumulator, Fetched, Scorer
 from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
-from startile.kernels.tile import RESCALE, STATS, Link, Origin, Paging, Visibility
+from startile.kernels.tile import RESCALE, STATS, Chain, Origin, Paging, Visibility
 
 
 def qk(
@@ -80,7 +80,7 @@ def softmax(
     visible: Visibility,
     scoring: Scoring,
     origin: Origin,
-    link: Link,
+    chain: Chain,
 ) -> None:
     """Turn scores into weights in place, with dropout, and move `stats` on."""
     with workspace(scores) as space:
@@ -89,7 +89,7 @@ def softmax(
         for panel in keyless_panels(scores, space.lanes):
             for n, rows in panel:
                 stages.clear(statistics)
-                with when(link.first.equals(0)):
+                with when(chain.first.equals(0)):
                     load_block(rows.of(stats), statistics)
                 ahead.clear()
                 _expect_next(ahead, scores, visible, panel, n, span)
@@ -111,7 +111,7 @@ def pv(
     visible: Visibility,
     origin: Origin,
     paging: Paging,
-    link: Link,
+    chain: Chain,
 ) -> None:
     """partial = RESCALE * partial + weights . v."""
     keys = Keys(v, table, origin, paging)
@@ -128,7 +128,7 @@ def pv(
                     begins, ends = sweep.begins(rows, span), sweep.ends(rows, span)
                     with when(begins):
                         sums.blocks[n].fill(0.0)
-                    with when(begins & link.first.equals(0)):
+                    with when(begins & chain.first.equals(0)):
                         load_block(rows.of(partial), sums.blocks[n])
                         load_block(rows.of(stats)[:, RESCALE : RESCALE + 1], spare)
                         scale_block(sums.blocks[n], spare[0].load())

@@ -60,7 +60,7 @@ ROW_WISE = frozenset(entry.operation for entry in TABLE if entry.kernel.startswi
 """The operations that take no keys or values, so that `out` gives their value size."""
 
 
-def offered(operation: str) -> list[str]:
+def product_types(operation: str) -> list[str]:
     """The types in which some kernel takes the operation's products."""
     return [*dict.fromkeys(p for e in TABLE if e.operation == operation for p in e.products)]
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from startile.kernels.cuda.variant import Variant
 from startile.kernels.scoring import DRAWS, Scoring
-from startile.kernels.tile import Link, Number, Origin, Paging, Visibility, record_of
+from startile.kernels.tile import Chain, Number, Origin, Paging, Visibility, record_of
 
 SLOT_BYTES = 8
 
@@ -48,7 +48,7 @@ class Tile(NamedTuple):
     @classmethod
     def of(cls, args: Mapping[str, Any]) -> "Tile":
         visible, origin, paging = (record_of(kind, args) for kind in (Visibility, Origin, Paging))
-        (scale, softcap, dropout), (first,) = record_of(Scoring, args), record_of(Link, args)
+        (scale, softcap, dropout), (first,) = record_of(Scoring, args), record_of(Chain, args)
         threshold, boost = int(dropout * DRAWS), 1 / (1 - dropout)
         return cls(visible, origin, paging, int(first), 1, threshold, scale, softcap, boost)
 

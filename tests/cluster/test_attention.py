@@ -12,7 +12,7 @@ import startile
 from clusters import moved, persisted
 from harness import increment
 from oracle import assert_accurate, assert_gradients_accurate
-from startile.codelets.tiling import query_blocks as pieces
+from startile.codelets.tiling import query_blocks
 from startile.codelets.tiling.ring import balance
 
 CLUSTER = {"workers": 3, "limit_bytes": 24 << 20}
@@ -88,7 +88,7 @@ def test_queries_stay_put_and_each_shard_visits_each_worker_once(cluster, rt, co
 def test_causal_work_is_balanced(cluster, rt, compute, monkeypatch):
     # The faster the processor, the more of this small call would fit in one task of the least
     # length. Without that floor it is cut as a large call is, and alike on every machine.
-    monkeypatch.setattr(pieces, "SHORTEST_SECONDS", 1e-6)
+    monkeypatch.setattr(query_blocks, "SHORTEST_SECONDS", 1e-6)
     q, k, v = normal(3, 1, 2, 3072, 64)
     out = startile.attention(*sharded(cluster, (q, k, v), 1024), causal=True, runtime=rt)
     np.testing.assert_allclose(compute(out), startile.attention(q, k, v, causal=True), atol=1e-5)

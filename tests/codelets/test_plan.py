@@ -73,11 +73,11 @@ def test_every_visible_pair_is_in_exactly_its_tiles_and_no_tile_is_hidden(data):
         heads, used = np.arange(shape[1])[tile.heads], np.arange(kv_heads)[tile.kv_heads]
         assert np.array_equal(used.repeat(len(heads) // len(used)), heads // group)
         states = np.zeros((tile.slots, queries), int)
-        for run in tile.runs:
-            assert range(queries)[tile.queries][run.rows] == range(queries)[run.queries]
-            states[run.slot, run.rows] += 1
-            for span in run.tiles:
-                box = tile.batch, tile.heads, run.queries, span.keys
+        for split in tile.splits:
+            assert range(queries)[tile.queries][split.rows] == range(queries)[split.queries]
+            states[split.slot, split.rows] += 1
+            for span in split.tiles:
+                box = tile.batch, tile.heads, split.queries, span.keys
                 visible = Visibility(
                     **{n: x for n, x in span.args.items() if n in Visibility._fields}
                 )
@@ -121,14 +121,14 @@ def test_a_large_call_keeps_every_worker_busy(shape, workers, fuse):
     loads = np.zeros(workers)
     for tile in plan(options(**shape, fuse=fuse), workers, 8e10):
         rows = np.prod([axis.stop - axis.start for axis in (tile.batch, tile.heads, tile.queries)])
-        for run in tile.runs:
-            loads[loads.argmin()] += rows * (run.tiles[-1].keys.stop - run.tiles[0].keys.start)
+        for split in tile.splits:
+            loads[loads.argmin()] += rows * (split.tiles[-1].keys.stop - split.tiles[0].keys.start)
     assert loads.mean() >= 0.75 * loads.max()
 
 
 def test_staged_score_tiles_do_not_grow_with_length():
     for tile in plan(options(queries=65536, causal=True, fuse=False), 2, 8e10):
-        for span in tile.runs[0].tiles:
+        for span in tile.splits[0].tiles:
             where = json.loads(span.tag)
             assert (
                 np.prod([np.diff(where[axis]) for axis in ("heads", "queries", "keys")]) <= 4 << 20

@@ -1,0 +1,72 @@
+"""Which of a runtime's workers can run attention, summed up as the `Resources` of a plan."""
+
+import math
+from typing import NamedTuple
+
+from startile.codelets.cuda import implementations
+from startile.codelets.declarations import flash
+from startile.codelets.options.attention import Options
+from startile.codelets.tiling.resources import Resources
+from startile.kernels.cuda import dispatch
+from startile.runtime import ArgumentError, Device, Runtime
+from startile.runtime.tasks.codelet import kind_for
+
+_OUTCLASSED = 16
+"""Tasks are not made smaller for the sake of workers that a GPU is so many times faster than."""
+
+
+def resources_of(
+    runtime: Runtime,
+    on: str | None = None,
+    options: Options | None = None,
+    is_on_gpu: bool = False,
+) -> Resources:
+    """With a call's `options`, GPUs count for what they can do of it. `is_on_gpu` says that
+    its data is there already."""
+    able = [d for d in runtime.devices if on in (None, d.kind) and kind_for(flash, d)]
+    if not able:
+        kinds = sorted({device.kind for device in runtime.devices if kind_for(flash, device)})
+        wanted = "no worker" if on is None else f"on={on!r}, but no such worker"
+        if not kinds and any(device.kind == "photonic" for device in runtime.devices):
+            raise ArgumentError("a photonic device needs a CPU worker beside it: raise cpu=")
+        raise ArgumentError(f"{wanted} of this runtime can run attention: it has {kinds}")
+    sharing: dict[str, int] = {}
+    for device in able:
+        sharing[device.node] = sharing.get(device.node, 0) + device.workers
+    host_bytes = runtime.memory_limit or math.inf
+    rooms = [(d.memory_bytes or host_bytes) / (2 * sharing[d.node]) for d in able]
+
+    groups = [_WorkerGroup(d, d.workers, d.flops_per_second) for d in able]
+    if options is not None and any(device.kind == "cuda" for device in able):
+        groups = _beside_gpus(groups, options, is_on_gpu)
+    speeds: dict[str, float] = {}
+    for device, count, rate in groups:
+        speeds[device.node] = speeds.get(device.node, 0.0) + count * rate
+    workers = sum([group.workers for group in groups])
+    rate = sum([group.workers / workers * group.flops_per_second for group in groups])
+    return Resources(workers, rate, min(rooms), (*speeds.items(),))
+
+
+class _WorkerGroup(NamedTuple):
+    device: Device
+    workers: int
+    flops_per_second: float
+
+
+def _beside_gpus(
+    groups: list[_WorkerGroup], options: Options, is_on_gpu: bool
+) -> list[_WorkerGroup]:
+    """A GPU that has to fetch its data counts as two workers, so that the next task's can travel
+    while one runs."""
+    size, split = max(options.shapes.size, options.shapes.value_size), 1 if is_on_gpu else 2
+    gpus = []
+    for device, workers, rate in groups:
+        given = implementations.capability_of(device), options.dtype.name, options.precision, size
+        if device.kind == "cuda" and (products := dispatch.products("flash", *given)):
+            speedup = max(
+                1.0, implementations.SPEEDUPS[products]
+            )  # The cutter allows for float64 itself.
+            gpus.append(_WorkerGroup(device, workers * split, rate * speedup / split))
+    least = max([gpu.flops_per_second for gpu in gpus], default=0.0) / _OUTCLASSED
+    others = [t for t in groups if t.device.kind != "cuda" and t.flops_per_second >= least]
+    return others + gpus or groups
