@@ -40,6 +40,11 @@ class Saved(NamedTuple):
     """For each sequence, the number of the `Site` where it ran."""
 
 
+# A call may be split among devices by batch and by head.
+_OPERAND_SUBSCRIPTS = Operands(q="b.h.", k="b.h.", v="b.h.", bias="bh..", mask="bh..", kv_lens="b")
+_SAVED_SUBSCRIPTS = Saved(out="b.h.", stats="b.h.", sites="b")
+
+
 @dataclass(frozen=True, slots=True)
 class Settings:
     """What is fixed when a call is traced."""
@@ -59,9 +64,11 @@ class Settings:
 
 def attention(settings: Settings, operands: Operands) -> Any:
     """The output and the lse. A query that sees no key has zeros, and -inf."""
-    # Outside `jit`, `shard_map` refuses a `custom_vjp` that has symbolic zeros.
-    function = _jitted_attention if jax.sharding.get_abstract_mesh().manual_axes else _attention
-    return function(settings, varying_alike(operands))
+    operands = varying_alike(operands)
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return _attention(settings, operands)
+    with jax.disable_jit(False):  # Outside `jit`, `shard_map` refuses `symbolic_zeros=True`.
+        return _jitted_attention(settings, operands)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -103,6 +110,9 @@ class _Forward:
             Result(q.shape[:1], np.int32, q),
         )
 
+    def subscripts(self, _: Operands) -> Any:
+        return (_OPERAND_SUBSCRIPTS,)
+
     def run(self, mapped: Shape, operands: Operands) -> Any:
         def work(site: Site) -> Any:
             return _over_mapped_axes(mapped, partial(self._run_batch, site), operands)
@@ -126,6 +136,9 @@ class _Backward:
     def results(self, operands: Operands, *_: Any) -> Any:
         bias = operands.bias if self.bias_gradient else None
         return jax.tree.map(Result.like, Operands(*operands[:3], bias, None, None))
+
+    def subscripts(self, *_: Any) -> Any:
+        return _OPERAND_SUBSCRIPTS, _SAVED_SUBSCRIPTS, "b.h.", "b.h"
 
     def run(self, mapped: Shape, operands: Operands, saved: Saved, *cotangents: Any) -> Any:
         def work(site: Site) -> Any:

@@ -10,6 +10,7 @@ not call JAX, and must be finished with the buffers when it returns or raises.
 
 import dataclasses
 import logging
+import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,11 +22,11 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.extend.mlir import lower_with_sharding_in_types
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
+from startile.jax._partition import lower_partitioned
 from startile.runtime import UnsupportedError
 
-_MESSAGE_BYTES = 4096
 _log = logging.getLogger("startile.jax")
 
 Shape = tuple[int, ...]
@@ -39,7 +40,8 @@ class Result:
     shape: Shape
     dtype: Any
     model: Any
-    """An argument. The result is sharded like it, on the axes where their lengths agree."""
+    """An argument. The result has its subscripts, and is sharded like it on the axes where their
+    lengths agree."""
 
     @classmethod
     def like(cls, argument: Any) -> "Result":
@@ -55,6 +57,11 @@ class HostFunction(Protocol):
     @property
     def results(self) -> Callable[..., Any]:
         """Takes the types of the arguments, and gives a pytree of `Result`s."""
+
+    @property
+    def subscripts(self) -> Callable[..., Any]:
+        """Takes the types of the arguments, and gives a tuple like them with a string for each.
+        The strings say how the call may be split among devices, as `_partition` describes."""
 
     @property
     def run(self) -> Callable[..., Any]:
@@ -90,6 +97,11 @@ def varying_alike(arrays: Tree) -> Tree:
     return cast_arrays
 
 
+def row_subscripts(x: Any, whole: int = 0) -> str:
+    """Subscripts for an array that may be split on any axis but the last `whole`."""
+    return string.ascii_lowercase[: len(x.shape) - whole] + "." * whole
+
+
 def for_each(mapped: Shape, function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function` at each index of the mapped axes, and stack its results."""
     if not mapped:
@@ -97,6 +109,15 @@ def for_each(mapped: Shape, function: Callable[..., Any], *arguments: Any) -> An
     leaves, tree = jax.tree.flatten(arguments)
     results = [function(*tree.unflatten(x[(*i, ...)] for x in leaves)) for i in np.ndindex(mapped)]
     return jax.tree.map(lambda *x: np.stack(x).reshape(mapped + x[0].shape), *results)
+
+
+@dataclass(frozen=True, slots=True)
+class _Subscripted:
+    """The type of an argument, with the subscripts of its axes."""
+
+    shape: Shape
+    dtype: Any
+    subscripts: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +157,19 @@ class _Call:
         results = self.function.results(*self.tree.unflatten(map(unmapped, arguments)))
         return [*map(type_of, jax.tree.leaves(results))]
 
+    def subscripts(self, arguments: Sequence[Any]) -> list[str]:
+        """The subscripts of each argument, then of each result. Mapped axes have capitals."""
+        n = self.mapped_axes
+        types = self.tree.unflatten(jax.ShapeDtypeStruct(x.shape[n:], x.dtype) for x in arguments)
+        subscripted = jax.tree.map(
+            lambda x, letters: None if x is None else _Subscripted(x.shape, x.dtype, letters),
+            types, self.function.subscripts(*types), is_leaf=lambda x: x is None,
+        )  # fmt: skip
+        results = jax.tree.leaves(self.function.results(*subscripted))
+        unmapped = [x.subscripts for x in jax.tree.leaves(subscripted)]
+        unmapped += [x.model.subscripts[: len(x.shape)] for x in results]
+        return [string.ascii_uppercase[:n] + letters for letters in unmapped]
+
     def run(self, *buffers: Any) -> list[np.ndarray]:
         arrays, n = [*map(np.asarray, buffers)], self.mapped_axes
         mapped = self.mapped(arrays) if n else ()
@@ -155,7 +189,8 @@ def _spec(aval: Any) -> tuple[Any, ...]:
 
 def _run_eagerly(*arrays: Any, call: _Call) -> Any:
     if all(jax.typeof(x).sharding.mesh.empty for x in arrays):
-        return [*map(jax.numpy.asarray, call.run(*arrays))]
+        device = next((x.sharding for x in arrays if getattr(x, "committed", False)), None)
+        return [jax.numpy.asarray(x, device=device) for x in call.run(*arrays)]
     with jax.disable_jit(False):  # Only a compiled call gives its results their shardings.
         return jax.block_until_ready(_run_compiled(*arrays, call=call))
 
@@ -188,66 +223,41 @@ def _lower(context: Any, *operands: Any, call: _Call) -> Any:
 
 
 def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
-    axis_context = context.module_context.axis_context
-    if isinstance(axis_context, mlir.ShardingContext) and axis_context.num_devices > 1:
-        return _lower_for_first_device(context, operands, call)
+    module = context.module_context
+    is_manual = isinstance(module.axis_context, mlir.SPMDAxisContext)  # Inside `shard_map`.
+    is_partitioned = not is_manual and module.axis_context.num_devices > 1
 
     def fill(_: Any, results: Any, *buffers: Any) -> None:
         try:
             call.fill(results, *buffers)
         except Exception:
             # If other shards wait for this one, XLA ends the process and never reports the error.
-            if isinstance(axis_context, mlir.SPMDAxisContext):
+            if is_manual or is_partitioned:
                 _log.exception("Startile's %s failed on a shard", call.function.name)
             raise
 
-    return _emit(context, buffer_callback(fill, context.avals_out), operands)
+    if not is_partitioned:
+        return _emit(context, buffer_callback(fill, context.avals_out), operands)
 
+    # The shards' function is lowered later, in a module whose callbacks JAX drops. So do the two
+    # steps of `buffer_callback` apart: register `fill` now, and call it there by its index.
+    count, index = len(operands), np.uint64(len(module.host_callbacks))
+    module.add_host_callback(lambda _, *buffers: fill(_, buffers[count:], *buffers[:count]))
 
-def _lower_for_first_device(context: Any, operands: Sequence[Any], call: _Call) -> Any:
-    """Outside `shard_map`, XLA would gather the arguments and repeat the call on every device.
-    Make it on the first alone, and send the results to the others.
+    def call_fill(*arrays: Any) -> Any:
+        types = _plain(call.types([*map(jax.typeof, arrays)]))
+        return [*jax.ffi.ffi_call("xla_buffer_python_cpu_callback", types)(*arrays, index=index)]
 
-    They would wait in vain if the call raised. So it returns the text of any error, and every
-    device raises that in a second call.
-    """
-    current = jax.sharding.get_abstract_mesh().shape  # Under `jax.set_mesh`, no other will do.
-    axes = current or {"devices": context.module_context.axis_context.num_devices}
-    mesh = AbstractMesh(tuple(axes.values()), tuple(axes))
-
-    def fill(_: Any, outputs: Any, device: Any, *buffers: Any) -> None:
-        *results, message = map(np.asarray, outputs)
-        for output in (*results, message):
-            output[...] = 0  # The outputs of all devices are summed.
-        try:
-            if np.asarray(device) == 0:
-                call.fill(results, *buffers)
-        except BaseException as error:
-            message.view(f"S{_MESSAGE_BYTES}")[0] = f"{type(error).__name__}: {error}".encode()
-
-    def check(_: Any, results: Any, *buffers: Any) -> None:
-        if text := np.asarray(buffers[-1]).tobytes().rstrip(b"\0"):
-            raise RuntimeError(text.decode(errors="replace"))
-
-    def on_each_device(*arguments: Any) -> Any:
-        types, message = context.avals_out, jax.ShapeDtypeStruct((_MESSAGE_BYTES,), np.uint8)
-        device = jax.lax.axis_index(mesh.axis_names)
-        outputs = buffer_callback(fill, [*types, message])(device, *arguments)
-        unchanged = {n: n for n in range(len(types))}
-        checked = buffer_callback(check, types, input_output_aliases=unchanged)
-        return checked(*jax.lax.psum(outputs, mesh.axis_names))
-
-    whole = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(), "check_vma": False}
-    with jax.sharding.use_abstract_mesh(mesh):
-        avals = [jax.core.ShapedArray(x.shape, x.dtype) for x in context.avals_in]
-        function = jax.shard_map(on_each_device, mesh=mesh, **whole)
-        return _emit(context.replace(avals_in=avals), function, operands)
+    return lower_partitioned(context, call_fill, call.subscripts(context.avals_in), operands)
 
 
 def _lower_for_accelerator(context: Any, *operands: Any, call: _Call) -> Any:
     """A GPU's or TPU's buffers must be copied to the host, and `pure_callback` does just that."""
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in context.avals_out]
-    return _emit(context, partial(jax.pure_callback, call.run, types), operands)
+    return _emit(context, partial(jax.pure_callback, call.run, _plain(context.avals_out)), operands)
+
+
+def _plain(types: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
 
 
 def _emit(context: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:

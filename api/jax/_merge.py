@@ -9,7 +9,7 @@ import numpy as np
 
 from startile._ops.merge import Merge
 from startile._ops.sites import Site
-from startile.jax._host import Result, Shape, on_host, varying_alike
+from startile.jax._host import Result, Shape, on_host, row_subscripts, varying_alike
 from startile.jax._origin import Origin
 from startile.kernels.tile import state_dtype
 
@@ -51,6 +51,9 @@ class _Forward:
         merged = Result.like(out), Result(lse.shape, state_dtype(out.dtype), lse)
         return merged, Result((), np.int32, lse)
 
+    def subscripts(self, parts: list[Pair]) -> Any:
+        return ([*map(_subscripts, parts)],)
+
     def run(self, mapped: Shape, parts: list[Pair]) -> Any:
         def work(site: Site) -> Any:
             merged = Merge([*map(_as_rows, parts)], site.runtime).forward()
@@ -69,12 +72,20 @@ class _Backward:
     def results(self, parts: list[Pair], *_: Any) -> Any:
         return jax.tree.map(Result.like, parts)
 
+    def subscripts(self, parts: list[Pair], _: Any, dmerged: Pair) -> Any:
+        return [*map(_subscripts, parts)], "", _subscripts(dmerged)
+
     def run(self, mapped: Shape, parts: list[Pair], sites: np.ndarray, dmerged: Pair) -> Any:
         def work(site: Site) -> Any:
             dparts = Merge([*map(_as_rows, parts)], site.runtime).backward(*_as_rows(dmerged))
             return _shaped_like(dparts, parts)
 
         return self.origin.run(work, sites)
+
+
+def _subscripts(pair: Pair) -> Pair:
+    out, lse = pair
+    return row_subscripts(out, whole=1), row_subscripts(lse)
 
 
 def _as_rows(pair: Pair) -> Pair:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from startile import photonic
 from startile._ops.mesh import Mesh, arrays, check_setting
-from startile.jax._host import Result, Shape, for_each, on_host, varying_alike
+from startile.jax._host import Result, Shape, for_each, on_host, row_subscripts, varying_alike
 
 
 def propagate(mesh: Mesh, fields: ArrayLike) -> jax.Array:
@@ -48,6 +48,9 @@ class _Forward:
     def results(self, mesh: Mesh, fields: Any) -> Result:
         return Result.like(fields)
 
+    def subscripts(self, mesh: Mesh, fields: Any) -> Any:
+        return _subscripts(mesh, fields)
+
     def run(self, mapped: Shape, mesh: Mesh, fields: np.ndarray) -> Any:
         return for_each(mapped, photonic.propagate, mesh, fields).astype(fields.dtype)
 
@@ -62,8 +65,16 @@ class _Backward:
     def results(self, mesh: Mesh, fields: Any, dout: Any) -> Any:
         return jax.tree.map(Result.like, (mesh, fields))
 
+    def subscripts(self, mesh: Mesh, fields: Any, dout: Any) -> Any:
+        return _subscripts(mesh, fields, dout)
+
     def run(self, mapped: Shape, *arguments: Any) -> Any:
         return for_each(mapped, _gradients, *arguments)
+
+
+def _subscripts(mesh: Mesh, *fields: Any) -> Any:
+    """Each row of the fields passes through the whole mesh on its own."""
+    return Mesh(*("." * x.ndim for x in mesh)), *(row_subscripts(x, whole=1) for x in fields)
 
 
 def _gradients(mesh: Mesh, fields: np.ndarray, dout: np.ndarray) -> tuple[Mesh, np.ndarray]:

@@ -1,5 +1,6 @@
 """`startile.jax` on a mesh of four devices, against the same program on one."""
 
+import re
 from functools import cache, partial
 
 import jax
@@ -95,11 +96,14 @@ def test_a_gradient_inside_shard_map(specs, axes):
     assert_right(jax.jit(function)(*sharded(mesh, specs)))
 
 
-def test_shard_map_outside_jit():
+@pytest.mark.parametrize("disable_jit", [False, True])
+def test_shard_map_outside_jit(disable_jit):
     function = jax.shard_map(ours, mesh=new_mesh(), in_specs=QUERIES[:3], out_specs=QUERIES[0])
     inputs = arrays(*SHAPES[:3])
-    assert_close(function(*inputs), expected_of_qkv()[0])
-    assert_close(with_gradients(function)(*inputs), expected_of_qkv())
+    with jax.disable_jit(disable_jit):
+        out, both = function(*inputs), with_gradients(function)(*inputs)
+    assert_close(out, expected_of_qkv()[0])
+    assert_close(both, expected_of_qkv())
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
@@ -171,14 +175,60 @@ def test_keys_that_are_marked_as_reduced():
         assert_close((out, gradients), expected_of_qkv())
 
 
-def test_sharded_inputs_make_one_call_whose_output_is_sharded_like_the_queries(rt):
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+def test_inputs_sharded_by_batch_and_head_stay_where_they_are(kind):
+    """A gather would also stall a loop that queues many calls."""
+    q, k, v = sharded(new_mesh(kind, kind), BATCH_AND_HEADS)[:3]
+
+    def merged_with_itself(q, k, v):
+        out, _ = merge_attention([ours(q, k, v, return_residual=True)] * 2)
+        return out
+
+    def step(q, k, v):
+        out, pullback = jax.vjp(merged_with_itself, q, k, v)
+        return out, *pullback(q)
+
+    compiled = jax.jit(step).lower(q, k, v).compile()
+    assert not re.search("all-(gather|reduce|to-all)|collective-permute", compiled.as_text())
+    results = [compiled(q, k, v) for _ in range(40)][-1]
+    assert all(x.sharding.is_equivalent_to(q.sharding, 4) for x in results)
+    out, pullback = jax.vjp(jax.nn.dot_product_attention, *arrays(*SHAPES[:3]))
+    assert_close(results, (out, *pullback(*arrays(q.shape))))
+
+
+def test_devices_share_the_work_of_queries_that_are_sharded_by_token(rt):
     whole = ours(*arrays(*SHAPES[:3]))
-    tasks = len(rt.trace.tasks)
+    flops = sum(task.cost["flops"] for task in rt.trace.tasks)
     inputs = sharded(new_mesh(EXPLICIT, EXPLICIT), QUERIES_AND_HEADS)[:3]
     out = ours(*inputs)
-    assert len(rt.trace.tasks) == 2 * tasks
+    assert sum(task.cost["flops"] for task in rt.trace.tasks) == 2 * flops > 0
     assert out.sharding.is_equivalent_to(inputs[0].sharding, 4)
     assert_close(out, whole)
+
+
+@pytest.fixture(params=[True, False], ids=["Shardy", "GSPMD"])
+def partitioner(request):
+    jax.config.update("jax_use_shardy_partitioner", request.param)
+    yield
+    jax.config.update("jax_use_shardy_partitioner", True)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_more_shards_of_the_heads_than_key_heads(kv_heads, partitioner):
+    q, k, v = inputs = arrays((3, 6, 4, 8), *[(3, 10, kv_heads, 8)] * 2)
+    q = jax.device_put(q, NamedSharding(new_mesh(), P(None, None, ("b", "a"))))
+    options = {"is_causal": True, "key_value_seq_lengths": jnp.array([10, 1, 4])}
+    theirs = with_gradients(partial(jax.nn.dot_product_attention, **options))
+    results = jax.jit(with_gradients(partial(ours, **options)))(q, k, v)
+    assert_close(results, jax.jit(theirs)(*inputs))
+
+
+def test_an_eager_result_is_on_the_device_of_its_inputs():
+    device = jax.devices("cpu")[2]
+    q, k, v = arrays(*SHAPES[:3])
+    results = with_gradients(ours)(q, jax.device_put(k, device), v)
+    assert all(x.devices() == {device} for x in jax.tree.leaves(results))
+    assert not ours(q, k, v).committed
 
 
 def test_ring_attention():
@@ -213,7 +263,10 @@ def test_the_gradient_of_a_photonic_mesh_is_summed_over_shards():
 
     inputs = arrays((6,), (2, 4), (4,))
     function = jax.shard_map(gradients, mesh=new_mesh(), in_specs=(P(), P("a"), P()), out_specs=P())
-    assert_close(jax.jit(function)(*inputs), jax.jit(gradients)(*inputs))
+    whole = jax.jit(gradients)(*inputs)
+    assert_close(jax.jit(function)(*inputs), whole)
+    inputs[1] = jax.device_put(inputs[1], NamedSharding(new_mesh(), P("a")))
+    assert_close(jax.jit(gradients)(*inputs), whole)
 
 
 @pytest.mark.parametrize("manual", [False, True], ids=["sharded inputs", "shard_map"])
@@ -227,7 +280,7 @@ def test_an_error_reaches_the_caller_from_several_devices(manual, caplog):
     fields = jax.device_put(np.ones((2, 4), np.float32), NamedSharding(mesh, P("a")))
     with pytest.raises(Exception, match=r"loss_db holds -1\.0"):
         jax.jit(attenuate)(-1.0, fields).block_until_ready()
-    assert ("loss_db holds -1.0" in caplog.text) == manual
+    assert "loss_db holds -1.0" in caplog.text
 
 
 def test_the_lowering_for_accelerators_gives_the_same_results(monkeypatch):
