@@ -37,7 +37,7 @@ from startile.runtime.data.unwritten import Unwritten
 from startile.runtime.devices import Device, cuda
 from startile.runtime.devices.device import SIMULATED
 from startile.runtime.engines import watchdog as stalls
-from startile.runtime.engines.interrupts import DeferredInterrupts
+from startile.runtime.engines.interrupts import DeferredCtrlC
 from startile.runtime.engines.lifetime import Lifetime
 from startile.runtime.engines.settings import Settings
 from startile.runtime.graphs.captured import CapturedGraph
@@ -115,7 +115,7 @@ class Runtime:
                 )
         models = Models(Store(self.home) if self.home else None, frozen=settings.virtual)
         # Ctrl-C must not fall between starting the threads and arranging for their end.
-        with nullcontext() if settings.cluster else DeferredInterrupts():
+        with nullcontext() if settings.cluster else DeferredCtrlC():
             self._engine, self.trace = start_engine(settings, models, trace_file)
             self._lifetime = Lifetime(self._engine, models, settings.watchdog_seconds)
             weakref.finalize(self, self._lifetime.abandon).atexit = False

@@ -226,7 +226,7 @@ def check_memory(rt, made):
             handle.discard()
         rt.wait()
         while rt._engine.core.staging.coherence.in_flight:  # Evictions that nobody waits for.
-            rt._engine._pass_time(rt._engine._host_job())
+            rt._engine.pass_time(rt._engine.host_job())
         rt.wait()
         for node in topology.nodes.values():
             assert node.peak_bytes <= node.capacity_bytes

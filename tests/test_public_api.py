@@ -24,6 +24,8 @@ ANSWERS = (
     comparison.Comparison,
 )  # fmt: skip
 """Users get these from a trace, and do not make them."""
+RUNTIMES_OWN = {"Option": {"history", "size", "energy_history", "function", "overloads", "prepare"}}
+"""Members that only the runtime's other modules use."""
 
 
 def parameters(function):
@@ -40,7 +42,7 @@ def members(name, cls):
     names = {name for name in vars(cls) if not name.startswith("_")}
     if dataclasses.is_dataclass(cls):
         names |= {field.name for field in dataclasses.fields(cls) if field.name[0] != "_"}
-    for member in sorted(names):
+    for member in sorted(names - RUNTIMES_OWN.get(cls.__name__, set())):
         value = getattr(cls, member, None)
         yield f"{name}.{member}{parameters(value) if inspect.isroutine(value) else ''}"
 

@@ -149,7 +149,7 @@ class ClusterCore(Core):
         actual = predicted = 0.0
         for step, (job, ran) in enumerate(zip(order.jobs, executions, strict=True)):
             assert job.option is not None
-            job.option._model.in_flight -= 1
+            job.option.history.in_flight -= 1
             error: BaseException | Failure | None = errors.get(step)
             if ran is None:
                 job.worker = job.option = None

@@ -65,13 +65,13 @@ class ClusterEngine(Engine):
         self._events: deque[Callable[[], None]] = deque()
         self._hurry = threading.Event()
         self._stranded_since: float | None = None
-        self._bell.acquire()
+        self.wakeup.acquire()
         self._planner = threading.Thread(target=self._plan, name="startile planner", daemon=True)
         self.connection = Connection(settings.cluster, settings.home)
         try:
             self.wire = Wire(self.connection.client, direct=self.connection.processes is not None)
             self.await_on_loop(self._connect(settings))
-            self._step(self._advance)
+            self.step(self._advance)
         except BaseException:
             self._disconnect()
             raise
@@ -116,19 +116,19 @@ class ClusterEngine(Engine):
         while self._events:
             self._events.popleft()()
 
-    def _carry_out(self, actions: list[Action]) -> None:
+    def carry_out(self, actions: list[Action]) -> None:
         for action in actions:
             assert isinstance(action, Job)
             action.signal.put(action)
         errands, self.core.errands = self.core.errands, []
         if errands:
             self._check_client()
-        if errands and not self._stopped:
+        if errands and not self.stopped:
             self.connection.loop.call_soon_threadsafe(self._run_errands, errands)
-        if self.core.unplaced and self._bell.locked():
-            self._ring()
+        if self.core.unplaced and self.wakeup.locked():
+            self.wake_dispatcher()
 
-    def _pass_time(self, job: HostJob) -> bool:
+    def pass_time(self, job: HostJob) -> bool:
         if job.signal.empty():
             self._wake_planner()
         try:
@@ -138,9 +138,9 @@ class ClusterEngine(Engine):
             return False
         return True
 
-    def _sleep(self, job: HostJob, event: Callable[[], None]) -> None:
+    def block(self, job: HostJob, event: Callable[[], None]) -> None:
         self._packer.refresh()
-        super()._sleep(job, event)
+        super().block(job, event)
 
     def _check_client(self) -> None:
         try:
@@ -151,19 +151,19 @@ class ClusterEngine(Engine):
     # The planner's thread
 
     def _plan(self) -> None:
-        while self._bell.acquire() and not self._stopped:
+        while self.wakeup.acquire() and not self.stopped:
             self._hurry.wait(_LINGER_SECONDS)
             self._hurry.clear()
-            self._step(self._advance)
+            self.step(self._advance)
 
     def _wake_planner(self) -> None:
         self._hurry.set()
-        self._ring()
+        self.wake_dispatcher()
 
     def _advance(self) -> None:
         core = self.core
         self.take_events()
-        self._carry_out(core.dispatch(self.now()))
+        self.carry_out(core.dispatch(self.now()))
         core.plan(self.now())
         if not core.stranded and (self.core.view.workers or not core.unplaced):
             self._stranded_since = None
@@ -191,7 +191,7 @@ class ClusterEngine(Engine):
     def _fail(self, error: BaseException) -> None:
         is_expected = isinstance(error, ClusterError)
         message = str(error) if is_expected else f"the cluster engine broke: {error!r}"
-        self._break(Failure(message, error.__cause__ if is_expected else error, None, ClusterError))
+        self.abort(Failure(message, error.__cause__ if is_expected else error, None, ClusterError))
         self._wake_planner()
 
     # The client's event loop
@@ -200,13 +200,13 @@ class ClusterEngine(Engine):
         self._events.append(partial(event, *args))
         if self.core.sleepers:
             self._hurry.set()
-        self._ring()
+        self.wake_dispatcher()
 
     def _report(self, outcome: Outcome) -> None:
         self._post(self.core.report, outcome, self.now())
 
     def _run_errands(self, errands: list[Errand]) -> None:
-        for errand in errands if not self._stopped else ():
+        for errand in errands if not self.stopped else ():
             if isinstance(errand, Order):
                 self.courier.send(errand)
             elif isinstance(errand, Fetch):

@@ -21,7 +21,7 @@ from startile.runtime.base.failure import Failure
 from startile.runtime.base.modes import READ, Mode
 from startile.runtime.data.root import Root, View
 from startile.runtime.engines.guests import Guest
-from startile.runtime.engines.interrupts import DeferredInterrupts
+from startile.runtime.engines.interrupts import uninterrupted
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.needs import Needs
 from startile.runtime.scheduler.core import Action, Core
@@ -44,13 +44,13 @@ class Engine(ABC):
         self.refusal: Failure | None = None
         """Why no more work is accepted."""
         self.in_codelets: set[int | None] = set()
-        self._spill = spill
-        self._inbox: deque[TaskJob | Root] = deque()
-        self._lock = threading.Lock()
-        self._stepper: int | None = None
-        self._bell = threading.Lock()
-        """Locked while some thread would like to hear of the inbox."""
-        self._stopped = self._broken = False
+        self.spill = spill
+        self.inbox: deque[TaskJob | Root] = deque()
+        self.lock = threading.Lock()
+        self.stepper: int | None = None
+        self.wakeup = threading.Lock()
+        """The dispatcher sleeps on this lock. Release it after adding to the inbox."""
+        self.stopped = self._broken = False
 
     def check_usable(self) -> None:
         if self.refusal is not None:
@@ -63,17 +63,17 @@ class Engine(ABC):
             raise StateError("a codelet cannot submit to, or wait for, the runtime that runs it")
 
     def submit(self, job: TaskJob) -> None:
-        core, inbox = self.core, self._inbox
+        core, inbox = self.core, self.inbox
         waiting = len(inbox)
         if waiting + len(core.graph.unfinished) >= core.window:
-            waiter = self._host_job()
-            self._sleep(waiter, partial(core.throttle, waiter))
+            waiter = self.host_job()
+            self.block(waiter, partial(core.throttle, waiter))
         inbox.append(job)
         if waiting >= _BATCH:
-            self._make_way()
-        elif self._bell.locked():
-            self._ring()
-        if self._stopped and job.state is not DONE:  # Another thread closed the runtime just now.
+            self.drain_inbox()
+        elif self.wakeup.locked():
+            self.wake_dispatcher()
+        if self.stopped and job.state is not DONE:  # Another thread closed the runtime just now.
             self.check_usable()
 
     def run(self, job: TaskJob) -> None:
@@ -82,26 +82,26 @@ class Engine(ABC):
 
     def release(self, root: Root) -> None:
         """No task will be submitted on `root` again. Takes no lock, so a finalizer may call it."""
-        self._inbox.append(root)
-        if self._bell.locked():
-            self._ring()
+        self.inbox.append(root)
+        if self.wakeup.locked():
+            self.wake_dispatcher()
 
     def wait(self, jobs: Sequence[Job], takes_all_back: bool = False) -> None:
         ids = [job.id for job in jobs if job.state is not DONE]
         if ids or takes_all_back:
-            waiter = self._host_job()
+            waiter = self.host_job()
             waiter.takes_all_back = takes_all_back
-            self._sleep(waiter, partial(self.core.wait, waiter, ids))
+            self.block(waiter, partial(self.core.wait, waiter, ids))
 
     def wait_for_all(self) -> None:
         """Wait for the tasks submitted so far. Other threads may go on submitting."""
-        waiter = self._host_job()
-        self._sleep(waiter, partial(self.core.wait_for_all, waiter))
+        waiter = self.host_job()
+        self.block(waiter, partial(self.core.wait_for_all, waiter))
 
     def wait_for_data(self, view: View, label: str | None, needs: Needs | None) -> None:
-        waiter = self._host_job([view], [READ], label)
+        waiter = self.host_job([view], [READ], label)
         waiter.needs = needs
-        self._sleep(waiter, partial(self.core.wait, waiter))
+        self.block(waiter, partial(self.core.wait, waiter))
 
     @contextmanager
     def borrow(
@@ -112,10 +112,10 @@ class Engine(ABC):
         needs: Needs | None = None,
         event: Callable[[HostJob], None] | None = None,
     ) -> Iterator[HostJob]:
-        job = self._host_job(views, modes, label)
+        job = self.host_job(views, modes, label)
         job.borrows, job.needs = True, needs
         try:
-            self._sleep(job, partial(event or self.core.wait, job))
+            self.block(job, partial(event or self.core.wait, job))
             yield job
             self._give_back(job, completed=True)  # Not in a `finally`, where Ctrl-C could skip it.
         except BaseException:
@@ -124,8 +124,7 @@ class Engine(ABC):
 
     def atomically(self, event: Callable[[], None]) -> None:
         """Call `event` while no other thread is in the core."""
-        with DeferredInterrupts():
-            self._step(event)
+        uninterrupted(partial(self.step, event))
 
     def cancel(self) -> None:
         self.atomically(self.core.cancel)
@@ -133,72 +132,72 @@ class Engine(ABC):
     def stop(self) -> None:
         """Cancel whatever has not started, and accept no more."""
         self.refusal = self.refusal or Failure("the runtime is closed", error_type=StateError)
-        self._stopped = True
+        self.stopped = self.core.failures.is_closed = True
         self.cancel()
 
     def join(self) -> None:
         """After `stop`: wait for what had started, and let go of the memory nodes."""
-        if self._spill is not None:
-            self._spill.close()
+        if self.spill is not None:
+            self.spill.close()
         if self.core.topology is not None:
             self.core.topology.clear()
 
     def disown(self) -> None:
         """In a forked child, where none of the threads exist."""
         message = "this runtime belongs to the parent process: start a new one after a fork"
-        self._lock = threading.Lock()
-        self._break(Failure(message, error_type=StateError))
+        self.lock = threading.Lock()
+        self.abort(Failure(message, error_type=StateError))
 
     @abstractmethod
-    def _carry_out(self, actions: list[Action]) -> None:
+    def carry_out(self, actions: list[Action]) -> None:
         """Start what the core has decided. No other thread is in the core meanwhile."""
 
     @abstractmethod
-    def _pass_time(self, job: HostJob) -> bool:
+    def pass_time(self, job: HostJob) -> bool:
         """Wait a little for the job's signal. True once it has come."""
 
     def _give_back(self, job: HostJob, completed: bool) -> None:
-        with DeferredInterrupts():
-            if job.state is not DONE:
-                job.end = self.now()
-                self._step(partial(self.core.give_back, job, completed))
+        if job.state is not DONE:
+            job.end = self.now()
+            self.atomically(partial(self.core.give_back, job, completed))
 
-    def _make_way(self) -> None:
-        with DeferredInterrupts():
-            self._step()
+    def drain_inbox(self) -> None:
+        uninterrupted(self.step)
 
-    def _ring(self) -> None:
+    def wake_dispatcher(self) -> None:
         try:  # noqa: SIM105, since `suppress` costs as much again.
-            self._bell.release()
-        except RuntimeError:  # Someone else has just rung.
+            self.wakeup.release()
+        except RuntimeError:  # Another thread has just woken it.
             pass
 
-    def _sleep(self, job: HostJob, event: Callable[[], None]) -> None:
+    def block(self, job: HostJob, event: Callable[[], None]) -> None:
         self.check_outside_codelet()
         try:
             self.atomically(event)
-            while not self._broken and not self._pass_time(job):
+            while not self._broken and not self.pass_time(job):
                 pass
             if self._broken:
                 self.check_usable()
         except BaseException as interruption:
-            with DeferredInterrupts():
-                self._step(partial(self.core.give_back, job, completed=False))
-                if isinstance(interruption, KeyboardInterrupt):
-                    self._step(self.core.cancel)
+            uninterrupted(partial(self._stop_waiting, job, interruption))
             raise
         if job.failure is not None:
             spoiled = job.failure.task is not None
             raise job.failure.exception("this data was never written: " if spoiled else "")
 
-    def _host_job(
+    def _stop_waiting(self, job: HostJob, interruption: BaseException) -> None:
+        self.step(partial(self.core.give_back, job, completed=False))
+        if isinstance(interruption, KeyboardInterrupt):
+            self.cancel()
+
+    def host_job(
         self, views: Sequence[View] = (), modes: Sequence[Mode] = (), label: str | None = None
     ) -> HostJob:
         job = HostJob(next(self.core.graph.negative_ids), views, modes, label, self.now())
         job.signal = SimpleQueue()
         return job
 
-    def _step(
+    def step(
         self,
         event: Callable[[], None] | None = None,
         finished: TaskJob | None = None,
@@ -208,13 +207,13 @@ class Engine(ABC):
         """Tell the core of the inbox, an event or a finished task, and do what it decides."""
         # A thread that blocks on a lock is handed it while it lacks the GIL, so the next thread
         # blocks too, and from then on every task costs a context switch. Yielding avoids that.
-        while not self._lock.acquire(False):
-            if self._stepper == get_ident():
+        while not self.lock.acquire(False):
+            if self.stepper == get_ident():
                 raise StateError("a policy cannot use the runtime that it serves")
             sleep(0)
         try:
-            self._stepper = get_ident()
-            core, inbox = self.core, self._inbox
+            self.stepper = get_ident()
+            core, inbox = self.core, self.inbox
             while inbox:
                 item = inbox.popleft()
                 if isinstance(item, TaskJob):
@@ -225,22 +224,22 @@ class Engine(ABC):
                 core.finish(finished, error)
             elif event is not None:
                 event()
-            if self._stopped:
+            if self.stopped:
                 core.cancel()
             actions = core.dispatch(self.now())
-            self._carry_out(guest.pick(actions) if actions and guest is not None else actions)
+            self.carry_out(guest.pick(actions) if actions and guest is not None else actions)
         except BaseException as bug:  # The core may be half changed. Nobody may be left waiting.
-            self._break(
+            self.abort(
                 Failure(f"the policy or the scheduler broke: {bug!r}", bug, error_type=StateError)
             )
             if not isinstance(bug, Exception):
                 raise
         finally:
-            self._stepper = None
-            self._lock.release()
+            self.stepper = None
+            self.lock.release()
 
-    def _break(self, failure: Failure) -> None:
+    def abort(self, failure: Failure) -> None:
         if not self._broken:
             self.refusal = failure
             self.core.failures.unraised.append(failure)
-        self._broken = self._stopped = True
+        self._broken = self.stopped = True

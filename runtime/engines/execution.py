@@ -24,9 +24,9 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
     option, signature, request = job.option, job.signature, job.data_request
     assert option is not None
     try:
-        if (function := option._function) is None:
+        if (function := option.function) is None:
             began = perf_counter()
-            function = option._prepare(signature.dtypes, cache)
+            function = option.prepare(signature.dtypes, cache)
             job.compile_seconds = perf_counter() - began
         may_call_blas = not option.implementation.compiles
         if blas and may_call_blas and blas.imposed.get(get_ident()) != len(sys.modules):
@@ -36,7 +36,7 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
         if signature.list_lengths:
             arrays = nest(arrays, signature.list_lengths)
         # A Numba function compiles inside its first call with each set of types.
-        overloads, device = option._overloads, option.device
+        overloads, device = option.overloads, option.device
         known, run = len(overloads), operator.call if job.context is None else job.context.run
         if type(device) is Device:
             job.start = perf_counter()

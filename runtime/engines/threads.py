@@ -5,7 +5,7 @@ the dispatcher, which is rung in case neither comes.
 """
 
 import threading
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.execution import execute, execute_detached, move
 from startile.runtime.engines.guests import Guest, Team
-from startile.runtime.engines.interrupts import DeferredInterrupts
+from startile.runtime.engines.interrupts import DeferredCtrlC, is_interrupted, uninterrupted
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Lane
 from startile.runtime.memory.transfer import Transfer
@@ -36,7 +36,7 @@ class ThreadEngine(Engine):
     ) -> None:
         super().__init__(core, cache, spill)
         self.now, self.blas = perf_counter, blas
-        self._bell.acquire()
+        self.wakeup.acquire()
         self._mailboxes: dict[Worker, SimpleQueue[TaskJob | Errand | None]] = {
             worker: SimpleQueue() for worker in reversed(core.view.idle)
         }
@@ -62,7 +62,7 @@ class ThreadEngine(Engine):
 
     def is_undisturbed(self) -> bool:
         """Whether nothing that was submitted before now can still use any registered data."""
-        if self._inbox or self._stepper is not None:  # In this order, which is how jobs move.
+        if self.inbox or self.stepper is not None:  # In this order, which is how jobs move.
             self.atomically(lambda: None)
         unfinished = self.core.graph.unfinished
         return not unfinished or not any(job.views for job in list(unfinished.values()))
@@ -76,21 +76,23 @@ class ThreadEngine(Engine):
         event = partial(self.core.submit_bound, jobs, temporaries)
         self._take_part(event, Guest({*jobs}, [], team.size if team else 1), team)
         last = {job.id for job in jobs}.difference(*(job.dependencies for job in jobs))
-        waiter = self._host_job()  # Even if they have ended: the trace is to show the wait.
-        self._sleep(waiter, partial(self.core.wait, waiter, [*last]))
+        waiter = self.host_job()  # Even if they have ended: the trace is to show the wait.
+        self.block(waiter, partial(self.core.wait, waiter, [*last]))
 
     def send(self, worker: Worker, errand: Errand) -> None:
         """Have a worker's thread call `errand` between tasks. The core does not know of it."""
         self._mailboxes[worker].put(errand)
 
     def stop(self) -> None:
-        with DeferredInterrupts():
-            super().stop()
-            for mailbox in self._mailboxes.values():
-                mailbox.put(None)
-            for lane in self._lanes.values():
-                lane.put(None)
-            self._ring()
+        uninterrupted(self._stop_threads)
+
+    def _stop_threads(self) -> None:
+        super().stop()
+        for mailbox in self._mailboxes.values():
+            mailbox.put(None)
+        for lane in self._lanes.values():
+            lane.put(None)
+        self.wake_dispatcher()
 
     def join(self) -> None:
         for thread in self._threads:
@@ -101,16 +103,16 @@ class ThreadEngine(Engine):
 
     def _run_alone(self, job: TaskJob) -> bool:
         """On this thread, if the runtime has nothing else to do."""
-        with DeferredInterrupts():
-            if self._inbox or not self._lock.acquire(False):
+        with DeferredCtrlC():
+            if self.inbox or not self.lock.acquire(False):
                 return False
             try:
-                if self._stopped or not self.core.start_alone(job):
+                if self.stopped or not self.core.start_alone(job):
                     return False
             finally:
-                self._lock.release()
+                self.lock.release()
             job.awaited = True
-            self._step(None, job, execute_detached(job, self.cache, None))
+            self.step(None, job, execute_detached(job, self.cache, None))
         return True
 
     def _take_part(
@@ -118,22 +120,22 @@ class ThreadEngine(Engine):
     ) -> None:
         """Run the guest's tasks for as long as one is ready, and no signal has come."""
         try:
-            with DeferredInterrupts() as signals:
-                self._step(submit, guest=guest)
+            with DeferredCtrlC():
+                self.step(submit, guest=guest)
                 if team is not None and len(guest.hand) > 1:
-                    team.share(partial(self._help, guest, signals))
+                    team.share(partial(self._help, guest))
                 guest.room = 1
-                self._stand_in(guest, signals)
+                self._stand_in(guest)
         except KeyboardInterrupt:
             self.cancel()
             raise
 
-    def _help(self, host: Guest, signals: Sized) -> None:
+    def _help(self, host: Guest) -> None:
         """On a thread of a team, starting with one of the tasks that its host was dealt."""
         with suppress(IndexError):
-            self._stand_in(Guest(host.own, [host.hand.pop()]), signals)
+            self._stand_in(Guest(host.own, [host.hand.pop()]))
 
-    def _stand_in(self, guest: Guest, signals: Sized) -> None:
+    def _stand_in(self, guest: Guest) -> None:
         me = get_ident()
         while guest.hand:
             try:
@@ -141,9 +143,9 @@ class ThreadEngine(Engine):
                 error = execute_detached(job := guest.hand.pop(), self.cache, self.blas)
             finally:
                 self.in_codelets.discard(me)
-            self._step(None, job, error, None if signals else guest)
+            self.step(None, job, error, None if is_interrupted() else guest)
 
-    def _carry_out(self, actions: list[Action]) -> None:
+    def carry_out(self, actions: list[Action]) -> None:
         if not self.core.running and self.blas.imposed:
             self.blas.lift()
         for action in actions:
@@ -156,23 +158,23 @@ class ThreadEngine(Engine):
 
     def _send_transfer(self, transfer: Transfer) -> None:
         lane = transfer.route.lanes[0]
-        if not self._stopped:
+        if not self.stopped:
             if lane not in self._lanes:
                 self._lanes[lane] = SimpleQueue()
                 self.in_codelets.add(self._start(" ".join(lane), self._carry, lane).ident)
             self._lanes[lane].put(transfer)
 
-    def _pass_time(self, job: HostJob) -> bool:
+    def pass_time(self, job: HostJob) -> bool:
         try:  # A signal that another thread catches does not end this wait: look up often.
             job.signal.get(timeout=0.1)
         except Empty:
             return False
         return True
 
-    def _make_way(self) -> None:
+    def drain_inbox(self) -> None:
         """Hand out what is ready, and let go of the GIL until the workers have taken it."""
-        super()._make_way()
-        while not all(map(SimpleQueue.empty, self._mailboxes.values())) and not self._stopped:
+        super().drain_inbox()
+        while not all(map(SimpleQueue.empty, self._mailboxes.values())) and not self.stopped:
             sleep(0)
 
     # The engine's own threads
@@ -187,16 +189,16 @@ class ThreadEngine(Engine):
         mailbox, cache, blas = self._mailboxes[worker], self.cache, self.blas
         while (job := mailbox.get()) is not None:
             if isinstance(job, TaskJob):
-                self._step(None, job, execute(job, cache, blas))
+                self.step(None, job, execute(job, cache, blas))
             else:
                 job()
                 del job  # It would keep its data alive.
 
     def _carry(self, lane: Lane) -> None:
         while (transfer := self._lanes[lane].get()) is not None:
-            self._step(partial(self.core.arrive, transfer, move(transfer, self._spill)))
+            self.step(partial(self.core.arrive, transfer, move(transfer, self.spill)))
             del transfer
 
     def _dispatch(self) -> None:
-        while self._bell.acquire() and not self._stopped:
-            self._step()
+        while self.wakeup.acquire() and not self.stopped:
+            self.step()

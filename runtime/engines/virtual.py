@@ -12,7 +12,7 @@ from startile.runtime.base.errors import Declined, StartileWarning
 from startile.runtime.base.report import Report
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.execution import execute_detached, move
-from startile.runtime.engines.interrupts import DeferredInterrupts
+from startile.runtime.engines.interrupts import is_interrupted, uninterrupted
 from startile.runtime.engines.timeline import Timeline
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.transfer import Transfer
@@ -44,35 +44,40 @@ class VirtualEngine(Engine):
             )
         super().submit(job)
 
-    def _carry_out(self, actions: list[Action]) -> None:
+    def carry_out(self, actions: list[Action]) -> None:
         for action in actions:
             if isinstance(action, TaskJob | Transfer):
                 self._timeline.start(action, is_open=self._compute and _reports(action))
             else:
                 action.signal.put(action)
 
-    def _pass_time(self, job: HostJob) -> bool:
-        with DeferredInterrupts(), self._driving:
-            if job.signal.empty() and (ended := self._timeline.advance()) is not None:
-                self._come_up(ended)
-                return False
+    def pass_time(self, job: HostJob) -> bool:
+        uninterrupted(partial(self._advance, job))
         try:  # If nothing is under way, another thread holds what this one waits for.
             job.signal.get(timeout=0.01)
         except Empty:
             return False
         return True
 
-    def _come_up(self, action: TaskJob | Transfer) -> None:
+    def _advance(self, job: HostJob) -> None:
+        """Advance the clock until the job is woken, or nothing is under way."""
+        while not is_interrupted():
+            with self._driving:
+                if not job.signal.empty() or (ended := self._timeline.advance()) is None:
+                    return
+                self._complete(ended)
+
+    def _complete(self, action: TaskJob | Transfer) -> None:
         is_due = self._compute and action not in self._reported
         error = self._perform(action) if is_due else self._reported.pop(action, None)
         if not isinstance(action, TaskJob):
-            self._step(partial(self.core.arrive, action, error))
+            self.step(partial(self.core.arrive, action, error))
         elif is_due and _reports(action) and isinstance(error, Declined | None):
             self._reported[action] = error
             seconds = self._reported_seconds(action) if error is None else error.seconds
             self._timeline.end_at(action, action.start + seconds)
         else:
-            self._step(None, action, error)
+            self.step(None, action, error)
 
     def _reported_seconds(self, job: TaskJob) -> float:
         assert job.option is not None
@@ -87,7 +92,7 @@ class VirtualEngine(Engine):
             error = execute_detached(action, self.cache, None)
             action.metered_joules, action.compile_seconds, action.compiled = None, 0.0, False
         else:
-            error = move(action, self._spill)
+            error = move(action, self.spill)
         self.in_codelets.remove(threading.get_ident())
         action.start, action.end = modelled
         return error

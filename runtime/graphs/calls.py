@@ -24,7 +24,7 @@ from numba.core import cgutils, errors, types
 from numba.extending import intrinsic, is_jitted
 
 from startile.runtime.data.layout import Layout
-from startile.runtime.engines.interrupts import DeferredInterrupts
+from startile.runtime.engines.interrupts import DeferredCtrlC
 
 _WORD = ir.IntType(64)
 _MOST_TEXTS = 8
@@ -156,7 +156,7 @@ def _thunk(function: Any, kinds: tuple[Any, ...]) -> tuple[Any, int]:
             return jitted(*unpack(frame, scratch))
 
     try:
-        with DeferredInterrupts():  # LLVM calls back into Python, where Ctrl-C would be lost.
+        with DeferredCtrlC():  # LLVM calls back into Python, where Ctrl-C would be lost.
             compiled = numba.njit((types.int64, types.int64), no_cpython_wrapper=True)(thunk)
     except Exception as error:  # Numba raises more than its own errors.
         raise NotCompilable(f"does not compile: {error}") from None

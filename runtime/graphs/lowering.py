@@ -46,7 +46,7 @@ class Lowering:
         try:
             if signature not in self.options:
                 self.options[signature] = self._choose(signature)
-            return self.frames.add(self.options[signature]._function, arrays, job.args or {})
+            return self.frames.add(self.options[signature].function, arrays, job.args or {})
         except NotCompilable as obstacle:
             raise NotCompilable(f"{signature.codelet.name} {obstacle}") from None
 
@@ -54,7 +54,7 @@ class Lowering:
         compiled = []
         for option in signature.options:
             try:
-                function = option._function or option._prepare(signature.dtypes, self._cache)
+                function = option.function or option.prepare(signature.dtypes, self._cache)
             except Exception as error:
                 raise NotCompilable(f"does not compile: {error!r}") from None
             if is_jitted(function) or hasattr(function, "lower"):

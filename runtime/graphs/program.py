@@ -22,7 +22,7 @@ from startile.runtime.base.modes import READ, READ_WRITE, SCRATCH, Mode
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View, aligned
 from startile.runtime.engines.blas import BlasLimit
-from startile.runtime.engines.interrupts import DeferredInterrupts
+from startile.runtime.engines.interrupts import DeferredCtrlC
 from startile.runtime.engines.settings import Settings
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.graphs import loop, primitives, schedule
@@ -87,7 +87,7 @@ class Program:
         self._has_run = False
         self._tables = self._plan(recording.predicted_seconds())
         idle = Run(self._tables)
-        with DeferredInterrupts():  # Compile both now, and not while holding the data.
+        with DeferredCtrlC():  # Compile both now, and not while holding the data.
             loop.stop(idle.shared)
             loop.work(self._tables.rows, idle.shared, idle.log, 0, 0.0)
 
@@ -123,7 +123,7 @@ class Program:
         cancellations = failures.cancellations
         blas = engine.blas.fork() if self._calls_blas else None
         try:
-            with DeferredInterrupts():
+            with DeferredCtrlC():
                 engine.in_codelets.add(threading.get_ident())
                 if blas:
                     blas.impose()
@@ -131,7 +131,7 @@ class Program:
                     engine.send(worker, partial(run.help, worker.index, blas))
             is_over = False
             while not is_over and failures.cancellations == cancellations:
-                with DeferredInterrupts():
+                with DeferredCtrlC():
                     is_over = run.work(0, primitives.read_clock() + loop.SLICE_SECONDS)
             self._leave(run, blas)  # Not in a `finally`, where Ctrl-C could skip it.
             if is_over:
@@ -144,7 +144,7 @@ class Program:
         stopped.cancellation = failures.cancellation()
 
     def _leave(self, run: Run, blas: BlasLimit | None) -> None:
-        with DeferredInterrupts():
+        with DeferredCtrlC():
             run.end()
             self._engine.in_codelets.discard(threading.get_ident())
             if blas:
@@ -163,7 +163,7 @@ class Program:
             job = jobs[self._tables.places[row]]
             try:
                 if isinstance(error, Status):
-                    self._lowering.options[job.signature]._function.check(*error.args)  # type: ignore[union-attr]
+                    self._lowering.options[job.signature].function.check(*error.args)  # type: ignore[union-attr]
                 stopped.errors[job.id] = error
             except Exception as meaning:
                 stopped.errors[job.id] = meaning

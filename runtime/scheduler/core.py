@@ -311,7 +311,7 @@ class Core:
         if option.device is not device or job.signature.options[option.index] is not option:
             raise ArgumentError(f"the policy gave {worker.name} an option of {job} that it lacks")
         job.worker, job.option = worker, option
-        option._model.in_flight += 1
+        option.history.in_flight += 1
         del view.idle[worker]
         seconds = (job.scores[option.index][0] or 0.0) + view.overhead_seconds
         if job.needs is None or self.staging is None:
@@ -394,7 +394,7 @@ class Core:
         assert option is not None
         view.idle[worker] = None
         view.busy_until[worker.device][worker.index] = 0.0
-        option._model.in_flight -= 1
+        option.history.in_flight -= 1
         return option
 
     def _place_again(self, job: TaskJob, declined: Option, error: Declined) -> bool:
@@ -416,13 +416,13 @@ class Core:
         return True
 
     def _learn(self, job: TaskJob, option: Option, seconds: float) -> None:
-        option._model.learn(option._size, seconds)
-        self._models.unsaved.add(option._model)
-        if job.metered_joules is not None and option._energy_model is not None:
-            option._energy_model.learn(option._size, job.metered_joules)
-            self._models.unsaved.add(option._energy_model)
+        option.history.learn(option.size, seconds)
+        self._models.unsaved.add(option.history)
+        if job.metered_joules is not None and option.energy_history is not None:
+            option.energy_history.learn(option.size, job.metered_joules)
+            self._models.unsaved.add(option.energy_history)
         if len(job.scores) > 1:
-            for model in {other._model for other in job.options} - {option._model}:
+            for model in {other.history for other in job.options} - {option.history}:
                 model.neglected_seconds += seconds
 
     def _complete(self, job: Job) -> None:

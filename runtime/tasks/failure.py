@@ -4,6 +4,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+from startile.runtime.base.errors import StateError
 from startile.runtime.base.failure import Failure
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ class Failures:
         self.unraised: deque[Failure] = deque()
         """By `Runtime.wait`."""
         self.cancellations = 0
+        self.is_closed = False
+        """Once the runtime closes, what is cancelled came too late, and is told so."""
         self._latest: Failure | None = None
         self._cancelled: WeakSet[Failure] = WeakSet()
 
@@ -34,6 +37,8 @@ class Failures:
 
     def cancellation(self) -> Failure:
         self.cancellations += 1
+        if self.is_closed:
+            return Failure("the runtime is closed", error_type=StateError)
         self._cancelled.add(failure := Failure("the run was cancelled"))
         return failure
 

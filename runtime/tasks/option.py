@@ -14,38 +14,43 @@ from startile.runtime.tasks.codelet import Implementation
 
 @dataclass(slots=True, eq=False)
 class Option:
-    """An implementation on a device. Policies may use the members up to `samples_wanted`."""
+    """An implementation on a device.
+
+    Policies may use `index`, `implementation`, `device`, `predict`, `joules`, `model`, `is_starved`
+    and `samples_wanted`. The other members are the runtime's own.
+    """
 
     index: int
     """Among the task's options."""
     implementation: Implementation
     device: Device
-    _model: Model
+    history: Model
+    """The durations of its footprint."""
     _prior: tuple[float | None, str | None]
-    _size: float
+    size: float
     """What durations are taken to scale with: the prior, or without one the bytes touched."""
     _declared_joules: float | None = None
-    _energy_model: Model | None = None
-    """For a device that has a meter."""
-    _function: Callable[..., Any] | None = None
-    """None until it is first needed."""
-    _overloads: Sized = ()
+    energy_history: Model | None = None
+    """The metered energies of its footprint, on a device that has a meter."""
+    function: Callable[..., Any] | None = None
+    """What to call. None until `prepare` has run."""
+    overloads: Sized = ()
     """What a Numba function has compiled so far."""
 
     def predict(self) -> tuple[float | None, str | None]:
         """Seconds, and their source: "history", "regression" or "prior". Or (None, None)."""
-        model = self._model
+        model = self.history
         if model.calibrated:
-            return model.rate * self._size, "history"
-        if seconds := model.regression.predict(self._size):
+            return model.rate * self.size, "history"
+        if seconds := model.regression.predict(self.size):
             return seconds, "regression"
-        return (model.rate * self._size, "history") if model.samples else self._prior
+        return (model.rate * self.size, "history") if model.samples else self._prior
 
     def joules(self, seconds: float | None) -> float | None:
         """The energy of a run that lasts so long: as metered before, else as declared, else from
         the device's power. None if there is none of these."""
-        if self._energy_model is not None and self._energy_model.samples:
-            return self._energy_model.rate * self._size
+        if self.energy_history is not None and self.energy_history.samples:
+            return self.energy_history.rate * self.size
         if self._declared_joules is None and self.device.watts is not None and seconds is not None:
             return self.device.watts * seconds
         return self._declared_joules
@@ -53,27 +58,27 @@ class Option:
     @property
     def model(self) -> object:
         """Equal for the options that learn from the same runs."""
-        return self._model
+        return self.history
 
     @property
     def is_starved(self) -> bool:
         """Whether its rivals have run for so long that trying it would cost little."""
-        return self._model.neglected_seconds > STARVATION * (self.predict()[0] or 0.0)
+        return self.history.neglected_seconds > STARVATION * (self.predict()[0] or 0.0)
 
     @property
     def samples_wanted(self) -> int:
         """How many runs its model is short of, beyond those that workers have taken."""
-        model = self._model
+        model = self.history
         if model.frozen:
             return 0
         return max(CALIBRATED - len(model.samples), model.starved) - model.in_flight
 
-    def _prepare(self, dtypes: tuple[Any, ...], cache: Path | None) -> Callable[..., Any]:
+    def prepare(self, dtypes: tuple[Any, ...], cache: Path | None) -> Callable[..., Any]:
         function = self.implementation.function
         if self.implementation.compiles:
             function = function(dtypes, cache)
-        self._overloads = getattr(function, "overloads", ())
-        self._function = function
+        self.overloads = getattr(function, "overloads", ())
+        self.function = function
         return function
 
 
@@ -90,5 +95,5 @@ def option_taking(
 def option_costing(like: Option, work: Work) -> Option:
     """For other work of the same footprint, on a device that has no meter."""
     seconds = like.device.prior_seconds(work)
-    given = like.index, like.implementation, like.device, like._model
-    return Option(*given, (seconds, "prior"), max(1e-9, seconds), _function=like._function)
+    given = like.index, like.implementation, like.device, like.history
+    return Option(*given, (seconds, "prior"), max(1e-9, seconds), function=like.function)

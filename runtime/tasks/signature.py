@@ -192,10 +192,10 @@ class Signatures:
         )  # fmt: skip
         if type(device).read_meter is not Device.read_meter:
             key = key._replace(unit="joules")
-            option._energy_model = models.get(key, question.footprint, question.text)
+            option.energy_history = models.get(key, question.footprint, question.text)
         is_on_paper = self._described or (models.frozen and device.kind == "cuda")
         if is_on_paper and type(device) is Device and implementation.kind != "cpu":
-            option._function = _on_the_cpu(question, device)
+            option.function = _on_the_cpu(question, device)
         return option
 
     def _sift(

@@ -101,5 +101,5 @@ def test_another_threads_acquire_does_not_lift_the_budget(rt):
     with ThreadPoolExecutor(1) as pool, x.acquire("r"):
         pool.submit(produce)
         while not core.sleepers or core.running:
-            rt._engine._step()
+            rt._engine.step()
         assert core.budget.reserved_bytes <= 96 << 20

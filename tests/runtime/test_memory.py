@@ -242,7 +242,7 @@ def test_a_copy_still_on_its_way_at_a_wait_is_not_trusted_afterwards():
         rt.cancel()  # That leaves the prefetch of x under way.
         rt._engine._compute = False  # A virtual transfer would otherwise read at its end.
         while rt._engine.core.staging.coherence.in_flight:
-            rt._engine._pass_time(rt._engine._host_job())
+            rt._engine.pass_time(rt._engine.host_job())
         rt._engine._compute, array[...] = True, 7
         rt.run(spy, x, on="gpu")
         with x.acquire("r"):

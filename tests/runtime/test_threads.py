@@ -1,5 +1,6 @@
 """The thread engine: concurrency, throttling, Ctrl-C, and the ways a runtime ends."""
 
+import faulthandler
 import gc
 import os
 import signal
@@ -228,6 +229,39 @@ def test_a_forked_child_cannot_wait_for_its_parents_task():
         go.set()
     """)
     assert "belongs to the parent process" in result.stderr
+
+
+def test_no_handler_but_that_of_ctrl_c_is_touched(rt, tmp_path):
+    previous, x = signal.signal(signal.SIGUSR1, lambda *_: None), np.ones((8, 8), np.float32)
+    try:
+        with (tmp_path / "dump").open("w") as dump:
+            faulthandler.register(signal.SIGUSR1, dump, chain=True)
+            for _ in range(2):
+                startile.attention(x, x, x)
+                rt.run(increment, rt.zeros(1))
+                rt.wait()
+            signal.raise_signal(signal.SIGUSR1)
+    finally:
+        faulthandler.unregister(signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, previous)
+    assert "test_no_handler" in (tmp_path / "dump").read_text()
+
+
+@pytest.mark.parametrize(
+    "how", [{}, {"out": np.empty((4, 512, 32))}], ids=["recorded", "submitted"]
+)
+def test_a_call_that_close_overtakes_is_told_that_the_runtime_is_closed(how):
+    def call_until_refused(rt, going):
+        while True:
+            startile.attention(*np.ones((3, 4, 512, 32)), runtime=rt, **how)
+            going.set()
+
+    for _ in range(8):
+        with ThreadPoolExecutor(1) as pool, startile.Runtime(cpu=2, home=False) as rt:
+            calls = pool.submit(call_until_refused, rt, going := threading.Event())
+            going.wait()
+        with pytest.raises(startile.StateError, match="the runtime is closed"):
+            calls.result()
 
 
 def test_a_handler_that_exits_cannot_break_the_scheduler(rt, monkeypatch):
