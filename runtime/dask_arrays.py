@@ -25,7 +25,7 @@ def is_dask_array(value: Any) -> bool:
 
 def futures_behind(array: Any) -> list[Any]:
     """The futures in its graph. They are looked for layer by layer, since the graph's own cache
-    may still have those that a closing runtime has replaced with their values."""
+    may still have those that a closing runtime has replaced."""
     distributed = sys.modules.get("distributed")
     return distributed.futures_of([*map(dict, array.dask.layers.values())]) if distributed else []
 

@@ -21,7 +21,6 @@ from distributed import get_worker, secede
 from distributed.metrics import time as dask_time
 from distributed.system import MEMORY_LIMIT
 from distributed.utils import sync
-from distributed.utils_comm import gather_from_workers
 
 from startile.runtime.base.errors import StateError
 from startile.runtime.base.failure import Failure
@@ -197,30 +196,16 @@ def gather_chunk(chunk: Chunk, parts: list[tuple[Slot, Box]], *arguments: Any) -
     return view if is_ours and view.flags.c_contiguous else view.copy()
 
 
-def orphan(function: Callable[..., Any], given: bytes, names: bytes, spare: bytes) -> Any:
+def orphan(function: Callable[..., Any], given: bytes, names: bytes) -> Any:
     """Call a function on keys that this worker has, in a task that has no ancestors for the
     scheduler to keep or to run again. Unpickled, Dask might take the names for dependencies."""
     values = [get_worker().data.get(name) for name in pickle.loads(names)]
     if any(value is None for value in values):
-        return copy_of(spare)
-    return function(*pickle.loads(given), (), *values)
-
-
-def copy_of(pickled_name: bytes) -> Any:
-    """The value of a key that some worker has, fetched without depending on it."""
-    worker, name = get_worker(), pickle.loads(pickled_name)
-
-    async def fetch() -> Any:
-        holders = await worker.scheduler.who_has(keys=[name])
-        return (await gather_from_workers(holders, worker.rpc, who=worker.address))[0]
-
-    secede()  # The holder may be slow to answer.
-    if name is None or name not in (found := sync(worker.loop, fetch)):
         raise StateError(
-            "this result of a Startile runtime was lost with the workers that held it: "
+            "this result of a Startile runtime was lost with the worker that held it: "
             "compute it again"
         )
-    return found[name]
+    return function(*pickle.loads(given), (), *values)
 
 
 def only(literal: Any, value: Any) -> Any:
@@ -230,12 +215,12 @@ def only(literal: Any, value: Any) -> Any:
 # Calls on the worker's event loop
 
 
-def greet(worker: Any, session: str, client_id: str, devices: bytes, caches: bool) -> Hello:
+def greet(worker: Any, session: str, handover: Handover, devices: bytes, caches: bool) -> Hello:
     own = os.environ.get("STARTILE_DEVICES", "").replace(",", " ").split()
     agent = _agents[session] = Agent(
         parse_devices(worker.state.nthreads, [*own, *pickle.loads(devices)]), caches
     )
-    worker.plugins[f"startile-{session}"] = Handover(client_id)
+    worker.plugins[f"startile-{session}"] = handover
     worker.loop.call_later(_LEASE_SECONDS, _check_lease, worker, session)
     spills_at = dask.config.get("distributed.worker.memory.target") or 0.6
     limit = worker.memory_manager.memory_limit or MEMORY_LIMIT
@@ -270,8 +255,9 @@ def cancel(worker: Any, session: str, batches: list[int]) -> None:
 
 
 def farewell(worker: Any, session: str) -> None:
-    worker.plugins.pop(f"startile-{session}", None)
     if (agent := _agents.pop(session, None)) is not None:
+        if (handover := worker.plugins.get(name := f"startile-{session}")) is not None:
+            worker.loop.add_callback(handover.uninstall_after_results, worker, name)
         agent.engine.stop()
         if agent.running:  # The event loop must not wait for a task.
             threading.Thread(target=agent.engine.join, daemon=True).start()

@@ -39,11 +39,8 @@ def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:
         raise ArgumentError("this dask.array is persisted on another cluster than the runtime's")
     futures = {future.key: future for future in sources if future.client is client}
     if not futures.keys() >= {*flatten(array.__dask_keys__())}:
-        spares = [getattr(future, "spares", None) for future in futures.values()]
         array = client.persist(array)
         futures = {future.key: future for future in futures_of(array)}
-        for future in futures.values():  # The program may drop the results that this comes of.
-            future.spares = spares
     names = [*flatten(array.__dask_keys__())]
     keys = [Key(name, None, 0, futures[name], is_ours=False) for name in names]
     chunks = [*zip(keys, _boxes(array.chunks), strict=True)]

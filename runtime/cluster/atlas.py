@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from startile.runtime.base.modes import Mode
+from startile.runtime.cluster.file_checksums import FileChecksums
 from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.program import Buffer, axis_order, within
 from startile.runtime.cluster.versions import Holding, Replica, Version
@@ -17,7 +18,6 @@ from startile.runtime.data import boxes
 from startile.runtime.data.arrays import raw
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.boxmap import BoxMap
-from startile.runtime.data.checksum import checksum
 from startile.runtime.data.framing import FramedRoot
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root
@@ -55,10 +55,6 @@ class Atlas(FramedRoot):
         self.is_released = False
         self._uses: dict[tuple[Layout, Mode], Use] = {}
         self._readers: dict[Box, Job | None] = {}
-        self._verdicts: weakref.WeakKeyDictionary[Version, tuple[Job | None, bool]] = (
-            weakref.WeakKeyDictionary()
-        )
-        """For versions of a mapped file: the task that last asked, and whether it had changed."""
         array = self.array
         self._is_file = array is not None and not array.flags.writeable and _is_mapped(array)
         self._order = None if array is None else axis_order(array)
@@ -132,27 +128,22 @@ class Atlas(FramedRoot):
     def dissolve(self) -> None:
         self._uses.clear()
         self._readers.clear()
-        self._verdicts.clear()
         self.states = BoxMap(boxes.lengths(self.whole), State())
 
     def _differs(self, version: Version, part: Box, reader: Job | None) -> bool:
         """Whether the array's `part` is no longer what the version holds."""
         if version.value is None:
             return True
-        if version.checksum is None:
-            return not np.array_equal(version.value[0][within(part, version.box)], self.home(part))
-        # A checksum covers the whole version, so one answer serves until that reader has ended.
-        previous, has_changed = self._verdicts.get(version, (None, False))
-        if previous is None or previous.state is DONE:
-            self._verdicts[version] = reader, (has_changed := version.has_changed())
-        return has_changed
+        if version.checksums is not None:
+            return version.checksums.has_changed(part, reader)
+        return not np.array_equal(version.value[0][within(part, version.box)], self.home(part))
 
     def _snapshot(self, box: Box) -> None:
         """Recovery may need these values after the user has changed the array. A file that is
-        mapped for reading may be larger than memory, so only its checksum is kept."""
+        mapped for reading may be larger than memory, so only its checksums are kept."""
         version, elements = self.version(box), self.home(box)
         version.value = elements if self._is_file else elements.copy("K"), None
-        version.checksum = checksum([elements]) if self._is_file else None
+        version.checksums = FileChecksums(elements, box) if self._is_file else None
         holding = version.hold()
         self.states.update(box, lambda s: State(holding, *s[1:]))
 

@@ -133,12 +133,10 @@ class Checkpoints:
         loads: list[Load],
         avoided: Member | None,
         chunk: Chunk | None = None,
-        spare: Any = None,
+        name: Any = None,
     ) -> Key:
         """A key that has no ancestors, where most of the loads are unless that is `avoided`.
-        It holds them as a bundle, or as a chunk. If it is lost, it copies the key named `spare`."""
-        # Dask's error for a result whose client is closed gives nothing but the key's name.
-        kind = "kept" if chunk is None else "result-that-needs-its-open-client"
+        It holds them as a bundle, or as a `chunk` with this `name`."""
         wire, guard = self._wire, self._retries.guard
         held: Counter[Member | None] = Counter()
         for load, place in zip(loads, await self._courier.find_all(loads, None), strict=True):
@@ -162,8 +160,8 @@ class Checkpoints:
                 function, given, keys = agent.only, [], made[:]
             await guard(wire.finish(keys), made + shipment.needed, shipment)
             self._courier.parcels.note_parcels(shipment, start)
-            call = function, *map(pickle.dumps, (given, [key.name for key in keys], spare))
-            made.append(wire.task(kind, member, held.total(), agent.orphan, *call))
+            call = function, *map(pickle.dumps, (given, [key.name for key in keys]))
+            made.append(wire.task("kept", member, held.total(), agent.orphan, *call, name=name))
             await guard(wire.finish(made), made + keys)
         except Setback:
             wire.abandon(made + shipment.made)

@@ -263,7 +263,7 @@ class Courier:
                 await self._await_a_copy(version)
                 continue
             if (run := self._runs.get(batch)) is None:
-                if any(source.has_changed() for source in {source for source, _ in batch.inputs}):
+                if any(v.checksums and v.checksums.has_changed(box) for v, box in batch.inputs):
                     raise ClusterError(
                         f"the result of task {batch.ids[0]} was lost with a worker, and cannot be "
                         "computed again, since a mapped file that it read has changed"

@@ -15,12 +15,14 @@ from typing import Any, TypeVar
 
 from startile.runtime.base.errors import ClusterError, UnsupportedError
 from startile.runtime.base.failure import Failure
+from startile.runtime.cluster import results
 from startile.runtime.cluster.atlases import Fetch
 from startile.runtime.cluster.batch import Order
 from startile.runtime.cluster.cargo import Packer
 from startile.runtime.cluster.connection import Connection
 from startile.runtime.cluster.core import ClusterCore, Errand, Outcome
 from startile.runtime.cluster.courier import Courier
+from startile.runtime.cluster.handover import Handover
 from startile.runtime.cluster.members import Member, PacedOption
 from startile.runtime.cluster.results import Results
 from startile.runtime.cluster.retries import Retries
@@ -237,22 +239,20 @@ class ClusterEngine(Engine):
                 processes.replace_the_dead()
 
         devices, caches = settings.cluster.devices, settings.home is not None
+        group = results.new_name()
+        handover = Handover(connection.client.id, group)
         self.roster = Roster(
-            self.wire, self._patience_seconds, devices, caches, regroup, mend, record
+            self.wire, self._patience_seconds, handover, devices, caches, regroup, mend, record
         )
         self.retries = Retries(self.roster, self._fail)
         self.courier = Courier(self.wire, self.roster, self.retries, self._report, record)
-        self.results = Results(self.courier, self.wire, self.roster, self.retries)
+        self.results = Results(self.courier.checkpoints, self.wire, self.retries, group)
         await self.roster.start(*connection.expected_workers, supervise)
         self.retries.spawn(self.roster.watch(supervise))
 
     def _disconnect(self) -> None:
-        async def keep_results() -> None:
-            await self.retries.close()
-            if self.connection.owns_client:
-                await self.results.bring_home(direct=self.connection.processes is not None)
-
         async def leave() -> None:
+            await self.retries.close()
             is_reachable = self.connection.client.status == "running"
             if is_reachable and self.connection.processes is None:
                 await asyncio.gather(self.wire.release_all(), self.roster.say_farewell())
@@ -264,10 +264,9 @@ class ClusterEngine(Engine):
                 await self.roster.close()
 
         try:
+            if hasattr(self, "results") and self.connection.owns_client:
+                self.results.invalidate()
             if hasattr(self, "results") and self.connection.loop.is_running():
-                future = asyncio.run_coroutine_threadsafe(keep_results(), self.connection.loop)
-                while not future.done() and self.connection.loop.is_running():
-                    concurrent.futures.wait([future], timeout=0.1)
                 future = asyncio.run_coroutine_threadsafe(leave_in_time(), self.connection.loop)
                 with suppress(Exception):  # What cannot be reached cannot be tidied.
                     future.result(_GOODBYE_SECONDS + 1)

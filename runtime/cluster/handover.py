@@ -1,7 +1,7 @@
 """Moving a runtime's data off a worker that is told to close.
 
 `retire_workers` moves a worker's keys itself. But `scale()` closes workers without doing so,
-and several at once, which could take both copies of a checkpoint.
+and several at once, which could take both copies of a checkpoint, or a chunk of a result.
 """
 
 import asyncio
@@ -17,23 +17,37 @@ _CACHES = ("startile-parcel", "startile-upload")
 
 
 class Handover(WorkerPlugin):  # type: ignore[misc]
-    """A worker has one for as long as it has the runtime's agent."""
+    """A worker has one while it has the runtime's agent, and until the results are gone too."""
 
-    def __init__(self, client_id: str) -> None:
-        self._client_id = client_id
+    def __init__(self, client_id: str, results: str) -> None:
+        """`results` names the Dask task group of the runtime's results."""
+        self._client_id, self._results = client_id, results
+
+    async def uninstall_after_results(self, worker: Any, name: str) -> None:
+        function, arguments = pickle.dumps(_until_forgotten), pickle.dumps((self._results,))
+        with suppress(OSError, RuntimeError):  # The worker or the scheduler is closing.
+            await worker.scheduler.run_function(function=function, args=arguments)
+        if worker.status is not Status.closing:
+            worker.plugins.pop(name, None)
 
     async def teardown(self, worker: Any) -> None:
         if worker.batched_stream.closed():  # The scheduler is gone, or has dropped this worker.
             return
-        arguments = pickle.dumps((worker.address, self._client_id))
+        arguments = pickle.dumps((worker.address, self._client_id, self._results))
         with suppress(OSError):
             async with asyncio.timeout(_MOST_SECONDS):
                 await worker.scheduler.run_function(function=pickle.dumps(_move), args=arguments)
 
 
-async def _move(address: str, client_id: str, dask_scheduler: Any) -> None:
-    """On the scheduler: copy the client's keys from a closing worker, until each is on one that
-    stays. If that one closes next, it passes them on in its turn."""
+async def _until_forgotten(group: str, dask_scheduler: Any) -> None:
+    """On the scheduler: wait until no result is left, and nothing that was computed from one."""
+    while group in dask_scheduler.task_groups:
+        await asyncio.sleep(0.25)
+
+
+async def _move(address: str, client_id: str, results: str, dask_scheduler: Any) -> None:
+    """On the scheduler: copy the client's keys and the results from a closing worker, until each
+    is on one that stays. If that one closes next, it passes them on in its turn."""
     scheduler = dask_scheduler
     while (leaver := scheduler.workers.get(address)) and (
         client := scheduler.clients.get(client_id)
@@ -44,7 +58,8 @@ async def _move(address: str, client_id: str, dask_scheduler: Any) -> None:
         if leaver not in staying:  # Until then, others may still choose it for their keys.
             left = [
                 task
-                for task in client.wants_what.intersection(leaver.has_what)
+                for task in leaver.has_what
+                if task in client.wants_what or task.group_key == results
                 if staying.isdisjoint(task.who_has) and task.prefix.name not in _CACHES
             ]
             if not (left and staying):

@@ -19,6 +19,7 @@ import cloudpickle
 
 from startile.runtime.base.errors import ClusterError, StartileWarning
 from startile.runtime.cluster import agent, greeting
+from startile.runtime.cluster.handover import Handover
 from startile.runtime.cluster.locator import Locator
 from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.wire import Wire, end, in_time
@@ -69,6 +70,7 @@ class Roster:
         self,
         wire: Wire,
         patience_seconds: float,
+        handover: Handover,
         devices: Any,
         caches: bool,
         on_change: Callable[[list[Member]], None],
@@ -84,7 +86,7 @@ class Roster:
         self._locator, self._on_move = Locator(wire, patience_seconds), on_move
         self._locate_until = 0
         """Up to this count of polls, keys are located even if no worker has changed."""
-        self._greeting = wire.client.id, cloudpickle.dumps(devices), caches
+        self._greeting = handover, cloudpickle.dumps(devices), caches
         self._seen: dict[str, _Seen] = {}
         self._names: Counter[str] = Counter()
         self._sessions: set[tuple[str, str]] = set()

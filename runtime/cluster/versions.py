@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from startile.runtime.cluster.file_checksums import FileChecksums
 from startile.runtime.cluster.program import Value
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
-from startile.runtime.data.checksum import checksum
 
 if TYPE_CHECKING:
     from startile.runtime.cluster.batch import Batch
@@ -45,18 +45,12 @@ class Version:
     """Of the lineage behind it, in batches."""
     stays_away: bool = False
     """Whether it comes of a `dask.array`, and so goes to the client only when asked for."""
-    checksum: bytes | None = None
+    checksums: FileChecksums | None = None
     """Set if its `value` is no copy but a view of a mapped file, which others can change."""
     _holding: "weakref.ref[Holding] | None" = None
 
     def nbytes(self, box: Box | None = None) -> int:
         return boxes.volume(self.box if box is None else box) * self.itemsize
-
-    def has_changed(self) -> bool:
-        """Whether the file behind it no longer has its values."""
-        if self.checksum is None or self.value is None:
-            return False
-        return checksum([self.value[0]]) != self.checksum
 
     def held(self) -> "Holding | None":
         return None if self._holding is None else self._holding()

@@ -75,9 +75,7 @@ def test_queries_stay_put_and_each_shard_visits_each_worker_once(cluster, rt, co
     np.testing.assert_allclose(compute(out), startile.attention(q, k, v), atol=1e-5)
     assert moved(rt.trace, "host") == moved(rt.trace, destination="host") == 0
     # An idle worker may steal a tile at the end.
-    spare = sum(t.bytes for t in rt.trace.transfers if t.reason == "checkpoint")
-    assert spare == out.nbytes
-    assert 2 * (k.nbytes + v.nbytes) <= moved(rt.trace) - spare <= 2.6 * (k.nbytes + v.nbytes)
+    assert 2 * (k.nbytes + v.nbytes) <= moved(rt.trace) <= 2.6 * (k.nbytes + v.nbytes)
     first = {}
     for task in rt.trace.tasks:
         if task.codelet == "flash":

@@ -12,6 +12,7 @@ import sys
 import threading
 from pathlib import Path
 
+import dask
 import dask.array as da
 import distributed
 import numpy as np
@@ -23,7 +24,7 @@ import startile
 from clusters import hoard, import_dask_array, until
 from harness import ROOT, increment, python
 from startile.cli import main
-from startile.runtime.cluster import greeting, results
+from startile.runtime.cluster import greeting
 
 
 @contextlib.contextmanager
@@ -125,21 +126,22 @@ def test_local_processes_listen_on_loopback_only_and_leave_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["number", "address"])
-def test_results_outlive_the_runtimes_own_client(cluster, forked, way, monkeypatch):
-    monkeypatch.setattr(results, "_HOMEWARD_BYTES", 1000)
+def test_a_result_says_why_it_ended_with_the_runtimes_own_client(cluster, forked, way):
     with startile.Runtime(cluster=1 if way == "number" else cluster.processes.address) as rt:
         rt.submit(increment, x := rt.register(da.arange(200, chunks=70)))
-        small, derived, large = x[:6].to_dask(4), x[6:9].to_dask(2) * 2, x.to_dask()
-        assert len(distributed.futures_of(small)) == 2
-        assert (small.sum().compute(), derived.sum().compute()) == (21, 48)
-    assert small.compute().tolist() == [1, 2, 3, 4, 5, 6]
-    with startile.Runtime(cpu=1, home=False) as local:
-        assert local.register(small).read().sum() == 21
-    assert derived.compute().tolist() == [14, 16, 18]
-    with pytest.raises(startile.StateError, match="too large: compute or store it before close"):
-        large.compute()
+        result, derived, kept = x[:6].to_dask(4), x[6:9].to_dask(2) * 2, x.to_dask().persist()
+        (optimized,) = dask.optimize(result)
+        assert len(distributed.futures_of(result)) == 2
+        assert (result.sum().compute(), derived.sum().compute()) == (21, 48)
+    for array in (result, derived):
+        with pytest.raises(startile.StateError, match="compute or store it before close"):
+            array.compute()
+    for array in (kept, optimized):
+        with pytest.raises(ValueError, match="needs-its-client-to-be-open"):
+            array.compute()
     with cluster.runtime() as rt:
-        assert rt.register(small).read().sum() == 21
+        with pytest.raises(startile.ArgumentError, match="whose Client has been closed"):
+            rt.register(kept)
         with distributed.Client(cluster.processes.address, set_as_default=False) as client:
             orphaned = client.persist(da.ones(2))
         with pytest.raises(startile.ArgumentError, match="whose Client has been closed"):

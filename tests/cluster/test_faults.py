@@ -2,7 +2,6 @@
 is clear and comes in time."""
 
 import contextlib
-import gc
 import os
 import random
 import signal
@@ -232,36 +231,16 @@ def test_attention_on_sharded_arrays_gives_the_same_bits_after_a_kill(cluster):
     assert len(losses(rt)) == 1
 
 
-def test_a_result_outlives_each_of_its_workers_and_fails_only_if_both_go_at_once(cluster):
+def test_a_result_that_dies_with_its_worker_raises_and_can_be_exported_again(cluster):
     with cluster.runtime() as rt:
-        result = rt.register(persisted(cluster, np.arange(4), 4, lambda _: 0)).to_dask()
-    (future,) = distributed.futures_of(result)
-    copies = [future, *future.spares]
-    assert cluster.holders([future]) == {0}
-    assert len(cluster.holders(copies)) == 2
-    cluster.signal(0)
-    cluster.restore()
-    assert result.compute(scheduler=cluster.client).tolist() == [0, 1, 2, 3]
-
-    holders = cluster.holders(copies)
-    for which in (signal.SIGSTOP, signal.SIGKILL):
-        for number in holders:
-            cluster.signal(number, which)
-    cluster.restore()
-    with pytest.raises(startile.StateError, match="lost with the workers"):
-        result.compute(scheduler=cluster.client)
-
-
-def test_a_result_that_is_registered_again_outlives_its_worker(cluster):
-    with cluster.runtime() as rt:
-        handle = rt.register(
-            rt.register(persisted(cluster, np.arange(4), 4, lambda _: 0)).to_dask()
-        )
-        gc.collect()
-        until(lambda: sum(map(bool, cluster.client.who_has().values())) == 2)  # With the spare.
-        (chunk,) = [key.future for key in rt._engine.wire.keys.values()]
-        cluster.signal(*cluster.holders([chunk]))
-        assert handle.read().tolist() == [0, 1, 2, 3]
+        rt.submit(increment, x := rt.zeros(4))
+        result = x.to_dask()
+        (holder,) = cluster.holders(distributed.futures_of(result))
+        cluster.signal(holder)
+        until(lambda: losses(rt))
+        with pytest.raises(startile.StateError, match="lost with the worker"):
+            result.compute(scheduler=cluster.client)
+        assert x.to_dask().compute(scheduler=cluster.client).tolist() == [1] * 4
 
 
 def test_a_scattered_chunk_that_is_lost_gives_an_error(cluster):

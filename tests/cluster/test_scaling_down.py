@@ -1,6 +1,7 @@
 """However a cluster is scaled down, to as little as one worker, nothing is lost."""
 
 import contextlib
+import gc
 import os
 import threading
 import time
@@ -80,6 +81,25 @@ def test_data_of_every_kind_follows_to_the_last_worker_and_nothing_runs_again(wh
         until(lambda: len(rt.devices) == 3)
         whole.signal(number)
         assert chunked.read().tolist() == [6] * 4
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_results_follow_to_the_last_worker_after_their_runtime_has_closed(whole, way):
+    def plugins(dask_worker):
+        return [name for name in dask_worker.plugins if name.startswith("startile")]
+
+    client = whole.client
+    with whole.runtime() as rt:
+        x = rt.register(persisted(whole, np.arange(6), 2, lambda index: index[0]))
+        results = [x.to_dask(2), client.persist(x.to_dask(2)), client.persist(x.to_dask(2) * 1)]
+        client.gather(distributed.futures_of(results))
+    for number in range(2):
+        WAYS[way](client, [whole.address(number)])
+        until(lambda number=number: len(client.nthreads()) == 2 - number)
+    assert [r.compute(scheduler=client).tolist() for r in results] == [[*range(6)]] * 3
+    del results
+    gc.collect()
+    until(lambda: not any(client.run(plugins).values()))
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -63,14 +63,12 @@ def test_chunks_that_lie_on_a_silent_worker_or_are_sent_to_it_are_computed_elsew
         )
         handle = rt.register(kept)
         assert 1 in cluster.holders(distributed.futures_of(kept))
-        result = rt.register(persisted(cluster, values, -1, lambda _: 1)).to_dask()
         cluster.signal(1, signal.SIGSTOP)
         rt.submit(increment, handle)
         np.testing.assert_array_equal(rt.register(lazy.T @ lazy).read(), values.T @ values)
         np.testing.assert_array_equal(handle.read(), values + values.sum(0) + 1)
-        np.testing.assert_array_equal(rt.register(result).read(), values)
         assert given_up(rt)
-    del kept, handle, result
+    del kept, handle
     until(lambda: cluster.keys() == [])
 
 
