@@ -36,12 +36,13 @@ from startile.runtime import (
     codelet,
     get_runtime,
 )
+from startile.runtime.tracing import set_page_loader as _set_page_loader
 
 __version__ = "0.1.0"
 
 _EXTRAS = {"jax": "jax", "photonic": None, "torch": "torch", "transformers": "hf"}
 
-Trace._pages = functools.partial(importlib.import_module, f"{__name__}.page")
+_set_page_loader(functools.partial(importlib.import_module, f"{__name__}.page"))
 
 __all__ = [
     "ArgumentError",

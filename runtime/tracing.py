@@ -3,7 +3,7 @@
 import collections
 import os
 from collections.abc import Callable
-from typing import Any, ClassVar, overload
+from typing import Any, Protocol, overload
 
 from msgspec.structs import replace
 
@@ -32,11 +32,24 @@ from startile.runtime.trace.totals import TotalKey
 FilePath = str | os.PathLike[str]
 
 
+class Page(Protocol):
+    """The module that draws a trace. It knows of attention, so it lies outside the runtime."""
+
+    def render(self, trace: "Trace") -> str: ...
+    def for_notebook(self, trace: "Trace") -> str: ...
+
+
+_load_page: Callable[[], Page]
+
+
+def set_page_loader(load: Callable[[], Page]) -> None:
+    """Make `load` the function that imports the `Page` when a trace is first drawn."""
+    global _load_page
+    _load_page = load
+
+
 class Trace:
     """The tasks of a run. Get one from `Runtime.trace` or `Trace.load`."""
-
-    _pages: ClassVar[Callable[[], Any]]
-    """Gives the module that draws a trace. It knows of attention, so it is set from above."""
 
     def __init__(self, source: Recorder | Contents) -> None:
         self._source = source
@@ -164,7 +177,7 @@ class Trace:
         self, policy: str | Policy | None = None, machine: FilePath | None = None
     ) -> "Trace":
         """The recorded program on the virtual clock, under another policy or on another machine."""
-        from startile.runtime.engines.simulation import simulate  # Engines import the trace.
+        from startile.runtime.engines.simulation import simulate  # Few programs simulate.
 
         return Trace(simulate(self._analysis, policy, machine))
 
@@ -188,10 +201,10 @@ class Trace:
 
     def to_html(self) -> str:
         """The report: one page that needs no network."""
-        return str(Trace._pages().render(self._snapshot()))
+        return _load_page().render(self._snapshot())
 
     def _repr_html_(self) -> str:
-        return str(Trace._pages().for_notebook(self._snapshot()))
+        return _load_page().for_notebook(self._snapshot())
 
     def __repr__(self) -> str:
         return f"<Trace of {self.tasks_run:,} tasks, {self.dropped:,} records dropped>"

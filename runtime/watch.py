@@ -1,24 +1,17 @@
 """Telling whether data has been written since some moment, as a saved input must not have been."""
 
-from weakref import WeakSet
-
 import numpy as np
 
 from startile.runtime.data.arrays import unexpanded_index
 from startile.runtime.data.overlap import aliases
+from startile.runtime.data.root import Watch
 from startile.runtime.handle import Handle
 
 
-class Watch:
-    """`written` becomes true once a write to any element of the handle is submitted or acquired."""
-
-    def __init__(self, handle: Handle) -> None:
-        self.view, self.written = handle._view, False
-        root = self.view.root
-        if root.watches is None:
-            root.watches = WeakSet()
-        root.watches.add(self)
-        handle.runtime._watched = True
+def watch_writes(handle: Handle) -> Watch:
+    """Start to watch for writes to the handle's elements."""
+    handle.runtime._watched = True
+    return Watch(handle._view)
 
 
 def has_had_writers(handle: Handle) -> bool:

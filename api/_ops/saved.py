@@ -19,7 +19,8 @@ from startile.codelets.copying import submit_copies
 from startile.codelets.options.layouts import four_axes
 from startile.runtime import Handle, Runtime, StateError, is_on_gpu, is_owned, recording_of
 from startile.runtime.data.checksum import checksum
-from startile.runtime.watch import Watch, has_had_writers, host_array, unexpanded
+from startile.runtime.data.root import Watch
+from startile.runtime.watch import has_had_writers, host_array, unexpanded, watch_writes
 
 
 def _whole(x: Any) -> Iterable[Any]:
@@ -43,7 +44,7 @@ class SavedInputs:
         if isinstance(data, np.ndarray):
             array = data = data.view()  # Its user could assign to the shape of the array itself.
         elif isinstance(data, Handle):
-            self._watches[name] = Watch(data)
+            self._watches[name] = watch_writes(data)
             if is_owned(data) or not self._runtime.compute:
                 return data
             # A graph's run ends with every registered array up to date.

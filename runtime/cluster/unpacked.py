@@ -152,7 +152,7 @@ class Unpacked:
             self.own_bytes += elements.nbytes
         root = Root(buffer.root, elements.shape, buffer.dtype, elements.view(buffer.dtype))
         if (topology := self._engine.core.topology) is not None:  # The frame is the client's.
-            root.directory = Directory(root, Layout.whole(root.shape), topology.host)
+            topology.directories[root] = Directory(root, Layout.whole(root.shape), topology.host)
         if masks := [(box, mask) for box, (_, mask) in loads if mask is not None]:
             spoiled = np.zeros(root.shape, bool)
             for box, mask in masks:

@@ -12,7 +12,7 @@ class FramedRoot:
         self.root, self.frame = root, root.usage.fix_frame(first_use)
         self.array = None if root.array is None else root.array.reshape(self.frame, copy=False)
         strides = [1] * len(self.frame) if self.array is None else self.array.strides
-        self._repeats = [stride == 0 for stride in strides]
+        self.repeats = [stride == 0 for stride in strides]
         """Broadcast axes, of which a box has one element."""
         self.whole = self._unexpanded(boxes.whole(self.frame))
 
@@ -31,4 +31,4 @@ class FramedRoot:
     def _unexpanded(self, box: Box) -> Box:
         if not self.root.broadcast:
             return box
-        return tuple([(0, 1) if same else x for x, same in zip(box, self._repeats, strict=True)])
+        return tuple([(0, 1) if same else x for x, same in zip(box, self.repeats, strict=True)])

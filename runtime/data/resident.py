@@ -8,15 +8,12 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
-
-if TYPE_CHECKING:
-    from startile.runtime.devices import Device
 
 
 class Phantom(np.ndarray):
@@ -66,16 +63,19 @@ class GpuArray:
 
 
 class Residence(NamedTuple):
-    """Where such an array is, once a runtime has it."""
+    """Where a registered `GpuArray` is, in the terms of the device that holds it."""
 
-    device: "Device"
-    buffer: Any
+    node: str
+    """The name of the device's memory node."""
+    view_buffer: Callable[[np.dtype[Any], tuple[int, ...], tuple[int, ...], int], Any]
+    """The device's `view`, bound to the buffer that spans the array."""
     address: int
-    """Of the buffer."""
+    """The address at which that buffer starts."""
 
     def view(self, phantom: np.ndarray) -> Any:
+        """The device's own array for a view of the registered array's phantom."""
         offset = phantom.ctypes.data - self.address
-        return self.device.view(self.buffer, phantom.dtype, phantom.shape, phantom.strides, offset)
+        return self.view_buffer(phantom.dtype, phantom.shape, phantom.strides, offset)
 
 
 def _of_tensor(tensor: Any, torch: Any) -> GpuArray:

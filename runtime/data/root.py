@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -14,10 +14,6 @@ from startile.runtime.data.resident import Residence
 from startile.runtime.data.spoilage import Spoilage
 from startile.runtime.data.unwritten import Unwritten
 from startile.runtime.data.usage import Cell, Usage
-
-if TYPE_CHECKING:
-    from startile.runtime.memory.directory import Directory
-    from startile.runtime.watch import Watch
 
 ALIGNMENT_BYTES = 64
 
@@ -54,8 +50,6 @@ class Root:
         """Unfinished tasks on an owned root."""
         self.reserved = False
         self.watches: WeakSet[Watch] | None = None
-        self.directory: Directory | None = None
-        """Where its copies are, in a runtime that has more than one memory node."""
         self.residence: Residence | None = None
         """If its array is on a GPU. Then `array` is a phantom."""
         self.chunks: tuple[tuple[int, ...], ...] | None = None
@@ -126,6 +120,16 @@ class View:
         if not mode.writes:
             array.setflags(False)  # type: ignore[call-arg]  # As write=False, at half the cost.
         return array
+
+
+class Watch:
+    """`written` becomes true once a write to any element of the view is submitted or acquired."""
+
+    def __init__(self, view: View) -> None:
+        self.view, self.written = view, False
+        if view.root.watches is None:
+            view.root.watches = WeakSet()
+        view.root.watches.add(self)
 
 
 def aligned(nbytes: int, zeroed: bool = False) -> np.ndarray:

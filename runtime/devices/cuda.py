@@ -133,7 +133,7 @@ def residence_of(array: GpuArray, devices: Sequence[Device]) -> Residence:
     for device in devices:
         if isinstance(device, Cuda) and device._gpu.holds(start):
             buffer = device._gpu.borrow(start, end - start, array.owner, array.stream)
-            return Residence(device, buffer, start)
+            return Residence(device.node, functools.partial(device.view, buffer), start)
     if not devices:
         raise ArgumentError("an array on a GPU cannot be sent to a cluster: copy it to the host")
     advice = "".join(f" ({reason})" for reason in usable()[1][:1])

@@ -16,7 +16,7 @@ class Timeline:
     def __init__(self, overhead_seconds: float) -> None:
         self.now, self.overhead_seconds = 0.0, overhead_seconds
         self._ends: list[tuple[float, int, TaskJob | Transfer]] = []
-        self._free_at: dict[Lane, float] = defaultdict(float)
+        self.free_at: dict[Lane, float] = defaultdict(float)
         self._order = itertools.count()
 
     def start(self, action: TaskJob | Transfer, is_open: bool = False) -> None:
@@ -26,9 +26,9 @@ class Timeline:
             action.end = action.start + (0.0 if is_open else self.seconds(action))
         else:
             lanes = action.route.lanes
-            action.start = max(self.now, *map(self._free_at.__getitem__, lanes))
+            action.start = max(self.now, *map(self.free_at.__getitem__, lanes))
             action.end = action.start + self.seconds(action)
-            self._free_at.update(dict.fromkeys(lanes, action.end))
+            self.free_at.update(dict.fromkeys(lanes, action.end))
         self.end_at(action, action.end)
 
     def end_at(self, action: TaskJob | Transfer, end: float) -> None:

@@ -53,7 +53,7 @@ class Directory(FramedRoot):
     def strides(self, box: Box) -> list[int]:
         """In bytes, of a copy of `box`."""
         itemsize, compact = self.root.dtype.itemsize, Layout.whole(boxes.lengths(box)).strides
-        return [0 if same else n * itemsize for n, same in zip(compact, self._repeats, strict=True)]
+        return [0 if same else n * itemsize for n, same in zip(compact, self.repeats, strict=True)]
 
     def slabs(self, layout: Layout, nbytes: int) -> Iterator[tuple[Any, ...]]:
         """Indices that cover a view, halved until the box of each part has at most `nbytes`."""
@@ -79,7 +79,7 @@ class Directory(FramedRoot):
         self.home.free()
         self.states = BoxMap((), State())
         self.released = False  # There is nothing left to tidy.
-        self.root.directory = self.array = self.mapping = None
+        self.array = self.mapping = None
         del self.root
 
 

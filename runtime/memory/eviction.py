@@ -1,4 +1,4 @@
-"""Making room on a node: all of a job's copies are reserved together, or none is.
+"""Eviction on a node: all of a job's copies are reserved together, or none is.
 
 So jobs cannot evict each other's inputs for ever. What no job holds is evicted least recently used
 first, after its modified parts have gone home.
@@ -15,18 +15,17 @@ from startile.runtime.memory.directory import Copy, Directory
 from startile.runtime.memory.needs import Need
 from startile.runtime.memory.nodes import Node
 from startile.runtime.memory.request import DataRequest
-from startile.runtime.tasks.job import HostJob
 
 _WHOLE_SHARE = 4
-"""A root this many times smaller than a node gets room there for all of it, while room is free.
+"""A root this many times smaller than a node gets one whole copy there, while memory is free.
 Its views then share one copy, of which only the parts in use are moved."""
 
 
 def choose_copies(request: DataRequest) -> list[Copy] | None:
     """Copies for the request's needs, old or new. None if they do not fit beside those held."""
-    job, node, needs = request.job, request.node, request.needs
+    node, needs = request.node, request.needs
     request.extra_bytes = needs.scratch_bytes
-    if isinstance(job, HostJob) and not job.borrows:  # It waits for arrays to go home.
+    if request.writes_back:
         return [need.directory.home for need in needs.all]
     if node.device is None and node.capacity_bytes < math.inf:
         mapped = sum(n.directory.nbytes(n.box) for n in needs.all if n.directory.mapping)
@@ -41,8 +40,8 @@ def choose_copies(request: DataRequest) -> list[Copy] | None:
 
 
 def evict_for(request: DataRequest, copies: list[Copy], coherence: Coherence) -> bool:
-    """True if there is now room for `copies`. Otherwise transfers must end first, or, if there
-    will be no room even then, the request gets an error."""
+    """True if there is now space for `copies`. Otherwise transfers must end first, or, if there
+    will be no space even then, the request gets an error."""
     node, wanted = request.node, _counted(copies)
     new_bytes = request.extra_bytes + sum(
         [copy.nbytes for copy in wanted if copy not in node.copies]
@@ -56,11 +55,11 @@ def evict_for(request: DataRequest, copies: list[Copy], coherence: Coherence) ->
         if (excess := excess - copy.nbytes) <= 0:
             break
     else:
-        request.error = request.jam
+        request.error = request.eviction_error
         return False
     for copy in victims:
         if not copy.transfers:
-            _evict(copy, coherence, request.job.id)
+            _evict(copy, coherence, request.job)
     return node.used_bytes + new_bytes <= node.capacity_bytes
 
 
@@ -75,9 +74,9 @@ def allocate(request: DataRequest, copies: list[Copy], coherence: Coherence) -> 
         is_full = isinstance(error, MemoryError)
         victim = next(_evictable(request, wanted), None) if is_full else None
         if victim is None and not (is_full and node.pinned_bytes):
-            request.error = request.jam or error
+            request.error = request.eviction_error or error
         elif victim is not None and not victim.transfers:
-            _evict(victim, coherence, request.job.id)
+            _evict(victim, coherence, request.job)
         if victim is None or victim in node.copies:
             return False
     return True
@@ -97,7 +96,11 @@ def _take_memory(request: DataRequest, device: Device, copies: list[Copy]) -> Ex
 
 def _evictable(request: DataRequest, wanted: dict[Copy, None]) -> Iterator[Copy]:
     for copy in request.node.copies:
-        if not copy.users and copy not in wanted and not (request.jam and copy.modified()):
+        if (
+            not copy.users
+            and copy not in wanted
+            and not (request.eviction_error and copy.modified())
+        ):
             yield copy
 
 
@@ -138,7 +141,7 @@ def unpin(request: DataRequest) -> None:
     for copy in _counted(copies):
         copy.users -= 1
         node.pinned_bytes -= 0 if copy.users else copy.nbytes
-        node.copies[copy] = node.copies.pop(copy)
+        node.copies.move_to_end(copy)
 
 
 def _counted(copies: list[Copy]) -> dict[Copy, None]:
@@ -148,22 +151,22 @@ def _counted(copies: list[Copy]) -> dict[Copy, None]:
 def _copy_for(
     need: Need, node: Node, exact: bool, chosen: dict[tuple[Directory, Box], Copy]
 ) -> Copy:
-    directory, room = need.directory, need.room
+    directory, span = need.directory, need.span
     if directory.home.node is node:
         return directory.home
-    if (directory, room) not in chosen:
-        copy = None if exact else _roomier(directory, room, node, chosen)
-        copy = copy or directory.copies.get((node, room)) or Copy(directory, node, room)
-        chosen[directory, room] = chosen.setdefault((directory, copy.box), copy)
-    return chosen[directory, room]
+    if (directory, span) not in chosen:
+        copy = None if exact else _enclosing(directory, span, node, chosen)
+        copy = copy or directory.copies.get((node, span)) or Copy(directory, node, span)
+        chosen[directory, span] = chosen.setdefault((directory, copy.box), copy)
+    return chosen[directory, span]
 
 
-def _roomier(
-    directory: Directory, room: Box, node: Node, chosen: dict[tuple[Directory, Box], Copy]
+def _enclosing(
+    directory: Directory, span: Box, node: Node, chosen: dict[tuple[Directory, Box], Copy]
 ) -> Copy | None:
-    """A copy that spans `room`: best, one that already holds its first element."""
-    ((_, state),) = directory.states.items(tuple([(low, low + 1) for low, _ in room]))
-    holders = [c for c in state.valid if c.node is node and boxes.contains(c.box, room)]
+    """A copy that spans `span`: best, one that already holds its first element."""
+    ((_, state),) = directory.states.items(tuple([(low, low + 1) for low, _ in span]))
+    holders = [c for c in state.valid if c.node is node and boxes.contains(c.box, span)]
     if holders:
         return min(holders, key=lambda copy: (copy.nbytes, copy.box))
     whole = directory.copies.get((node, directory.whole)) or chosen.get(

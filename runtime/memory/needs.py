@@ -21,7 +21,7 @@ class Need:
     box: Box
     reads: bool
     writes: bool
-    room: Box
+    span: Box
     """What its copy must span. Views that alias each other have to lie in one copy."""
 
 
@@ -44,13 +44,13 @@ class Needs:
             scratch_bytes += size * view.root.dtype.itemsize if mode is SCRATCH else 0
             of_views.append(_need(view, mode, topology) if size and mode is not SCRATCH else None)
         needs = [need for need in of_views if need]
-        _share_rooms(needs)
+        _share_spans(needs)
         return cls(of_views, needs, scratch_bytes)
 
     def least_bytes(self, node: Node) -> int:
-        """The room that the job takes on `node` when nothing else is there."""
-        rooms = {(n.directory, n.room) for n in self.all if n.directory.home.node is not node}
-        return self.scratch_bytes + sum([directory.nbytes(room) for directory, room in rooms])
+        """The bytes that the job takes on `node` when nothing else is there."""
+        spans = {(n.directory, n.span) for n in self.all if n.directory.home.node is not node}
+        return self.scratch_bytes + sum([directory.nbytes(span) for directory, span in spans])
 
     def misfit(self, node: Node) -> str | None:
         """Why the job can never run on `node`, if it cannot."""
@@ -64,7 +64,7 @@ class Needs:
 
     def misfits(self, topology: Topology) -> tuple[tuple[str, str], ...]:
         """The names of the nodes that are too small, each with the reason."""
-        most_bytes = self.scratch_bytes + sum([n.directory.nbytes(n.room) for n in self.all])
+        most_bytes = self.scratch_bytes + sum([n.directory.nbytes(n.span) for n in self.all])
         if most_bytes <= topology.smallest_bytes and not self._has_objects():
             return ()
         reasons = ((name, self.misfit(node)) for name, node in topology.nodes.items())
@@ -76,17 +76,18 @@ class Needs:
 
 def _need(view: View, mode: Mode, topology: Topology) -> Need:
     root = view.root
-    if root.directory is None:
+    if (directory := topology.directories.get(root)) is None:
         spills = root.owned and topology.host.capacity_bytes < math.inf
+        home = topology.disk if spills else topology.host
+        home = home if root.residence is None else topology.nodes[root.residence.node]
         with _first_use:
-            home = topology.disk if spills else topology.host
-            home = home if root.residence is None else topology.nodes[root.residence.device.node]
-            root.directory = root.directory or Directory(root, view.layout, home)
-    box, reads, writes = root.directory.access(view.layout, mode)
-    return Need(root.directory, box, reads, writes, room=box)
+            directory = topology.directories.get(root) or Directory(root, view.layout, home)
+            topology.directories[root] = directory
+    box, reads, writes = directory.access(view.layout, mode)
+    return Need(directory, box, reads, writes, span=box)
 
 
-def _share_rooms(needs: list[Need]) -> None:
+def _share_spans(needs: list[Need]) -> None:
     by_root: dict[Directory, list[Need]] = {}
     for need in needs:
         by_root.setdefault(need.directory, []).append(need)
@@ -95,4 +96,4 @@ def _share_rooms(needs: list[Need]) -> None:
             given = [need.box for need in siblings], [need.writes for need in siblings]
             for hull, members in boxes.entangled(*given):
                 for i in members:
-                    siblings[i].room = hull
+                    siblings[i].span = hull

@@ -1,15 +1,17 @@
 """The memory nodes of a machine, as a tree of links, and what it costs to cross them."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from startile.runtime.data.root import Root
 from startile.runtime.devices import DISK, HOST, NETWORK, Device, Link
 from startile.runtime.devices.device import SIMULATED, holds_ndarrays
 
 if TYPE_CHECKING:
-    from startile.runtime.memory.directory import Copy
+    from startile.runtime.memory.directory import Copy, Directory
 
 DISK_LINK = Link(latency_seconds=1e-4, bytes_per_second=1e9)
 """Nominal, until `startile calibrate` has measured the disk."""
@@ -32,8 +34,8 @@ class Node:
     peak_bytes: int = 0
     pinned_bytes: int = 0
     """Of `used_bytes`, those that jobs have reserved."""
-    copies: dict["Copy", None] = field(default_factory=dict)
-    """Least recently used first."""
+    copies: OrderedDict["Copy", None] = field(default_factory=OrderedDict)
+    """Least recently used first. A plain dict would be slow to give its oldest after evictions."""
     site: "Node" = field(init=False)
     """The host that it is attached to."""
 
@@ -82,6 +84,8 @@ class Topology:
                     self.host.link, self.host.parent = link, network
             self.nodes[device.node].workers += device.workers
         self.smallest_bytes = min(node.capacity_bytes for node in self.nodes.values())
+        self.directories: dict[Root, Directory] = {}
+        """Where the copies of each root are, from the root's first use until its release."""
         self._routes: dict[tuple[Node, Node], Route] = {}
 
     def peak_bytes(self) -> dict[str, int]:
@@ -90,6 +94,7 @@ class Topology:
 
     def clear(self) -> None:
         """Free every copy, for good."""
+        self.directories.clear()
         for node in self.nodes.values():
             while node.copies:
                 node.copies.popitem()[0].free()

@@ -1,8 +1,9 @@
 """A data request: the copies that a job holds on one memory node, and the arrays that they give."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,17 +15,19 @@ from startile.runtime.memory.directory import Copy
 from startile.runtime.memory.needs import Needs
 from startile.runtime.memory.nodes import Node
 
-if TYPE_CHECKING:
-    from startile.runtime.tasks.job import Job
-
 
 @dataclass(slots=True, eq=False)
 class DataRequest:
-    job: "Job"
+    job: int
+    """The id of the job."""
+    views: Sequence[View]
+    modes: Sequence[Mode]
     needs: Needs
     node: Node
     urgent: bool
     """A worker or a thread is waiting for it. Otherwise it is a prefetch."""
+    writes_back: bool
+    """The job only waits for the data to be up to date at home, and needs no other copy."""
     copies: list[Copy] | None = None
     """One for each of `needs.all`, once they are reserved."""
     extra_bytes: int = 0
@@ -32,7 +35,7 @@ class DataRequest:
     waits: int = 0
     """Transfers that must end before it is looked at again."""
     error: BaseException | None = None
-    jam: BaseException | None = field(default=None, init=False)
+    eviction_error: BaseException | None = field(default=None, init=False)
     """Why modified data could not be evicted to make room for it."""
     begun: bool = False
     scratch: dict[int, Any] = field(default_factory=dict)
@@ -41,8 +44,8 @@ class DataRequest:
     def arrays(self) -> list[Any]:
         """One for each of the job's views, in the node's memory."""
         assert self.copies is not None
-        job, copies = self.job, iter(self.copies)
-        views = enumerate(zip(job.views, job.modes, self.needs.of_views, strict=True))
+        copies = iter(self.copies)
+        views = enumerate(zip(self.views, self.modes, self.needs.of_views, strict=True))
         return [
             self._array(view, mode, next(copies) if need else None, self.scratch.get(place))
             for place, (view, mode, need) in views
@@ -51,7 +54,7 @@ class DataRequest:
     def take_scratch(self, device: Device) -> None:
         self.scratch = {
             place: device.allocate(view.layout.size * view.root.dtype.itemsize)
-            for place, (view, mode) in enumerate(zip(self.job.views, self.job.modes, strict=True))
+            for place, (view, mode) in enumerate(zip(self.views, self.modes, strict=True))
             if mode is SCRATCH
         }
 

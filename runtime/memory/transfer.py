@@ -1,7 +1,7 @@
 """A transfer: one box of a root on its way between two copies."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +12,6 @@ from startile.runtime.devices.device import holds_ndarrays
 from startile.runtime.memory.directory import Copy
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Route
-
-if TYPE_CHECKING:
-    from startile.runtime.memory.request import DataRequest
 
 
 @dataclass(slots=True, eq=False)
@@ -27,7 +24,6 @@ class Transfer:
     reason: str
     """"fetch", "prefetch", "evict" or "write back"."""
     job: int | None
-    waiters: list["DataRequest"] = field(default_factory=list)
     is_stale: bool = False
     """The user may have changed its source since it was started."""
     start: float = 0.0

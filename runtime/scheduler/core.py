@@ -326,8 +326,8 @@ class Core:
     def _stage(self, staging: Staging, now: float) -> bool:
         """Start the jobs whose data has come, and the transfers. True if any job ended instead."""
         ended = False
-        for request in staging.advance():
-            job, error = request.job, request.error
+        for job, request in staging.advance():
+            error = request.error
             if type(job) is TaskJob:
                 self._staged -= 1
                 if request.begun:

@@ -14,7 +14,7 @@ from typing import Any
 
 from startile.runtime.data.overlap import aliases
 from startile.runtime.data.root import Root
-from startile.runtime.memory import eviction as room
+from startile.runtime.memory import eviction
 from startile.runtime.memory.coherence import Coherence
 from startile.runtime.memory.directory import Directory
 from startile.runtime.memory.needs import Need, Needs
@@ -28,7 +28,7 @@ _PREFETCHED = 2
 
 
 @dataclass(slots=True)
-class _Lobby:
+class _NodeQueue:
     """The requests on one node that have not begun, and those of threads that have."""
 
     urgent: dict[DataRequest, None] = field(default_factory=dict)
@@ -41,7 +41,10 @@ class _Lobby:
 class Staging:
     def __init__(self, topology: Topology) -> None:
         self.topology, self.coherence = topology, Coherence(topology)
-        self._lobbies: dict[Node, _Lobby] = defaultdict(_Lobby)
+        self._queues: dict[Node, _NodeQueue] = defaultdict(_NodeQueue)
+        self._jobs: dict[DataRequest, Job] = {}
+        """The job of each open request."""
+        self._waiters: dict[Transfer, list[DataRequest]] = defaultdict(list)
         self._changed: dict[Node, None] = {}
         self._due: dict[DataRequest, None] = {}
         self._away: dict[Directory, None] = {}
@@ -56,16 +59,16 @@ class Staging:
 
     def prefetch(self, job: TaskJob, node: Node, rank: Any) -> None:
         if job.data_request is None or job.data_request.node is not node:
-            request = self._move_in(job, node, urgent=False)
-            heappush(self._lobbies[node].placed, (rank, next(self._arrivals), request))
+            request = self._open_request(job, node, urgent=False)
+            heappush(self._queues[node].placed, (rank, next(self._arrivals), request))
 
     def demand(self, job: Job, node: Node) -> None:
         """`advance` will yield the job's request once it has begun, or cannot."""
-        request, lobby = job.data_request, self._lobbies[node]
-        if request is None or request not in lobby.prefetched:
-            lobby.urgent[self._move_in(job, node, urgent=True)] = None
+        request, queue = job.data_request, self._queues[node]
+        if request is None or request not in queue.prefetched:
+            queue.urgent[self._open_request(job, node, urgent=True)] = None
             return
-        del lobby.prefetched[request]
+        del queue.prefetched[request]
         request.urgent, self._changed[node] = True, None
         if not request.waits:
             self._due[request] = None
@@ -83,14 +86,14 @@ class Staging:
         assert job.needs is not None
         request, needs = job.data_request, job.needs.all
         if request is not None and request.begun:
-            self._lobbies[request.node].borrowers -= isinstance(job, HostJob)
+            self._queues[request.node].borrowers -= isinstance(job, HostJob)
             failed = isinstance(job, TaskJob) and job.failure is not None
             for need, copy in zip(needs, request.copies or (), strict=True):
                 if need.writes and (need.reads or not failed):
                     self.coherence.written(need, copy)
                     if not need.directory.root.owned and _only_awaited(job):
                         self.coherence.send(need.directory.home, need.box, "write back", job.id)
-        self._move_out(job)
+        self._close_request(job)
         job.needs = None
         for need in needs:
             need.directory.users -= 1
@@ -104,22 +107,22 @@ class Staging:
             for need, copy in zip(request.needs.all, request.copies or (), strict=True):
                 if need.writes and need.reads:
                     self.coherence.written(need, copy)
-        self._move_out(job)
+        self._close_request(job)
 
     def release(self, root: Root) -> None:
-        if root.directory is not None:
-            root.directory.released = True
-            self._tidy(root.directory)
+        if (directory := self.topology.directories.get(root)) is not None:
+            directory.released = True
+            self._tidy(directory)
 
     def arrived(self, transfer: Transfer, error: BaseException | None) -> None:
         self.coherence.arrived(transfer, succeeded=error is None)
         source, destination = transfer.source or transfer.destination, transfer.destination
         self._changed[source.node] = self._changed[destination.node] = None
         if error is not None and transfer.reason == "evict":
-            lobby = self._lobbies[source.node]
-            for request in (*lobby.urgent, *(request for *_, request in lobby.placed)):
-                request.jam = error
-        for request in transfer.waiters:
+            queue = self._queues[source.node]
+            for request in (*queue.urgent, *(request for *_, request in queue.placed)):
+                request.eviction_error = error
+        for request in self._waiters.pop(transfer, ()):
             request.waits, request.error = request.waits - 1, request.error or error
             if not request.waits:
                 self._due[request] = None
@@ -128,60 +131,60 @@ class Staging:
 
     def reconsider(self) -> None:
         """Some jobs have been cancelled."""
-        self._changed |= dict.fromkeys(self._lobbies)
+        self._changed |= dict.fromkeys(self._queues)
 
     # Actions
 
-    def advance(self) -> Iterator[DataRequest]:
+    def advance(self) -> Iterator[tuple[Job, DataRequest]]:
         """Start transfers, and yield each urgent request that has begun or never will."""
         while self._changed or self._due:
             if self._due:
                 request, _ = self._due.popitem()
-                if request.job.data_request is request and self._fetch(request):
-                    yield request
+                if request in self._jobs and self._fetch(request):
+                    yield self._jobs[request], request
             else:
                 yield from self._admit(self._changed.popitem()[0])
 
-    def _admit(self, node: Node) -> Iterator[DataRequest]:
-        lobby = self._lobbies[node]
-        for request in list(lobby.urgent):
+    def _admit(self, node: Node) -> Iterator[tuple[Job, DataRequest]]:
+        queue = self._queues[node]
+        for request in list(queue.urgent):
             if (
-                request.job.failure is not None
+                self._jobs[request].failure is not None
                 or self._reserve(request)
                 or request.error is not None
             ):
-                del lobby.urgent[request]
+                del queue.urgent[request]
                 if self._fetch(request):
-                    yield request
-            elif not lobby.borrowers:  # A thread may keep its room until a later job has run.
+                    yield self._jobs[request], request
+            elif not queue.borrowers:  # A thread may keep its room until a later job has run.
                 break
-        for request in lobby.urgent:
-            if isinstance(request.job, TaskJob):
-                request.job.waited_for_room = True
-        while lobby.placed and not lobby.urgent:
-            request = lobby.placed[0][-1]
-            if request.job.data_request is request:
-                if len(lobby.prefetched) >= _PREFETCHED * node.workers:
+        for request in queue.urgent:
+            if isinstance(job := self._jobs[request], TaskJob):
+                job.waited_for_room = True
+        while queue.placed and not queue.urgent:
+            request = queue.placed[0][-1]
+            if request in self._jobs:
+                if len(queue.prefetched) >= _PREFETCHED * node.workers:
                     return
                 if self._reserve(request):
-                    lobby.prefetched[request] = None
+                    queue.prefetched[request] = None
                     self._fetch(request)
                 elif request.error is None:
                     return
-            heappop(lobby.placed)
+            heappop(queue.placed)
 
     def _reserve(self, request: DataRequest) -> bool:
-        prefetched = self._lobbies[request.node].prefetched
+        prefetched = self._queues[request.node].prefetched
         while True:
-            if (copies := room.choose_copies(request)) is not None:
-                if not room.evict_for(request, copies, self.coherence):
+            if (copies := eviction.choose_copies(request)) is not None:
+                if not eviction.evict_for(request, copies, self.coherence):
                     return False
-                if room.allocate(request, copies, self.coherence):
+                if eviction.allocate(request, copies, self.coherence):
                     break
             if not request.urgent or not prefetched:
                 return False
-            self._move_out(next(reversed(prefetched)).job)
-        room.pin(request, copies)
+            self._close_request(self._jobs[next(reversed(prefetched))])
+        eviction.pin(request, copies)
         for copy in copies:
             if copy is not copy.directory.home and not copy.directory.root.owned:
                 self._away[copy.directory] = None
@@ -189,17 +192,17 @@ class Staging:
 
     def _fetch(self, request: DataRequest) -> bool:
         """Whether an urgent request is settled: all its data is there, or never will be."""
-        if request.error is not None or request.job.failure is not None:
+        if request.error is not None or self._jobs[request].failure is not None:
             return request.urgent
         for transfers in (self._from_aliases, self._inputs, self._in_the_way):
             for transfer in dict.fromkeys(transfers(request)):
-                transfer.waiters.append(request)
+                self._waiters[transfer].append(request)
                 request.waits += 1
             if request.waits:
                 return False
         if request.urgent:
             request.begun = True
-            self._lobbies[request.node].borrowers += isinstance(request.job, HostJob)
+            self._queues[request.node].borrowers += isinstance(self._jobs[request], HostJob)
             for need in request.needs.all:
                 if need.writes:
                     self.coherence.invalidate(need)
@@ -210,42 +213,43 @@ class Staging:
         for need in request.needs.all:
             root = need.directory.root
             for alias in aliases(root, writes=False) if root.shared else ():
-                if (other := alias.directory) is not None and other.copies:
+                if (other := self.topology.directories.get(alias)) is not None and other.copies:
                     yield from self.coherence.bring(
-                        other.home, other.whole, "write back", request.job.id
+                        other.home, other.whole, "write back", request.job
                     )
 
     def _inputs(self, request: DataRequest) -> Iterator[Transfer]:
-        job, reason = request.job, "fetch" if request.urgent else "prefetch"
-        if isinstance(job, HostJob) and not job.borrows:
-            reason = "write back"
+        reason = "write back" if request.writes_back else "fetch" if request.urgent else "prefetch"
         for need, copy in zip(request.needs.all, request.copies or (), strict=True):
             if need.reads:
-                yield from self.coherence.bring(copy, need.box, reason, job.id)
+                yield from self.coherence.bring(copy, need.box, reason, request.job)
 
     def _in_the_way(self, request: DataRequest) -> Iterable[Transfer]:
         writes = [need for need in request.needs.all if need.writes and need.directory.transfers]
         states = (state for need in writes for _, state in need.directory.states.items(need.box))
         return (transfer for state in states for transfer in state.moving)
 
-    # Coming and going
+    # Requests and copies
 
-    def _move_in(self, job: Job, node: Node, urgent: bool) -> DataRequest:
+    def _open_request(self, job: Job, node: Node, urgent: bool) -> DataRequest:
         assert job.needs is not None
-        self._move_out(job)
-        job.data_request, self._changed[node] = DataRequest(job, job.needs, node, urgent), None
+        self._close_request(job)
+        writes_back = isinstance(job, HostJob) and not job.borrows
+        request = DataRequest(job.id, job.views, job.modes, job.needs, node, urgent, writes_back)
+        job.data_request, self._jobs[request], self._changed[node] = request, job, None
         if len(self.topology.nodes) > 1:
             for need in job.needs.all:
                 if not need.writes:
                     self.coherence.expect(need, node)
-        return job.data_request
+        return request
 
-    def _move_out(self, job: Job) -> None:
+    def _close_request(self, job: Job) -> None:
         if (request := job.data_request) is not None:
             job.data_request, self._changed[request.node] = None, None
-            self._lobbies[request.node].prefetched.pop(request, None)
+            del self._jobs[request]
+            self._queues[request.node].prefetched.pop(request, None)
             if request.copies is not None:
-                room.unpin(request)
+                eviction.unpin(request)
 
     def _hand_back(self, directory: Directory) -> None:
         """The user may now change the array unseen, which would leave its copies stale. That holds
@@ -266,12 +270,13 @@ class Staging:
         self._vacate(directory)
         self.coherence.free_extent(directory)
         self._away.pop(directory, None)
+        self.topology.directories.pop(directory.root, None)
         directory.dissolve()
 
     def _vacate(self, directory: Directory) -> None:
         for copy in list(directory.copies.values()):
             self._changed[copy.node] = None
-            room.vacate(copy)
+            eviction.vacate(copy)
             if copy.node.device is not None and not copy.node.copies:
                 copy.node.device.trim()
 

@@ -23,6 +23,8 @@ from startile.runtime.base.modes import Mode
 from startile.runtime.data.root import Region, Root, View
 from startile.runtime.data.usage import Turn
 from startile.runtime.devices import Worker
+from startile.runtime.memory.needs import Needs
+from startile.runtime.memory.request import DataRequest
 from startile.runtime.tasks.codelet import Codelet
 from startile.runtime.tasks.option import Option
 from startile.runtime.tasks.signature import Signature
@@ -30,8 +32,6 @@ from startile.runtime.tasks.signature import Signature
 if TYPE_CHECKING:
     from startile.runtime.base.report import Report
     from startile.runtime.cluster.atlas import Use
-    from startile.runtime.memory.needs import Needs
-    from startile.runtime.memory.request import DataRequest
 
 NEW: Final = "new"
 WAITING: Final = "waiting"
@@ -106,8 +106,8 @@ class Job:
     signal: Any = field(default=None, init=False)
     """For the engine: how to reach the user's thread that waits to take this job up, if any."""
     turns: tuple[Turn, ...] = field(default=(), init=False)
-    needs: "Needs | None" = field(default=None, init=False)
-    data_request: "DataRequest | None" = field(default=None, init=False)
+    needs: Needs | None = field(default=None, init=False)
+    data_request: DataRequest | None = field(default=None, init=False)
     """Those two are for a runtime that has more than one memory node."""
     uses: "Sequence[Use | None]" = field(default=(), init=False)
     """On a cluster, one for each view. None for scratch, and for a view of no elements."""

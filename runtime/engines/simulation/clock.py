@@ -63,7 +63,7 @@ class _ClusterClock(Clock):
         if job.worker is None or job.worker in self._under_way:
             return super().delay(job)
         self._under_way.add(job.worker)
-        return super().delay(job) + max(0.0, self._free_at[job.worker.device.node, "in"] - self.now)
+        return super().delay(job) + max(0.0, self.free_at[job.worker.device.node, "in"] - self.now)
 
 
 def _overheads(schedule: Schedule) -> tuple[float, float]:
