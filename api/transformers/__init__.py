@@ -108,8 +108,8 @@ class _Attention:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         batch, queries, _, _ = q.shape
         k_batch, keys, _, _ = k.shape
-        if batch != k_batch:  # Learned queries serve the whole batch.
-            q = q.expand(k_batch, -1, -1, -1)
+        if batch != k_batch:  # Learned queries or keys serve the whole batch.
+            q, k, v = (x.expand(max(batch, k_batch), -1, -1, -1) for x in (q, k, v))
 
         # Between tokens the weights push all this code out of the caches, so each option counts.
         options = {"scale": scaling, "layout": "blhd", "label": _label(module), **self._options}
@@ -194,10 +194,13 @@ def _packed(
     if cu_q is None or cu_k is None:
         raise ArgumentError("cu_seq_lens_q and cu_seq_lens_k go together: pass both")
     if not torch.compiler.is_compiling():
-        _check_bounds("cu_seq_lens_q", cu_q, q)
+        (batch, queries), keys = q.shape[:2], k.shape[1]
+        _check_bounds("cu_seq_lens_q", cu_q, batch * queries)
         # A static cache has more keys than tokens, but then the layer is causal or has a mask.
-        if k.shape[0] > 1 or not (options.get("causal") or "mask" in options or "bias" in options):
-            _check_bounds("cu_seq_lens_k", cu_k, k)
+        if batch == 1 and options.get("causal"):
+            _check_bounds("cu_seq_lens_k", cu_k, min(keys, options["q_offset"] + queries))
+        elif batch > 1 or not ("mask" in options or "bias" in options):
+            _check_bounds("cu_seq_lens_k", cu_k, batch * keys)
     if all(options.get(name) is None for name in ("mask", "bias", "return_lse")):
         options.update(layout="thd", cu_seqlens=(cu_q, cu_k), q_offset="bottom_right")
         out = differentiable_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
@@ -216,9 +219,10 @@ def _sequence_of_each_token(bounds: Tensor, x: Tensor) -> Tensor:
     return torch.bucketize(tokens, bounds.to(x.device), right=True)
 
 
-def _check_bounds(name: str, bounds: Tensor, x: Tensor) -> None:
-    """Some models hand the text's bounds to their image encoder or cross-attention too."""
-    if (end := int(bounds[-1])) != (tokens := x.shape[0] * x.shape[1]):
+def _check_bounds(name: str, bounds: Tensor, tokens: int) -> None:
+    """Some models hand the text's bounds to their image encoder or cross-attention too, and a
+    cache may hold earlier tokens that the bounds do not count."""
+    if (end := int(bounds[-1])) != tokens:
         raise UnsupportedError(
             f"{name} ends at {end}, but the model passed it to a layer of {tokens} tokens: "
             "pad the batch instead of packing it"

@@ -16,9 +16,11 @@ from transformers import AttentionInterface, PreTrainedModel
 
 _NAMED_ATTENTION = re.compile("Attention|Attn")
 _MAKES_WEIGHTS = re.compile("softmax|scaled_dot_product_attention|multi_head_attention", re.I)
+_MOST_CLASSES = 1024
+"""How many answers are cached. Parametrizations and FSDP make a new class for each layer."""
 
 
-@functools.cache
+@functools.lru_cache(_MOST_CLASSES)
 def calls_interface(layer: type) -> bool:
     """Whether layers of this class look their attention function up in an `AttentionInterface`."""
     for code, namespace in _code_of(layer):
@@ -39,7 +41,7 @@ def calls_interface(layer: type) -> bool:
     return False
 
 
-@functools.cache
+@functools.lru_cache(_MOST_CLASSES)
 def computes_attention(layer: type) -> bool:
     """Whether this class is called an attention layer, and has a softmax or PyTorch's attention."""
     return bool(_NAMED_ATTENTION.search(layer.__name__)) and any(

@@ -149,6 +149,22 @@ def test_packed_sequences_do_not_see_each_other(kind, use_cache):
     assert_close(model(**batch, use_cache=use_cache).logits, apart, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+@torch.no_grad()
+def test_packing_bounds_must_count_the_cached_tokens(static):
+    model, tokens = tiny("llama"), TOKENS[:1]
+
+    def last_three(keys):
+        cache = transformers.StaticCache(model.config, 16) if static else None
+        cache = model(tokens[:, :7], cache=cache).past_key_values
+        bounds = {"cu_seq_lens_q": torch.tensor([0, 3]), "cu_seq_lens_k": torch.tensor([0, keys])}
+        return model(tokens[:, 7:], cache=cache, **bounds).logits
+
+    assert_close(last_three(keys=10), model(tokens).logits[:, 7:], atol=1e-4, rtol=1e-4)
+    with pytest.raises(startile.UnsupportedError, match=r"cu_seq_lens_k ends at 3, .* 10 tokens"):
+        last_three(keys=3)
+
+
 @pytest.mark.parametrize(
     ("queries", "keywords", "sees"),
     [
@@ -239,8 +255,9 @@ def test_masks_reach_traced_code(kind, tracer):
     assert_close(run(), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_learned_queries_serve_the_whole_batch():
-    q, k = torch.randn(1, 2, 3, 8), torch.randn(4, 2, 5, 8)
+@pytest.mark.parametrize(("batch", "k_batch"), [(1, 4), (4, 1)])
+def test_learned_queries_or_keys_serve_the_whole_batch(batch, k_batch):
+    q, k = torch.randn(batch, 2, 3, 8), torch.randn(k_batch, 2, 5, 8)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, k)
     assert_close(layer_call(q, k, k, is_causal=False), expected)
 
