@@ -24,6 +24,7 @@ lint: .venv/dev-$(STAMP)
 bench: export CUDA_VISIBLE_DEVICES =
 bench: .venv/dev-$(STAMP)
 	$(BIN)/python benchmarks/suite.py
+	$(BIN)/python benchmarks/ragged.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/jax_calls.py

@@ -43,7 +43,7 @@ class Case(NamedTuple):
         given = self.dtype or (real if self.products == "tf32" else self.products)
         dtypes = {"input": given, "float": given, "state": real, "bool": "bool", "int64": "int64"}
         contract, names = CONTRACTS[self.operation], operand_names(self.operation)
-        operands = dict(zip(names, contract.operands, strict=True))
+        operands = dict(zip(names, contract.operands, strict=False))
         options = {name for name, operand in operands.items() if operand.optional}
         options |= {"segments"} if contract.records else set()
         options |= {"softcap"} if "q" in names else set()

@@ -24,8 +24,10 @@ from startile.kernels.tile import (
     MAX_LENGTH,
     OPEN,
     PRECISIONS,
+    SequenceRow,
     Visibility,
     dtype_name,
+    power_of_two,
     state_dtype,
 )
 from startile.runtime import Bucket, Codelet, Work
@@ -64,6 +66,17 @@ class Operand:
             return bool(dtype == self.kind)
         wide = {"input": state_dtype(dtype), "state": dtype, "float": state_dtype(first)}
         return dtype_name(dtype) in DTYPES and wide[self.kind] == state_dtype(first)
+
+    def axes_in(self, is_paged: bool, is_ragged: bool) -> str:
+        """Its axes in one form of task. "?" is a length that the kernel checks for itself.
+
+        With a page table, K and V are (pages, heads, slots, size).
+        """
+        if is_paged and self.axes.startswith("bgk"):
+            return "pgn" + self.axes[3:]
+        if is_ragged and self.broadcasts:
+            return "?h" + self.axes[2:].replace("qk", "??")
+        return "?t" if is_ragged and self.name == "table" else self.axes
 
     def usual_dtype(self, first: np.dtype[Any]) -> str:
         """What an absent operand is compiled as, so that it seldom makes another variant."""
@@ -115,18 +128,23 @@ class Contract:
         lengths = self.lengths(shapes, args)
         pairs, whole = self.pairs(lengths, args), self.pairs(lengths, {})
         group = lengths["h"] // lengths["g"] if "g" in lengths else 1
+        # A ragged task is filed under the mean length of its sequences.
+        queries = lengths["q"] * lengths["b"] // lengths["u"] if "u" in lengths else lengths["q"]
         key = {
             "sizes": [lengths[axis] for axis in "de" if axis in lengths],
-            "queries": power_of_two(lengths["q"] * group),
+            "queries": power_of_two(queries * group),
             "pairs": power_of_two(pairs),
-            "masked": pairs < whole,
         }
+        key |= {"ragged": True} if "u" in lengths else {"masked": pairs < whole}
         return Bucket(key | {"softcap": True} if "softcap" in args and "d" in lengths else key)
 
     def cost(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> Work:
         lengths = self.lengths(shapes, args)
         over_d, over_e = self.products
         flops = 2 * (over_d * lengths.get("d", 0) + over_e * lengths.get("e", 0))
+        if "u" in lengths:  # No more keys are read than there are pairs.
+            keys = lengths["k"] * lengths["u" if "t" in lengths else "b"]
+            lengths["k"] = min(keys, args.get("pairs", 0)) // lengths["b"]
         nbytes = sum(
             math.prod(shape if operand.broadcasts else map(lengths.__getitem__, operand.axes))
             * dtype.itemsize
@@ -150,27 +168,29 @@ class Contract:
                 yield operand, item[0]
 
     def _shaped(self, shapes: Shapes) -> list[tuple[Operand, str, tuple[int, ...]]]:
-        """With a page table, the batch and keys of K and V become pages and slots."""
+        """The operands that are present, each with its axes and its shape."""
         given = list(self._given(shapes))
-        paged = any(operand.name == "table" for operand, _ in given)
-        return [
-            (o, "pgn" + o.axes[3:] if paged and o.axes.startswith("bgk") else o.axes, shape)
-            for o, shape in given
-        ]
+        names = {operand.name for operand, _ in given}
+        return [(o, o.axes_in("table" in names, "sequences" in names), x) for o, x in given]
 
     def lengths(self, shapes: Shapes, args: Args) -> dict[str, int]:
+        """The length of each axis, by its letter. Only a ragged task has a "u"."""
         lengths = {"1": 1}
-        if self.records:
-            lengths |= {"q": args.get("queries", 0), "k": args.get("keys", 0)}
         for operand, axes, shape in self._shaped(shapes):
             if not operand.broadcasts:
                 lengths = dict(zip(axes, shape, strict=False)) | lengths
+        if "u" in lengths:
+            return {"q": 0, "k": lengths.get("t", 0) * lengths.get("n", 0)} | lengths
+        if self.records:
+            lengths |= {"q": args.get("queries", 0), "k": args.get("keys", 0)}
         return lengths
 
     def pairs(self, lengths: dict[str, int], args: Args) -> int:
         """The (query, key) pairs to compute, or with no keys the elements to read."""
         if not self.records:
             return math.prod(lengths.get(axis, 1) for axis in "rbhqec")
+        if "u" in lengths:
+            return lengths["h"] * int(args.get("pairs", 0))
         limits = {name: args[name] for name in Visibility._fields[2:] if name in args}
         pairs = Visibility(lengths["q"], lengths["k"], **limits).pairs
         return round(lengths["b"] * lengths["h"] * pairs * float(args.get("density", 1)))
@@ -201,7 +221,7 @@ class Contract:
         lengths = self.lengths(shapes, args)
         for operand, axes, shape in self._shaped(shapes):
             if len(shape) != len(axes) or any(
-                n != lengths.get(axis) and not (n == 1 and operand.broadcasts)
+                axis != "?" and n != lengths.get(axis) and not (n == 1 and operand.broadcasts)
                 for axis, n in zip(axes, shape, strict=True)
             ):
                 yield f"{operand.name} is {shape}, but its axes {axes!r} are {lengths}"
@@ -211,6 +231,8 @@ class Contract:
             yield f"stats has {lengths['s']} columns, not one of {self.stats_columns}"
         if lengths.get("f", 1) not in (1, FINAL_STATS):
             yield f"final_stats has {lengths['f']} columns, not 1 or {FINAL_STATS}"
+        if "u" in lengths:
+            yield from _bad_ragged(lengths, args)
         if max(lengths["q"], lengths.get("k", 0)) > MAX_LENGTH:
             yield "a tile holds up to 2**48 queries and keys"
         if max(lengths.get("d", 0), lengths.get("e", 0)) > MAX_HEAD_SIZE:
@@ -221,8 +243,13 @@ class Contract:
                 yield f"its keys run past the {lengths['t']} pages of its table"
 
 
-_LOWEST = {"step": 1, "segment": 1, "first_slot": 0, "query_phase": 0}
+def _bad_ragged(lengths: Mapping[str, int], args: Args) -> Iterator[str]:
+    if not lengths["u"] or lengths["w"] != len(SequenceRow._fields):
+        yield f"sequences must have at least one row, with the columns {SequenceRow._fields}"
+    if lengths["b"] not in (1, lengths["u"]):
+        yield f"the batch is {lengths['b']}, and must be 1 or the {lengths['u']} sequences"
+    if args.get("step", 1) != 1 or args.get("first_slot"):
+        yield "with sequences it takes no step or first_slot"
 
 
-def power_of_two(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
+_LOWEST = {"step": 1, "segment": 1, "first_slot": 0, "query_phase": 0, "pairs": 0}

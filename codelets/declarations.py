@@ -1,7 +1,8 @@
 """The attention codelets, with their operands in order.
 
 Axes: b batch, h query heads, g key heads (a divisor of h), q queries, k keys, d head size, e value
-size, c any columns, r partial results, s and f statistics, t entries of a page table.
+size, c any columns, r partial results, s and f statistics, t entries of a page table, u the
+sequences of a ragged task and w their columns.
 `startile.kernels.tile` describes the state between stages, and the args.
 """
 
@@ -50,6 +51,7 @@ _CHANGES = (
     Operand("slopes", "r", "bh11", "state", optional=True, broadcasts=True),
 )
 _SEED = Operand("seed", "r", "1", "int64", optional=True)
+_SEQUENCES = Operand("sequences", "r", "uw", "int64", optional=True)
 _TILE = Visibility, Scoring, Origin, Paging
 
 qk = _declare(
@@ -80,7 +82,7 @@ pv = _declare(
 flash, decode = (
     _declare(
         generator,
-        (_Q, _K, _V, _OUT, _state("stats", "w", "bhqs"), _TABLE, *_CHANGES, _SEED),
+        (_Q, _K, _V, _OUT, _state("stats", "w", "bhqs"), _TABLE, *_CHANGES, _SEED, _SEQUENCES),
         _TILE,
         products=(1, 1),
         stats_columns=(1, FINAL_STATS, STATS),
@@ -128,7 +130,7 @@ backward = _declare(
         *(_Q, _K, _V, *_SAVED),
         *(_state("dq", "rw", "bhqd"), _state("dk", "rw", "bgkd"), _state("dv", "rw", "bgke")),
         Operand("dbias", "rw", "bhqk", "state", optional=True, broadcasts=True),
-        *(_TABLE, *_CHANGES, _SEED),
+        *(_TABLE, *_CHANGES, _SEED, _SEQUENCES),
     ),
     _TILE,
     products=(3, 2),

@@ -26,8 +26,9 @@ from startile.codelets.operands import Operands
 from startile.codelets.options.layouts import as_bhld
 from startile.codelets.photonic.route import Route
 from startile.codelets.row_boxes import row_boxes
-from startile.codelets.tiling.plan import KVSplit, Plan, QueryTile, RingStep
-from startile.codelets.tiling.query_blocks import FEW_ROWS, Form
+from startile.codelets.tiling.costs import Form
+from startile.codelets.tiling.plan import Plan
+from startile.codelets.tiling.tiles import KVSplit, QueryTile, RingStep
 from startile.codelets.verify import submit_verify
 from startile.kernels.tile import FINAL_STATS, STATS
 from startile.runtime import Handle, Runtime, Task
@@ -117,10 +118,11 @@ class Forward:
         k, v, table, args, *_ = given.keys(tile, span)
         q = given.q[given.rows(tile, split.queries)]
         # The backward pass must get the same scores again, so it cannot follow `decode`.
-        few = q.shape[1] * q.shape[2] <= FEW_ROWS * k.shape[1] and self.stats.shape[3] == 1
+        few = split.is_narrow and self.stats.shape[3] == 1
         self.submit(
             decode if few else flash,
             *(q, k, v, out, stats, table, *given.changes(tile, split, span), given.seeds),
+            given.sequences_of(tile),
             args=self._marked(args),
             tag=span.tag,
         )

@@ -12,8 +12,9 @@ import numpy as np
 
 from startile.codelets.options.attention import Options
 from startile.codelets.options.layouts import as_bhld, four_axes
+from startile.codelets.options.sequences import entries_in_use
 from startile.codelets.paging import gathered
-from startile.codelets.tiling.plan import KeyTile, KVSplit, QueryTile
+from startile.codelets.tiling.tiles import KeyTile, KVSplit, QueryTile
 from startile.runtime import Handle, is_on_gpu, moves_data
 
 _ALL = slice(None)
@@ -44,6 +45,7 @@ class Operands:
     table: Handle | None
     slopes: Handle | None
     seed: Handle | None
+    sequences: Handle | None
     pages: np.ndarray | None
     """What `table` holds."""
 
@@ -73,7 +75,11 @@ class Operands:
                 where = (_ALL, tile.kv_heads, _shifted(span.keys, tile.sequence.key_start))
             return Keys(self.k[where], self.v[where], [], span.args, where)
         used, runtime = self.pages_of(tile, span), self.table.runtime
-        where = (slice(int(used.min()), int(used.max()) + 1), tile.kv_heads)
+        lowest, highest = (int(used.min()), int(used.max())) if used.size else (0, -1)
+        where = (slice(lowest, highest + 1), tile.kv_heads)
+        if tile.is_ragged:
+            args = span.args | {"first_page": lowest}
+            return Keys(self.k[where], self.v[where], [self.table[tile.batch]], args, where)
         args = span.args | {"first_slot": span.keys.start % self.options.shapes.keys}
         travels = moves_data(runtime) and not (is_on_gpu(self.k) and is_on_gpu(self.v))
         if travels and len(pages := np.unique(used)) < where[0].stop - where[0].start:
@@ -84,7 +90,14 @@ class Operands:
         return Keys(self.k[where], self.v[where], [table], args, where)
 
     def pages_of(self, tile: QueryTile, span: KeyTile) -> np.ndarray:
+        """The pages that hold the tile's keys."""
         assert self.pages is not None
+        if tile.is_ragged:
+            keys, entries = self.options.sequences.columns.keys, self.pages[tile.batch]
+            keys = keys[tile.batch] if np.ndim(keys) else [keys] * len(entries)
+            in_use = entries_in_use(keys, self.options.shapes.keys)
+            used: np.ndarray = entries[:, : in_use.shape[1]][in_use]
+            return used
         return self.pages[self._entries(tile, span)]
 
     def _entries(self, tile: QueryTile, span: KeyTile) -> tuple[slice, slice]:
@@ -100,8 +113,13 @@ class Operands:
         """Of an operand that broadcasts to (batch, heads, queries, keys), without expanding it."""
         if handle is None:
             return []
-        axes = zip((tile.batch, tile.heads, split.queries, span.keys), handle.shape, strict=True)
+        scores = (_ALL, _ALL) if tile.is_ragged else (split.queries, span.keys)
+        axes = zip((tile.batch, tile.heads, *scores), handle.shape, strict=True)
         return [handle[tuple([index if length > 1 else _ALL for index, length in axes])]]
+
+    def sequences_of(self, tile: QueryTile) -> list[Handle]:
+        """A ragged tile's rows of the table of sequences."""
+        return [self.sequences[tile.batch]] if self.sequences and tile.is_ragged else []
 
     def sinks_of(self, tile: QueryTile) -> list[Handle]:
         is_sequence = tile.batch.start < self.options.grid[0]

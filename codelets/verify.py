@@ -11,7 +11,7 @@ import numpy as np
 
 from startile.codelets.operands import Operands
 from startile.codelets.photonic.route import Route
-from startile.codelets.tiling.plan import QueryTile
+from startile.codelets.tiling.tiles import QueryTile
 from startile.kernels.tile import Visibility, record_of
 from startile.kernels.verification import Part, Reference, sampled_rows
 from startile.runtime import Bucket, Codelet, Handle, Report, Work

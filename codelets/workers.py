@@ -8,7 +8,7 @@ from startile.codelets.declarations import flash
 from startile.codelets.options.attention import Options
 from startile.codelets.tiling.resources import Resources
 from startile.kernels.cuda import dispatch
-from startile.runtime import ArgumentError, Device, Runtime
+from startile.runtime import ArgumentError, Device, Runtime, moves_data
 from startile.runtime.tasks.codelet import kind_for
 
 _OUTCLASSED = 16
@@ -34,7 +34,7 @@ def resources_of(
     for device in able:
         sharing[device.node] = sharing.get(device.node, 0) + device.workers
     host_bytes = runtime.memory_limit or math.inf
-    rooms = [(d.memory_bytes or host_bytes) / (2 * sharing[d.node]) for d in able]
+    task_bytes = [(d.memory_bytes or host_bytes) / (2 * sharing[d.node]) for d in able]
 
     groups = [_WorkerGroup(d, d.workers, d.flops_per_second) for d in able]
     if options is not None and any(device.kind == "cuda" for device in able):
@@ -44,7 +44,9 @@ def resources_of(
         speeds[device.node] = speeds.get(device.node, 0.0) + count * rate
     workers = sum([group.workers for group in groups])
     rate = sum([group.workers / workers * group.flops_per_second for group in groups])
-    return Resources(workers, rate, min(rooms), (*speeds.items(),))
+    takes_ragged = not moves_data(runtime) and all(kind_for(flash, d) == "cpu" for d in able)
+    takes_ragged &= min(task_bytes) == math.inf
+    return Resources(workers, rate, min(task_bytes), (*speeds.items(),), takes_ragged)
 
 
 class _WorkerGroup(NamedTuple):

@@ -8,7 +8,7 @@ int64 or float64. The kernel returns 0, or one of the statuses below.
 from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
-OUT_OF_MEMORY, NO_SUCH_PAGE = 1, 2
+OUT_OF_MEMORY, NO_SUCH_PAGE, BAD_SEQUENCE = 1, 2, 3
 
 
 def operand_words(rank: int) -> int:

@@ -66,6 +66,11 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name
 
 
+def power_of_two(n: int) -> int:
+    """The least power of two that is not below `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
 def record_of(kind: Any, args: Mapping[str, Any]) -> Any:
     """One of the records here, from a task's args."""
     return kind(*map(args.get, kind._fields, kind._field_defaults.values()))
@@ -95,6 +100,25 @@ class Chain(NamedTuple):
     """A tile's place in its chain of key tiles. The first starts the state, and ignores the old."""
 
     first: Number = False
+
+
+class SequenceRow(NamedTuple):
+    """The columns of a ragged task's `sequences` operand, which has a row for each sequence.
+
+    Row i describes batch entry i of every operand, or entry 0 where the batch has length 1.
+    """
+
+    query_start: Number
+    """Where its queries start, on a scale where the first row's start is the task's first query."""
+    queries: Number
+    key_start: Number
+    """Where its keys start, likewise. It is ignored if there is a page table."""
+    keys: Number
+    low: Number
+    high: Number
+    """The sequence's `Visibility` is that of the task, with its own lengths, `low` and `high`."""
+    q_offset: Number
+    """Replaces the task's `Origin.q_offset`."""
 
 
 class Visibility(NamedTuple):
@@ -147,7 +171,7 @@ class Visibility(NamedTuple):
     def pairs(self) -> int:
         """How many (query, key) pairs are visible."""
         if self.segment == OPEN and not self.key_phase:
-            return self._band_pairs()
+            return int(self.band_pairs())
         segment, phases = self.segment, (self.query_phase, self.key_phase)
 
         def inside(n: int) -> int:
@@ -155,20 +179,23 @@ class Visibility(NamedTuple):
                 range(max(0, n * segment - phase), min(length, (n + 1) * segment - phase))
                 for phase, length in zip(phases, self[:2], strict=True)
             )
-            return self.tile(queries, keys)._band_pairs()
+            return int(self.tile(queries, keys).band_pairs())
 
         first = max(phases) // segment
         last = (min(self.query_phase + self.queries, self.key_phase + self.keys) - 1) // segment
         between = (last - first - 1) * inside(first + 1) if last > first + 1 else 0
         return between + sum(map(inside, {first, last})) if first <= last else 0
 
-    def _band_pairs(self) -> int:
-        def triangle(side: int) -> int:
-            return side * (side + 1) // 2 if side > 0 else 0
+    def band_pairs(self, xp: Any = _PYTHON) -> Number:
+        """How many pairs lie between `low` and `high`, if segments are ignored."""
 
-        def up_to(diagonal: int) -> int:
-            diagonal = min(diagonal, self.keys)
+        def triangle(side: Number) -> Number:
+            side = xp.maximum(side, 0)
+            return side * (side + 1)
+
+        def up_to(diagonal: Number) -> Number:
+            diagonal = xp.minimum(diagonal, self.keys)
             reach = self.queries + diagonal
             return triangle(reach) - triangle(diagonal) - triangle(reach - self.keys)
 
-        return max(0, up_to(self.high) - up_to(self.low - 1))
+        return xp.maximum(up_to(self.high) - up_to(self.low - 1), 0) // 2

@@ -22,8 +22,8 @@ from startile.codelets.options.attention import parse
 from startile.codelets.options.sequences import host_array
 from startile.codelets.photonic.route import Route
 from startile.codelets.regions import parts_read
+from startile.codelets.tiling.costs import Form
 from startile.codelets.tiling.plan import Plan, plan
-from startile.codelets.tiling.query_blocks import Form
 from startile.codelets.tiling.ring import RingPlan, is_sharded
 from startile.codelets.workers import resources_of
 from startile.kernels.tile import state_dtype
@@ -262,7 +262,7 @@ class Call:
         return plan(*given)
 
     def _operands(self, handles: Handles) -> Operands:
-        names = "q", "k", "v", *OPTIONAL_OPERANDS, "table", "slopes", "seed"
+        names = "q", "k", "v", *OPTIONAL_OPERANDS, "table", "slopes", "seed", "sequences"
         given: list[Any] = [*map(handles.get, names), self.tables.get("table")]
         return Operands(self._options, *given)
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from startile._ops.call import spec_of
-from startile.codelets.contract import power_of_two
 from startile.codelets.tiling.query_blocks import band_of
+from startile.kernels.tile import power_of_two
 from startile.runtime import Routine
 from startile.runtime.routines.routine import Step
 

@@ -27,9 +27,9 @@ class Scores:
         lengths = Lengths.parse(
             shapes, layout == "thd", len(k), options["cu_seqlens"], options["kv_lens"], table
         )
-        sizes = lengths.batch, shapes.heads, max(lengths.queries, default=0), lengths.longest_keys
+        sizes = lengths.batch, shapes.heads, lengths.longest_queries, lengths.longest_keys
         self._sizes = dict(zip(_AXES, sizes, strict=True))
-        self._valid_keys = np.array(lengths.keys, np.int64)
+        self._valid_keys = np.atleast_1d(lengths.keys)
         self._stores_padding = layout != "thd" and table is None
         self._batch = "h" if layout == "bhld" and q.ndim == 3 else "b"
         """The axis that a file's batch axis stands for. A q of (batch, length, size) has its

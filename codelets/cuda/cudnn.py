@@ -56,6 +56,7 @@ def refusals(
     tile = Tile.of(args)
     options = {"bias": "bias", "mask": "mask", "slopes": "alibi", "table": "page table"}
     options |= {"seed": "dropout", "dbias": "bias", "dlse": "gradient of the lse"}
+    options |= {"sequences": "table of sequences"}
     yield from (f"it takes no {word}" for name, word in options.items() if named.get(name))
     yield from (f"it takes no {name}" for name in ("softcap", "dropout") if args.get(name))
     if not _SCALES[0] < tile.scale < _SCALES[1]:

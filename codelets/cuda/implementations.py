@@ -81,6 +81,8 @@ class _Implementation:
 
     def can_run(self, shapes: Shapes, dtypes: Dtypes, args: Args, device: Device) -> Any:
         lengths, capability = self.contract.lengths(shapes, args), capability_of(device)
+        if "u" in lengths:
+            return "it takes no table of sequences"
         size = max(lengths.get("d", 0), lengths.get("e", 0))
         dtype, precision = self.contract.factor_dtype(dtypes), args.get("precision", "auto")
         chosen = dispatch.products(self.operation, capability, dtype, precision, size)

@@ -39,7 +39,9 @@ class OwnKernels:
             raise Disabled("it needs a startile.Cuda, and not just a device of that kind")
         if reason := gpu.disabled.get((self.codelet, self._name)):
             raise Disabled(reason)
-        return self.run_on(gpu, operands, args)
+        # The last of a fused codelet's operands is `sequences`, which no GPU kernel takes.
+        is_fused = self.codelet in ("flash", "decode", "backward")
+        return self.run_on(gpu, operands[:-1] if is_fused else operands, args)
 
     def run_on(self, gpu: Gpu, operands: tuple[Any, ...], args: Args) -> Report | None:
         operations = Operations(gpu, self._products, partial(self.prepare, gpu))

@@ -5,6 +5,7 @@ the variant's dtypes and features, and more rows and keys than one block takes a
 """
 
 from collections.abc import Callable, Mapping
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class Mismatch(ArithmeticError):
 
 def check_variant(gpu: Gpu, variant: Variant, cache: Path | None) -> None:
     operation = next(e.operation for e in dispatch.TABLE if e.kernel == variant.kernel)
-    operands = CONTRACTS[operation].operands
+    operands = CONTRACTS[operation].operands[: len(operand_names(operation))]
     ragged = 8 if variant.aligned else 3
     queries, keys = variant.rows // 2 + 3, variant.keys + 9
     lengths = {
@@ -78,12 +79,12 @@ def compare(
     gpu.stream.synchronize()
 
     exact = [x if x is None or x.dtype.kind in "bi" else x.astype(np.float64) for x in sample]
-    pairs = zip(contract.operands, exact, strict=True)
+    pairs = zip_longest(contract.operands, exact)  # A sample leaves out `sequences`.
     given: list[Any] = [([] if x is None else [x]) if o.optional else x for o, x in pairs]
     dtypes = [tuple(one.dtype for one in x) if type(x) is list else x.dtype for x in given]
     contract.compile(tuple(dtypes), cache)(*given, **args)
 
-    for operand, result, expected in zip(contract.operands, on_gpu, exact, strict=True):
+    for operand, result, expected in zip(contract.operands, on_gpu, exact, strict=False):
         if operand.mode != "r" and expected is not None:
             gpu.copy_out(found := np.empty(result.shape, result.dtype), result)
             tolerance = max(_TOLERANCES[products], _TOLERANCES[found.dtype.name])

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from startile.codelets.options.sequences import Lengths, Sequence, host_array
+from startile.codelets.options.sequences import Lengths, Sequences, host_array
 from startile.codelets.options.shapes import Shaped, Shapes, check_float
 from startile.kernels.scoring import Scoring
-from startile.kernels.tile import MAX_LENGTH, PRECISIONS, Visibility, state_dtype
+from startile.kernels.tile import MAX_LENGTH, PRECISIONS, state_dtype
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
 from startile.runtime.base import checks
 from startile.runtime.base.checks import shown
@@ -27,8 +27,7 @@ class Options:
     layout: str
     grid: tuple[int, int, int, int]
     """(sequences, heads, most queries, most keys): what a mask or a bias broadcasts to."""
-    sequences: tuple[Sequence, ...]
-    """Packed queries after the last sequence count as one more, which has no keys."""
+    sequences: Sequences
     scoring: Scoring
     dilation: tuple[tuple[int, int], ...]
     needs_positions: bool
@@ -71,16 +70,15 @@ def parse(
     fuse: Any = "auto",
     precision: Any = "auto",
 ) -> tuple[Options, dict[str, np.ndarray]]:
-    """And private copies of the small arrays that options give the kernels: of "table", "slopes"
-    and "seed", those that there are."""
+    """And private copies of the small arrays that options give the kernels: of "table", "slopes",
+    "seed" and "sequences", those that there are."""
     shapes = Shapes.parse(q, k, v, layout, paged=page_table is not None)
     lengths = Lengths.parse(shapes, layout == "thd", k.shape[0], cu_seqlens, kv_lens, page_table)
-    grid = lengths.batch, shapes.heads, max(lengths.queries, default=0), lengths.longest_keys
+    grid = lengths.batch, shapes.heads, lengths.longest_queries, lengths.longest_keys
     _check_operands(mask, bias, sinks, grid)
     wide = state_dtype(q.dtype)
     scoring = _scoring(scale, softcap, dropout, shapes.size, wide)
     slopes, seeds = _slopes(alibi, grid, wide), _seed(seed, scoring.dropout)
-    tables = {"table": lengths.page_table, "slopes": slopes, "seed": seeds}
 
     left, right = _window(window)
     causal, patterns = flag("causal", causal), _dilation(dilation)
@@ -91,10 +89,9 @@ def parse(
         "dilation": patterns,
     }
     given = [name for name, is_given in users.items() if is_given]
-    sequences = tuple(lengths.sequences(q_offset, (left, 0 if causal else right), given))
-    if lengths.starts and (unused := shapes.queries - lengths.starts[-1][0]):
-        beyond = range(lengths.batch, lengths.batch + 1)
-        sequences += (Sequence(beyond, Visibility(unused), 0, lengths.starts[-1][0]),)
+    sequences = lengths.sequences(q_offset, (left, 0 if causal else right), given)
+    tables = {"table": lengths.page_table, "slopes": slopes, "seed": seeds}
+    tables["sequences"] = sequences.table
 
     fused = (isinstance(fuse, str) and fuse == "auto") or flag("fuse", fuse, "'auto', ")
     return Options(

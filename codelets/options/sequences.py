@@ -1,25 +1,29 @@
 """The sequences of a call: where each lies, how long it is, and where its queries stand.
 
 This reads `cu_seqlens`, `kv_lens`, `page_table` and `q_offset`, which decide what memory the
-kernels touch. All that it returns is its own copy.
+kernels touch. It copies whatever it keeps, and checks all sequences at once with NumPy.
 """
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from startile.codelets.options.shapes import Shapes
-from startile.kernels.tile import MAX_LENGTH, OPEN, Visibility
+from startile.kernels.tile import MAX_LENGTH, OPEN, SequenceRow, Visibility
 from startile.runtime import ArgumentError, ArgumentTypeError, Handle
 from startile.runtime.base import checks
 from startile.runtime.base.checks import shown
 
+PerSequence: TypeAlias = Any
+"""An array with an integer for each sequence, or one `int` that holds for all of them."""
+
+_MOST_SEQUENCES = 1 << 24
+
 
 class Sequence(NamedTuple):
-    """Or neighbouring sequences that are alike. Only packed ones start anywhere but at row 0."""
+    """One sequence, or neighbours that are alike. Only packed ones start anywhere but at row 0."""
 
     batch: range
     visible: Visibility
@@ -28,91 +32,172 @@ class Sequence(NamedTuple):
     key_start: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+class Sequences:
+    """All the sequences of a call. Iterating takes Python time for each one, and `table` does not.
+
+    Packed queries after the last sequence count as one more sequence, which has no keys.
+    """
+
+    def __init__(self, columns: SequenceRow, lengths: "Lengths") -> None:
+        self.columns, self._lengths = columns, lengths
+        """Each field is a `PerSequence`."""
+        self.table: np.ndarray | None = None
+        """The kernels' `sequences` operand. None if all are alike, and neither packed nor paged."""
+        if lengths.page_table is not None or np.ndarray in map(type, columns):
+            table = np.empty((len(columns), lengths.batch + bool(lengths.spare_queries)), np.int64)
+            for destination, column in zip(table[:, : lengths.batch], columns, strict=True):
+                destination[...] = column
+            if lengths.spare_queries:
+                query_end, key_end = lengths.ends
+                table[:, -1] = query_end, lengths.spare_queries, key_end, 0, -OPEN, OPEN, 0
+            self.table = table.T
+
+    def __iter__(self) -> Iterator[Sequence]:
+        if self.table is None:
+            return iter([_sequence(range(self._lengths.batch), self.columns)])
+        return self.at(range(len(self.table)))
+
+    def at(self, indices: Iterable[int]) -> Iterator[Sequence]:
+        """The sequences in these rows of `table`. Neighbours that are alike are joined, unless
+        they are packed."""
+        assert self.table is not None
+        last = None
+        for i in indices:
+            one = _sequence(range(i, i + 1), SequenceRow(*self.table[i].tolist()))
+            if last and not self._lengths.is_packed and (last.batch.stop, last[1:]) == (i, one[1:]):
+                one = one._replace(batch=range(last.batch.start, i + 1))
+            elif last:
+                yield last
+            last = one
+        if last:
+            yield last
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequences) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> Any:
+        return (
+            (self._lengths.batch, self.columns) if self.table is None else self.table.tobytes("F")
+        )
+
+
+def _sequence(batch: range, row: SequenceRow) -> Sequence:
+    visible = Visibility(row.queries, row.keys, row.low, row.high).rows(range(row.queries))
+    return Sequence(batch, visible, row.q_offset, row.query_start, row.key_start)
+
+
+@dataclass(slots=True)
 class Lengths:
-    """`queries` and `keys` have an entry for each sequence, or one for all."""
+    """What `cu_seqlens`, `kv_lens` and `page_table` say, once they have been checked."""
 
     batch: int
-    queries: list[int]
-    keys: list[int]
+    queries: PerSequence
+    keys: PerSequence
+    longest_queries: int
     longest_keys: int
     """Before `kv_lens` shortens them. A mask or a bias has this many columns."""
-    starts: list[tuple[int, int]] | None
-    page_table: np.ndarray | None
+    is_packed: bool = False
+    query_starts: PerSequence = 0
+    key_starts: PerSequence = 0
+    ends: tuple[int, int] = (0, 0)
+    """The query and the key at which the last packed sequence ends."""
+    spare_queries: int = 0
+    """How many packed queries lie after the last sequence."""
+    page_table: np.ndarray | None = None
 
     @classmethod
     def parse(
         cls, shapes: Shapes, packed: bool, pages: int, cu_seqlens: Any, kv_lens: Any, table: Any
     ) -> "Lengths":
-        batch, queries, room, starts = shapes.batch, [shapes.queries], [shapes.keys], None
         if packed != (cu_seqlens is not None):
             raise ArgumentError("layout='thd' and cu_seqlens=(cu_q, cu_k) go together: give both")
         if packed:
-            cu_q, cu_k = _cu_seqlens(cu_seqlens, shapes, paged=table is not None)
-            batch, queries, room = len(cu_q) - 1, _differences(cu_q), _differences(cu_k)
-            starts = list(zip(cu_q, cu_k if table is None else [0] * len(cu_q), strict=True))
-        longest = max(room, default=0)
-
+            found = cls._packed(shapes, cu_seqlens, paged=table is not None)
+        else:
+            found = cls(shapes.batch, shapes.queries, shapes.keys, shapes.queries, shapes.keys)
         if table is not None:
             if kv_lens is None:
                 raise ArgumentError("page_table needs kv_lens, to tell how full the pages are")
-            table = _integers("page_table", table, (batch, "pages"))
-            longest = min(table.shape[1] * shapes.keys, MAX_LENGTH)
-            room = [min(n, longest) for n in room] if packed else [longest]
-        keys = room if kv_lens is None else _kv_lens(kv_lens, batch, room)
+            table = _integers("page_table", table, (found.batch, "pages"))
+            found.longest_keys = slots = min(table.shape[1] * shapes.keys, MAX_LENGTH)
+            found.keys = np.minimum(found.keys, slots) if packed else slots
+        if kv_lens is not None:
+            found.keys = _kv_lens(kv_lens, found.batch, found.keys)
         if table is not None:
-            table = _pages_in_use(table, keys, shapes.keys, pages)
-        return cls(batch, queries, keys, longest, starts, table)
+            found.page_table = _pages_in_use(table, found.keys, shapes.keys, pages)
+        return found
+
+    @classmethod
+    def _packed(cls, shapes: Shapes, cu_seqlens: Any, paged: bool) -> "Lengths":
+        if not isinstance(cu_seqlens, tuple | list) or len(cu_seqlens) != 2:
+            given = shown(cu_seqlens)
+            raise ArgumentTypeError(f"cu_seqlens must be the pair (cu_q, cu_k), not {given}")
+        cu_q, queries = _cumulative("cu_seqlens[0]", cu_seqlens[0], shapes.queries)
+        end, longest = int(cu_q[-1]), int(queries.max(initial=0))
+        found = cls(len(queries), queries, MAX_LENGTH, longest, 0, True, cu_q[:-1])
+        found.ends, found.spare_queries = (end, 0), shapes.queries - end
+        if paged and cu_seqlens[1] is None:
+            return found
+        tokens = MAX_LENGTH if paged else shapes.keys
+        if cu_seqlens[1] is cu_seqlens[0] and end <= tokens:
+            cu_k, found.keys, found.longest_keys = cu_q, queries, longest
+        else:
+            cu_k, found.keys = _cumulative("cu_seqlens[1]", cu_seqlens[1], tokens)
+            found.longest_keys = int(found.keys.max(initial=0))
+        if len(cu_q) != len(cu_k):
+            counts = f"{len(cu_q) - 1} sequences of queries and {len(cu_k) - 1} of keys"
+            raise ArgumentError(f"cu_seqlens has {counts}")
+        if not paged:
+            found.key_starts, found.ends = cu_k[:-1], (end, int(cu_k[-1]))
+        return found
 
     def sequences(
         self, q_offset: Any, reach: tuple[int | None, int | None], users: list[str]
-    ) -> Iterator[Sequence]:
+    ) -> Sequences:
         """A query sees from `reach[0]` keys before its position to `reach[1]` after. `users` are
         the options given that need positions."""
         offsets = self._q_offsets(q_offset, users)
-        exact = bool({"alibi", "dilation"} & {*users})
-        if exact and max(map(abs, offsets), default=0) > MAX_LENGTH:
+        is_exact = "alibi" in users or "dilation" in users
+        if is_exact and np.any(abs(offsets) > MAX_LENGTH):
             raise ArgumentError(f"with {users[-1]}, q_offset must be within 2**48 of zero")
+        low = -OPEN if reach[0] is None else _clipped_sum(offsets, -reach[0])
+        high = OPEN if reach[1] is None else _clipped_sum(offsets, reach[1])
+        lengths = self.query_starts, self.queries, self.key_starts, self.keys
+        return Sequences(SequenceRow(*lengths, low, high, offsets if is_exact else 0), self)
 
-        def describe(queries: int, keys: int, offset: int) -> tuple[Visibility, int]:
-            low = -OPEN if reach[0] is None else offset - reach[0]
-            high = OPEN if reach[1] is None else offset + reach[1]
-            return Visibility(queries, keys, low, high).rows(range(queries)), offset * exact
-
-        described = list(itertools.starmap(describe, _each(self.queries, self.keys, offsets)))
-        if self.starts is not None:
-            for b, (one, starts) in enumerate(zip(described, self.starts, strict=False)):
-                yield Sequence(range(b, b + 1), *one, *starts)
-            return
-        start = 0
-        for one, alike in itertools.groupby(described):
-            count = len(list(alike)) if len(described) > 1 else self.batch
-            yield Sequence(range(start, start + count), *one)
-            start += count
-
-    def _q_offsets(self, q_offset: Any, users: list[str]) -> list[int]:
+    def _q_offsets(self, q_offset: Any, users: list[str]) -> PerSequence:
+        """An array of them is of int64 if all are within OPEN / 2, and else of Python integers."""
         if q_offset is None:
-            for queries, keys in _each(self.queries, self.keys) if users else ():
-                if queries != keys:
-                    raise ArgumentError(
-                        f"{users[0]} attention with {queries} queries and {keys} keys needs "
-                        "q_offset: 'top_left' as in PyTorch, 'bottom_right' as in FlashAttention, "
-                        "or an integer"
-                    )
-            return [0]
+            if users and self.queries is not self.keys:
+                self._refuse_unequal(users[0])
+            return 0
         if isinstance(q_offset, str):
             if q_offset not in ("top_left", "bottom_right"):
                 raise ArgumentError(
                     f"q_offset={shown(q_offset)} is not 'top_left', 'bottom_right' or a number"
                 )
-            ends = [keys - queries for queries, keys in _each(self.queries, self.keys)]
-            return [0] if q_offset == "top_left" else ends
+            return 0 if q_offset == "top_left" else self.keys - self.queries
         if hasattr(q_offset, "tolist"):
             q_offset = _integers("q_offset", q_offset, (self.batch,) * q_offset.ndim).tolist()
         offsets = checks.integers("q_offset", q_offset)
         if isinstance(q_offset, tuple | list) and len(offsets) != self.batch:
             raise ArgumentError(f"q_offset has {len(offsets)} entries for {self.batch} sequences")
-        return list(offsets)
+        least, most = min(offsets, default=0), max(offsets, default=0)
+        if least == most:
+            return most
+        return np.array(offsets, np.int64 if max(-least, most) <= OPEN // 2 else object)
+
+    def _refuse_unequal(self, option: str) -> None:
+        unequal = self.queries != self.keys
+        if unequal is not False and np.any(unequal):
+            queries, keys = (_entry(x, np.argmax(unequal)) for x in (self.queries, self.keys))
+            raise ArgumentError(
+                f"{option} attention with {queries} queries and {keys} keys needs q_offset: "
+                "'top_left' as in PyTorch, 'bottom_right' as in FlashAttention, or an integer"
+            )
 
 
 def host_array(name: str, value: Any) -> np.ndarray:
@@ -143,66 +228,65 @@ def _integers(name: str, value: Any, shape: tuple[int | str, ...]) -> np.ndarray
     return array
 
 
-def _cu_seqlens(value: Any, shapes: Shapes, paged: bool) -> tuple[list[int], list[int]]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise ArgumentTypeError(f"cu_seqlens must be the pair (cu_q, cu_k), not {shown(value)}")
-    cu_q = _cumulative("cu_seqlens[0]", value[0], shapes.queries)
-    if paged and value[1] is None:
-        return cu_q, [b * MAX_LENGTH for b in range(len(cu_q))]
-    cu_k = _cumulative("cu_seqlens[1]", value[1], MAX_LENGTH if paged else shapes.keys)
-    if len(cu_q) != len(cu_k):
-        counts = f"{len(cu_q) - 1} sequences of queries and {len(cu_k) - 1} of keys"
-        raise ArgumentError(f"cu_seqlens has {counts}")
-    return cu_q, cu_k
-
-
-def _cumulative(name: str, value: Any, tokens: int) -> list[int]:
+def _cumulative(name: str, value: Any, tokens: int) -> tuple[np.ndarray, np.ndarray]:
+    """The cumulative lengths as int64, and the lengths themselves."""
     array = _integers(name, value, ("sequences + 1",))
     if len(array) > _MOST_SEQUENCES:
         raise ArgumentError(
             f"{name} has {len(array):,} entries, and {_MOST_SEQUENCES:,} is the most"
         )
-    ends: list[int] = array.tolist()
-    if ends[:1] != [0]:
-        raise ArgumentError(f"{name} must start with 0, not {ends[:1]}")
-    for i, (before, after) in enumerate(itertools.pairwise(ends), start=1):
-        if after < before:
-            raise ArgumentError(f"{name} decreases from {before} to {after} at entry {i}")
-    if ends[-1] > tokens:
+    ends = array.copy()
+    if not len(ends) or ends[0]:
+        raise ArgumentError(f"{name} must start with 0, not {ends[:1].tolist()}")
+    if np.count_nonzero(decreases := ends[1:] < ends[:-1]):
+        i = decreases.argmax() + 1
+        raise ArgumentError(f"{name} decreases from {ends[i - 1]} to {ends[i]} at entry {i}")
+    if int(ends[-1]) > tokens:
         raise ArgumentError(f"{name} ends at {ends[-1]}, which overruns the {tokens} tokens")
-    return ends
+    ends = ends.astype(np.int64, copy=False)
+    return ends, ends[1:] - ends[:-1]
 
 
-def _kv_lens(value: Any, batch: int, room: list[int]) -> list[int]:
-    lengths: list[int] = _integers("kv_lens", value, (batch,)).tolist()
-    for b, (length, most) in enumerate(_each(lengths, room)):
-        if not 0 <= length <= most:
-            raise ArgumentError(
-                f"kv_lens[{b}] is {length}: it must be from 0 to {most}, the keys there"
-            )
-    return lengths
+def _kv_lens(value: Any, batch: int, stored: PerSequence) -> PerSequence:
+    """`stored` is how many keys each sequence has space for."""
+    given = _integers("kv_lens", value, (batch,))
+    lengths = given.astype(np.int64)  # An unsigned one that wraps round becomes negative.
+    if np.count_nonzero(wrong := (lengths < 0) | (lengths > stored)):
+        b = wrong.argmax()
+        raise ArgumentError(
+            f"kv_lens[{b}] is {given[b]}: it must be from 0 to {_entry(stored, b)}, the keys there"
+        )
+    return int(lengths[0]) if batch and not np.count_nonzero(lengths != lengths[0]) else lengths
 
 
-def _pages_in_use(table: np.ndarray, keys: list[int], page_size: int, pages: int) -> np.ndarray:
-    counts = -(-np.array(keys, np.int64) // max(1, page_size))
-    used = np.arange(counts.max(initial=0)) < counts[:, None]
-    table = np.where(used, table[:, : used.shape[1]], 0)
-    if (wrong := used & ((table < 0) | (table >= pages))).any():
+def _pages_in_use(table: np.ndarray, keys: PerSequence, page_size: int, pages: int) -> np.ndarray:
+    """A copy of the table, as wide as its longest sequence needs, with 0 in unused entries."""
+    used = entries_in_use(keys, page_size)
+    given = table[:, : used.shape[1]]
+    table = np.where(used, given.astype(np.int64, copy=False), 0)
+    if np.count_nonzero(wrong := used & ((table < 0) | (table >= pages))):
         b, entry = np.argwhere(wrong)[0]
         raise ArgumentError(
-            f"page_table[{b}, {entry}] is {table[b, entry]}, out of range for {pages} pages"
+            f"page_table[{b}, {entry}] is {given[b, entry]}, out of range for {pages} pages"
         )
-    return table.astype(np.int64, copy=False)
+    return table
 
 
-_MOST_SEQUENCES = 1 << 24
+def entries_in_use(keys: PerSequence, page_size: int) -> np.ndarray:
+    """Which entries of a page table hold some of so many keys, as (sequences or 1, entries)."""
+    column = np.asarray(keys).reshape(-1, 1)
+    in_use: np.ndarray = np.arange(0, column.max(initial=0), max(1, page_size)) < column
+    return in_use
 
 
-def _differences(ends: list[int]) -> list[int]:
-    return [after - before for before, after in itertools.pairwise(ends)]
+def _clipped_sum(offsets: PerSequence, reach: int) -> PerSequence:
+    """offsets + reach, within OPEN of zero, however large either is."""
+    if isinstance(offsets, int):
+        return max(-OPEN, min(offsets + reach, OPEN))
+    if offsets.dtype != object and abs(reach) <= OPEN // 2:
+        return offsets + reach
+    return np.clip(offsets.astype(object) + reach, -OPEN, OPEN).astype(np.int64)
 
 
-def _each(*columns: list[int]) -> Iterator[tuple[int, ...]]:
-    """`zip`, where a column of one entry stands for every sequence."""
-    count = next((len(column) for column in columns if len(column) != 1), 1)
-    return zip(*[column * count if len(column) == 1 else column for column in columns], strict=True)
+def _entry(numbers: PerSequence, index: Any) -> int:
+    return int(numbers[index] if np.ndim(numbers) else numbers)

@@ -15,5 +15,7 @@ TILE_ARGS = {
     "for_backward": False,
     # The share of the visible pairs that a mask leaves to be computed. It affects only the cost.
     "density": 1.0,
+    # The visible pairs of one head, in all the sequences of a ragged task. It too is only a cost.
+    "pairs": 0,
 }
 """Every codelet that works on a tile accepts all of these."""

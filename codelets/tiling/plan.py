@@ -11,26 +11,29 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from startile.codelets.options.attention import Options
 from startile.codelets.options.sequences import Sequence
 from startile.codelets.tiling.args import TILE_ARGS
-from startile.codelets.tiling.coverage import Coverage, trim
-from startile.codelets.tiling.dilation import DilatedSegment, segments
-from startile.codelets.tiling.query_blocks import (
+from startile.codelets.tiling.costs import (
+    FEW_ROWS,
     LONGEST_SECONDS,
     SHORTEST_SECONDS,
+    SMALL_SECONDS,
     Form,
-    QueryBlock,
-    QueryCutter,
 )
+from startile.codelets.tiling.coverage import Coverage, trim
+from startile.codelets.tiling.dilation import DilatedSegment, segments
+from startile.codelets.tiling.query_blocks import QueryBlock, QueryCutter
+from startile.codelets.tiling.ragged import SequenceRange, cut_ragged
 from startile.codelets.tiling.resources import Resources
-from startile.kernels.tile import Origin
+from startile.codelets.tiling.tiles import KeyTile, KVSplit, QueryTile
+from startile.kernels.tile import Origin, Visibility
 
 _CACHED_TILES = 512
 """A plan with more key tiles is made as it is submitted. That costs little beside running it."""
@@ -41,58 +44,6 @@ _MASKED_KEYS = 512
 """A fused run is broken where a mask hides this many keys together."""
 _PIPELINE_DEPTH = 4
 """Key tiles for each worker, where one head's backward pieces follow each other over the keys."""
-
-
-@dataclass(frozen=True, slots=True)
-class KeyTile:
-    keys: slice
-    args: dict[str, Any]
-    tag: str
-
-
-@dataclass(frozen=True, slots=True)
-class KVSplit:
-    """A chain of key tiles for some of a query tile's queries. Fused, it is one key tile.
-
-    Its state is `rows` of the `slot` that `merge` reads.
-    """
-
-    slot: int
-    queries: slice
-    rows: slice
-    tiles: tuple[KeyTile, ...]
-
-
-class RingStep(NamedTuple):
-    """On a cluster, a query tile may meet its keys in several goes. See `ring.py`."""
-
-    tile: str
-    is_first: bool
-    is_last: bool
-    group: Hashable
-    priority: int = 0
-
-    def with_hints(self, submit: Callable[..., Any]) -> Callable[..., Any]:
-        hints = {"group": self.group, "priority": self.priority}
-        return lambda *arguments, **how: submit(*arguments, **how | hints)
-
-
-@dataclass(frozen=True, slots=True)
-class QueryTile:
-    """Some queries of some heads, with the runs of keys that they see. Indices count within the
-    sequence. With no run, the queries see nothing."""
-
-    sequence: Sequence
-    batch: slice
-    heads: slice
-    kv_heads: slice
-    queries: slice
-    splits: tuple[KVSplit, ...]
-    slots: int
-    merged: bool
-    """False if one fused task finishes the rows."""
-    tag: str
-    ring_step: RingStep | None = None
 
 
 class Plan:
@@ -106,12 +57,17 @@ class Plan:
         mask: np.ndarray | None = None,
     ) -> None:
         self.options, self.form = options, form
-        self.cutter = QueryCutter(options, form, resources)
+        self.ragged = cut_ragged(options, form, resources, prunes=mask is not None)
+        sequences = options.sequences
+        others = sequences if self.ragged is None else sequences.at(self.ragged.left_out)
+        self.cutter = QueryCutter(options, form, resources, others)
+        self.is_brief = self.ragged.seconds < SMALL_SECONDS if self.ragged else self.cutter.is_small
+        """Whether the whole call is too short to be worth sharing among workers."""
         self._coverage = None if mask is None else Coverage(mask)
         self._tiles: list[QueryTile] | None = None
         self.workers = self.cutter.workers
         is_serial = resources.workers == 1 and options.tile is None and form is not Form.STAGED
-        self.is_small = self.cutter.is_small or is_serial
+        self.is_small = self.is_brief or is_serial
         """Whether it is quicker to run on the calling thread than to hand over."""
         self._is_cached = False
 
@@ -143,7 +99,12 @@ class Plan:
         return sum(t.merged + stages * sum(len(split.tiles) for split in t.splits) for t in self)
 
     def cut(self) -> Iterator[QueryTile]:
-        return (self.query_tile(block, self.segments_of(block)) for block in self.cutter.blocks())
+        """The query tiles, with those of long sequences first."""
+        for block in self.cutter.blocks():
+            yield self.query_tile(block, self.segments_of(block))
+        if ragged := self.ragged:
+            for part, is_narrow in zip(ragged.ranges, ragged.are_narrow, strict=True):
+                yield from (self._ragged_tile(part, heads, is_narrow) for heads in ragged.heads)
 
     def segments_of(self, block: QueryBlock) -> Iterator[DilatedSegment]:
         return segments(block.sequence, self.options.dilation, block.heads.start, block.queries)
@@ -158,11 +119,13 @@ class Plan:
             first_slot = slots
             for segment in of_pattern:
                 rows = _slice(segment.queries, -block.queries.start)
+                is_narrow = len(segment.queries) * min(len(block.heads), options.group) <= FEW_ROWS
                 for slot, chain in enumerate(self._chains(block, segment), first_slot):
                     tiles = [self._key_tile(block, segment, *link, where) for link in chain]
                     if self.form is Form.STAGED:
                         tiles[0].args["first"] = True
-                    splits.append(KVSplit(slot, _slice(segment.queries), rows, tuple(tiles)))
+                    queries = _slice(segment.queries)
+                    splits.append(KVSplit(slot, queries, rows, tuple(tiles), is_narrow))
                     slots = max(slots, slot + 1)
 
         whole = len(splits) == 1 and splits[0].queries == _slice(block.queries)
@@ -234,8 +197,7 @@ class Plan:
         options, queries = self.options, segment.queries
         visible = segment.visible.tile(range(len(queries)), keys)
         keys = segment.keys[keys.start : keys.stop]
-        args = visible._asdict() | options.scoring._asdict()
-        args |= {"step": keys.step, "precision": options.precision}
+        args = visible._asdict() | {"step": keys.step}
         if options.needs_origin:  # Left out where it can be, so that like tiles have equal args.
             corner = block.batch.start, block.heads.start, queries.start, keys.start
             args |= Origin(*corner, keys.step, block.sequence.q_offset)._asdict()
@@ -245,16 +207,42 @@ class Plan:
         tag = where | {"queries": _ends(queries), "keys": _ends(keys)}
         return KeyTile(
             _slice(keys),
-            {name: value for name, value in args.items() if value != TILE_ARGS[name]},
+            self._all_args(args),
             json.dumps(tag | {"step": keys.step} if keys.step > 1 else tag),
         )
+
+    def _ragged_tile(self, part: SequenceRange, heads: range, is_narrow: bool) -> QueryTile:
+        options, batch = self.options, range(part.start, part.stop)
+        _, _, most_queries, most_keys = grid = options.grid
+        where = {
+            "grid": grid,
+            "batch": (part.start, min(part.stop, grid[0])),
+            "heads": _ends(heads),
+        }
+        where["queries"] = 0, most_queries
+        args = {"pairs": part.pairs}
+        if options.needs_origin:
+            args |= {"batch": part.start, "head": heads.start}
+        keys, queries = slice(part.key_start, part.key_stop, 1), slice(*part[2:4], 1)
+        span = KeyTile(keys, self._all_args(args), json.dumps(where | {"keys": (0, most_keys)}))
+        split = KVSplit(0, queries, slice(None), (span,), is_narrow)
+        kv_heads = slice(heads.start // options.group, heads.stop // options.group)
+        return QueryTile(
+            Sequence(batch, Visibility()), _slice(batch), _slice(heads), kv_heads, queries,
+            (split,), 1, options.has_sinks, json.dumps(where), is_ragged=True,
+        )  # fmt: skip
+
+    def _all_args(self, own: dict[str, Any]) -> dict[str, Any]:
+        """A tile's own args with those of the call, less any that have their default values."""
+        args = own | self.options.scoring._asdict() | {"precision": self.options.precision}
+        return {name: value for name, value in args.items() if value != TILE_ARGS[name]}
 
 
 def plan(options: Options, form: Form, resources: Resources, mask: np.ndarray | None) -> Plan:
     """A small call is not pruned: looking at its mask would take longer than that could save."""
-    if len(options.sequences) <= _CACHED_SEQUENCES:
+    if options.sequences.table is None or len(options.sequences.table) <= _CACHED_SEQUENCES:
         unpruned = _cached(options, form, resources)
-        if mask is None or unpruned.cutter.is_small:
+        if mask is None or unpruned.is_brief:
             return unpruned
     return Plan(options, form, resources, mask)
 

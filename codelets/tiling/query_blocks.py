@@ -11,32 +11,28 @@ Dilation gives each head other keys, and then a unit is one head.
 import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from enum import Enum
 from typing import NoReturn
 
 from startile.codelets.options.attention import Options
 from startile.codelets.options.sequences import Sequence
 from startile.codelets.tiling import dilation
+from startile.codelets.tiling.costs import (
+    LANES,
+    LONGEST_SECONDS,
+    MOST_TASKS,
+    SHORTEST_SECONDS,
+    SMALL_SECONDS,
+    Form,
+    effective_pairs,
+    pair_seconds,
+)
 from startile.codelets.tiling.limits import TileLimits
 from startile.codelets.tiling.resources import Resources
 from startile.kernels.tile import Visibility, state_dtype
 from startile.runtime import ArgumentError
 
-SHORTEST_SECONDS = 1e-3
-SMALL_SECONDS = 0.75e-3
-"""A shorter call is quicker as one task on the calling thread than shared among workers."""
-LONGEST_SECONDS = 0.1
-MOST_TASKS = 1 << 25
-"""Submitting more would take over a quarter of an hour, whatever they compute."""
-FEW_ROWS = 8
-"""Up to this many queries to a key head go to `decode`."""
-
-_LANES = 16
-"""Fewer queries take as long as this many: the lanes are empty, or the keys are slow to come."""
-_PAIRS_PER_ROW = 32
-"""Loading, finishing and storing a query take as long as this many keys."""
 _ROW_STEP = 128
 """Automatic tiles have a multiple of this many rows. Fewer would spend too long copying keys."""
 _WORKERS_WITH_TILE = 32
@@ -50,12 +46,6 @@ _DILATED_ROWS = 16384
 """Each pattern keeps a partial output for every row of a piece."""
 _SCORE_BYTES = 8 << 20
 """A tile of scores is written once and read twice, so it should stay in the last-level cache."""
-
-
-class Form(Enum):
-    FUSED = "fused"
-    STAGED = "staged"
-    BACKWARD = "backward"
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,15 +64,16 @@ class QueryBlock:
 
 
 class QueryCutter:
-    def __init__(self, options: Options, form: Form, resources: Resources) -> None:
+    def __init__(
+        self, options: Options, form: Form, resources: Resources, sequences: Iterable[Sequence]
+    ) -> None:
         self._options, self._form, shapes = options, form, options.shapes
         self.workers = _WORKERS_WITH_TILE if options.tile else resources.workers
         self.limits = TileLimits(
             options, resources.task_bytes, form is Form.STAGED, form is Form.BACKWARD
         )
         itemsize = state_dtype(options.dtype).itemsize
-        flops = (5 if form is Form.BACKWARD else 2) * max(shapes.size + shapes.value_size, 16)
-        self._pair_seconds = flops / resources.flops_per_second * itemsize / 4
+        self._pair_seconds = pair_seconds(options, form, resources.flops_per_second)
         self._score_elements = _SCORE_BYTES // itemsize
         self._shortest = SHORTEST_SECONDS * (3 if form is Form.STAGED else 1)
 
@@ -98,7 +89,7 @@ class QueryCutter:
         """Of one unit, or of several together."""
         self._query_step = min(fitting, self._queries_in(min(_ROW_STEP * rate, _STAGED_ROWS)))
 
-        self._sequences = [one for one in options.sequences if one.visible.queries]
+        self._sequences = [one for one in sequences if one.visible.queries]
         self._query_tiles = self._units * sum(
             len(one.batch) * -(-one.visible.queries // self._most_queries)
             for one in self._sequences
@@ -175,7 +166,7 @@ class QueryCutter:
             yield from self._halves(replace(block, **{axis: half}), most_seconds)  # type: ignore[arg-type]
 
     def most_staged_keys(self, block: QueryBlock, visible: Visibility) -> int:
-        rows = block.head_count * max(_LANES, visible.queries)
+        rows = block.head_count * max(LANES, visible.queries)
         return max(1, self._most_scores(visible) // rows)
 
     def _least_tasks(self) -> int:
@@ -212,7 +203,7 @@ class QueryCutter:
         raise ArgumentError(f"{problem}: {remedy}")
 
     def _queries_in(self, rows: int) -> int:
-        return max(1, rows // self._unit // _LANES) * _LANES
+        return max(1, rows // self._unit // LANES) * LANES
 
     def _share(self, left: float, served: int) -> float:
         """How long each piece of a round should be, when `served` workers already have theirs."""
@@ -241,8 +232,7 @@ class QueryCutter:
         patterns, rows = self._options.dilation, self._unit * len(queries)
         pairs = dilation.pairs(sequence, patterns, queries)
         pairs = self._unit * (band_of(pairs) if sequence.visible.queries == 1 else pairs)
-        overhead = rows * _PAIRS_PER_ROW * max(1, len(patterns))
-        return (pairs * max(rows, _LANES) / rows + overhead) * self._pair_seconds
+        return float(effective_pairs(pairs, rows, max(1, len(patterns))) * self._pair_seconds)
 
     def _units_in(self, seconds: float, sequence: Sequence) -> int:
         """How many units a piece can span in this time, and within the room for its scores."""
@@ -259,7 +249,7 @@ class QueryCutter:
         if options.tile:  # A task is one key tile, but a worker takes a whole chain of them.
             unit_seconds, keys = unit_seconds * min(1, options.tile[1] / keys), options.tile[1]
             seconds = min(seconds, unit_seconds * self._query_tiles / (2 * self.workers))
-        elements = self._unit * max(_LANES, largest.queries) * max(keys, options.shapes.value_size)
+        elements = self._unit * max(LANES, largest.queries) * max(keys, options.shapes.value_size)
         return min(int(seconds / unit_seconds), self._most_scores(largest) // elements, fitting)
 
     def _most_scores(self, visible: Visibility) -> int:

@@ -12,3 +12,6 @@ class Resources(NamedTuple):
     """What one task's data may take, so that each worker can hold a second while it runs one."""
     node_speeds: tuple[tuple[str, float], ...] = ()
     """The flops per second of each memory node's workers together."""
+    takes_ragged: bool = False
+    """Whether a task may serve sequences of unequal lengths. Only the CPU's kernels can do that,
+    and only in one memory, since such a task's views include what lies between its sequences."""

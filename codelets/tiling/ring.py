@@ -17,10 +17,12 @@ import numpy as np
 
 from startile.codelets.options.attention import Options
 from startile.codelets.options.layouts import as_bhld
+from startile.codelets.tiling.costs import Form
 from startile.codelets.tiling.dilation import DilatedSegment
-from startile.codelets.tiling.plan import Plan, QueryTile, RingStep
-from startile.codelets.tiling.query_blocks import Form, QueryBlock
+from startile.codelets.tiling.plan import Plan
+from startile.codelets.tiling.query_blocks import QueryBlock
 from startile.codelets.tiling.resources import Resources
+from startile.codelets.tiling.tiles import QueryTile, RingStep
 from startile.runtime import Handle
 from startile.runtime.dask_arrays import chunk_edges, holder_of
 from startile.runtime.tasks.job import Near

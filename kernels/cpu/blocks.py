@@ -81,29 +81,43 @@ class Panel:
 class Blocking:
     """The cutting of (batch, heads, queries) into blocks and panels."""
 
-    def __init__(self, q: Array, kv_heads: Index, lanes: int, bytes_per_query: Index) -> None:
-        self.lanes = lanes
-        batch, heads, self._queries = map(ir.value, q.shape[:3])
+    def __init__(
+        self,
+        q: Array,
+        kv_heads: Index,
+        lanes: int,
+        bytes_per_query: Index,
+        batch: slice | None = None,
+    ) -> None:
+        """`batch` selects some of the batch entries of `q`."""
+        batch = batch or slice(0, q.shape[0])
+        self.lanes, self._bytes_per_query, self._first_batch = lanes, bytes_per_query, batch.start
+        heads, self._queries = map(ir.value, q.shape[1:3])
         self._kv_heads, self._group = kv_heads, heads // maximum(kv_heads, 1)
         queries, group = self._queries, self._group
         self._across = (queries < lanes) & (queries * _ceil(group, lanes) < group)
         self._abreast = where(self._across, _ceil(group, lanes), group)
         self._blocks = self._abreast * where(self._across, queries, _ceil(queries, lanes))
         most = maximum(1, PANEL_BYTES // (maximum(bytes_per_query, 1) * lanes))
-        self.panel_blocks = maximum(1, _ceil(self._blocks, maximum(1, _ceil(self._blocks, most))))
-        self._panels_per_head = _ceil(self._blocks, self.panel_blocks)
-        self.panel_count = batch * kv_heads * self._panels_per_head
+        self.most_blocks = maximum(1, minimum(most, self._blocks))
+        """No panel has more blocks, here or in a `part`. Workspace arrays have this many."""
+        self._panel_blocks = maximum(1, _ceil(self._blocks, maximum(1, _ceil(self._blocks, most))))
+        self._panels_per_head = _ceil(self._blocks, self._panel_blocks)
+        self.panel_count = (batch.stop - batch.start) * kv_heads * self._panels_per_head
+
+    def part(self, q: Array, batch: slice) -> "Blocking":
+        """The blocking of some batch entries of `q`, which has the same heads and no more rows."""
+        return Blocking(q, self._kv_heads, self.lanes, self._bytes_per_query, batch)
 
     def panels(self) -> Iterator[Panel]:
         return map(self.panel, loop(0, self.panel_count))
 
     def panel(self, number: Value) -> Panel:
-        head, first = (
-            number // self._panels_per_head,
-            number % self._panels_per_head * self.panel_blocks,
-        )
-        count = minimum(self.panel_blocks, self._blocks - first)
-        return Panel(self, number, head // self._kv_heads, head % self._kv_heads, first, count)
+        head = number // self._panels_per_head
+        first = number % self._panels_per_head * self._panel_blocks
+        count = minimum(self._panel_blocks, self._blocks - first)
+        batch = head // self._kv_heads + self._first_batch
+        return Panel(self, number, batch, head % self._kv_heads, first, count)
 
     def rows(self, batch: Value, kv_head: Value, block: Value) -> Rows:
         across, lanes = self._across, self.lanes

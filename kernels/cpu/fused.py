@@ -9,9 +9,9 @@ from startile.kernels.codegen import ir
 from startile.kernels.codegen.control import when
 from startile.kernels.cpu import narrow, stages, wide
 from startile.kernels.cpu.arrays import Array
-from startile.kernels.cpu.blocks import Blocking, store_block
-from startile.kernels.cpu.keys import Keys
+from startile.kernels.cpu.blocks import Blocking, Panel, store_block
 from startile.kernels.cpu.rules import Changes, drop
+from startile.kernels.cpu.sequences import Sequences, packed
 from startile.kernels.cpu.sweep import Sweep, length, within
 from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
@@ -40,21 +40,24 @@ def _attend(
     bias: Array,
     slopes: Array,
     seed: Array,
+    sequence_rows: Array,
     visible: Visibility,
     scoring: Scoring,
     origin: Origin,
     paging: Paging,
 ) -> None:
-    keys = Keys(k, table, origin, paging)
+    sequences = Sequences(sequence_rows, table, visible, origin, paging)
+    sequences.check(q, k, (mask, bias, slopes))
+    visible, origin = sequences.visible, sequences.origin
     with workspace(q) as space:
         most_keys, lanes = shape = kind.block_shape(space)
         blocking = Blocking(q, k.shape[1], lanes, (q.shape[3] + v.shape[3]) * space.format.itemsize)
-        products = kind(space, blocking, keys, k, v)
+        products = kind(space, blocking, sequences.keys, packed(k), packed(v))
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
-        statistics = space.array(blocking.panel_blocks, STATS, lanes)
+        statistics = space.array(blocking.most_blocks, STATS, lanes)
         spare = space.array(most_keys + stages.SPARE_ROWS, lanes)
 
-        for panel in blocking.panels():
+        def attend(panel: Panel, q: Array, out: Array, stats: Array) -> None:
             for span in (sweep := Sweep(visible, panel, most_keys)):
                 products.fetch(sweep, span)
                 for n, rows in panel:
@@ -81,3 +84,8 @@ def _attend(
                             stages.finish(partial, statistics[n])
                         store_block(partial, rows.of(out))
                         store_block(statistics[n], rows.of(stats))
+
+        for batch in sequences.batches(q):
+            own = [sequences.queries_of(x) for x in (q, out, stats)]
+            for panel in blocking.part(own[0], batch).panels():
+                attend(panel, *own)

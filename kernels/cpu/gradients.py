@@ -27,7 +27,6 @@ from startile.kernels.cpu.blocks import (
     store_block,
 )
 from startile.kernels.cpu.exponential import exp
-from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.products import (
     all_finite,
@@ -38,6 +37,7 @@ from startile.kernels.cpu.products import (
     zeros_like,
 )
 from startile.kernels.cpu.rules import Changes, drop
+from startile.kernels.cpu.sequences import Sequences, packed
 from startile.kernels.cpu.sweep import Sweep, length, within
 from startile.kernels.cpu.wide import Accumulator, Fetched, Scorer
 from startile.kernels.cpu.workspace import Workspace, workspace
@@ -69,13 +69,17 @@ def backward(
     bias: Array,
     slopes: Array,
     seed: Array,
+    sequence_rows: Array,
     visible: Visibility,
     scoring: Scoring,
     origin: Origin,
     paging: Paging,
 ) -> None:
     """Add one tile's part of each gradient."""
-    keys = Keys(k, table, origin, paging)
+    sequences = Sequences(sequence_rows, table, visible, origin, paging)
+    sequences.check(q, k, (mask, bias, slopes, dbias))
+    visible, origin, keys = sequences.visible, sequences.origin, sequences.keys
+    k, v, dk, dv = map(packed, (k, v, dk, dv))
     with workspace(q) as space:
         lanes, scale, size = space.lanes, space.number(scoring.scale), q.shape[3]
         per_query = (3 * size + 2 * v.shape[3]) * space.format.itemsize
@@ -86,7 +90,7 @@ def backward(
         dqs = Accumulator(space, blocking, k_rows)
         dks, dvs = (_KeySums(space, blocking, x.shape[3], ahead) for x in (k, v))
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
-        statistics = space.array(blocking.panel_blocks, FINAL_STATS, lanes)
+        statistics = space.array(blocking.most_blocks, FINAL_STATS, lanes)
         all_p, all_ds = (space.array(KEY_BLOCK, GROUP_QUERIES) for _ in range(2))
         cap_derivative, outs = space.array(*shape), space.array(v.shape[3], lanes)
         spare = space.array(lanes, maximum(size, KEY_BLOCK))
@@ -113,12 +117,10 @@ def backward(
                     ds[j].store(where(is_hidden(p[j].load()), 0.0, scaled))
             dqs.add(n, fetched, ds, 1.0, marks=p)
 
-        for panel in blocking.panels():
+        def sweep_keys(panel: Panel, q: Array, dq: Array, *saved: Array) -> None:
             for n, rows in panel:
                 scorer.load(n, rows.of(q), scale)
-                _load_row_terms(
-                    rows, (out, dout, stats, dlse), outs, douts.blocks[n], statistics[n]
-                )
+                _load_row_terms(rows, saved, outs, douts.blocks[n], statistics[n])
                 dqs.blocks[n].fill(0.0)
             dks.load(panel, scorer.blocks)
             dvs.load(panel, douts.blocks)
@@ -136,7 +138,7 @@ def backward(
                         rows, lane = panel[n], (n - group.start) * lanes
                         with when(sweep.ends(rows, span)):
                             ahead.expect(rows.of(dq))
-                            for operand in (q, out, dout):
+                            for operand in (q, *saved[:2]):
                                 ahead.expect(panel.following(1)[n].of(operand))
                         p, ds = (_columns(x[: length(span)], lane, lanes) for x in (all_p, all_ds))
                         seen = changes.narrow(rows, span)
@@ -158,6 +160,11 @@ def backward(
             for n, rows in panel:
                 scale_block(dqs.blocks[n], scale)
                 add_block(dqs.blocks[n], rows.of(dq))
+
+        for batch in sequences.batches(q):
+            own = [sequences.queries_of(x) for x in (q, dq, out, dout, stats, dlse)]
+            for panel in blocking.part(own[0], batch).panels():
+                sweep_keys(panel, *own)
 
 
 def sink_gradient(
@@ -219,7 +226,7 @@ class _KeySums:
     def __init__(self, space: Workspace, blocking: Blocking, size: Index, ahead: Lookahead) -> None:
         self._ahead = ahead
         self._lanes, self._size = blocking.lanes, padded(size, blocking.lanes)
-        self._rows = space.array(blocking.panel_blocks * blocking.lanes, self._size)
+        self._rows = space.array(blocking.most_blocks * blocking.lanes, self._size)
         self.sums = space.array(KEY_BLOCK, self._size)
         self._finite = Variable(ir.TRUE)
 

@@ -120,6 +120,8 @@ class Kernel:
             raise MemoryError(f"no memory for the workspace of the {self._name} kernel")
         if status == abi.NO_SUCH_PAGE:
             raise IndexError(f"the page table of the {self._name} kernel names a page out of range")
+        if status == abi.BAD_SEQUENCE:
+            raise IndexError(f"a sequence of the {self._name} kernel lies outside its operands")
 
 
 def load(variant: Variant, cache: Path | None) -> Kernel:

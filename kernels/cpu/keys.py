@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from startile.kernels.abi import NO_SUCH_PAGE
 from startile.kernels.codegen import ir
 from startile.kernels.codegen.control import leave, loop, when, while_
-from startile.kernels.codegen.ir import Value, Variable, minimum, where
+from startile.kernels.codegen.ir import Index, Value, Variable, minimum, where
 from startile.kernels.cpu.arrays import Array, add, copy
 from startile.kernels.cpu.blocks import Panel
 from startile.kernels.cpu.lookahead import Lookahead
@@ -15,33 +15,42 @@ from startile.kernels.tile import Origin, Paging
 class Keys:
     """Reads K or V, or adds to their gradients, for a span of a panel's keys."""
 
-    def __init__(self, pool: Array, table: Array, origin: Origin, paging: Paging) -> None:
-        """Leaves the kernel if the table points outside the pool, so make this first."""
-        self.paged, self._table, self._paging = table.given, table, paging
+    def __init__(self, table: Array, origin: Origin, paging: Paging, start: Index = 0) -> None:
+        """With no page table, key 0 is row `start` of K."""
+        self.paged, self._table, self._paging, self._start = table.given, table, paging, start
         self._step = where(self.paged, origin.step, 1)
-        for batch in loop(0, table.shape[0]):
-            for entry in loop(0, table.shape[1]):
-                page = self._page(batch, entry)
+
+    def check_pages(self, pool: Array, entries: Array) -> None:
+        """Leave the kernel if these entries of the table name a page outside the pool. Call this
+        before making a workspace."""
+        for batch in loop(0, entries.shape[0]):
+            for entry in loop(0, entries.shape[1]):
+                page = entries[batch, entry].load() - self._paging.first_page
                 with when((page < 0) | (page >= pool.shape[0])):
                     leave(NO_SUCH_PAGE)
 
+    def address(self, array: Array, panel: Panel, key: Value) -> Value:
+        """Where a key's row lies, if there is no page table."""
+        return array[panel.batch, panel.kv_head, key + self._start].data
+
     def read(self, source: Array, panel: Panel, span: slice, destination: Array) -> None:
-        for done, matrix in self.runs(source, panel, span):
+        for done, matrix in self.matrices(source, panel, span):
             copy(matrix, destination[done:])
 
     def add(self, source: Array, panel: Panel, span: slice, destination: Array) -> None:
-        for done, matrix in self.runs(destination, panel, span):
+        for done, matrix in self.matrices(destination, panel, span):
             add(source[done : done + matrix.shape[0], : matrix.shape[1]], matrix)
 
     def expect(self, array: Array, panel: Panel, span: slice, ahead: Lookahead) -> None:
-        for _, matrix in self.runs(array, panel, span):
+        for _, matrix in self.matrices(array, panel, span):
             ahead.expect(matrix)
 
-    def runs(self, array: Array, panel: Panel, span: slice) -> Iterator[tuple[Value, Array]]:
+    def matrices(self, array: Array, panel: Panel, span: slice) -> Iterator[tuple[Value, Array]]:
         """The span as matrices, one for each page that it touches, with the keys before each."""
         key, step, page_size = Variable(ir.value(span.start)), self._step, array.shape[2]
         for _ in while_(lambda: key < span.stop):
-            page, row, count = Variable(panel.batch), Variable(key), Variable(span.stop - key)
+            page, row = Variable(panel.batch), Variable(key + self._start)
+            count = Variable(span.stop - key)
             with when(self.paged):
                 slot = key * step + self._paging.first_slot
                 page.set(self._page(panel.batch, slot // page_size))

@@ -48,7 +48,7 @@ class Addresses:
     def find(self, sweep: Sweep, span: slice) -> None:
         for in_place in either(self._in_place):
             if in_place:
-                for done, matrix in self._keys.runs(self._source, sweep.panel, span):
+                for done, matrix in self._keys.matrices(self._source, sweep.panel, span):
                     self._note(done, matrix)
             else:
                 self._keys.read(self._source, sweep.panel, span, self._copies)
@@ -74,9 +74,9 @@ class Products:
         self, space: Workspace, blocking: Blocking, keys: Keys, k: Array, v: Array
     ) -> None:
         self._k, self._v = Addresses(space, keys, k), Addresses(space, keys, v)
-        self._queries = space.array(blocking.panel_blocks, LANES, self._k.size)
+        self._queries = space.array(blocking.most_blocks, LANES, self._k.size)
         self._sums, self._carries = (
-            space.array(blocking.panel_blocks, LANES, self._v.size) for _ in range(2)
+            space.array(blocking.most_blocks, LANES, self._v.size) for _ in range(2)
         )
         self._block = space.array(v.shape[3], LANES)
         self._block.fill(0.0)

@@ -44,7 +44,8 @@ def qk(
     paging: Paging,
 ) -> None:
     """scores = scale * q . k, capped, biased and masked."""
-    keys = Keys(k, table, origin, paging)
+    keys = Keys(table, origin, paging)
+    keys.check_pages(k, table)
     with workspace(q) as space:
         shape = KEY_BLOCK, space.lanes
         blocking = Blocking(q, k.shape[1], space.lanes, q.shape[3] * space.format.itemsize)
@@ -114,7 +115,8 @@ def pv(
     chain: Chain,
 ) -> None:
     """partial = RESCALE * partial + weights . v."""
-    keys = Keys(v, table, origin, paging)
+    keys = Keys(table, origin, paging)
+    keys.check_pages(v, table)
     with workspace(weights) as space:
         blocking = Blocking(weights, v.shape[1], space.lanes, v.shape[3] * space.format.itemsize)
         fetched = Fetched(space, keys, v, ahead := Lookahead.of(space))

@@ -42,7 +42,7 @@ class Fetched:
         panel = sweep.panel
         for in_place in either(self._in_place):
             if in_place:
-                self._first.set(self._source[panel.batch, panel.kv_head, span].data)
+                self._first.set(self._keys.address(self._source, panel, span.start))
             else:
                 self._keys.read(self._source, panel, span, self._copies)
         self._keys.expect(self._source, *sweep.after(span), self.ahead)
@@ -56,7 +56,7 @@ class Scorer:
 
     def __init__(self, space: Workspace, blocking: Blocking, fetched: Fetched) -> None:
         self._fetched = fetched
-        self.blocks = space.array(blocking.panel_blocks, fetched.size, blocking.lanes)
+        self.blocks = space.array(blocking.most_blocks, fetched.size, blocking.lanes)
 
     def load(self, n: Value, matrix: Array, scale: Value) -> None:
         load_block(matrix, self.blocks[n])
@@ -71,7 +71,7 @@ class Accumulator:
 
     def __init__(self, space: Workspace, blocking: Blocking, fetched: Fetched) -> None:
         self._fetched = fetched
-        self.blocks = space.array(blocking.panel_blocks, fetched.size, blocking.lanes)
+        self.blocks = space.array(blocking.most_blocks, fetched.size, blocking.lanes)
 
     def add(
         self, n: Value, keys: slice, weights: Array, keep: Operand, marks: Array | None = None

@@ -208,7 +208,7 @@ def test_a_kernels_error_keeps_its_meaning_in_a_compiled_run(rt):
     q, pool = rt.zeros((1, 1, 1, 8), "f4"), rt.zeros((2, 1, 4, 8), "f4")
     with rt.capture() as graph:
         startile.attention(q, pool, pool, page_table=[[0, 1]], kv_lens=[8])
-    (table,) = (root.array for root in graph._recording.leases if not root.owned)
+    (table,) = (root.array for root in graph._recording.leases if root.shape == (1, 2))
     table[0, 1] = 99
     with pytest.raises(startile.TaskError, match=r"IndexError: .* page out of range"):
         graph.run()

@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 
 import startile
+from calls import fenced
 from oracle import random_qkv
-from startile.codelets import flash, merge
+from startile.codelets.contract import CONTRACTS
+from startile.codelets.declarations import backward, decode, flash, merge
+from startile.kernels.tile import FINAL_STATS, OPEN
 
 SHAPES = {
     "q": (1, 4, 5, 8),
@@ -15,12 +18,12 @@ SHAPES = {
 ARGS = {"queries": 5, "keys": 6, "scale": 1.0, "high": 0}
 
 
-def submit_flash(rt, args=ARGS, dtypes=(), table=None, mask=None, **shapes):
+def submit_flash(rt, args=ARGS, dtypes=(), table=None, mask=None, sequences=None, **shapes):
     handles = [
         rt.zeros(shape, dict(dtypes).get(name, "f4")) for name, shape in (SHAPES | shapes).items()
     ]
-    table, mask = ([] if x is None else [rt.register(x)] for x in (table, mask))
-    return rt.submit(flash, *handles, table, mask, [], [], [], args=args)
+    table, mask, rows = ([] if x is None else [rt.register(x)] for x in (table, mask, sequences))
+    return rt.submit(flash, *handles, table, mask, [], [], [], rows, args=args)
 
 
 def test_any_one_wrong_length_is_refused_at_submission(rt):
@@ -102,3 +105,66 @@ def test_merging_far_apart_and_empty_states(rt, states, expected):
     both, out, lse = rt.register(state), rt.empty((1, 1, 1, 1), "f4"), rt.empty((1, 1, 1, 1), "f4")
     rt.submit(merge, both[..., :1], both[..., 1:], out, lse, [])
     assert (out.read().item(), lse.read().item()) == expected
+
+
+ROWS = np.array([[7, 2, 9, 4, -OPEN, OPEN, 0], [9, 3, 13, 2, -OPEN, OPEN, 0]])
+"""Two packed sequences that fill SHAPES."""
+
+
+def submit_ragged(rt, rows, **others):
+    return submit_flash(rt, {"pairs": 14}, sequences=rows, **others)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"rows": ROWS[:0]},
+        {"rows": ROWS[:, :-1]},
+        {"rows": ROWS, **{name: (3, *shape[1:]) for name, shape in SHAPES.items()}},
+        {"rows": ROWS, "mask": np.ones((2, 3, 3, 4), bool)},
+    ],
+)
+def test_a_ragged_task_of_the_wrong_shape_is_refused(rt, wrong):
+    with pytest.raises(startile.ArgumentError, match="nothing can run flash"):
+        submit_ragged(rt, **wrong)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"mask": np.ones((2, 1, 2, 4), bool)},
+        {"mask": np.ones((2, 1, 3, 3), bool)},
+        {"table": np.zeros((1, 1), "i8")},
+        {"table": np.zeros((2, 0), "i8")},
+        {"table": np.zeros((0, 1), "i8"), "k": (0, 2, 6, 8), "v": (0, 2, 6, 3)},
+    ],
+)
+def test_a_kernel_refuses_a_sequence_that_overruns_its_mask_or_its_pages(rt, others):
+    submit_ragged(rt, ROWS, mask=np.ones((2, 1, 3, 4), bool), table=np.zeros((2, 1), "i8")).wait()
+    with pytest.raises(startile.TaskError, match="lies outside its operands"):
+        submit_ragged(rt, ROWS, **others).wait()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("codelet", [flash, decode, backward], ids=lambda codelet: codelet.name)
+def test_no_table_of_sequences_takes_a_kernel_outside_its_arrays(codelet):
+    """A page that faults lies at one end of each array."""
+    rng, statuses = np.random.default_rng(0), set()
+    extremes = [-(2**63), -OPEN - 1, -1, 0, 1, 2, 3, 5, 7, 12, OPEN, 2**63 - 1]
+    contract = CONTRACTS[codelet.name]
+    lengths = dict(zip("bhgqkdes", (1, 4, 2, 5, 6, 8, 3, FINAL_STATS), strict=True))
+    for at_end in (True, False):
+        operands = [
+            [] if o.optional else fenced([*map(lengths.get, o.axes)], "f4", at_end, False)
+            for o in contract.operands[:-1]
+        ]
+        dtypes = [() if type(x) is list else x.dtype for x in operands]
+        kernel = contract.compile((*dtypes, (ROWS.dtype,)), None)
+        for _ in range(500):
+            rows = np.where(rng.random(ROWS.shape) < 0.15, rng.choice(extremes, ROWS.shape), ROWS)
+            try:
+                statuses.add(kernel(*operands, [rows]))
+            except IndexError as error:
+                statuses.add(str(error))
+    assert statuses == {None, f"a sequence of the {codelet.name} kernel lies outside its operands"}

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from startile.codelets.options.attention import parse
+from startile.codelets.tiling.costs import Form
 from startile.codelets.tiling.plan import Plan
-from startile.codelets.tiling.query_blocks import Form
 from startile.codelets.tiling.resources import Resources
 from startile.kernels.tile import Visibility
 

@@ -203,7 +203,7 @@ def run_every_kernel(rt, dtype, queries, keys, size, value_size, low, high, segm
     expected = np.broadcast_to(starts < stops, out.shape)
 
     for fused in (decode, flash):
-        rt.submit(fused, q, k, v, out, final, [], *changes, [], args=args)
+        rt.submit(fused, q, k, v, out, final, [], *changes, [], [], args=args)
         np.testing.assert_array_equal(out.read(), expected)
     rt.submit(qk, q, k, scores, [], *changes, args=args)
     rt.submit(softmax, scores, stats, [], args=args)
@@ -225,6 +225,7 @@ def run_every_kernel(rt, dtype, queries, keys, size, value_size, low, high, segm
         [dbias],
         [],
         *changes,
+        [],
         [],
         args=args,
     )

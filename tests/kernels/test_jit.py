@@ -29,6 +29,7 @@ NEON = target.Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", target.NEON
 def test_both_products_compile_to_full_width_loops_that_spill_no_vector(on, multiply_add, stack):
     floats = ("float32", 4)
     arrays = (*[floats] * 5, ("int64", 2), ("bool", 4), floats, floats, ("int64", 1))
+    arrays += (("int64", 2),)
     variant = Variant(fused.flash, arrays, (Visibility, Scoring, Origin, Paging), on)
     text = jit.assembly(variant.functions, on)
     per_trip = 4 * on.unit.rows * on.unit.vectors
