@@ -14,8 +14,6 @@ from startile.runtime.data.resident import GpuArray
 Data: TypeAlias = np.ndarray | GpuArray | Handle
 
 _TORCH_THREADS = TorchThreads()
-_NEVER_TENSORS = frozenset({type(None), bool, int, float, str, tuple, list, np.ndarray, Handle})
-"""Looking here is quicker than `isinstance(value, torch.Tensor)` is to say no."""
 
 
 def bfloat16() -> np.dtype[Any]:
@@ -116,20 +114,20 @@ def copy_of(data: Data, key: Any = ...) -> Data:
 def as_kind_of(original: Any, result: Data, like: Any = None) -> Any:
     """`result` as the kind of array that `original` is. A `dask.array` gets the chunks of `like`,
     or else of `original`, on the axes that are as long."""
-    if isinstance(result, Handle) and is_dask_array(original):
-        theirs = (like if is_dask_array(like) else original).chunks
-        chunks = [
-            own if sum(own) == n else -1 for own, n in zip(theirs, result.shape, strict=False)
-        ]
-        return result.to_dask((*chunks, *[-1] * (result.ndim - len(chunks))))
+    if isinstance(result, np.ndarray):
+        torch = imported_torch()
+        if torch is None or not isinstance(original, torch.Tensor):
+            return result
+        if result.dtype.kind == "V":  # ml_dtypes' bfloat16.
+            return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(result)
     if isinstance(result, GpuArray):
         return result.owner
-    if not is_tensor(original):
+    if not is_dask_array(original):
         return result
-    torch = imported_torch()
-    if isinstance(result, np.ndarray) and result.dtype.kind == "V":  # ml_dtypes' bfloat16.
-        return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(result)
+    theirs = (like if is_dask_array(like) else original).chunks
+    chunks = [own if sum(own) == n else -1 for own, n in zip(theirs, result.shape, strict=False)]
+    return result.to_dask((*chunks, *[-1] * (result.ndim - len(chunks))))
 
 
 def team_for(q: Any) -> TorchThreads | None:
@@ -142,76 +140,3 @@ def mark_written(out: Any) -> Any:
     if is_tensor(out):
         imported_torch().autograd.graph.increment_version(out)
     return out
-
-
-def needs_autograd(*values: Any) -> bool:
-    torch = imported_torch()
-    if torch is None or not torch.is_grad_enabled():
-        return False
-    for value in values:
-        if type(value) in _NEVER_TENSORS:
-            continue
-        if isinstance(value, torch.Tensor) and value.requires_grad:
-            return True
-    return False
-
-
-def is_traced(*values: Any) -> bool:
-    """Whether PyTorch is recording or transforming a tensor among `values`.
-
-    Tasks must not then read its memory directly: a tracer would keep their result as a constant,
-    and a transform would pass over them. A meta tensor counts, and so does one of a subclass.
-    """
-    torch = imported_torch()
-    if torch is None:
-        return False
-    if is_recording():
-        return holds_tensor(values)
-    for value in values:
-        if (kind := type(value)) in _NEVER_TENSORS:
-            continue
-        if kind is torch.Tensor or kind is torch.nn.Parameter:
-            if value.is_meta:
-                return True
-        elif isinstance(value, torch.Tensor):
-            return True
-    return False
-
-
-def is_recording() -> bool:
-    """Whether a compiler, tracer, dispatch mode or transform of PyTorch's is active on this thread.
-    PyTorch must have been imported."""
-    torch = imported_torch()
-    state = torch._C
-    return bool(
-        torch.compiler.is_dynamo_compiling()
-        or state._len_torch_dispatch_stack()
-        or state._are_functorch_transforms_active()
-        or state._is_tracing()
-        or torch.autograd.forward_ad._current_level >= 0
-        or (state._is_torch_function_mode_enabled() and _is_pre_dispatch(state))
-    )
-
-
-def _is_pre_dispatch(state: Any) -> Any:
-    """Export traces at this level, with modes that are not on the dispatch stack."""
-    return state._dispatch_tls_is_dispatch_key_included(state.DispatchKey.PreDispatch)
-
-
-def is_being_compiled() -> bool:
-    """Whether `torch.compile` is reading the caller's code. It takes NumPy arrays for tensors, and
-    must not go on into the runtime: a call that is not an operator has to be `uncompiled`."""
-    torch = imported_torch()
-    return torch is not None and torch.compiler.is_dynamo_compiling()
-
-
-def uncompiled(function: Any) -> Any:
-    """`function`, run as plain Python between two compiled graphs."""
-    return imported_torch().compiler.disable(function)
-
-
-def holds_tensor(value: Any, depth: int = 5) -> bool:
-    """Whether `value` is a tensor, or has one inside at most `depth` nested lists or tuples."""
-    if isinstance(value, list | tuple):
-        return depth > 0 and any(holds_tensor(item, depth - 1) for item in value)
-    return is_tensor(value)

@@ -5,14 +5,16 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from startile._io.arrays import (
-    Data,
-    as_kind_of,
-    copy_of,
+from startile._io.arrays import Data, as_kind_of, copy_of, mark_written
+from startile._io.pytorch import (
+    draw_seed,
     is_being_compiled,
     is_traced,
-    mark_written,
+    is_unobserved,
+    lacks_seed,
     needs_autograd,
+    profiled,
+    runtime_behind_backward,
     uncompiled,
 )
 from startile._ops.call import Call, refuse_unknown
@@ -28,20 +30,48 @@ F = TypeVar("F", bound=Callable[..., Any])
 def _attention(
     q: Any, k: Any, v: Any, *, return_lse: Any = False, out: Any = None, **options: Any
 ) -> Any:
-    if options:
+    if options and not KEYWORDS.issuperset(options):
         refuse_unknown(options, KEYWORDS)
-    given = (q, k, v, out, *options.values()) if options else (q, k, v, out)
-    if is_traced(*given) or needs_autograd(*given):
-        from startile.torch._operator import differentiable_attention
+    return attend(q, k, v, options, None, return_lse, out)
 
-        return differentiable_attention(q, k, v, return_lse=return_lse, out=out, **options)
-    if is_being_compiled():
-        return uncompiled(_attention)(q, k, v, return_lse=return_lse, out=out, **options)
-    if options:
-        seed_from_torch(q, options)
+
+def attend(
+    q: Any,
+    k: Any,
+    v: Any,
+    options: dict[str, Any],
+    label: str | None = None,
+    return_lse: Any = False,
+    out: Any = None,
+) -> Any:
+    """`attention`, as the adapters call it. It may add to `options`.
+
+    `label` names the call's tasks. Unlike a `Runtime.label` block, it can be compiled.
+    """
     wants_lse = return_lse is not False and flag("return_lse", return_lse)
+    given = (q, k, v, out, *options.values())
+    if is_unobserved(*given):
+        return _run(q, k, v, options, label, wants_lse, out)
+    if is_traced(*given) or needs_autograd(*given):
+        from startile.torch._operator import attend_as_operator
+
+        return attend_as_operator(q, k, v, options, label, wants_lse, out)
+    if is_being_compiled():
+        return uncompiled(attend)(q, k, v, options, label, wants_lse, out)
+    if is_tensor(q) and options.get("runtime") is None:
+        options["runtime"] = runtime_behind_backward()
+    with profiled("attention"):
+        return _run(q, k, v, options, label, wants_lse, out)
+
+
+def _run(
+    q: Any, k: Any, v: Any, options: dict[str, Any], label: str | None, wants_lse: bool, out: Any
+) -> Any:
+    """Run the tasks on the arrays' own memory."""
+    if "dropout" in options:
+        seed_from_torch(q, options)
     if out is None:
-        result, stats = forward(q, k, v, options)
+        result, stats = forward(q, k, v, options, label)
     else:
         result, stats = call_for(q, k, v, out, options).forward(out)
     return as_returned(q, out, result, stats if wants_lse else None)
@@ -131,23 +161,23 @@ def attention(
     """
 
 
-KEYWORDS = inspect.signature(attention).parameters.keys()
+KEYWORDS = frozenset(inspect.signature(attention).parameters)
 
 
 def seed_from_torch(q: Any, options: dict[str, Any]) -> None:
     """On tensors, dropout without a seed follows `torch.manual_seed`."""
-    if "dropout" in options and is_tensor(q):
-        from startile.torch._dropout import add_seed
-
-        add_seed(options)
+    if is_tensor(q) and lacks_seed(options):
+        options["seed"] = int(draw_seed())
 
 
 def call_for(q: Any, k: Any, v: Any, out: Any, options: dict[str, Any]) -> Call:
+    """The checked call. If `out` is a handle, its runtime is the default."""
     if isinstance(out, Handle) and options.get("runtime") is None:
         options = options | {"runtime": out.runtime}
     return Call(q, k, v, **options)
 
 
 def as_returned(q: Any, out: Any, result: Data, stats: Data | None) -> Any:
+    """The output, and the lse if there are `stats`, as the kind of array that `q` is."""
     output = as_kind_of(q, result) if out is None else mark_written(out)
     return output if stats is None else (output, as_kind_of(q, copy_of(stats, (..., LSE))))

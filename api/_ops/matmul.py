@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from startile._io.arrays import (
-    as_input,
-    as_kind_of,
+from startile._io.arrays import as_input, as_kind_of, new_like, on_runtime
+from startile._io.pytorch import (
     is_being_compiled,
     is_traced,
     needs_autograd,
-    new_like,
-    on_runtime,
+    profiled,
     uncompiled,
 )
 from startile._ops.registered import RegisteredArrays, runtime_of
@@ -57,7 +55,7 @@ def matmul(
     route = Route.of(runtime, on, tolerance, {"matmul": left.shape[1]})
     left, right = on_runtime(runtime, left), on_runtime(runtime, right)
     out = new_like(left, (left.shape[0], right.shape[1]), left.dtype)
-    with RegisteredArrays(runtime) as registered:
+    with profiled("matmul"), RegisteredArrays(runtime) as registered:
         factors = registered.handle("a", left), registered.handle("b", right)
         product = registered.result("out", out)
         submit_matmul(registered.submitter(is_small=False), *factors, product, route)

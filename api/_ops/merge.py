@@ -5,15 +5,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from startile._io.arrays import (
-    Data,
-    as_input,
-    as_kind_of,
+from startile._io.arrays import Data, as_input, as_kind_of, new_like, on_runtime
+from startile._io.pytorch import (
     is_being_compiled,
     is_traced,
     needs_autograd,
-    new_like,
-    on_runtime,
+    profiled,
     uncompiled,
 )
 from startile._ops.call import like_result
@@ -48,7 +45,8 @@ def merge_attention(
         from startile.jax import merge_attention as merge_in_jax
 
         return merge_in_jax(parts)
-    return Merge(parts, runtime).forward()
+    with profiled("merge_attention"):
+        return Merge(parts, runtime).forward()
 
 
 class Merge:

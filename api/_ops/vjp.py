@@ -4,7 +4,13 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
-from startile._io.arrays import as_kind_of, copy_of, is_being_compiled, is_traced, uncompiled
+from startile._io.arrays import as_kind_of, copy_of
+from startile._io.pytorch import (
+    is_being_compiled,
+    is_traced,
+    profiled,
+    uncompiled,
+)
 from startile._ops.attention import KEYWORDS, as_returned, call_for, seed_from_torch
 from startile._ops.call import Gradients, refuse_unknown
 from startile._ops.merge import Merge
@@ -17,7 +23,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _never_traced(function: F) -> F:
-    """Refuse PyTorch's tracers, which would keep the function's result as a constant."""
+    """Refuse PyTorch's tracers, which would keep the function's result as a constant. Its
+    profiler gets a row for the function."""
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
@@ -29,7 +36,8 @@ def _never_traced(function: F) -> F:
                 f"{function.__name__} cannot be traced or transformed by PyTorch, or take a "
                 "tensor subclass: use attention and merge_attention under autograd"
             )
-        return function(*arguments, **options)
+        with profiled(function.__name__):
+            return function(*arguments, **options)
 
     return cast(F, call)
 

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 import startile.torch._merge  # noqa: F401, for its operator, which an exported program may call.
-from startile._io.arrays import is_traced, needs_autograd
+from startile._io.pytorch import is_traced, needs_autograd
+from startile._ops.attention import attend
 from startile.codelets.options.attention import flag
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
 from startile.torch._module import PhotonicFlashAttention
-from startile.torch._operator import autocast, differentiable_attention
+from startile.torch._operator import autocast
 
 __all__ = ["PhotonicFlashAttention", "scaled_dot_product_attention"]
+
+Shape = tuple[int, ...]
 
 _BHL = (0, 1, 2)
 """The order of a contiguous tensor's batch, head and length axes."""
@@ -49,25 +52,22 @@ def scaled_dot_product_attention(
             scaled_dot_product_attention, tensors, *tensors, dropout_p, is_causal,
             scale=scale, enable_gqa=enable_gqa,
         )  # fmt: skip
-    least_axes = 3 if flag("enable_gqa", enable_gqa) else 2
-    for name, x in (("query", query), ("key", key), ("value", value)):
-        _check_tensor(name, x, least_axes)
-    dropout_p, scale = _number(dropout_p), _number(scale)
-    if not isinstance(dropout_p, int | float):
-        raise ArgumentTypeError(f"dropout_p must be a number, not {dropout_p!r}")
-    if not 0 <= dropout_p <= 1:
-        raise ArgumentError(f"dropout_p must be from 0 to 1, not {dropout_p}")
+    least_axes = 3 if enable_gqa is not False and flag("enable_gqa", enable_gqa) else 2
+    leading = _shape_of("query", query, least_axes)[:-2]
+    k_leading = _shape_of("key", key, least_axes)[:-2]
+    v_leading = _shape_of("value", value, least_axes)[:-2]
+    dropout_p = _probability(dropout_p)
 
     q, k, v = autocast(query, key, value)
-    leading = tuple(q.shape)[:-2]
-    if not leading == tuple(k.shape)[:-2] == tuple(v.shape)[:-2]:
+    if leading == k_leading == v_leading:
+        if len(leading) != 2:
+            q, k, v = (_one_batch(x, leading[:-1]) for x in (q, k, v))
+    elif not (enable_gqa and k_leading == v_leading and _is_grouped(leading, k_leading)):
         leading = _leading_shape(q, k, v, enable_gqa)
         q, k, v = _aligned(q, k, v, leading)
-    elif len(leading) != 2:
-        q, k, v = (_one_batch(x, leading[:-1]) for x in (q, k, v))
-    options: dict[str, Any] = {}
-    if flag("is_causal", is_causal):
-        options.update(causal=True, q_offset="top_left")
+    options: dict[str, Any] = {} if scale is None else {"scale": _number(scale)}
+    if is_causal is not False and flag("is_causal", is_causal):
+        options["causal"], options["q_offset"] = True, "top_left"
     if attn_mask is not None:
         options |= _mask_options(attn_mask, is_causal, (*leading, q.shape[2], k.shape[2]))
     if 0 < dropout_p < 1:
@@ -88,10 +88,10 @@ def scaled_dot_product_attention(
 
     if is_fused and order[2] < order[1]:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        out = differentiable_attention(q, k, v, scale=scale, layout="blhd", **options)
+        out = attend(q, k, v, options | {"layout": "blhd"})
         out = out.transpose(1, 2) if has_gradient or is_traced(out) else out.transpose_(1, 2)
     else:
-        out = differentiable_attention(q, k, v, scale=scale, **options)
+        out = attend(q, k, v, options)
     if dropout_p == 1:
         out = out * 0
     if is_fused and order[0] != 0:
@@ -107,9 +107,18 @@ def _not_a_view(out: Tensor) -> Tensor:
     return out if out.requires_grad or is_traced(out) else out.detach()
 
 
+def _probability(dropout_p: Any) -> float:
+    number = dropout_p if type(dropout_p) is float else _number(dropout_p)
+    if not isinstance(number, (float, int)):
+        raise ArgumentTypeError(f"dropout_p must be a number, not {number!r}")
+    if not 0 <= number <= 1:
+        raise ArgumentError(f"dropout_p must be from 0 to 1, not {number}")
+    return number
+
+
 def _number(x: Any) -> Any:
     """PyTorch takes as numbers booleans, NumPy's scalars, and tensors with no axes or gradient."""
-    if x is None or type(x) is float:
+    if type(x) is float:
         return x
     is_constant = isinstance(x, Tensor) and x.ndim == 0 and not x.requires_grad
     number = x.item() if is_constant or isinstance(x, np.generic) else x
@@ -130,6 +139,8 @@ def _would_fuse(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, gqa: 
 
 def _order_in_memory(q: Tensor) -> tuple[int, ...]:
     """The places in memory of the batch, head and length axes, where 0 is the outermost."""
+    if q.is_contiguous():
+        return _BHL
     (batch, heads, length, _), shape = q.stride(), q.shape
     if shape[2] == 1:  # The stride of such an axis says nothing.
         length = 0
@@ -147,18 +158,25 @@ def _snapshot(mask: Tensor) -> Tensor:
     return mask[tuple([slice(None if stride else 1) for stride in mask.stride()])].clone()
 
 
-def _check_tensor(name: str, x: Any, least_axes: int) -> None:
+def _shape_of(name: str, x: Any, least_axes: int) -> Shape:
+    """The shape of an argument, which must be a dense tensor."""
     if not isinstance(x, Tensor):
         raise ArgumentTypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if x.is_nested or x.layout != torch.strided:
         raise UnsupportedError(
             f"{name} is nested or sparse: pad it, or give startile.attention cu_seqlens"
         )
-    if x.ndim < least_axes:
-        raise ArgumentError(f"{name} needs {least_axes} axes or more, and is {tuple(x.shape)}")
+    if len(shape := tuple(x.shape)) < least_axes:
+        raise ArgumentError(f"{name} needs {least_axes} axes or more, and is {shape}")
+    return shape
 
 
-def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
+def _is_grouped(q: Shape, k: Shape) -> bool:
+    """Whether these leading axes are (batch, heads), with key heads that divide the query's."""
+    return len(q) == len(k) == 2 and q[0] == k[0] and k[1] > 0 and q[1] % k[1] == 0
+
+
+def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> Shape:
     """The output's shape, less its last two axes."""
     shapes = [tuple(x.shape[:-2]) for x in (query, key, value)]
 
@@ -178,7 +196,7 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
     return leading
 
 
-def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+def _broadcast(*shapes: Shape) -> Shape | None:
     """`torch.broadcast_shapes`, in a fraction of its time, and with None for a mismatch."""
     result = [1] * max([len(shape) for shape in shapes])
     for shape in shapes:
@@ -190,7 +208,7 @@ def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
     return tuple(result)
 
 
-def _aligned(q: Tensor, k: Tensor, v: Tensor, leading: tuple[int, ...]) -> tuple[Tensor, ...]:
+def _aligned(q: Tensor, k: Tensor, v: Tensor, leading: Shape) -> tuple[Tensor, ...]:
     """As (batch, heads, length, size), with as few key heads as `k` and `v` can share."""
     batch, heads = leading[:-1], leading[-1] if leading else 1
     if _heads(k) != _heads(v):
@@ -211,7 +229,7 @@ def _with_heads(x: Tensor, heads: int) -> Tensor:
     return x.repeat_interleave(heads // _heads(x), dim=-3)
 
 
-def _one_batch(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+def _one_batch(x: Tensor, batch: Shape) -> Tensor:
     """Broadcast to `batch` and join its axes: a view, unless no one stride steps through them."""
     if x.ndim == 4 and batch == (x.shape[0],):
         return x
@@ -219,17 +237,17 @@ def _one_batch(x: Tensor, batch: tuple[int, ...]) -> Tensor:
     return x.expand(*batch, *inner).reshape(math.prod(batch), *inner)
 
 
-def _mask_options(attn_mask: Any, is_causal: bool, scores: tuple[int, ...]) -> dict[str, Any]:
+def _mask_options(attn_mask: Any, is_causal: bool, scores: Shape) -> dict[str, Any]:
     """The options of `attention` that stand for the mask. `scores` is the shape of the scores."""
     if _is_causal_bias(attn_mask):
         if is_causal:
             raise ArgumentError("attn_mask is causal already: leave is_causal False")
         return {"causal": True, "q_offset": _alignment(attn_mask, scores[-2:])}
 
-    _check_tensor("attn_mask", attn_mask, least_axes=0)
+    shape = _shape_of("attn_mask", attn_mask, least_axes=0)
     if attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
         raise ArgumentTypeError(f"attn_mask must be boolean or floating, not {attn_mask.dtype}")
-    (attn_mask,), shape = autocast(attn_mask), tuple(attn_mask.shape)
+    (attn_mask,) = autocast(attn_mask)
     if _broadcast(shape, scores) != scores:
         raise ArgumentError(f"attn_mask is {shape}, and must broadcast to the scores' {scores}")
     if len(scores) > 4 and len(shape) > 3:
@@ -245,7 +263,7 @@ def _is_causal_bias(attn_mask: Any) -> bool:
     return module is not None and isinstance(attn_mask, module.CausalBias)
 
 
-def _alignment(bias: Any, lengths: tuple[int, ...]) -> str:
+def _alignment(bias: Any, lengths: Shape) -> str:
     made_for = (bias.seq_len_q, bias.seq_len_kv)
     if bias.variant.name == "UPPER_LEFT" or made_for[0] == made_for[1]:
         return "top_left"

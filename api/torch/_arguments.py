@@ -10,7 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from startile._io.arrays import bfloat16, holds_tensor, is_recording
+from startile._io.arrays import bfloat16
+from startile._io.pytorch import (
+    holds_tensor,
+    is_recording,
+)
 from startile.runtime import ArgumentTypeError, Handle, Runtime, UnsupportedError
 from startile.runtime.data.arrays import unexpanded
 from startile.torch._library import number_of
@@ -90,7 +94,7 @@ class Arguments(NamedTuple):
         runtime: Runtime | None = None,
         **unchanged: Any,
     ) -> "Arguments":
-        if is_recording():
+        if is_recording(torch):
             _check_constants(window=window, dilation=dilation, **unchanged)
         alignment, q_offsets = (q_offset, None) if isinstance(q_offset, str) else (None, q_offset)
         cu_q, cu_k = (None, None) if cu_seqlens is None else cu_seqlens

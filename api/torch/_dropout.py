@@ -8,32 +8,28 @@ traced program the draw is an operator of its own, `torch.ops.startile.seed`, an
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
-from startile._io.arrays import is_recording
+from startile._io.pytorch import (
+    draw_seed,
+    is_recording,
+    lacks_seed,
+)
 from startile.torch._library import below_autograd, define
-
-_NUMBERS = (float, int, np.floating, np.integer, torch.SymFloat)
 
 
 def add_seed(options: dict[str, Any]) -> None:
     """Give `attention`'s options a seed, if they have dropout and none."""
-    dropout = options.get("dropout")
-    if not isinstance(dropout, _NUMBERS) or dropout == 0 or options.get("seed") is not None:
+    if not lacks_seed(options):
         return
-    if is_recording():
+    if is_recording(torch):
         # PyTorch knows that `rand` is random. So with that as an argument, the compiler does not
         # merge two draws, and `vmap` applies its `randomness`. An empty one uses up no numbers.
         options["seed"] = torch.ops.startile.seed.default(torch.rand(0, device="cpu"))
     else:
-        options["seed"] = _draw()
-
-
-def _draw(*_: Tensor) -> Tensor:
-    return torch.randint(2**63 - 1, (), device="cpu")
+        options["seed"] = draw_seed()
 
 
 def _mark_for_recomputation(operator: Any, nonce: Tensor) -> Tensor:
@@ -53,7 +49,7 @@ def _has_backward_pass(graph: torch.fx.Graph) -> bool:
 define(
     "seed",
     "(Tensor nonce) -> Tensor",
-    run=_draw,
+    run=lambda nonce: draw_seed(),
     fake=lambda nonce: nonce.new_empty((), dtype=torch.int64),
     autograd=_mark_for_recomputation,
     tags=[torch.Tag.nondeterministic_seeded],

@@ -5,9 +5,7 @@ autograd, the tracers and `torch.func` can each record or transform. A derivativ
 lacks always raises: it is never taken to be zero.
 """
 
-import threading
 from collections.abc import Callable, Sequence
-from contextvars import Context
 from functools import partial
 from typing import Any, NoReturn
 
@@ -17,14 +15,13 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
 
-from startile._io.arrays import needs_autograd
+from startile._io.pytorch import needs_autograd, runtime_behind_backward
 from startile._ops.sites import Site
 from startile.runtime import (
     ArgumentTypeError,
     Runtime,
     StateError,
     UnsupportedError,
-    block_of,
     get_runtime,
     label_of,
 )
@@ -189,12 +186,3 @@ def fake_site(operands: Sequence[Tensor], options: Sequence[Tensor | None] = ())
             "there, on the CPU or on a GPU"
         )
     return operands[0].new_empty((), dtype=torch.int64, device="meta" if is_meta else "cpu")
-
-
-def runtime_behind_backward() -> Runtime | None:
-    """Checkpointing runs a forward pass inside `backward()`, and for CUDA tensors on one of
-    PyTorch's threads. That gets the caller's context, in releases that keep it."""
-    if not torch._C._is_key_in_tls("context") or block_of(threading.get_ident()):
-        return None
-    context = torch._C._get_obj_in_tls("context")
-    return context.copy().run(get_runtime) if isinstance(context, Context) else None

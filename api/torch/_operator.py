@@ -1,7 +1,7 @@
 """Attention as a PyTorch operator, `torch.ops.startile.attention`, with its gradients.
 
 The operator is a pure function of its arguments: dropout's seed is drawn outside it, and it finds
-its runtime when it runs, not when it is compiled. A call that nothing records goes around it.
+its runtime when it runs, not when it is compiled. A call that nothing records does not use it.
 """
 
 from collections.abc import Sequence
@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from startile._io.arrays import as_kind_of, is_traced, needs_autograd
+from startile._io.arrays import as_kind_of
+from startile._io.pytorch import (
+    is_traced,
+    needs_autograd,
+    runtime_behind_backward,
+)
 from startile._ops.call import Call
-from startile._ops.precedent import forward
 from startile._ops.sites import Site
 from startile.codelets.forward import saved_columns
-from startile.codelets.options.attention import flag
 from startile.kernels.tile import LSE
 from startile.runtime import ArgumentError, UnsupportedError
 from startile.torch._arguments import DIFFERENTIABLE, SCHEMA, TENSORS, Arguments
@@ -27,45 +30,29 @@ from startile.torch._library import (
     fake_site,
     forward_site,
     no_derivative,
-    runtime_behind_backward,
     site_numbered,
 )
 
 _NO_ALIBI_GRADIENT = "alibi has no gradient: detach it, or learn the slopes in a bias"
 
 
-def differentiable_attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    return_lse: bool = False,
-    out: Any = None,
-    label: str | None = None,
-    **options: Any,
+def attend_as_operator(
+    q: Any, k: Any, v: Any, options: dict[str, Any], label: str | None, wants_lse: bool, out: Any
 ) -> Any:
-    """`startile.attention` on tensors, with gradients for `q`, `k`, `v`, `bias` and `sinks`.
-
-    `label` names its tasks. Unlike a `Runtime.label` block, it can be compiled.
-    """
-    wants_lse = return_lse is not False and flag("return_lse", return_lse)
+    """`attend`, for a call that PyTorch traces or differentiates. Gradients reach `q`, `k`, `v`,
+    `bias` and `sinks`."""
     given = (q, k, v, out, *options.values())
-    traced, for_backward = is_traced(*given), needs_autograd(*given)
+    for_backward = needs_autograd(*given)
     _check_arguments(q, out, options.get("alibi"), for_backward)
     add_seed(options)
     if options.get("runtime") is None and not torch.compiler.is_compiling():
         options["runtime"] = runtime_behind_backward()
-
-    if for_backward and not traced:
+    if not is_traced(*given):
         Call(q, k, v, **options)  # The operator's own checks would not name the option.
-    if for_backward or traced:
-        # `jit.trace` checks that it gets the same program again under `no_grad`.
-        saves = for_backward and not torch.jit.is_tracing()
-        arguments = Arguments.pack(q, k, v, label=label, for_backward=saves, **options)
-        result, stats, _ = torch.ops.startile.attention.default(*arguments)
-    else:
-        result, stats = forward(q, k, v, options, label)
-        result, stats = as_kind_of(q, result), as_kind_of(q, stats) if wants_lse else None
+    # `jit.trace` checks that it gets the same program again under `no_grad`.
+    saves = for_backward and not torch.jit.is_tracing()
+    arguments = Arguments.pack(q, k, v, label=label, for_backward=saves, **options)
+    result, stats, _ = torch.ops.startile.attention.default(*arguments)
     if out is not None:
         result = _copy_into(out, result)
     return (result, stats[..., LSE].contiguous()) if wants_lse else result
@@ -73,6 +60,8 @@ def differentiable_attention(
 
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:
     """The tensors in the dtype that `torch.autocast` gives to PyTorch's own attention."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
     kind = "cuda" if tensors[0].is_cuda else "cpu"
     if not torch.is_autocast_enabled(kind):
         return tensors

@@ -14,12 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from startile._io.arrays import as_kind_of, as_operand, is_traced
+from startile._io.arrays import as_kind_of, as_operand
+from startile._io.pytorch import (
+    is_traced,
+)
+from startile._ops.attention import attention
 from startile._ops.matmul import matmul
 from startile._ops.registered import RegisteredArrays
 from startile.codelets.matmul import add_bias
 from startile.runtime import Codelet, Runtime, UnsupportedError, Work
-from startile.torch._operator import autocast, differentiable_attention
+from startile.torch._operator import autocast
 
 
 class Steps(NamedTuple):
@@ -42,7 +46,7 @@ class Steps(NamedTuple):
         return _straight_through(tasks, nn.functional.linear, *(x.cpu() for x in operands))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float) -> Tensor:
-        return differentiable_attention(
+        return attention(
             q, k, v, mask=None if mask is None else mask.to(q.device), dropout=dropout,
             layout="blhd", on=self.attention_on, tolerance=self.tolerance, runtime=self.runtime,
         )  # fmt: skip
@@ -98,9 +102,8 @@ def _linear_as_tasks(
         b = registered.handle("a weight", as_operand("a weight", weight.T))
         out = matmul(a, b, on=on)
         if bias is not None:
-            runtime.submit(
-                add_bias, out, registered.handle("bias", as_operand("bias", bias)), on=on
-            )
+            addend = registered.handle("bias", as_operand("bias", bias))
+            runtime.submit(add_bias, out, addend, on=on)
         return as_kind_of(x, out.read().reshape(*x.shape[:2], len(weight)))
 
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, GenerationConfig
 
+from startile._ops.attention import attend
 from startile._ops.call import Call
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
-from startile.torch._operator import autocast, differentiable_attention
+from startile.torch._operator import autocast
 from startile.transformers._mask import make_mask, read_mask
 from startile.transformers._models import NO_WEIGHTS, check_models_that_ask_for, supports_sdpa
 
@@ -74,7 +75,12 @@ def _mask(
 
 
 class _Attention:
-    """What a model calls for each layer: (batch, heads, length, size) in, heads third out."""
+    """What a model calls for each layer. It takes (batch, heads, length, size), and returns
+    (batch, length, heads, size).
+
+    Between two calls the model's weights push this code out of the processor's caches, so a step of
+    decoding runs as little of it as possible, and passes on no option that has its default value.
+    """
 
     def __init__(self, options: Mapping[str, Any], irrelevant: frozenset[str]) -> None:
         self._options, self._irrelevant = options, irrelevant
@@ -103,16 +109,15 @@ class _Attention:
         # A sparse model makes a mask of its own from its indices, which then add nothing.
         if indices is not None and type(attention_mask) is not Tensor:
             others["indices"] = indices
-        self._refuse(module, output_attentions, others)
+        if output_attentions or not self._irrelevant.issuperset(others):
+            self._refuse(module, output_attentions, others)
         q, k, v = autocast(query, key, value)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        batch, queries, _, _ = q.shape
-        k_batch, keys, _, _ = k.shape
+        batch, _, queries, _ = q.shape
+        k_batch, _, keys, _ = k.shape
         if batch != k_batch:  # Learned queries or keys serve the whole batch.
             q, k, v = (x.expand(max(batch, k_batch), -1, -1, -1) for x in (q, k, v))
 
-        # Between tokens the weights push all this code out of the caches, so each option counts.
-        options = {"scale": scaling, "layout": "blhd", "label": _label(module), **self._options}
+        options = {"scale": scaling, **self._options}
         if attention_mask is None:
             bias, uniform_rows = position_bias, None
             if queries > 1 and _is_causal(module, is_causal):
@@ -127,13 +132,19 @@ class _Attention:
                 options["mask"] = keep
         if dropout or softcap is not None or bias is not None:
             options.update(dropout=dropout, softcap=softcap, bias=bias)
-        attend = differentiable_attention
-        if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-            attend = functools.partial(_packed, cu_seq_lens_q, cu_seq_lens_k)
+        index = getattr(module, "layer_idx", None)
+        label = type(module).__name__ if index is None else f"layer {index}"
 
+        run: Callable[..., Any] = _attend_by_token
+        if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+            run = functools.partial(_packed, cu_seq_lens_q, cu_seq_lens_k)
         if s_aux is not None or sinks is not None:
-            return _with_sinks(attend, q, k, v, _either(s_aux, sinks), options), None
-        out = attend(q, k, v, **options)
+            sinks = _either(s_aux, sinks)
+            if sinks.ndim != 1:
+                out, lse = run(q, k, v, options, label, return_lse=True)
+                return _with_sinks(out, lse, sinks), None
+            options["sinks"], uniform_rows = sinks, None  # A sink takes all of an empty row.
+        out = run(q, k, v, options, label)
         return out if uniform_rows is None else _average_into(out, uniform_rows, v), None
 
     def _refuse(self, module: Any, output_attentions: Any, others: Mapping[str, Any]) -> None:
@@ -148,9 +159,16 @@ class _Attention:
                 )
 
 
-def _label(module: Any) -> str:
-    index = getattr(module, "layer_idx", None)
-    return type(module).__name__ if index is None else f"layer {index}"
+def _attend_by_token(
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], label: str, return_lse: bool = False
+) -> Any:
+    """Attention on (batch, heads, length, size), with a dense output of (batch, length, heads,
+    size). For one query the two orders are the same in memory, which spares two transposes."""
+    if q.shape[2] == 1 and not return_lse:
+        return attend(q, k, v, options, label).transpose(1, 2)
+    options["layout"] = "blhd"
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return attend(q, k, v, options, label, return_lse)
 
 
 def _is_causal(module: Any, keyword: bool | None) -> bool:
@@ -165,7 +183,7 @@ def _is_causal(module: Any, keyword: bool | None) -> bool:
 def _average_into(out: Tensor, rows: Tensor, v: Tensor) -> Tensor:
     """`out` with the mean of the values in `rows`, which broadcasts to (batch, heads, queries)."""
     batch, _, heads, _ = out.shape
-    mean = v.mean(1, keepdim=True).repeat_interleave(heads // v.shape[2], dim=2)
+    mean = v.mean(2)[:, None].repeat_interleave(heads // v.shape[1], dim=2)
     return torch.where(rows.expand(batch, heads, -1).mT[..., None], mean, out).contiguous()
 
 
@@ -175,47 +193,50 @@ def _either(s_aux: Tensor | None, sinks: Tensor | None) -> Tensor:
     return sinks if s_aux is None else s_aux
 
 
-def _with_sinks(
-    attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, options: Any
-) -> Tensor:
-    """`sinks` is (heads,), or broadcasts to (batch, heads, queries, 1)."""
-    if sinks.ndim == 1:
-        return attend(q, k, v, sinks=sinks, **options)
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """`out` as it would be with `sinks`, which broadcasts to (batch, heads, queries, 1)."""
     # The keys' share of a query's weight is exp(lse) / (exp(lse) + exp(sink)).
-    out, lse = attend(q, k, v, return_lse=True, **options)
     share = torch.sigmoid(lse.mT[..., None] - sinks).transpose(1, 2)
     return (out * share).to(out.dtype).contiguous()
 
 
 def _packed(
-    cu_q: Tensor | None, cu_k: Tensor | None, q: Tensor, k: Tensor, v: Tensor, **options: Any
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: dict[str, Any],
+    label: str,
+    return_lse: bool = False,
 ) -> Any:
     """Attention within sequences that lie end to end, as a padding-free collator leaves them."""
     if cu_q is None or cu_k is None:
         raise ArgumentError("cu_seq_lens_q and cu_seq_lens_k go together: pass both")
+    (batch, _, queries, _), keys = q.shape, k.shape[2]
     if not torch.compiler.is_compiling():
-        (batch, queries), keys = q.shape[:2], k.shape[1]
         _check_bounds("cu_seq_lens_q", cu_q, batch * queries)
         # A static cache has more keys than tokens, but then the layer is causal or has a mask.
         if batch == 1 and options.get("causal"):
             _check_bounds("cu_seq_lens_k", cu_k, min(keys, options["q_offset"] + queries))
         elif batch > 1 or not ("mask" in options or "bias" in options):
             _check_bounds("cu_seq_lens_k", cu_k, batch * keys)
-    if all(options.get(name) is None for name in ("mask", "bias", "return_lse")):
+    if "mask" not in options and options.get("bias") is None and not return_lse:
         options.update(layout="thd", cu_seqlens=(cu_q, cu_k), q_offset="bottom_right")
-        out = differentiable_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
-        return out.unflatten(0, q.shape[:2])
+        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+        return attend(q, k, v, options, label).unflatten(0, (batch, queries))
 
     of_query, of_key = _sequence_of_each_token(cu_q, q), _sequence_of_each_token(cu_k, k)
     of_query, of_key = of_query[:, None, :, None], of_key[:, None, None, :]
     # Keys past the last sequence are the model's own, and its mask decides who sees them.
     same_sequence = (of_query == of_key) | (of_key == len(cu_k))
     options["mask"] = same_sequence & options["mask"] if "mask" in options else same_sequence
-    return differentiable_attention(q, k, v, **options)
+    return _attend_by_token(q, k, v, options, label, return_lse)
 
 
 def _sequence_of_each_token(bounds: Tensor, x: Tensor) -> Tensor:
-    tokens = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
+    batch, _, length, _ = x.shape
+    tokens = torch.arange(batch * length, device=x.device).view(batch, length)
     return torch.bucketize(tokens, bounds.to(x.device), right=True)
 
 

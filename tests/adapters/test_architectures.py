@@ -46,11 +46,11 @@ def test_a_sample_of_the_others(kind):
 
 @pytest.mark.parametrize("option", ["causal", "mask"])
 def test_the_sweep_notices_a_lost_option(option, monkeypatch):
-    attend = adapter.differentiable_attention
+    attend = adapter.attend
 
-    def without_option(*operands, **options):
+    def without_option(q, k, v, options, *rest):
         options.pop(option, None)
-        return attend(*operands, **options)
+        return attend(q, k, v, options, *rest)
 
-    monkeypatch.setattr(adapter, "differentiable_attention", without_option)
+    monkeypatch.setattr(adapter, "attend", without_option)
     assert examine("gpt2").outcome == "FAULT"

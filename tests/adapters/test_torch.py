@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import startile
 from harness import python
-from startile.torch import _operator as _torch_operator
+from startile._ops import attention as attention_module
 from startile.torch import scaled_dot_product_attention as ours
 
 
@@ -77,9 +77,9 @@ def test_grouped_queries(k_heads, v_heads):
 
 
 def test_broadcast_inputs_are_not_copied(monkeypatch):
-    seen, real = [], _torch_operator.forward
+    seen, real = [], attention_module.forward
     monkeypatch.setattr(
-        _torch_operator, "forward", lambda *x: seen.extend([*x[:3], x[3]["mask"]]) or real(*x)
+        attention_module, "forward", lambda *x: seen.extend([*x[:3], x[3]["mask"]]) or real(*x)
     )
     inputs = [torch.randn(shape) for shape in [(2, 3, 1, 5, 8), (4, 7, 8), (7, 8)]]
     inputs.append(torch.rand(5, 7) < 0.7)

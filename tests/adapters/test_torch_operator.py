@@ -199,3 +199,15 @@ def test_arrays_and_handles_cannot_carry_gradients(rt):
         startile.attention(q.detach().numpy(), k, v)
     with pytest.raises(startile.UnsupportedError, match="k is a handle"):
         startile.attention(q, rt.register(k.detach().numpy()), v)
+
+
+def test_the_profiler_sees_each_call_that_is_not_an_operator():
+    q = torch.randn(1, 2, 4, 8)
+    with torch.profiler.profile() as profile:
+        startile.torch.scaled_dot_product_attention(q, q, q)
+        startile.merge_attention([startile.attention(q, q, q, return_lse=True)] * 2)
+        startile.matmul(q[0, 0], q[0, 0].T)
+        startile.attention_vjp(q, q, q)[1](q)
+    rows = {row.key: row.count for row in profile.key_averages() if "startile::" in row.key}
+    calls = {"attention": 2, "merge_attention": 1, "matmul": 1, "attention_vjp": 1, "vjp": 1}
+    assert rows == {f"startile::{name}": count for name, count in calls.items()}
