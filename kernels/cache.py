@@ -17,6 +17,11 @@ def source_version(backend: str) -> str:
     here = Path(__file__).parent
     folders = ("codegen", "cpu") if backend == "cpu" else (backend,)
     files = sorted([*here.glob("*.py"), *(f for d in folders for f in (here / d).rglob("*.py"))])
+    return version_of(*files)
+
+
+def version_of(*files: Path) -> str:
+    """A hash of these source files."""
     return hashlib.blake2b(b"".join(map(Path.read_bytes, files)), digest_size=8).hexdigest()
 
 

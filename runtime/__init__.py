@@ -24,13 +24,12 @@ from startile.runtime.base.footprint import Bucket
 from startile.runtime.base.modes import Reduce
 from startile.runtime.base.report import Report
 from startile.runtime.base.work import Work
+from startile.runtime.captured import CapturedGraph
 from startile.runtime.current import block_of, get_runtime
 from startile.runtime.devices import Device, Link
 from startile.runtime.devices.cuda import Cuda
 from startile.runtime.devices.photonic.device import Photonic
-from startile.runtime.graphs.captured import CapturedGraph
 from startile.runtime.handle import Handle
-from startile.runtime.routines.routine import Routine
 from startile.runtime.runtime import (
     Runtime,
     check_readable,
@@ -66,7 +65,6 @@ __all__ = [
     "Photonic",
     "Reduce",
     "Report",
-    "Routine",
     "Runtime",
     "StartileError",
     "StartileWarning",

@@ -1,7 +1,6 @@
 """`Runtime`: where a program registers data and submits tasks. It checks their arguments, and
 hands jobs to its engine."""
 
-import itertools
 import os
 import warnings
 import weakref
@@ -28,6 +27,7 @@ from startile.runtime.base.errors import (
     StateError,
 )
 from startile.runtime.base.modes import READ, READ_WRITE, Mode
+from startile.runtime.captured import CapturedGraph
 from startile.runtime.dask_arrays import is_dask_array
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import Registrations
@@ -40,11 +40,10 @@ from startile.runtime.engines import watchdog as stalls
 from startile.runtime.engines.interrupts import DeferredCtrlC
 from startile.runtime.engines.lifetime import Lifetime
 from startile.runtime.engines.settings import Settings
-from startile.runtime.graphs.captured import CapturedGraph
-from startile.runtime.graphs.recording import Recording
 from startile.runtime.handle import Handle, Lease
 from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models, Store
+from startile.runtime.recording import Recording
 from startile.runtime.scheduler.policies import Policy
 from startile.runtime.startup import start_engine
 from startile.runtime.submission import Request, make_job, submit_or_record
@@ -124,7 +123,6 @@ class Runtime:
         self._recordings: dict[int, Recording] = {}
         """Of the threads that are inside `capture`."""
         self._registrations = Registrations()
-        self._root_ids = itertools.count()
         self._watched = False
         """Until a `Watch` sets this, there is no need to note writes."""
 
@@ -154,7 +152,7 @@ class Runtime:
         view = as_ndarray(array) if on_gpu is None else on_gpu.phantom
         if view.dtype.hasobject and self._cluster:
             raise ArgumentTypeError("an array of Python objects cannot be sent to a cluster")
-        root = Root(next(self._root_ids), view.shape, view.dtype, view)
+        root = Root(next(self._engine.root_ids), view.shape, view.dtype, view)
         if on_gpu is not None and view.size:
             root.residence = cuda.residence_of(on_gpu, self._settings.devices)
         self._registrations.add(root, view)
@@ -350,7 +348,7 @@ class Runtime:
         return handle
 
     def _new_root(self, shape: tuple[int, ...], dtype: Any, initial: Any = None) -> Root:
-        return Root(next(self._root_ids), shape, dtype, initial=initial)
+        return Root(next(self._engine.root_ids), shape, dtype, initial=initial)
 
     def _handle(self, root: Root) -> Handle:
         return Handle(Lease(self, root), View(root, Layout.whole(root.shape), root.array))

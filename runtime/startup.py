@@ -30,5 +30,5 @@ def start_engine(
             undo.callback(recorder.close)
         engine = start()
         undo.pop_all()
-    engine.recorder = recorder
+    engine.recorder, engine.models, recorder.catch_up = recorder, models, engine.catch_up
     return engine, Trace(recorder)

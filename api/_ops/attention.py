@@ -18,7 +18,7 @@ from startile._io.pytorch import (
     uncompiled,
 )
 from startile._ops.call import Call, refuse_unknown
-from startile._ops.precedent import forward
+from startile._ops.forward import forward
 from startile.codelets.options.attention import flag
 from startile.kernels.tile import LSE
 from startile.runtime import Handle, Runtime

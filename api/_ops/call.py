@@ -4,14 +4,22 @@ import copy
 import dataclasses
 import difflib
 import inspect
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from startile._io.arrays import Data, as_host, as_input, as_operand, new_like, on_runtime, team_for
-from startile._ops.memo import Memos
+from startile._ops.graph_cache import (
+    OPTIONAL_OPERANDS,
+    Entry,
+    graphs,
+    key_bytes,
+    key_of,
+    settings_of,
+)
+from startile._ops.lengths import Lengths
 from startile._ops.registered import Parts, RegisteredArrays, naming, runtime_of
 from startile._ops.routing import Routing
 from startile.codelets.backward import Saved, submit_backward
@@ -31,7 +39,6 @@ from startile.runtime import (
     ArgumentError,
     ArgumentTypeError,
     Handle,
-    Routine,
     Runtime,
     is_capturing,
     is_on_gpu,
@@ -40,13 +47,11 @@ from startile.runtime import (
 )
 from startile.runtime.base.checks import shown
 from startile.runtime.data.resident import GpuArray
-
-OPTIONAL_OPERANDS = ("mask", "bias", "sinks")
-MEMO_KIB = 8192
+from startile.runtime.graphs.compiled import NO_PARAMETERS
+from startile.runtime.recorded_call import RecordedCall, can_record_calls, record_call
 
 _OPTIONS = {*inspect.signature(parse).parameters, "on", "tolerance", "runtime"}
 _GRADIENTS = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
-_routines: Memos[Routine] = Memos(MEMO_KIB)
 
 Handles = dict[str, Handle]
 
@@ -65,18 +70,12 @@ class Call:
     """Takes the options of `attention` but for `out` and `return_lse`. Its results are where `q`
     is: handles, arrays on a GPU, or NumPy arrays."""
 
-    def __init__(
-        self,
-        q: Any,
-        k: Any,
-        v: Any,
-        *,
-        on: Any = None,
-        tolerance: Any = None,
-        runtime: Runtime | None = None,
-        **options: Any,
-    ) -> None:
+    def __init__(self, q: Any, k: Any, v: Any, **options: Any) -> None:
         refuse_unknown(options, _OPTIONS)
+        self._given = dict(options)
+        self._settings = settings_of(options)
+        """The options' part of a key in the graph cache, taken before they can be changed."""
+        on, tolerance, runtime = (options.pop(x, None) for x in ("on", "tolerance", "runtime"))
         self.inputs = {"q": as_input("q", q), "k": as_input("k", k), "v": as_input("v", v)}
         for name in OPTIONAL_OPERANDS:
             if (value := options.pop(name, None)) is not None:
@@ -125,11 +124,6 @@ class Call:
         table = self.tables.get("table")
         return partial(parts_read, self._options, table, name, unless_written=unless_written)
 
-    def weight_of(self, routine: Routine) -> int:
-        """About how many KiB it takes to remember the call."""
-        listed = self._options.grid[0] + sum([table.size for table in self.tables.values()])
-        return 2 * len(routine.steps) + listed // 64
-
     def count_tasks(self) -> int:
         planned = self._plan(False, self.inputs)
         is_checked = self._route is not None and self._route.is_checked
@@ -137,12 +131,6 @@ class Call:
 
     def forward(self, out: Any = None, for_backward: bool = False) -> tuple[Any, Any]:
         """The output, and the stats of its rows: the lse and, `for_backward`, what that needs."""
-        return self.forward_and_routine(out, for_backward)[0]
-
-    def forward_and_routine(
-        self, out: Any = None, for_backward: bool = False
-    ) -> tuple[tuple[Any, Any], Routine | None]:
-        """With the routine that ran, if one did. It takes the inputs, tables and results."""
         empty = partial(new_like, self._model)
         if out is None:
             result = empty(self.shape, self.dtype)
@@ -161,10 +149,10 @@ class Call:
 
         results = {"out": result, "lse": stats}
         awaited = ["lse", "out"] if for_backward else ["lse"]
-        routine = self._run_routine(False, submit_all, results) if out is None else None
-        if routine is None:
+        name = "forward for backward" if for_backward else "forward"
+        if out is not None or not self._run_graph(name, submit_all, results):
             self._submit(False, submit_all, {}, results, awaited)
-        return (result, stats), routine
+        return result, stats
 
     def backward(
         self, out: Any, stats: Any, dout: Any, dlse: Any = None, bias_gradient: bool = True
@@ -196,35 +184,45 @@ class Call:
             results = [*map(handles.get, _GRADIENTS)]
             submit_backward(self._operands(handles), submit, planned, held, results)
 
-        if self._run_routine(True, submit_all, saved | gradients) is None:
+        if not self._run_graph("backward", submit_all, saved | gradients):
             self._submit(True, submit_all, saved, gradients, [*gradients])
         return Gradients(*map(gradients.get, _GRADIENTS))
 
-    def _run_routine(
-        self,
-        backward: bool,
-        submit_all: Callable[[Plan, Handles, Submit], None],
-        more: dict[str, Data],
-    ) -> Routine | None:
-        """Run a pass whose tasks follow from shapes and options alone, on arrays of the host, as
-        the routine that the first such pass recorded. None if it has to be submitted."""
+    def _run_graph(
+        self, name: str, submit_all: Callable[[Plan, Handles, Submit], None], more: dict[str, Data]
+    ) -> bool:
+        """Run the pass of this name as a recorded graph, on its inputs, tables and `more` arrays.
+        Returns False if it has to be submitted."""
         runtime, data = self.runtime, self.inputs | self.tables | more
-        arrays = [np.asarray(x) for x in data.values() if isinstance(x, np.ndarray) and x.size]
-        if len(arrays) < len(data) or not Routine.suits(runtime):
-            return None
-        if not (planned := self._plan(backward, self.inputs)).is_kept:
-            return None
-        pages = self.tables["table"].tobytes() if "table" in data else None  # They decide views.
-        known, key = _routines[runtime], (planned, self._on, pages, *data, *map(spec_of, arrays))
-        if (routine := known.get(key)) is None:
+        arrays = {n: np.asarray(x) for n, x in data.items() if isinstance(x, np.ndarray) and x.size}
+        if len(arrays) < len(data) or not can_record_calls(runtime):
+            return False
+        settings, cache, key, lengths = self._settings, graphs[runtime], None, None
+        if settings is not None and name == "forward":  # The keys that `forward.py` looks for.
+            inputs = {n: arrays[n] for n in self.inputs}
+            key, lengths = key_of(settings, inputs), Lengths.of(inputs, self._given, settings)
+        elif settings is not None:
+            key = name, key_of(settings, arrays)
+
+        if (entry := cache.get(key)) is None:
+            if not (planned := self._plan(name == "backward", self.inputs)).is_kept:
+                return False
 
             def submit_named(handles: list[Handle], submit: Submit) -> None:
                 named = dict(zip(data, handles, strict=True))
                 submit_all(planned, named, partial(submit, on=self._on))
 
-            routine = Routine.record(runtime, arrays, submit_named)
-            known.keep(key, routine, self.weight_of(routine))
-        return routine if routine.run(runtime, arrays, None, self._team) else None
+            graph = record_call(runtime, [*arrays.values()], submit_named)
+            parameters = lengths and lengths.parameters(graph)
+            call = RecordedCall(runtime, graph, parameters or NO_PARAMETERS)
+            results = tuple([(x.shape, x.dtype) for x in more.values()])
+            values = parameters.recorded if parameters else ()
+            entry = Entry(call, values, self.tables, results, key_bytes(settings or {}))
+            if key is not None:
+                cache.keep(key, entry, entry.nbytes)
+            if lengths and parameters:
+                cache.keep(lengths.key, entry, entry.nbytes)
+        return entry.call.run(runtime, [*arrays.values()], entry.values, None, self._team)
 
     def _submit(
         self,
@@ -305,12 +303,6 @@ def like_result(
         raise ArgumentError(f"{name} is {found}, and the {of} is {dtype} {shape}")
     runtime_of([value], runtime)
     return on_runtime(runtime, value)
-
-
-def spec_of(array: np.ndarray) -> tuple[Hashable, ...]:
-    """All that a routine depends on: the shape, the dtype, and which axes repeat."""
-    strides = array.strides
-    return array.shape, array.dtype, 0 in strides and tuple(map(bool, strides))
 
 
 def refuse_unknown(options: dict[str, Any], known: Collection[str]) -> None:

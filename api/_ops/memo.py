@@ -10,16 +10,20 @@ V = TypeVar("V")
 
 
 class Memo(dict[Hashable, V]):
-    """It starts afresh when it is full, which needs no lock and no work at a hit."""
+    """A cache with a capacity in bytes. It starts afresh when it is full, which needs no lock and
+    no work at a hit."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._load = capacity, 0
 
-    def keep(self, key: Hashable, value: V, weight: int = 1) -> V:
-        if self._load + weight > self._capacity:
+    def keep(self, key: Hashable, value: V, nbytes: int) -> V:
+        """`nbytes` counts the key too. A value that is too large by itself is not kept."""
+        if nbytes > self._capacity:
+            return value
+        if self._load + nbytes > self._capacity:
             self.clear()
             self._load = 0
-        self._load += weight
+        self._load += nbytes
         self[key] = value
         return value
 

@@ -11,43 +11,25 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 _FORKED_WITHOUT_EXEC = 0x40
 """Among the flags that Linux keeps for a process."""
 _OMP_PAUSE_SOFT = 1
 
-_Body = ctypes.CFUNCTYPE(None, ctypes.py_object)
-_call = _Body(lambda work: work())
-
 
 class TorchThreads:
     """A `Team`. Where OpenMP cannot be used, it is the calling thread alone."""
 
-    @property
-    def size(self) -> int:
-        return sys.modules["torch"].get_num_threads() if _parallel(os.getpid()) else 1
-
-    def share(self, work: Callable[[], None]) -> None:
-        raised: list[BaseException] = []
-
-        def guarded() -> None:
-            try:
-                work()
-            except BaseException as error:  # It cannot pass through C, and would be lost.
-                raised.append(error)
-
+    def entry(self) -> tuple[int, int]:
         # Asked for fewer than it has, GNU's library would end the rest, only to start them again.
-        _parallel(os.getpid())(_call, guarded, self.size, 0)
-        if raised:
-            raise raised[0]
+        address = _parallel(os.getpid())
+        return (address, sys.modules["torch"].get_num_threads()) if address else (0, 1)
 
 
 @functools.cache
-def _parallel(process: int) -> Any:
-    """The entry to a parallel region, in the OpenMP library that PyTorch is linked to. None in a
+def _parallel(process: int) -> int | None:
+    """The address of `GOMP_parallel` in the OpenMP library that PyTorch is linked to. None in a
     forked child, where that library may be waiting for its parent's threads."""
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
@@ -63,6 +45,4 @@ def _parallel(process: int) -> Any:
             pause(_OMP_PAUSE_SOFT)
 
     os.register_at_fork(before=end_threads)
-    parallel.argtypes = _Body, ctypes.py_object, ctypes.c_uint, ctypes.c_uint
-    parallel.restype = None
-    return parallel
+    return ctypes.cast(parallel, ctypes.c_void_p).value

@@ -10,7 +10,7 @@ from startile.codelets.photonic.route import Route, objections
 from startile.runtime import ArgumentError, Device, Runtime, spent, weights_of
 from startile.runtime.scheduler.policies import Dmdas, settings_of
 
-_prices: Memos[list[float]] = Memos(256)
+_prices: Memos[list[float]] = Memos(1 << 20)
 
 
 class Routing(NamedTuple):
@@ -57,7 +57,7 @@ class Routing(NamedTuple):
         known, key = _prices[runtime], (options, route)
         if (prices := known.get(key)) is None:
             ways = partial(submit, route), partial(submit, None)
-            prices = known.keep(key, [_rehearse(runtime, way) for way in ways])
+            prices = known.keep(key, [_rehearse(runtime, way) for way in ways], _key_bytes(options))
         optical, digital = prices
         if optical < digital:
             return self
@@ -88,3 +88,8 @@ def _rehearse(runtime: Runtime, submit: Callable[[Runtime], object]) -> float:
         return time * seconds + energy * (joules or 0.0)
     finally:
         twin.close()
+
+
+def _key_bytes(options: Options) -> int:
+    """About how much memory the options take, with what they hold of each sequence."""
+    return 2000 + 500 * options.grid[0]

@@ -240,7 +240,11 @@ def _slopes(alibi: Any, grid: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarr
 
 def _seed(seed: Any, dropout: float) -> np.ndarray | None:
     if seed is not None:
-        seed = checks.integer("seed", seed) % (1 << 64)
-    if not dropout:
-        return None
-    return np.array([secrets.randbits(64) if seed is None else seed], np.uint64).view(np.int64)
+        seed = checks.integer("seed", seed)
+    return seed_table(seed) if dropout else None
+
+
+def seed_table(seed: int | None) -> np.ndarray:
+    """The operand from which kernels read dropout's seed. With None, the seed is a new one."""
+    bits = secrets.randbits(64) if seed is None else int(seed) % (1 << 64)
+    return np.array([bits], np.uint64).view(np.int64)

@@ -247,6 +247,18 @@ def call(name: str, returns: Type, *arguments: Value) -> Value:
     return Value(builder().call(callee, [x.llvm for x in arguments]))
 
 
+def function(name: str) -> Value:
+    """A pointer to a function that the module has defined already."""
+    return to_pointer(Value(builder().ptrtoint(builder().module.globals[name], I64)))
+
+
+def call_address(address: Value, returns: Type, *arguments: Value) -> Value:
+    """Call the C function at an address, which is an integer."""
+    signature = ir.FunctionType(returns, [x.type for x in arguments])
+    callee = builder().inttoptr(address.llvm, signature.as_pointer())
+    return Value(builder().call(callee, [x.llvm for x in arguments]))
+
+
 # Memory. Addresses are counted in bytes, and nothing is assumed to be aligned.
 
 
@@ -268,6 +280,11 @@ def load(pointer: Value, type_: Type) -> Value:
 
 def store(pointer: Value, x: Value) -> None:
     builder().store(x.llvm, pointer.llvm, align=1)
+
+
+def copy_bytes(destination: Value, source: Value, nbytes: Value) -> None:
+    """The two must not overlap."""
+    call("llvm.memcpy.p0.p0.i64", VOID, destination, source, nbytes, FALSE)
 
 
 def prefetch(pointer: Value) -> None:

@@ -76,7 +76,7 @@ class Variant:
             words.append(ndarrays.address(ndarray))
             words += [ndarrays.length(ndarray, axis) for axis in range(rank)]
             words += [ndarrays.stride(ndarray, axis) for axis in range(rank)]
-        words += [ir.Words(ndarrays.address(scalars))[n] for n in range(len(self.scalars))]
+        words += [ir.Words(scalars)[n] for n in range(len(self.scalars))]
         frame = ir.Words.on_stack(len(words))
         for n, word in enumerate(words):
             frame[n] = word
@@ -99,21 +99,16 @@ class Kernel:
         key = source_version("cpu"), variant.arrays, self.scalars
         self._library = jit.Library(variant.functions, key, variant.target, cache)
         self.address, on_arrays = [self._library.address(f.name) for f in variant.functions]
-        takes = [ctypes.py_object] * (len(self.ranks) + 1)
-        self._on_arrays_address = on_arrays
+        takes: list[Any] = [*[ctypes.py_object] * len(self.ranks), ctypes.c_char_p]
         self._on_arrays = ctypes.CFUNCTYPE(ctypes.c_int32, *takes)(on_arrays)
         codes = ["d" if type(default) is float else "q" for default in self.scalars.values()]
         self._name, self._pack = variant.name, struct.Struct("".join(codes)).pack
 
     def __call__(self, *operands: np.ndarray | list[np.ndarray], **scalars: float) -> None:
-        if status := self._on_arrays(*self.lower(*operands, **scalars)[1]):
-            self.check(status)
-
-    def lower(self, *operands: Any, **scalars: float) -> tuple[int, list[Any]]:
-        """The same call for compiled code to make: the function's address, and its arguments."""
         arrays = [x if type(x) is not list else x[0] if x else _ABSENT for x in operands]
         words = self._pack(*map(scalars.get, self.scalars, self.scalars.values()))
-        return self._on_arrays_address, [*arrays, np.frombuffer(words)]
+        if status := self._on_arrays(*arrays, words):
+            self.check(status)
 
     def check(self, status: int) -> None:
         if status == abi.OUT_OF_MEMORY:

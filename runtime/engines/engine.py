@@ -20,10 +20,11 @@ from startile.runtime.base.errors import StateError
 from startile.runtime.base.failure import Failure
 from startile.runtime.base.modes import READ, Mode
 from startile.runtime.data.root import Root, View
-from startile.runtime.engines.guests import Guest
 from startile.runtime.engines.interrupts import uninterrupted
+from startile.runtime.engines.native import NativeRun
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.needs import Needs
+from startile.runtime.models import Models
 from startile.runtime.scheduler.core import Action, Core
 from startile.runtime.tasks.job import DONE, HostJob, Job, TaskJob
 from startile.runtime.tasks.signature import Signatures
@@ -38,12 +39,18 @@ class Engine(ABC):
     signatures: Signatures
     """For the devices that tasks may be submitted to."""
     recorder: Recorder
+    models: Models
 
     def __init__(self, core: Core, cache: Path | None, spill: SpillFile | None) -> None:
         self.core, self.cache, self.ids = core, cache, itertools.count()
+        self.root_ids = itertools.count()
         self.refusal: Failure | None = None
         """Why no more work is accepted."""
         self.in_codelets: set[int | None] = set()
+        self.runs: dict[NativeRun, None] = {}
+        """The compiled graphs that threads are running."""
+        self.unreported: deque[NativeRun] = deque()
+        """The runs that have ended since the last step, of which the trace has yet to hear."""
         self.spill = spill
         self.inbox: deque[TaskJob | Root] = deque()
         self.lock = threading.Lock()
@@ -126,8 +133,18 @@ class Engine(ABC):
         """Call `event` while no other thread is in the core."""
         uninterrupted(partial(self.step, event))
 
+    def catch_up(self) -> None:
+        """Bring the trace and the cost models up to date with the compiled runs that have ended."""
+        if self.unreported and self.stepper != get_ident():
+            uninterrupted(self.step)
+
     def cancel(self) -> None:
-        self.atomically(self.core.cancel)
+        self.atomically(self._cancel)
+
+    def _cancel(self) -> None:
+        self.core.cancel()
+        for run in [*self.runs]:
+            run.stop()
 
     def stop(self) -> None:
         """Cancel whatever has not started, and accept no more."""
@@ -202,9 +219,10 @@ class Engine(ABC):
         event: Callable[[], None] | None = None,
         finished: TaskJob | None = None,
         error: BaseException | None = None,
-        guest: Guest | None = None,
+        intercept: Callable[[list[Action]], None] | None = None,
     ) -> None:
-        """Tell the core of the inbox, an event or a finished task, and do what it decides."""
+        """Tell the core of the inbox, an event or a finished task, and do what it decides.
+        `intercept` may first take out of the actions those that the caller will do itself."""
         # A thread that blocks on a lock is handed it while it lacks the GIL, so the next thread
         # blocks too, and from then on every task costs a context switch. Yielding avoids that.
         while not self.lock.acquire(False):
@@ -214,6 +232,8 @@ class Engine(ABC):
         try:
             self.stepper = get_ident()
             core, inbox = self.core, self.inbox
+            while self.unreported:
+                self.unreported.popleft().report()
             while inbox:
                 item = inbox.popleft()
                 if isinstance(item, TaskJob):
@@ -227,7 +247,9 @@ class Engine(ABC):
             if self.stopped:
                 core.cancel()
             actions = core.dispatch(self.now())
-            self.carry_out(guest.pick(actions) if actions and guest is not None else actions)
+            if intercept is not None:
+                intercept(actions)
+            self.carry_out(actions)
         except BaseException as bug:  # The core may be half changed. Nobody may be left waiting.
             self.abort(
                 Failure(f"the policy or the scheduler broke: {bug!r}", bug, error_type=StateError)

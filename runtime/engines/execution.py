@@ -1,10 +1,7 @@
 """Running one task or transfer, and timing it."""
 
-import functools
-import itertools
 import operator
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from threading import get_ident
 from time import perf_counter
@@ -17,6 +14,7 @@ from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.tasks.job import TaskJob
+from startile.runtime.tasks.signature import nest
 
 
 def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseException | None:
@@ -31,8 +29,9 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
         may_call_blas = not option.implementation.compiles
         if blas and may_call_blas and blas.imposed.get(get_ident()) != len(sys.modules):
             blas.impose()
-        bind = request.arrays if request else job.bind
-        arrays: list[Any] = bind() if bind else [*map(View.ndarray, job.views, job.modes)]
+        arrays: list[Any] = (
+            request.arrays() if request else [*map(View.ndarray, job.views, job.modes)]
+        )
         if signature.list_lengths:
             arrays = nest(arrays, signature.list_lengths)
         # A Numba function compiles inside its first call with each set of types.
@@ -87,17 +86,3 @@ def move(transfer: Transfer, spill: SpillFile | None) -> BaseException | None:
     finally:
         transfer.end = perf_counter()
     return None
-
-
-def nest(arrays: list[Any], lengths: tuple[int | None, ...]) -> list[Any]:
-    """With the arrays gathered of each argument that is a list."""
-    return [*_gatherer(lengths)(arrays)] if len(lengths) > 1 else [arrays]
-
-
-@functools.lru_cache(maxsize=256)
-def _gatherer(lengths: tuple[int | None, ...]) -> Callable[[list[Any]], tuple[Any, ...]]:
-    starts = itertools.accumulate([1 if n is None else n for n in lengths], initial=0)
-    pairs = zip(starts, lengths, strict=False)
-    return operator.itemgetter(
-        *[start if n is None else slice(start, start + n) for start, n in pairs]
-    )

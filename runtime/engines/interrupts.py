@@ -36,7 +36,8 @@ class DeferredCtrlC:
 
     def __enter__(self) -> None:
         self._handler: Any = None
-        if get_ident() == main_thread().ident and callable(signal.getsignal(signal.SIGINT)):
+        handler = signal.getsignal(signal.SIGINT) if get_ident() == main_thread().ident else None
+        if callable(handler) and type(getattr(handler, "__self__", None)) is not DeferredCtrlC:
             self._handler = signal.signal(signal.SIGINT, self._receive)
 
     def __exit__(self, *_: object) -> None:

@@ -1,12 +1,11 @@
 """The thread engine: a thread for each worker and for each lane of a link, on the wall clock.
 
 The core is stepped by a worker that has finished a task, by a user's thread about to wait, or by
-the dispatcher, which is rung in case neither comes.
+the dispatcher, which is woken in case neither comes.
 """
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -14,20 +13,20 @@ from threading import get_ident
 from time import perf_counter, sleep
 from typing import Any
 
-from startile.runtime.data.root import Root
 from startile.runtime.devices import Device, Worker
 from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.execution import execute, execute_detached, move
-from startile.runtime.engines.guests import Guest, Team
-from startile.runtime.engines.interrupts import DeferredCtrlC, is_interrupted, uninterrupted
+from startile.runtime.engines.interrupts import DeferredCtrlC, uninterrupted
+from startile.runtime.engines.native import NativeRun
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Lane
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.scheduler.core import Action, Core
 from startile.runtime.tasks.job import HostJob, TaskJob
 
-Errand = Callable[[], None]
+_MOST_UNREPORTED = 64
+"""Compiled runs are reported this many at a time, which is quicker than one by one."""
 
 
 class ThreadEngine(Engine):
@@ -37,7 +36,7 @@ class ThreadEngine(Engine):
         super().__init__(core, cache, spill)
         self.now, self.blas = perf_counter, blas
         self.wakeup.acquire()
-        self._mailboxes: dict[Worker, SimpleQueue[TaskJob | Errand | None]] = {
+        self._mailboxes: dict[Worker, SimpleQueue[TaskJob | Callable[[], None] | None]] = {
             worker: SimpleQueue() for worker in reversed(core.view.idle)
         }
         self._lanes: dict[Lane, SimpleQueue[Transfer | None]] = {}
@@ -56,32 +55,77 @@ class ThreadEngine(Engine):
         """Submit and wait. If a CPU worker is free, this thread runs the task in its place."""
         if job.needs is not None or any(type(o.device) is not Device for o in job.options):
             return super().run(job)
-        job.awaited = True
-        self._take_part(partial(self.core.submit, job), Guest((job,), []))
+        taken: list[TaskJob] = []
+
+        def take(actions: list[Action]) -> None:
+            if job in actions:
+                actions.remove(job)
+                taken.append(job)
+
+        def finish(error: BaseException | None) -> None:
+            self.in_codelets.discard(caller)
+            if taken:
+                self.step(None, taken.pop(), error)
+
+        job.awaited, caller = True, get_ident()
+        try:
+            with DeferredCtrlC():
+                uninterrupted(partial(self.step, partial(self.core.submit, job), intercept=take))
+                if taken:
+                    self.in_codelets.add(caller)
+                    uninterrupted(partial(finish, execute_detached(job, self.cache, self.blas)))
+        except BaseException as interruption:
+            uninterrupted(partial(finish, interruption))
+            if isinstance(interruption, KeyboardInterrupt):
+                self.cancel()
+            raise
         self.wait([job])
 
-    def is_undisturbed(self) -> bool:
-        """Whether nothing that was submitted before now can still use any registered data."""
-        if self.inbox or self.stepper is not None:  # In this order, which is how jobs move.
-            self.atomically(lambda: None)
-        unfinished = self.core.graph.unfinished
-        return not unfinished or not any(job.views for job in list(unfinished.values()))
+    def begin_run(self, run: NativeRun, device: Device, threads: int, holds_data: bool) -> bool:
+        """Give the run up to `threads` of a device's workers to stand for. Returns False if its
+        tasks must be submitted instead, since other work is unfinished or no worker is idle.
 
-    def run_bound(
-        self, jobs: list[TaskJob], temporaries: Sequence[Root], team: Team | None
-    ) -> None:
-        """Like `run`, for jobs that have their `dependencies` already, and `bind` for views."""
-        if len(jobs) == 1 and self._run_alone(jobs[0]):
-            return
-        event = partial(self.core.submit_bound, jobs, temporaries)
-        self._take_part(event, Guest({*jobs}, [], team.size if team else 1), team)
-        last = {job.id for job in jobs}.difference(*(job.dependencies for job in jobs))
-        waiter = self.host_job()  # Even if they have ended: the trace is to show the wait.
-        self.block(waiter, partial(self.core.wait, waiter, [*last]))
+        A run that `holds_data` has borrowed it from the core, so it need not wait for idle workers.
+        Whatever happens here, even Ctrl-C, `end_run` undoes.
+        """
+        if self.inbox:
+            uninterrupted(self.step)
+        self.in_codelets.add(run.thread)  # A signal's handler could not wait for this run.
+        with self.lock:
+            try:
+                self.stepper, self.runs[run] = run.thread, None
+                if holds_data:
+                    run.workers = dict.fromkeys(self.core.view.workers[device][:threads])
+                    return True
+                if not (self.inbox or self.stopped) and self.core.reserve(run, device, threads):
+                    return True
+            finally:
+                self.stepper = None
+        self.end_run(run, has_log=False)
+        return False
 
-    def send(self, worker: Worker, errand: Errand) -> None:
-        """Have a worker's thread call `errand` between tasks. The core does not know of it."""
-        self._mailboxes[worker].put(errand)
+    def end_run(self, run: NativeRun, has_log: bool) -> None:
+        """Give the workers back, and queue the run's report. It does nothing a second time."""
+        self.in_codelets.discard(run.thread)
+        with self.lock:
+            try:
+                self.stepper = run.thread
+                if run in self.runs:
+                    del self.runs[run]
+                    if has_log:
+                        self.unreported.append(run)
+                if is_alone := not self.core.graph.unfinished:
+                    self.core.end_reservation(run)
+            finally:
+                self.stepper = None
+        if not is_alone and run in self.core.reservations:
+            self.atomically(partial(self.core.end_reservation, run))
+        elif len(self.unreported) >= _MOST_UNREPORTED or self.stopped:
+            uninterrupted(self.step)
+
+    def send(self, worker: Worker, function: Callable[[], None]) -> None:
+        """Have a worker's thread call `function` between tasks. The core does not know of it."""
+        self._mailboxes[worker].put(function)
 
     def stop(self) -> None:
         uninterrupted(self._stop_threads)
@@ -100,50 +144,6 @@ class ThreadEngine(Engine):
         self.in_codelets.clear()  # Thread identities are reused.
         self.blas.lift()
         super().join()
-
-    def _run_alone(self, job: TaskJob) -> bool:
-        """On this thread, if the runtime has nothing else to do."""
-        with DeferredCtrlC():
-            if self.inbox or not self.lock.acquire(False):
-                return False
-            try:
-                if self.stopped or not self.core.start_alone(job):
-                    return False
-            finally:
-                self.lock.release()
-            job.awaited = True
-            self.step(None, job, execute_detached(job, self.cache, None))
-        return True
-
-    def _take_part(
-        self, submit: Callable[[], None], guest: Guest, team: Team | None = None
-    ) -> None:
-        """Run the guest's tasks for as long as one is ready, and no signal has come."""
-        try:
-            with DeferredCtrlC():
-                self.step(submit, guest=guest)
-                if team is not None and len(guest.hand) > 1:
-                    team.share(partial(self._help, guest))
-                guest.room = 1
-                self._stand_in(guest)
-        except KeyboardInterrupt:
-            self.cancel()
-            raise
-
-    def _help(self, host: Guest) -> None:
-        """On a thread of a team, starting with one of the tasks that its host was dealt."""
-        with suppress(IndexError):
-            self._stand_in(Guest(host.own, [host.hand.pop()]))
-
-    def _stand_in(self, guest: Guest) -> None:
-        me = get_ident()
-        while guest.hand:
-            try:
-                self.in_codelets.add(me)
-                error = execute_detached(job := guest.hand.pop(), self.cache, self.blas)
-            finally:
-                self.in_codelets.discard(me)
-            self.step(None, job, error, None if is_interrupted() else guest)
 
     def carry_out(self, actions: list[Action]) -> None:
         if not self.core.running and self.blas.imposed:

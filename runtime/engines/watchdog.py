@@ -25,10 +25,15 @@ class Watchdog:
     def look(self) -> None:
         core, now = self._engine.core, self._engine.now()
         jobs = list(core.graph.unfinished.values()) if core.progress == self._progress else []
-        if all(map(_is_mere_borrow, jobs)) or _replayed(jobs, self._since):
+        runs = [run.progress() for run in [*self._engine.runs]]
+        is_idle = not runs and all(map(_is_mere_borrow, jobs))
+        if is_idle or core.progress != self._progress or any(end > self._since for end, _ in runs):
             self._progress, self._since, self._warned = core.progress, now, False
         elif not self._warned and now - self._since >= self.seconds:
-            if any(_is_on_time(job, now) for job in jobs):
+            predicted_ends = [
+                end + _OVERDUE * seconds for end, tasks in runs for _, seconds in tasks
+            ]
+            if any(now < end for end in predicted_ends) or any(_is_on_time(x, now) for x in jobs):
                 return
             self._warned = True
             message = f"no task has ended for {now - self._since:.3g} s:\n{report(self._engine)}"
@@ -38,32 +43,34 @@ class Watchdog:
 def report(engine: Engine) -> str:
     lines: list[str] = []
     engine.atomically(lambda: None)  # So that what was just submitted has been dispatched.
-    engine.atomically(lambda: lines.extend(_lines(engine.core, engine.now())))
+    engine.atomically(lambda: lines.extend(_lines(engine, engine.now())))
     return "\n".join(lines) or "nothing is unfinished"
 
 
 def _is_mere_borrow(job: Job) -> bool:
-    return isinstance(job, HostJob) and job.state is RUNNING and not job.replays
-
-
-def _replayed(jobs: list[Job], since: float) -> bool:
-    """Whether a compiled graph has ended a task since then."""
-    return any(isinstance(j, HostJob) and j.progress and j.progress()[0] > since for j in jobs)
+    return isinstance(job, HostJob) and job.state is RUNNING
 
 
 def _is_on_time(job: Job, now: float) -> bool:
-    if isinstance(job, HostJob) and job.progress is not None:
-        latest, running = job.progress()
-        predicted = [task.option.predict()[0] or 0.0 for task in running if task.option]
-        return now - latest < _OVERDUE * max(predicted, default=0.0)
     if not isinstance(job, TaskJob) or job.state is not RUNNING or job.option is None:
         return False
     return now - (job.start or job.ready) < _OVERDUE * (job.scores[job.option.index][0] or 0.0)
 
 
-def _lines(core: Core, now: float) -> Iterator[str]:
+def _lines(engine: Engine, now: float) -> Iterator[str]:
     """What is under way comes first, since all else waits for it."""
-    jobs = [job for job in core.graph.unfinished.values() if type(job) is not Job]
+    core, in_runs = engine.core, {run.thread for run in engine.runs}
+    for run in engine.runs:
+        since, running = run.progress()
+        tasks = ", ".join(name for name, _ in running) or "no task"
+        graph = f"the graph that {_thread_name(run.thread)} runs"
+        yield f"{graph} has been in its {tasks} for {now - since:.3g} s"
+    jobs = [
+        job
+        for job in core.graph.unfinished.values()
+        if type(job) is TaskJob
+        or (type(job) is HostJob and not (job.replays and job.thread in in_runs))
+    ]
     jobs.sort(key=lambda job: (job.state is not RUNNING, job.state is not STAGING))
     for job in jobs[:_SHOWN]:
         yield f"{_name(job)} {_doing(job, core, now)}"
@@ -74,19 +81,19 @@ def _lines(core: Core, now: float) -> Iterator[str]:
 def _name(job: Job) -> str:
     if not isinstance(job, HostJob):
         return str(job)
-    names = [thread.name for thread in threading.enumerate() if thread.ident == job.thread]
-    thread = f"thread {names[0] if names else job.thread!r}"
+    thread = _thread_name(job.thread)
     if job.replays or not job.borrows:
         return f"the graph that {thread} runs" if job.replays else thread
     shape, dtype = job.views[0].spec
     return f"the acquire({job.modes[0].name!r}) of {dtype}{list(shape)} by {thread}"
 
 
+def _thread_name(ident: int) -> str:
+    names = [thread.name for thread in threading.enumerate() if thread.ident == ident]
+    return f"thread {names[0] if names else ident!r}"
+
+
 def _doing(job: Job, core: Core, now: float) -> str:
-    if isinstance(job, HostJob) and job.progress is not None:
-        latest, running = job.progress()
-        tasks = ", ".join(map(str, running)) or "no task"
-        return f"has been in its {tasks} for {now - max(latest, job.start):.3g} s"
     if isinstance(job, TaskJob) and job.state is RUNNING and job.cargo and job.worker:
         return f"has been sent to {job.worker.name}, which has yet to report"
     if job.state is RUNNING:
@@ -102,6 +109,8 @@ def _doing(job: Job, core: Core, now: float) -> str:
         return f"waits for {awaited} the memory node {job.data_request.node.name!r}"
     if before := [*itertools.islice(_awaited(job, core), 4)]:
         return f"waits for {', '.join(map(_name, before[:3]))}{' and others' * (len(before) > 3)}"
+    if any(job in reservation.blocked for reservation in core.reservations):
+        return "waits for a call that another thread is in"
     if holders := [turn.holder for turn in job.turns if turn.holder is not None]:
         return f"waits for its turn after {holders[0]}, with which it commutes"
     return "waits for earlier temporaries to be freed" if job.blockers else "waits to be placed"

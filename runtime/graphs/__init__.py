@@ -1,7 +1,12 @@
-"""Replay: a graph is recorded once, and then run any number of times.
+"""Recorded task graphs, which run again and again without being submitted again.
 
-`recording` holds its tasks and `captured` runs them. A graph of compiled functions becomes a
-`program`, and only then is Numba imported: `lowering` and `calls` pack each task's arguments,
-`schedule` and `tables` give each worker its tasks in order, and in a `run` each thread's `loop`
-goes through them without Python.
+One format serves `Runtime.capture` and repeated calls of attention:
+
+    jobs -> graph.py -> lowering.py, schedule.py -> compiled.py -> run.py -> executor.py
+               |                                                     |
+               +-> submit.py, through the core                       +-> log.py, to trace and models
+
+A captured graph keeps its data (`replay.py`). A call's graph takes new arrays in each run
+(`arguments.py`), and new lengths and offsets (`parameters.py`). `numba_calls.py` lets the executor
+call a user's Numba functions.
 """

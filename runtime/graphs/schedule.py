@@ -1,15 +1,15 @@
-"""Planning a compiled graph: where its temporaries lie, and each worker's tasks in order."""
+"""Planning a compiled graph: where its temporaries lie, and each thread's tasks in order."""
 
 import dataclasses
+import itertools
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import numpy as np
-
-from startile.runtime.data.root import Root, aligned
-from startile.runtime.engines.settings import Settings
+from startile.runtime.data.root import ALIGNMENT_BYTES
+from startile.runtime.devices import Device
 from startile.runtime.engines.timeline import Timeline
-from startile.runtime.graphs.recording import Recording, critical_seconds
+from startile.runtime.graphs.graph import GraphTask, TaskGraph
 from startile.runtime.models import Models
 from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.core import Core
@@ -19,70 +19,83 @@ from startile.runtime.tasks.option import option_taking
 from startile.runtime.tasks.signature import Signature
 
 
-def house_temporaries(
-    recording: Recording, settings: Settings
-) -> tuple[dict[Root, np.ndarray], list[tuple[int, ...]]]:
-    """A buffer for each temporary, and the graph's dependencies with those that sharing adds.
+class Arena(NamedTuple):
+    """The one buffer in which all of a graph's temporaries lie."""
 
-    As in an ordinary run, temporaries may be ahead of the sequential program by the budget, or by
-    one for each worker. Past that, one takes over the buffer of an earlier one of like size.
+    offsets: Mapping[int, int]
+    """By slot, in bytes."""
+    nbytes: int
+    zeroed_bytes: int
+    """How much of its start must be zeros when a run begins."""
+
+
+def place_temporaries(graph: TaskGraph, budget_bytes: int, workers: int) -> tuple[TaskGraph, Arena]:
+    """The arena, and the graph with the dependencies that sharing its memory adds.
+
+    As when tasks are submitted, temporaries may be ahead of the sequential program by the budget,
+    or by one for each worker. Past that, one takes the memory of an earlier one of like size.
     """
-    users, dependencies = recording.users, [*recording.dependencies]
-    slots: list[list[Root]] = []
-    vacant: dict[int, deque[list[Root]]] = defaultdict(deque)
-    by_end = deque(sorted(users, key=lambda root: users[root][-1]))
-    slot_of: dict[Root, list[Root]] = {}
+    users, tasks = graph.users_of_temporaries(), [*graph.tasks]
+    nbytes = {slot: graph.slots[slot].nbytes for slot in users}
+    by_end = deque(sorted(users, key=lambda slot: users[slot][-1]))
+    sharers: dict[int, list[int]] = {}
+    """For each slot, all those that use its part of the arena, in order."""
+    vacant: dict[int, deque[list[int]]] = defaultdict(deque)
     vacant_bytes = 0
-    for root, places in users.items():  # In order of first use.
-        while users[by_end[0]][-1] < places[0]:
+    for slot, its_tasks in users.items():
+        while users[by_end[0]][-1] < its_tasks[0]:
             left = by_end.popleft()
-            vacant[left.nbytes.bit_length()].append(slot_of[left])
-            vacant_bytes += left.nbytes
-        choices = vacant[root.nbytes.bit_length()]
-        if vacant_bytes >= settings.budget_bytes // 2 and len(choices) >= settings.workers:
-            slot_of[root] = slot = choices.popleft()
-            vacant_bytes -= slot[-1].nbytes
-            _follow(users[slot[-1]], places, dependencies)
-            slot.append(root)
+            vacant[nbytes[left].bit_length()].append(sharers[left])
+            vacant_bytes += nbytes[left]
+        choices = vacant[nbytes[slot].bit_length()]
+        is_over_budget = vacant_bytes >= budget_bytes // 2 and len(choices) >= workers
+        if is_over_budget and not graph.slots[slot].is_zeroed:
+            sharers[slot] = earlier = choices.popleft()
+            vacant_bytes -= nbytes[earlier[-1]]
+            _follow(users[earlier[-1]], its_tasks, tasks)
+            earlier.append(slot)
         else:
-            slot_of[root] = [root]
-            slots.append(slot_of[root])
-    buffers: dict[Root, np.ndarray] = {}
-    for slot in slots:
-        buffer = aligned(max([root.nbytes for root in slot]))
-        buffers |= {root: buffer[: root.nbytes] for root in slot}
-    return buffers, dependencies
+            sharers[slot] = [slot]
+
+    parts = [part for slot, part in sharers.items() if part[0] == slot]
+    parts.sort(key=lambda part: not graph.slots[part[0]].is_zeroed)
+    sizes = [max(map(nbytes.__getitem__, part)) for part in parts]
+    starts = [0, *itertools.accumulate([size + -size % ALIGNMENT_BYTES for size in sizes])]
+    offsets = {slot: start for part, start in zip(parts, starts, strict=False) for slot in part}
+    zeroed = sum([graph.slots[part[0]].is_zeroed for part in parts])
+    return graph._replace(tasks=tasks), Arena(offsets, starts[-1], starts[zeroed])
 
 
-def _follow(earlier: list[int], later: list[int], dependencies: list[tuple[int, ...]]) -> None:
+def _follow(earlier: list[int], later: list[int], tasks: list[GraphTask]) -> None:
     """Make all the `later` tasks wait for all the `earlier`, with few edges."""
-    last = {*earlier}.difference(*(dependencies[place] for place in earlier))
+    last = {*earlier}.difference(*(tasks[index].dependencies for index in earlier))
     among = {*later}
-    for place in among:
-        if among.isdisjoint(dependencies[place]):
-            dependencies[place] = (*{*dependencies[place], *last},)
+    for index in later:
+        if among.isdisjoint(known := tasks[index].dependencies):
+            tasks[index] = tasks[index]._replace(dependencies=(*{*known, *last},))
 
 
-def plan(jobs: Sequence[TaskJob], seconds: Sequence[float], settings: Settings) -> list[list[int]]:
-    """Each CPU worker's tasks in order, from a run of dmdas on the virtual clock."""
-    cpu = settings.cpu
-    assert cpu is not None
-    lists: list[list[int]] = [[] for _ in range(cpu.workers)]
+def plan(graph: TaskGraph, seconds: Sequence[float], device: Device) -> list[list[int]]:
+    """The tasks of each worker that gets any, in order, from dmdas on the virtual clock."""
+    if len(graph.tasks) == 1:
+        return [[0]]
+    lists: list[list[int]] = [[] for _ in range(device.workers)]
 
     def observe(job: TaskJob) -> None:
         assert job.worker is not None
         lists[job.worker.index].append(job.id)
 
-    core = Core([cpu], Dmdas(), Models(None, frozen=True), Budget(0, 0), len(jobs), observe)  # type: ignore[arg-type]
+    models, budget = Models(None, frozen=True), Budget(0, 0)
+    core = Core([device], Dmdas(), models, budget, len(seconds), observe)  # type: ignore[arg-type]
     signatures: dict[tuple[Signature, float], Signature] = {}
-    critical = critical_seconds([job.dependencies for job in jobs], seconds)
-    for model, duration in zip(jobs, seconds, strict=True):
-        if (key := (model.signature, duration)) not in signatures:
-            option = option_taking(duration, 0, model.options[0].implementation, cpu)
-            signatures[key] = dataclasses.replace(model.signature, options=(option,))
-        placing = model.priority, model.group_key
-        job = TaskJob(model.id, (), (), None, 0.0, signatures[key], None, *placing, tag=None)
-        job.critical_seconds = critical[model.id]
-        core.submit(job, model.dependencies)
+    critical = graph.critical_seconds(seconds)
+    for index, (task, duration) in enumerate(zip(graph.tasks, seconds, strict=True)):
+        if (key := (task.signature, duration)) not in signatures:
+            option = option_taking(duration, 0, task.signature.options[0].implementation, device)
+            signatures[key] = dataclasses.replace(task.signature, options=(option,))
+        hints = task.priority, task.group, None
+        job = TaskJob(index, (), (), None, 0.0, signatures[key], None, *hints)
+        job.critical_seconds = critical[index]
+        core.submit(job, task.dependencies)
     Timeline(overhead_seconds=0.0).drive(core)
-    return lists
+    return [tasks for tasks in lists if tasks]

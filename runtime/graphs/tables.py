@@ -1,57 +1,102 @@
-"""A plan in the form that the loop reads: a row for each task, with each worker's rows adjacent."""
+"""The layout of the int64 arrays that `executor.py` reads and `compiled.py` writes.
 
-import itertools
-import math
-from collections.abc import Sequence
+A compiled graph has one array of *tables*, which never changes. Each run has a *state* and a *log*.
+An offset counts words from the start of the array that it points into.
+"""
 
-import numpy as np
+from enum import IntEnum
 
-from startile.runtime.devices import Worker
-from startile.runtime.graphs import loop
-from startile.runtime.tasks.job import TaskJob
-from startile.runtime.trace.entries import Entry, task_entry
+LINE = 16
+"""The words that a processor may fetch together. Words that different threads write lie apart."""
 
 
-class Tables:
-    def __init__(
-        self,
-        jobs: Sequence[TaskJob],
-        calls: np.ndarray,
-        lists: dict[Worker, list[int]],
-        locks: Sequence[int],
-        scratch: Sequence[np.ndarray],
-    ) -> None:
-        """Each job has its option and dependencies, and in `calls` the addresses of its thunk and
-        its frame. `lists` has each worker's tasks in order."""
-        self.workers = [*lists]
-        self.busy_workers = sum(map(bool, lists.values()))
-        self.places = places = np.array([*itertools.chain(*lists.values())], np.int64)
-        """Of each row's task, in the graph."""
+class Row(IntEnum):
+    """A task in the tables, which start with these rows. Each thread's planned rows are adjacent.
+    The `END` of a list is the offset after its last word."""
 
-        self.words = np.zeros(loop.line.py_func(len(lists)), np.int64)
-        ends = [0, *itertools.accumulate(map(len, lists.values()))]
-        for i, (worker, its_places) in enumerate(lists.items()):
-            line = self.words[loop.line.py_func(i) :]
-            line[loop.CURSOR], line[loop.END], line[loop.CURRENT] = ends[i], ends[i + 1], -1
-            line[loop.LOCK], line[loop.SCRATCH] = locks[i], scratch[i].ctypes.data
-            for place in its_places:
-                jobs[place].worker = worker
+    FUNCTION = 0
+    FRAME = 1
+    FRAME_END = 2
+    RELOCATIONS = 3
+    RELOCATIONS_END = 4
+    SUCCESSORS = 5
+    SUCCESSORS_END = 6
 
-        row_of = np.argsort(places)
-        counts = np.array([len(job.dependencies) for job in jobs], np.int64)
-        sources = row_of[np.array([id for job in jobs for id in job.dependencies], np.int64)]
-        successors = np.repeat(row_of, counts)[np.argsort(sources, kind="stable")]
-        edges = np.concatenate([[0], np.cumsum(np.bincount(sources, minlength=len(jobs)))])
-        self.pending = counts[places]
 
-        keys: dict[tuple[str | None, str], int] = {}
-        totals = [keys.setdefault((job.label, job.codelet.name), len(keys)) for job in jobs]
-        self.keys = [*keys]
-        """The label and codelet of each of a worker's totals."""
-        joules = [None if job.option is None else job.option.joules(None) for job in jobs]
-        self.planned: list[Entry] = [*map(task_entry, jobs, joules)]
-        known = np.array([math.nan if amount is None else amount for amount in joules])
-        thunks, frames = calls[places].T.copy()
-        self.rows = loop.Rows(
-            thunks, frames, successors, edges, np.array(totals)[places], known[places]
-        )
+class Relocation(IntEnum):
+    """As in a linker: frame[POSITION] += FACTOR * values[LEFT] * values[RIGHT]."""
+
+    POSITION = 0
+    FACTOR = 1
+    LEFT = 2
+    RIGHT = 3
+
+
+class Bound(IntEnum):
+    """A view that must lie inside an axis of an array. Each of its numbers has a value added."""
+
+    ARRAY = 0
+    AXIS = 1
+    START = 2
+    START_VALUE = 3
+    LENGTH = 4
+    LENGTH_VALUE = 5
+
+
+ZERO, ONE, SCRATCH, FIRST_PARAMETER = range(4)
+"""Indices into a run's *values*. `SCRATCH` is the address of the running thread's scratch memory.
+After the parameters, each array that the run binds has its address and then its strides."""
+
+
+class State(IntEnum):
+    """The first two lines of a run's state. Only the first changes while tasks run."""
+
+    STOP = 0
+    SLEEPERS = 1
+    WORKING = 2
+    """How many threads are in the loop."""
+    TEAM_JOINED = 3
+    """How many of the caller's team, besides the caller, have come to work."""
+
+    TABLES = LINE
+    """Their address."""
+    RANKS = LINE + 1
+    """The offset in the tables of the number of axes of each array to bind."""
+    BOUNDS = LINE + 2
+    """The offset after that list, where the bounds start."""
+    BOUNDS_END = LINE + 3
+    THREADS = LINE + 4
+    """How many threads the plan has lists for."""
+    PENDING = LINE + 5
+    """The offset of each row's count of unfinished dependencies."""
+    VALUES = LINE + 6
+    ARRAY_VALUES = LINE + 7
+    LOG = LINE + 8
+    """Its address."""
+    CALLER = LINE + 9
+    CALLER_STATE = LINE + 10
+    """CPython's state of the calling thread, with which that takes the GIL again."""
+    TEAM = LINE + 11
+    """How many threads of the caller's team may work."""
+
+
+class Thread(IntEnum):
+    """Two lines of the state for each thread, after the run's own two."""
+
+    CURSOR = 0
+    """The next row of its list. Any thread may advance it."""
+    END = 1
+    LOCK = LINE
+    """The lock that it sleeps on, or 0."""
+    FRAME = LINE + 1
+    """The offset in the state of the buffer in which it relocates frames."""
+    SCRATCH = LINE + 2
+
+
+class Log(IntEnum):
+    """What a run writes for each row. A time is in nanoseconds, or 0 until it has come."""
+
+    THREAD = 0
+    START = 1
+    END = 2
+    STATUS = 3

@@ -81,15 +81,16 @@ class Model:
     def starved(self) -> bool:
         return self.neglected_seconds > STARVATION * self.seconds > 0
 
-    def learn(self, size: float, seconds: float) -> None:
+    def learn(self, size: float, seconds: float, runs: int = 1) -> None:
+        """Take one sample: the mean duration of so many runs."""
         sample, samples = (seconds or 1e-9) / size, self.samples
         if self.neglected_seconds:
             if self.starved and sample < self.rate / 1.5:  # What it knew no longer holds.
                 samples.clear()
             self.neglected_seconds = 0.0
         samples.append(sample)
-        self.count += 1
-        if not self.count % WINDOW or len(samples) < WINDOW:
+        self.count += runs
+        if self.count % WINDOW < runs or len(samples) < WINDOW:
             self._estimate(size)
 
     def restore(self, size: float, samples: Iterable[float], count: int) -> None:

@@ -24,7 +24,7 @@ class Budget:
         the sequential program, so the budget starts above them."""
 
     def resize(self, budget_bytes: int, workers: int) -> None:
-        self._budget_bytes, self._workers = budget_bytes, workers
+        self.nbytes, self._workers = budget_bytes, workers
 
     def enlist(self, job: Job) -> bool:
         """Count a new job as a user of its roots. True if it has to queue for memory."""
@@ -50,7 +50,7 @@ class Budget:
             if nbytes and job.failure is None:
                 ahead_bytes = self._temporary_bytes - self._needed_bytes
                 # However large temporaries are, each worker may have one to work on.
-                if ahead_bytes + nbytes > self._budget_bytes and self._temporaries >= self._workers:
+                if ahead_bytes + nbytes > self.nbytes and self._temporaries >= self._workers:
                     return
             yield self._admit()
 

@@ -19,8 +19,8 @@ from startile.runtime.memory.transfer import Transfer
 from startile.runtime.models import Models
 from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.machine_state import MachineState
-from startile.runtime.scheduler.policies.dmda import Dmdas
 from startile.runtime.scheduler.policies.policy import Policy
+from startile.runtime.scheduler.reservation import Reservation
 from startile.runtime.scheduler.staging import Staging
 from startile.runtime.tasks.dependencies import Graph
 from startile.runtime.tasks.failure import Failures, describe
@@ -65,18 +65,14 @@ class Core:
         self.sleepers: dict[HostJob, None] = {}
         """Threads that wait. An ordered set."""
         self.borrowers: dict[HostJob, None] = {}
+        self.reservations: dict[Reservation, None] = {}
         self.running = self.progress = 0
         """Tasks on workers, and how many tasks and transfers have ended."""
         self.bar: Callable[[Option, str], None] = lambda option, reason: None
         """Told of each option that has been disabled."""
         self._throttled: list[HostJob] = []
         self._fence: HostJob | None = None
-        self._bound: set[int] = set()
-        """Ids of unfinished jobs of routines. They read arrays that are not registered, so they are
-        ordered against every write to one that is."""
         self._policy, self._models, self._observe = policy, models, observe
-        # Any other policy is shown every task.
-        self._note_alone = policy._note_alone if type(policy) is Dmdas else None
         self._groups: dict[Hashable, Group] = {}
         self._queued = self._staged = 0
         self._refused = 0
@@ -89,9 +85,11 @@ class Core:
     def submit(self, job: Job, after: Sequence[int] = ()) -> None:
         if self._fence is not None:
             after = (*after, self._fence.id)
-        if self._bound and _writes_registered_data(job):
-            after = (*after, *self._bound)
         self.graph.add(job, after)
+        if self.reservations and _follows_reservations(job):
+            for reservation in self.reservations:
+                reservation.blocked.append(job)
+                job.blockers += 1
         if job.needs is not None and self.staging is not None:
             self.staging.enlist(job.needs)
         if job.owned and self.budget.enlist(job):
@@ -102,29 +100,34 @@ class Core:
             job.group = self._groups[job.group_key] = self._groups.get(job.group_key) or Group()
             job.group.add(job.signature)
 
-    def submit_bound(self, jobs: Sequence[TaskJob], temporaries: Sequence[Root]) -> None:
-        """The jobs of a routine, and the owned data that only they use."""
-        writers = [id for id, job in self.graph.unfinished.items() if _writes_registered_data(job)]
-        for job in jobs:
-            self.submit(job, (*job.dependencies, *writers))
-            self._bound.add(job.id)
-        for root in temporaries:
-            self.release(root)
+    def reserve(self, reservation: Reservation, device: Device, most: int) -> bool:
+        """If no job is unfinished, take up to `most` idle workers of a device. True if any were.
 
-    def start_alone(self, job: TaskJob) -> bool:
-        """Where there is nothing to decide, `submit` and `dispatch` for a routine's only job, at a
-        fraction of their cost. The caller is to run it. False if there is."""
-        if self.graph.unfinished or job.owned or self._note_alone is None:
+        This and `end_reservation` may be interrupted by Ctrl-C wherever Python allows that, which
+        is at a call or at the end of a loop's body. Each leaves the core consistent there.
+        """
+        if self.graph.unfinished:
             return False
-        (option,), worker = job.signature.options, next(reversed(self.view.idle))
-        if worker.device is not option.device:
-            return False
-        self._note_alone(job)
-        self.graph.unfinished[job.id], job.ready = job, job.submitted
-        self._bound.add(job.id)
-        self._occupy(worker, job, option, job.submitted)
-        self._actions.clear()
-        return True
+        idle, taken = self.view.idle, reservation.workers
+        self.reservations[reservation] = None
+        for worker in [*reversed(idle)]:
+            if worker.device is device:
+                del idle[worker]
+                taken[worker] = None
+                if len(taken) == most:
+                    break
+        if not taken:
+            del self.reservations[reservation]
+        return bool(taken)
+
+    def end_reservation(self, reservation: Reservation) -> None:
+        """It does nothing a second time. If any job is unfinished, it must not be interrupted."""
+        if reservation in self.reservations:
+            del self.reservations[reservation]
+            self.view.idle |= reservation.workers
+            self.progress += 1
+            for job in reservation.blocked:
+                self.graph.unblock(job)
 
     def wait(self, job: HostJob, after: Sequence[int] = ()) -> None:
         """A thread waits for the jobs `after`, and for its turn at the data in `job.views`."""
@@ -133,7 +136,7 @@ class Core:
 
     def wait_for_all(self, job: HostJob) -> None:
         """A thread waits for the tasks submitted so far, and for their results to come home."""
-        tasks = [id for id, other in self.graph.unfinished.items() if type(other) is TaskJob]
+        tasks = [id for id, other in self.graph.unfinished.items() if _runs_tasks(other)]
         job.takes_all_back = True
         self.wait(job, tasks)
 
@@ -141,7 +144,8 @@ class Core:
         """A thread borrows the data in `job.views` to run tasks of its own. If the views are
         many and nothing else is going on, it borrows everything instead, which takes no time."""
         job.replays = True
-        if self.graph.unfinished or job.needs is not None or len(job.views) <= _FEW_VIEWS:
+        is_busy = self.graph.unfinished or self.reservations
+        if is_busy or job.needs is not None or len(job.views) <= _FEW_VIEWS:
             self.wait(job)
         else:
             job.views = job.modes = ()
@@ -232,7 +236,11 @@ class Core:
             again = self._assign(now) if self._queued and view.idle else False
             if staging is not None:
                 again |= self._stage(staging, now)
-            if not ready and not again and (self.running or not self._break_stall()):
+            if (
+                not ready
+                and not again
+                and (self.running or self.reservations or not self._break_stall())
+            ):
                 break
         view.last_finisher = None
         if self._throttled and len(self.graph.unfinished) <= self.window // 2:
@@ -428,9 +436,7 @@ class Core:
     def _complete(self, job: Job) -> None:
         graph = self.graph
         if type(job) is TaskJob:
-            if job.bind is not None:
-                self._bound.discard(job.id)
-            job.args = job.bind = job.context = None
+            job.args = job.context = None
             if job.failure is not None:
                 graph.spoil_outputs(job, job.failure)
             if job.group is not None:
@@ -473,7 +479,14 @@ def withholding(tasks: int) -> ArgumentError:
     return ArgumentError(f"the policy holds {tasks} tasks, and every worker is idle")
 
 
-def _writes_registered_data(job: Job) -> bool:
+def _runs_tasks(job: Job) -> bool:
+    return type(job) is TaskJob or (type(job) is HostJob and job.replays)
+
+
+def _follows_reservations(job: Job) -> bool:
+    """Whether the job writes a registered array, or waits for everything."""
+    if type(job) is HostJob and job.takes_all_back:
+        return True
     pairs = zip(job.views, job.modes, strict=True)
     return any(mode.writes and not view.root.owned for view, mode in pairs)
 

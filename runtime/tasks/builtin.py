@@ -3,7 +3,8 @@
 A task in a `reduce` mode works on a temporary, which a `reduce` task then folds into the handle.
 Those follow each other in order of submission, so the result does not depend on placement.
 
-Each function has a `lower`, for replay: see `replay/calls.py`.
+A compiled graph runs a fold through its `lower` (see `graphs/numba_calls.py`), and has a `fill` of
+its own.
 """
 
 import functools
@@ -63,21 +64,9 @@ class _Fold:
         return self._fold, [np.atleast_1d(part), np.atleast_1d(total)]
 
 
-class _Fill:
-    def __call__(self, x: np.ndarray, *, value: bytes) -> None:
-        x[...] = np.frombuffer(value, x.dtype)[0]
-
-    def lower(self, x: np.ndarray, *, value: bytes) -> tuple[Any, list[Any]]:
-        """As words, since Numba lacks some dtypes. What is filled is always contiguous."""
-        word = f"u{math.gcd(len(value), 8)}"
-        words = np.frombuffer(value, word)
-        return _fill_words, [x.reshape(-1).view(word).reshape(-1, len(words)), words]
-
-
-def _fill_words(x: np.ndarray, words: np.ndarray) -> None:
-    for j in range(len(words)):
-        x[:, j] = words[j]
+def _fill(x: np.ndarray, *, value: bytes) -> None:
+    x[...] = np.frombuffer(value, x.dtype)[0]
 
 
 fill = Codelet("fill", ("w",), cost=_passes(1))
-fill.implementation("cpu", name="fill")(_Fill())
+fill.implementation("cpu", name="fill")(_fill)

@@ -14,7 +14,7 @@ from startile.runtime.base.modes import COMMUTE, SCRATCH, WRITE, Mode
 from startile.runtime.data.overlap import aliases
 from startile.runtime.data.root import View
 from startile.runtime.data.spoilage import Spoilage
-from startile.runtime.tasks.job import WAITING, Job, TaskJob
+from startile.runtime.tasks.job import WAITING, Job
 
 
 class Graph:
@@ -111,10 +111,6 @@ class Graph:
 
     def spoil_outputs(self, job: Job, failure: Failure) -> None:
         self.ever_spoiled = True
-        if not job.views:  # A routine's data is its own, and only its successors could read that.
-            for successor in job.successors or ():
-                if type(successor) is TaskJob and successor.regions:
-                    successor.failure = successor.failure or failure
         for view, mode in _accesses(job):
             if mode.writes:
                 root = view.root

@@ -13,14 +13,14 @@ and then the garbage collector's time.
 """
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextvars import Context
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from startile.runtime.base.failure import Failure
 from startile.runtime.base.modes import Mode
-from startile.runtime.data.root import Region, Root, View
+from startile.runtime.data.root import Root, View
 from startile.runtime.data.usage import Turn
 from startile.runtime.devices import Worker
 from startile.runtime.memory.needs import Needs
@@ -140,9 +140,6 @@ class TaskJob(Job):
     waited_for_room: bool = field(default=False, init=False)
     held_bytes: int | None = field(default=None, init=False)
     """Those four are as in its `TaskRecord`."""
-    bind: Callable[[], list[Any]] | None = field(default=None, init=False)
-    regions: Sequence[Region] = field(default=(), init=False)
-    """A routine's job has no views. Those two give its arrays, and tell the trace of them."""
     context: Context | None = field(default=None, init=False)
     """The context variables that its implementation sees. None if it is native code."""
     critical_seconds: float = field(default=0.0, init=False)
@@ -175,8 +172,6 @@ class HostJob(Job):
     """Whether what it borrows has no earlier values to keep, and so is spoiled if it gives up."""
     replays: bool = False
     """Whether it borrows in order to run a compiled graph."""
-    progress: Callable[[], tuple[float, list[TaskJob]]] | None = None
-    """Of that graph: when a task last ended, and those that are running."""
     is_throttled: bool = False
     """Whether it waits for room in the window."""
     takes_all_back: bool = False

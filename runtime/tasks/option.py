@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from startile.runtime.base.work import Work
 from startile.runtime.devices import Device
 from startile.runtime.models import CALIBRATED, Model, ModelKey
 from startile.runtime.models.model import STARVATION, Regression
@@ -90,10 +89,3 @@ def option_taking(
     model = Model(key, "", "", Regression())
     model.frozen = True
     return Option(index, implementation, device, model, (seconds, "prior"), 1.0)
-
-
-def option_costing(like: Option, work: Work) -> Option:
-    """For other work of the same footprint, on a device that has no meter."""
-    seconds = like.device.prior_seconds(work)
-    given = like.index, like.implementation, like.device, like.history
-    return Option(*given, (seconds, "prior"), max(1e-9, seconds), function=like.function)

@@ -6,7 +6,9 @@ run is refused here, at submission.
 
 import functools
 import inspect
+import itertools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -23,7 +25,7 @@ from startile.runtime.devices import Device
 from startile.runtime.devices.device import SIMULATED
 from startile.runtime.models import ModelKey, Models
 from startile.runtime.tasks.codelet import Codelet, Description, Implementation, kind_for
-from startile.runtime.tasks.option import Option, option_costing
+from startile.runtime.tasks.option import Option
 
 Spec = tuple[tuple[int, ...], np.dtype[Any]]
 """The shape and dtype of a view."""
@@ -32,8 +34,6 @@ Place = tuple[str, str, str | None, str | None]
 """An implementation's name, and the kind, model and memory node of a device, if there is one."""
 
 _CACHED_OPTIONS = 1 << 15
-_COST = 4
-"""Its place in an outline."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -54,19 +54,6 @@ class Signature:
     def on(self) -> str | None:
         kind: str | None = self.outline[-1]
         return kind
-
-    @property
-    def work(self) -> Work:
-        """If that is how its codelet states the cost."""
-        return Work(**dict(self.outline[_COST]))
-
-    def costing(self, work: Work) -> "Signature":
-        """For a task that has the same footprint, and differs only in its codelet's `Work`."""
-        outline = [*self.outline]
-        outline[_COST] = ("flops", work.flops), ("bytes", work.bytes)
-        options = tuple([option_costing(option, work) for option in self.options])
-        given = self.codelet, self.dtypes, self.modes, self.list_lengths
-        return Signature(*given, options, (*outline,), self.devices)
 
     def without(self, dropped: Option, reason: str) -> "Signature":
         kept = [option for option in self.options if option is not dropped]
@@ -317,6 +304,20 @@ def _parameters(implementation: Implementation) -> inspect.Signature | None:
 
 def _about(implementation: Implementation, device: Device, what: str) -> dict[str, Device]:
     return {"device": device} if what in implementation.asks_device else {}
+
+
+def nest(arrays: list[Any], lengths: tuple[int | None, ...]) -> list[Any]:
+    """Group a flat list of arrays by argument, so that a list argument gets a list."""
+    return [*_gatherer(lengths)(arrays)] if len(lengths) > 1 else [arrays]
+
+
+@functools.lru_cache(maxsize=256)
+def _gatherer(lengths: tuple[int | None, ...]) -> Callable[[list[Any]], tuple[Any, ...]]:
+    starts = itertools.accumulate([1 if n is None else n for n in lengths], initial=0)
+    pairs = zip(starts, lengths, strict=False)
+    return operator.itemgetter(
+        *[start if n is None else slice(start, start + n) for start, n in pairs]
+    )
 
 
 def place_of(implementation: Implementation, device: Device) -> Place:

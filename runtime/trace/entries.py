@@ -44,7 +44,7 @@ def task_entry(job: TaskJob, joules: float | None) -> Entry:
         job.critical_seconds, job.compiled, job.compile_seconds, job.declined_seconds,
         job.waited_for_memory, job.waited_for_room, job.awaited, job.held_bytes,
         job.report and job.report.notes, job.dependencies,
-        *(job.regions or map(_region, job.views)),
+        *map(_region, job.views),
     )  # fmt: skip
 
 

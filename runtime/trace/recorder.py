@@ -6,13 +6,13 @@ Only the thread that steps the core adds to it. Any thread may ask for its conte
 import copy
 import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from startile.runtime.devices import Device
+from startile.runtime.devices import Device, Worker
 from startile.runtime.devices.device import description
 from startile.runtime.memory.nodes import Topology
 from startile.runtime.memory.transfer import Transfer
@@ -50,8 +50,11 @@ class Recorder:
         self._horizon: float | None = None
         self._contents: tuple[int, Contents] | None = None
         self.added = 0
+        self.catch_up: Callable[[], None] = lambda: None
+        """Called before anything is read, so that the engine adds what it has held back."""
 
     def clear(self) -> None:
+        self.catch_up()
         ends = [total.last_end for total in self._totals.copy().values()]
         self._horizon = max(ends, default=self._horizon)
         self._entries.clear()
@@ -95,17 +98,24 @@ class Recorder:
         self.run = replace(self.run, devices=(*self.run.devices, *map(description, devices)))
         self._contents = None
 
-    def add_replay(self, replay: Replay, totals: list[tuple[tuple[Any, ...], Total]]) -> None:
+    def add_total(
+        self, label: str | None, codelet: str, worker: Worker, tasks: int, seconds: float,
+        joules: float | None, start: float, end: float, held_bytes: int,
+    ) -> None:  # fmt: skip
+        """Count some tasks of a compiled run. `add_replay` keeps their records."""
+        key, start = (label, codelet, worker.name, worker.device.kind), start - self.epoch
+        total = self._totals.get(key) or self._new_total(key, start)
+        total.add(tasks, seconds, joules, start, end - self.epoch, held_bytes)
+
+    def add_replay(self, replay: Replay, tasks: int) -> None:
         """It stands among the entries once for each of its tasks, so it is dropped as they are."""
-        for key, more in totals:
-            start, end = more.first_start - self.epoch, more.last_end - self.epoch
-            total = self._totals.get(key) or self._new_total(key, start)
-            total.add(more.tasks, more.busy, more.joules, start, end, more.peak_bytes)
-        count = sum([more.tasks for _, more in totals])
-        self._entries.extend(itertools.repeat(replay, count))
-        self.added += count
+        self._entries.extend(itertools.repeat(replay, min(tasks, self._limit)))
+        self.added += tasks
         if self._stream is not None:
-            self._pass_on(itertools.repeat(replay, count))
+            self._pass_on(itertools.repeat(replay, tasks))
+        if len(replay.log) > 1:
+            for record in replay.other_records(self.epoch):
+                self._keep(record)
 
     # Streaming
 
@@ -118,15 +128,17 @@ class Recorder:
         return (stream := self._stream) is not None and stream.is_at(path)
 
     def flush(self) -> None:
+        self.catch_up()
         if (stream := self._stream) is not None:
             with stream.lock:
                 count = len(self._unwritten)
                 unwritten = [self._unwritten.popleft() for _ in range(count)]
-                run = replace(self.run, peak_bytes=self.peak_bytes())
+                run = replace(self.run, peak_bytes=self._peak_bytes())
                 stream.append(run, self._records(unwritten))
 
     def close(self) -> None:
         self.flush()
+        self.catch_up = lambda: None  # The trace may outlive its engine.
         stream, self._stream = self._stream, None
         if stream is not None:
             stream.close()
@@ -135,6 +147,7 @@ class Recorder:
 
     @property
     def dropped(self) -> int:
+        self.catch_up()
         return max(0, self.added - self._limit)
 
     @property
@@ -142,6 +155,10 @@ class Recorder:
         return {TotalKey(*key): copy.copy(total) for key, total in self._totals.copy().items()}
 
     def peak_bytes(self) -> dict[str, int]:
+        self.catch_up()
+        return self._peak_bytes()
+
+    def _peak_bytes(self) -> dict[str, int]:
         peaks = {} if self._topology is None else self._topology.peak_bytes()
         totals, nodes = self.totals, {device.name: device.node for device in self.run.devices}
         for key, total in totals.items():
@@ -151,18 +168,19 @@ class Recorder:
         return peaks
 
     def contents(self) -> Contents:
+        self.catch_up()
         if (known := self._contents) is None or known[0] != self.added:
             added, records = self.added, self._records(self._entries.copy())
             links = {link: copy.copy(traffic) for link, traffic in self._links.copy().items()}
-            horizon = records[0].end if self.dropped and records else self._horizon
-            run = replace(
-                self.run, peak_bytes=self.peak_bytes(), dropped=self.dropped, horizon=horizon
-            )
+            dropped = max(0, added - self._limit)
+            horizon = records[0].end if dropped and records else self._horizon
+            run = replace(self.run, peak_bytes=self._peak_bytes(), dropped=dropped, horizon=horizon)
             known = self._contents = added, Contents(run, records, self.totals, links)
         return known[1]
 
     def joules_by(self, seconds: float) -> float | None:
         """All that has been used by then, if it is known. Far quicker than a summary."""
+        self.catch_up()
         totals = self.totals
         known = [total.joules for total in totals.values() if total.joules is not None]
         if len(known) < len(totals):
@@ -194,8 +212,11 @@ class Recorder:
             if type_ is tuple:
                 records += map(entries.task_record, alike, itertools.repeat(self.epoch))
             elif type_ is Replay:
-                for replay, repeats in itertools.groupby(alike):
-                    records += replay.records(sum(1 for _ in repeats), self.epoch)
+                settings: Any = self.run.policy_settings or {}
+                weights = settings.get("time", 1.0), settings.get("energy", 0.0)
+                for _, repeats in itertools.groupby(alike, id):
+                    replay, *others = repeats
+                    records += replay.records(1 + len(others), self.epoch, weights)
             else:
                 records += alike
         return records

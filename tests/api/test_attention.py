@@ -206,7 +206,8 @@ def test_a_small_call_runs_on_the_calling_thread(rt, monkeypatch):
         "__call__",
         lambda *a, **k: threads.append(threading.current_thread()) or call(*a, **k),
     )
-    startile.attention(*random_qkv(heads=8, queries=64, size=64))
+    q, k, v = random_qkv(heads=8, queries=64, size=64)
+    startile.attention(q, k, v, out=np.empty_like(q))
     assert threads == [threading.current_thread()]
 
 

@@ -1,10 +1,12 @@
 """A call that is like an earlier one takes a shorter way, and nobody can tell but by the clock."""
 
+import ctypes
 import gc
 import os
 import signal
 import threading
 import time
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -15,11 +17,15 @@ from calls import random_call
 from harness import fill
 from oracle import random_qkv
 from startile._ops import call as _call
-from startile._ops import precedent as _precedent
-from startile.codelets import decode
-from startile.kernels.cpu.kernel import Kernel
+from startile._ops import forward as _forward
+from startile._ops.graph_cache import graphs
+from startile.codelets import decode, flash
+from startile.kernels.abi import OUT_OF_MEMORY
 from startile.policies import Eager
-from startile.runtime.routines import routine
+from startile.runtime.graphs import frames
+from startile.runtime.graphs.parameters import Parameters
+from startile.runtime.models import Store
+from startile.runtime.recorded_call import RecordedCall, record_call
 
 RNG = np.random.default_rng(0)
 Q, K, V = RNG.standard_normal((3, 1, 4, 600, 16), np.float32)
@@ -30,9 +36,7 @@ SMALL = Q[:, :, :8], K[:, :, :8], V[:, :, :8]
 def checked(monkeypatch):
     """Grows with each call that is checked and planned anew."""
     calls = []
-    monkeypatch.setattr(
-        _precedent, "Call", lambda *x, **o: calls.append(None) or _call.Call(*x, **o)
-    )
+    monkeypatch.setattr(_forward, "Call", lambda *x, **o: calls.append(None) or _call.Call(*x, **o))
     return calls
 
 
@@ -66,13 +70,12 @@ def story(runtime):
 def as_submitted(monkeypatch, runtime, make):
     """The bits and the story of a call that registers its arrays and submits its tasks."""
     with monkeypatch.context() as patch:
-        patch.setattr(routine.Routine, "suits", lambda runtime: False)
-        patch.setattr(routine.Routine, "run", lambda *_: False)
+        patch.setattr(RecordedCall, "run", lambda *_: False)
         return [np.asarray(x).tobytes() for x in make()], story(runtime)
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_a_routine_gives_the_bits_and_the_trace_of_submitted_tasks(rt, monkeypatch, seed):
+def test_a_recorded_graph_gives_the_bits_and_the_trace_of_submitted_tasks(rt, monkeypatch, seed):
     call = random_call(seed, dtype="float32")
     options = call.meaning | call.how | {"return_lse": True}
 
@@ -97,22 +100,74 @@ def test_a_lone_task_is_scored_as_if_the_policy_had_been_asked():
         assert candidate.fitness == candidate.duration + 0.001 * candidate.energy
 
 
-def test_a_repeated_call_is_not_checked_again_yet_models_and_policies_see_it(checked):
-    class Counting(Eager):
-        pushed = 0
+class Counting(Eager):
+    pushed = 0
 
-        def push(self, task, view):
-            self.pushed += 1
-            super().push(task, view)
+    def push(self, task, view):
+        self.pushed += 1
+        super().push(task, view)
 
-    with startile.Runtime(cpu=2, policy=(policy := Counting()), home=False) as rt:
-        for n in range(6):
+
+@pytest.mark.parametrize("has_own_policy", [False, True])
+def test_the_trace_the_models_and_a_users_policy_see_each_repeated_call(checked, has_own_policy):
+    policy = Counting() if has_own_policy else "dmdas"
+    with startile.Runtime(cpu=2, policy=policy, home=False) as rt:
+        for n in range(100):
             out = startile.attention(Q[:, :, n : n + 8], K[:, :, :8], V[:, :, :8] * 0 + n)
             np.testing.assert_allclose(out, n, rtol=1e-6)
+        assert rt.trace.summary().tasks == 100
     tasks = rt.trace.tasks
-    assert (len(checked), policy.pushed, [t.id for t in tasks]) == (1, 6, [*range(6)])
+    assert (policy.pushed == 100) if has_own_policy else (len(checked) == 1)
+    assert [task.id for task in tasks] == [*range(100)]
     assert [tasks[n].candidates[0].source for n in (0, -1)] == ["prior", "history"]
-    assert len({region.root for task in tasks for region in task.regions}) == 6 * 5
+    assert len({region.root for task in tasks for region in task.regions}) == 100 * 5
+
+
+def test_the_models_that_are_saved_have_learned_from_every_call(tmp_path):
+    with startile.Runtime(cpu=2, home=tmp_path):
+        for _ in range(5):
+            startile.attention(*SMALL)
+    assert [model.runs for model in Store(tmp_path).read()] == [5]
+
+
+def test_a_new_seed_needs_no_new_graph(rt, checked):
+    outs = [startile.attention(*SMALL, dropout=0.5, seed=seed) for seed in (1, -5, 1 << 70, 1)]
+    assert len(checked) == 1
+    for seed, out in zip((1, -5, 1 << 70, 1), outs, strict=True):
+        submitted = startile.attention(*SMALL, dropout=0.5, seed=seed, out=np.empty_like(out))
+        assert np.array_equal(out, submitted)
+
+
+def test_the_cache_of_graphs_is_bounded_in_bytes_with_its_keys(monkeypatch):
+    pool, q = np.ones((300, 1, 16, 8), "f4"), np.ones((2, 1, 1, 8), "f4")
+    monkeypatch.setattr(graphs, "_capacity", 1 << 20)
+    with startile.Runtime(cpu=1, home=False, trace_limit=0):
+        for n in range(60):
+            if n == 1:
+                tracemalloc.start()
+            table = [[n, 299, *range(-2000, 0)]] * 2
+            startile.attention(q, pool, pool, page_table=table, kv_lens=[20, 20])
+        gc.collect()
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert held < 1.5 * (1 << 20)
+
+
+def test_parameters_cannot_put_a_view_outside_its_array(rt):
+    def submit_all(handles, submit):
+        q, k, v, out, stats = handles
+        views = q, k[:, :, 2:6], v[:, :, 2:6], out, stats, [], [], [], [], []
+        submit(flash, *views, args={"queries": 8, "keys": 4, "scale": 0.25})
+
+    arrays = [*SMALL, np.empty_like(SMALL[0]), np.empty((1, 4, 8, 1), np.float32)]
+    starts, lengths = ({(0, slot, 2): n for slot in (1, 2)} for n in (0, 1))
+    parameters = Parameters((2, 4), {}, starts, lengths, {(0, "keys"): 1})
+    call = RecordedCall(rt, record_call(rt, arrays, submit_all), parameters)
+    assert not any(call.run(rt, arrays, values) for values in ((5, 4), (-1, 4), (0, -1), (0, 9)))
+    assert call.run(rt, arrays, (5, 3))
+    assert (rt.trace.tasks[0].regions[1].offset, len(rt.trace.tasks)) == (5 * 16, 1)
+    expected = startile.attention(SMALL[0], K[:, :, 5:8], V[:, :, 5:8])
+    np.testing.assert_allclose(arrays[3], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +304,7 @@ def test_nothing_remembered_keeps_an_array_or_a_runtime_alive():
     assert references[0]() is None
 
 
-def test_threads_share_routines(rt):
+def test_threads_share_graphs(rt):
     forms = [(SMALL, {}), ((Q, K, V), {"tile": (200, 300), "fuse": False})] * 2
     expected, wrong = [startile.attention(*qkv, **options) for qkv, options in forms], []
 
@@ -268,15 +323,33 @@ def test_threads_share_routines(rt):
     assert (wrong, rt.status()) == ([], "nothing is unfinished")
 
 
-def sabotage(monkeypatch, at, deed):
-    """Do the deed as that many tasks have been given their arrays."""
-    bind, count = routine.bind, iter(range(1 << 30))
-    monkeypatch.setattr(routine, "bind", lambda *x: (next(count) == at and deed(), bind(*x))[1])
+@pytest.fixture
+def hooks(monkeypatch):
+    """Each is called before one of the next kernels. If it returns a status, the kernel fails."""
+    hooks, kept, compile_frame = [], [], frames.kernel_frame
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
+
+    def hooked(*arguments):
+        frame = compile_frame(*arguments)
+        real = prototype(frame.function)
+        kept.append(prototype(lambda words: (hooks and hooks.pop(0)()) or real(words)))
+        frame.function = ctypes.cast(kept[-1], ctypes.c_void_p).value
+        return frame
+
+    monkeypatch.setattr(frames, "kernel_frame", hooked)
+    return hooks
 
 
-def test_a_failure_is_raised_and_skips_what_follows_from_it(monkeypatch):
+def test_a_graph_of_one_task_runs_on_the_calling_thread(rt, hooks):
+    threads = []
+    hooks.append(lambda: threads.append(threading.current_thread()))
+    startile.attention(*SMALL)
+    assert threads == [threading.current_thread()]
+
+
+def test_a_failure_is_raised_and_skips_what_follows_from_it(hooks):
     with startile.Runtime(cpu=1, home=False) as rt:
-        sabotage(monkeypatch, 0, lambda: np.empty(1 << 58, "u1"))
+        hooks.append(lambda: OUT_OF_MEMORY)
         with pytest.raises(startile.TaskError, match=r"task 0 \(qk\) raised .*MemoryError"):
             startile.attention(*SMALL, fuse=False)
         assert [task.status for task in rt.trace.tasks] == ["failed", *["skipped"] * 3]
@@ -285,13 +358,22 @@ def test_a_failure_is_raised_and_skips_what_follows_from_it(monkeypatch):
         )
 
 
-def test_ctrl_c_drops_the_rest_of_a_routine(monkeypatch):
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
+def test_ctrl_c_drops_the_rest_of_a_call(kind):
+    x = np.ones((1, 2, 1 << 16, 64), np.float32)
+    x = x if kind == "numpy" else pytest.importorskip("torch").from_numpy(x)
+
+    def interrupt():
+        while "been in its task" not in rt.status():
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGINT)
+
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with startile.Runtime(cpu=1, home=False) as rt:
-            sabotage(monkeypatch, 2, lambda: os.kill(os.getpid(), signal.SIGINT))
-            with pytest.raises(KeyboardInterrupt):
-                startile.attention(Q, K, V, tile=(10, 600))
+        with startile.Runtime(cpu=2, home=False) as rt:
+            with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+                threading.Thread(target=interrupt).start()
+                startile.attention(x[:, :, :16384], x, x, tile=(512, 1 << 16))
             rt.wait()
             assert sum(task.status == "done" for task in rt.trace.tasks) < len(rt.trace.tasks) / 2
             assert startile.attention(Q, K, V, tile=(10, 600)).shape == Q.shape
@@ -299,25 +381,34 @@ def test_ctrl_c_drops_the_rest_of_a_routine(monkeypatch):
         signal.signal(signal.SIGINT, previous)
 
 
+def test_cancel_on_another_thread_stops_a_call(rt, hooks):
+    def cancel():
+        threading.Thread(target=rt._engine.cancel).start()
+        while not rt._engine.core.failures.cancellations or rt._engine.stepper:
+            time.sleep(0.001)
+
+    hooks += [cancel] * 2
+    with pytest.raises(startile.TaskError, match="cancelled"):
+        startile.attention(Q, K, V, tile=(100, 600))
+    assert sum(task.status == "done" for task in rt.trace.tasks) <= 2 < len(rt.trace.tasks)
+
+
 @pytest.mark.parametrize("tile", [None, (8, 8)], ids=["one task", "many"])
-def test_a_write_that_another_thread_submits_waits_for_the_call(rt, monkeypatch, tile):
+def test_a_write_that_another_thread_submits_waits_for_the_call(rt, hooks, tile):
     q, k, v = random_qkv()
-    for _ in range(3):
-        expected = startile.attention(q, k, v, tile=tile)
-    real, writes = Kernel.__call__, []
+    expected, writes, told = startile.attention(q, k, v, tile=tile), [], []
 
     def write():
         writes.append(rt.submit(fill, rt.register(v), args={"value": 2}))
-        rt.status()  # The scheduler has now seen the task.
+        told.append(rt.status())  # The scheduler has now seen the task.
         time.sleep(0.05)
 
-    def interrupted(*operands, **args):
-        if threading.current_thread() is threading.main_thread() and not writes:
-            (thread := threading.Thread(target=write)).start()
-            thread.join()
-        real(*operands, **args)
+    def on_another_thread():
+        (thread := threading.Thread(target=write)).start()
+        thread.join()
 
-    monkeypatch.setattr(Kernel, "__call__", interrupted)
+    hooks.append(on_another_thread)
     np.testing.assert_array_equal(startile.attention(q, k, v, tile=tile), expected)
     writes[0].wait()
     assert (v == 2).all()
+    assert "waits for a call that another thread is in" in told[0]

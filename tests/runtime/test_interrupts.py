@@ -85,6 +85,15 @@ def test_a_compiled_graph_lets_go_of_its_data_and_its_thread(rt):
     assert x.read() == 0
 
 
+@pytest.mark.parametrize("tile", [None, (4, 8)], ids=["one task", "several"])
+def test_a_recorded_call_gives_its_workers_back(rt, tile):
+    x, ones = rt.zeros(1), np.ones((8, 8), np.float32)
+    startile.attention(ones, ones, ones, tile=tile)
+    for _ in interrupted(lambda: startile.attention(ones, ones, ones, tile=tile)):
+        assert len(rt._engine.core.view.idle) == 2
+        assert_usable(rt, x)
+
+
 def test_ctrl_c_is_not_lost_in_the_compiler(rt, monkeypatch):
     find = ExecutionEngine._find_module_ptr  # LLVM's callbacks use it.
 

@@ -1,5 +1,6 @@
 """Captured graphs. `test_programs.py` checks their values on random programs."""
 
+import ctypes
 import gc
 import itertools
 import os
@@ -18,7 +19,8 @@ import pytest
 
 import startile
 from harness import Gate, explode, increment
-from startile.runtime.graphs import primitives
+
+sched_yield = ctypes.CFUNCTYPE(ctypes.c_int)(("sched_yield", ctypes.CDLL(None)))
 
 
 def jitted(*modes, **declared):
@@ -46,9 +48,9 @@ def checked(x):
 def hold(x, flags):
     """Sets flags[0], and spins until flags[1] is set. `flags` is an address."""
     words = numba.carray(as_pointer(flags), 2, np.int64)
-    primitives.exchange(words, 0, 1)
-    while not primitives.load(words, 1):
-        pass
+    words[0] = 1
+    while not words[1]:
+        sched_yield()
     x += 1
 
 

@@ -90,16 +90,6 @@ class Dmda:
         if view.moves_data:
             view.prefetch(task, device, rank)
 
-    def _note_alone(self, task: ReadyTask) -> None:
-        """What `push` would record of a task that has one option, and an idle machine of one
-        memory to itself. The core then starts it unasked."""
-        (option,) = task.options
-        duration, source = option.predict()
-        joules = option.joules(duration)
-        fitness = duration and self.time * duration + self.energy * (joules or 0.0)
-        task.scores = ((duration, source, 0.0, 0.0, 0.0, joules, fitness),)
-        task.reason = "only option"
-
     def pop(self, worker: Worker, view: MachineView) -> Choice:
         is_ready = view.has_arrived if view.moves_data and self._sorted else None
         entry = self._queues[worker.device].take_next(worker, view.idle, is_ready)

@@ -1,0 +1,59 @@
+"""The forward pass of a call: from the graph cache if it can be, and otherwise checked anew."""
+
+from typing import Any
+
+import numpy as np
+
+from startile._io.arrays import on_host, team_for
+from startile._ops.call import Call
+from startile._ops.graph_cache import OPTIONAL_OPERANDS, graphs, key_of, settings_of
+from startile._ops.lengths import Lengths
+from startile._ops.sites import Site
+from startile.codelets.options.attention import seed_table
+from startile.runtime import Runtime, get_runtime
+from startile.runtime.base import heap
+
+
+def forward(
+    q: Any, k: Any, v: Any, options: dict[str, Any], label: str | None = None
+) -> tuple[Any, Any]:
+    """What `Call(q, k, v, **options).forward()` gives. `label` is for its tasks."""
+    if (results := _repeat(q, k, v, options, label)) is not None:
+        return results
+    call = Call(q, k, v, **options)
+    with Site(call.runtime, label).labelling():
+        return call.forward()
+
+
+def _repeat(
+    q: Any, k: Any, v: Any, options: dict[str, Any], label: str | None
+) -> tuple[Any, Any] | None:
+    """Run the graph of an earlier call like this one. None if there is none, or it cannot run now.
+    It raises nothing about the arguments: that is left to `Call`."""
+    arrays: dict[str, Any] = {"q": on_host(q), "k": on_host(k), "v": on_host(v)}
+    for name in OPTIONAL_OPERANDS:
+        if (operand := options.get(name)) is not None:
+            arrays[name] = on_host(operand)
+    for array in arrays.values():
+        if array is None:
+            return None
+    settings, runtime = settings_of(options), options.get("runtime")
+    if runtime is None:
+        runtime = get_runtime()
+    if settings is None or type(runtime) is not Runtime:
+        return None
+
+    cache, key = graphs[runtime], key_of(settings, arrays)
+    if (entry := cache.get(key)) is None:
+        lengths = Lengths.of(arrays, options, settings)
+        if lengths is None or (entry := cache.get(lengths.key)) is None:
+            return None
+        entry = entry._replace(values=lengths.values)
+        cache.keep(key, entry, entry.nbytes)  # A model's other layers make the same call.
+
+    call, values, tables, (out, stats), _ = entry
+    if "seed" in tables:
+        tables = {**tables, "seed": seed_table(options.get("seed"))}
+    results = heap.empty(*out), np.empty(*stats)
+    bound = (*arrays.values(), *tables.values(), *results)
+    return results if call.run(runtime, bound, values, label, team_for(q)) else None

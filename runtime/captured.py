@@ -1,0 +1,137 @@
+"""`CapturedGraph`: running a recording, in the executor where it can be and otherwise as jobs."""
+
+import threading
+from typing import TYPE_CHECKING
+
+from startile.runtime import reads
+from startile.runtime.arguments import copy_args
+from startile.runtime.base.errors import ArgumentError, StateError
+from startile.runtime.base.modes import READ, WRITE
+from startile.runtime.engines.threads import ThreadEngine
+from startile.runtime.graphs.frames import NotCompilable
+from startile.runtime.graphs.graph import TaskGraph
+from startile.runtime.graphs.lowering import is_native
+from startile.runtime.graphs.replay import Replayer
+from startile.runtime.graphs.submit import Remainder, submit
+from startile.runtime.recording import Recording
+
+if TYPE_CHECKING:
+    from startile.runtime.runtime import Runtime
+
+
+class CapturedGraph:
+    """What `Runtime.capture` gives. Threads that run one graph take turns."""
+
+    def __init__(self, runtime: "Runtime", recording: Recording) -> None:
+        self._runtime, self._recording = runtime, recording
+        self._replayer: Replayer | str | None = None
+        """Or why there is none."""
+        self._lock = threading.RLock()
+
+    def __len__(self) -> int:
+        return self._recording.tasks
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def compiled(self) -> bool:
+        """Whether `run` needs no Python between tasks. The first to ask waits for the compiler."""
+        return self.why_not_compiled is None
+
+    @property
+    def why_not_compiled(self) -> str | None:
+        replayer = self._compile()
+        return replayer if isinstance(replayer, str) else None
+
+    def run(self) -> None:
+        """Run the tasks on the handles' current contents, and wait for them. Raises the first
+        failure among them."""
+        runtime, recording = self._runtime, self._recording
+        runtime._check_may_wait()
+        with self._lock:
+            replayer, label = self._compile(), runtime._label()
+            for check in recording.before_run:
+                check()
+            self._check_data()
+            if recording.accesses:  # What is written stays so, and one check is enough.
+                reads.check_in_order(recording.accesses)
+                reads.note_writes(recording.accesses)
+                recording.accesses.clear()
+            self._tell_watches()
+            left = Remainder() if isinstance(replayer, str) else replayer.run(label)
+            if left is not None:
+                self._submit(left, label)
+            elif runtime._moves_data:
+                runtime._engine.wait([], takes_all_back=True)
+            for callback in recording.after_run:
+                callback()
+
+    def __repr__(self) -> str:
+        return f"<CapturedGraph of {len(self)} tasks>"
+
+    @property
+    def _graph(self) -> TaskGraph:
+        if self._recording.graph is None:
+            raise StateError("this graph's capture() block has not ended, or ended with an error")
+        return self._recording.graph
+
+    def _compile(self) -> Replayer | str:
+        graph = self._graph
+        with self._lock:
+            if self._replayer is None:
+                self._check_data()
+                self._replayer = self._obstacle(graph) or self._new_replayer(graph)
+            return self._replayer
+
+    def _obstacle(self, graph: TaskGraph) -> str | None:
+        """Why the executor cannot run the graph, if that can be seen without compiling anything."""
+        runtime = self._runtime
+        if runtime._cluster is not None:
+            return "the runtime has a cluster"
+        if not isinstance(runtime._engine, ThreadEngine):
+            return "the clock is virtual"
+        if runtime.memory_limit is not None:
+            return "the runtime has a memory_limit"
+        if any(root.residence for root in self._recording.leases):
+            return "it uses an array that is on a GPU"
+        for signature in dict.fromkeys(task.signature for task in graph.tasks):
+            name, options = signature.codelet.name, signature.options
+            if any(option.device is not runtime._settings.cpu for option in options):
+                return f"{name} can run on a device other than the CPU"
+            implementations = [option.implementation for option in options]
+            if not any(x.compiles or is_native(signature, x.function) for x in implementations):
+                return f"{name} is not a Numba function"
+        return None if graph.tasks else "it has no tasks"
+
+    def _new_replayer(self, graph: TaskGraph) -> Replayer | str:
+        engine, cpu = self._runtime._engine, self._runtime._settings.cpu
+        assert isinstance(engine, ThreadEngine)
+        assert cpu is not None
+        try:
+            return Replayer(graph, self._recording.views, engine, cpu)
+        except NotCompilable as obstacle:
+            return str(obstacle)
+
+    def _check_data(self) -> None:
+        recording = self._recording
+        for root, lease in recording.leases.items():
+            if not root.referenced or root.shared:
+                mode = WRITE if root in recording.written else READ
+                if objection := lease.objection(mode):
+                    raise ArgumentError(f"the graph's {root.dtype}{list(root.shape)} {objection}")
+
+    def _tell_watches(self) -> None:
+        if self._runtime._watched:
+            for root, views in self._recording.written.items():
+                for view in views if root.watches else ():
+                    view.note_write()
+
+    def _submit(self, left: Remainder, label: str | None) -> None:
+        engine = self._runtime._engine
+        jobs = submit(self._graph, self._recording.views, engine, label, left, copy_args)
+        if left.interruption is not None:
+            raise left.interruption
+        engine.wait(jobs, takes_all_back=self._runtime._moves_data)
+        for job in jobs:
+            job.raise_failure()

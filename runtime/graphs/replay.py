@@ -1,0 +1,83 @@
+"""Running a captured graph in the executor, in order with all other uses of its data."""
+
+from collections.abc import Sequence
+
+from startile.runtime.base.modes import READ, READ_WRITE, SCRATCH, Mode
+from startile.runtime.data.layout import Layout
+from startile.runtime.data.root import View
+from startile.runtime.devices import Device
+from startile.runtime.engines.threads import ThreadEngine
+from startile.runtime.graphs.compiled import CompiledGraph
+from startile.runtime.graphs.graph import TaskGraph
+from startile.runtime.graphs.run import GraphRun
+from startile.runtime.graphs.submit import Remainder
+from startile.runtime.memory.needs import Needs
+
+_BEFORE, _AFTER = Mode("r", reads=False, writes=False), Mode("rw", reads=False, writes=True)
+"""These order a run like the real modes, and leave spoiled data to it."""
+
+_WORTH_PLANNING_SECONDS = 200e-6
+"""With tasks this long on average, the first run's timings are worth a second plan."""
+
+
+class Replayer:
+    """Raises `NotCompilable` if the executor cannot call some task's implementation."""
+
+    def __init__(
+        self, graph: TaskGraph, views: Sequence[View], engine: ThreadEngine, cpu: Device
+    ) -> None:
+        self._compiled, self._engine = CompiledGraph(graph, engine, cpu, views), engine
+        uses = _uses(graph, views, whole_roots=engine.core.topology is not None)
+        self._views, self._modes = [*uses], [*uses.values()]
+        self._roots = {view.root for view in uses}
+        self._is_tuned = cpu.workers == 1
+
+    def run(self, label: str | None) -> Remainder | None:
+        """Returns what is left for the core to run, unless all the tasks have succeeded."""
+        engine, core, needs = self._engine, self._engine.core, None
+        if core.topology is not None:
+            modes = [READ_WRITE if mode.writes else READ for mode in self._modes]
+            needs = Needs.of(self._views, modes, core.topology)
+        run, interruption = GraphRun(self._compiled, label), None
+        with engine.borrow(self._views, self._modes, label, needs, core.take_over):
+            if core.graph.ever_spoiled and any(root.spoilage for root in self._roots):
+                return Remainder()
+            try:
+                run.execute()
+            except BaseException as error:
+                interruption = error
+        if run.failure is not None or interruption is not None:
+            return self._remainder(run, interruption)
+        if not self._is_tuned:
+            self._is_tuned = True
+            if (seconds := run.seconds()).mean() > _WORTH_PLANNING_SECONDS:
+                self._compiled.plan(seconds.tolist())
+        return None
+
+    def _remainder(self, run: GraphRun, interruption: BaseException | None) -> Remainder:
+        compiled, first_id = self._compiled, None if run.first_id < 0 else run.first_id
+        left = Remainder(first_id, frozenset(run.done()), run.errors, interruption=interruption)
+        if interruption is not None or not run.errors:
+            left.cancellation = self._engine.core.failures.cancellation()
+        arena = compiled.lowering.buffer
+        for slot, users in compiled.graph.users_of_temporaries().items():
+            if arena is not None and not left.done.isdisjoint(users):
+                start = compiled.arena.offsets[slot]
+                left.contents[slot] = arena[start : start + compiled.graph.slots[slot].nbytes]
+        return left
+
+
+def _uses(graph: TaskGraph, views: Sequence[View], whole_roots: bool) -> dict[View, Mode]:
+    """The views that a run borrows, and how. Where data moves between memory nodes they are
+    `whole_roots`, since bringing each view home would take too long."""
+    found: dict[tuple[object, ...], View] = {}
+    for task in graph.tasks:
+        for n, mode in zip(task.operands, task.signature.modes, strict=True):
+            if mode is not SCRATCH and not graph.slots[graph.operands[n].slot].is_temporary:
+                found[views[n].root, views[n].layout, mode.writes] = views[n]
+    if not whole_roots:
+        written = {view for (*_, writes), view in found.items() if writes}
+        return {view: _AFTER if view in written else _BEFORE for view in found.values()}
+    roots = {view.root: _BEFORE for view in found.values()}
+    roots |= {view.root: _AFTER for (*_, writes), view in found.items() if writes}
+    return {View(root, Layout.whole(root.shape), root.array): how for root, how in roots.items()}

@@ -1,0 +1,110 @@
+"""The tasks that some code submits on a few arrays, recorded once to run on others like them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from startile.runtime.devices import Device
+from startile.runtime.engines.threads import ThreadEngine
+from startile.runtime.graphs.arguments import placeholder, with_axes
+from startile.runtime.graphs.compiled import NO_PARAMETERS, CompiledGraph
+from startile.runtime.graphs.frames import NotCompilable
+from startile.runtime.graphs.graph import TaskGraph, graph_of
+from startile.runtime.graphs.parameters import Parameters, Values
+from startile.runtime.graphs.run import GraphRun, Team
+from startile.runtime.handle import Handle
+from startile.runtime.runtime import Runtime
+from startile.runtime.scheduler.policies import Dmdas
+from startile.runtime.submission import Request, make_job
+from startile.runtime.tasks.codelet import Codelet
+from startile.runtime.tasks.job import TaskJob
+
+_BYTES_PER_TASK = 12_000
+"""About what a task of ten operands takes in the graph, its frame, its tables and the trace."""
+
+
+def can_record_calls(runtime: Runtime) -> bool:
+    """Whether the executor may run calls on this runtime, without asking its policy.
+
+    It needs one memory, the wall clock, and workers that any thread can stand in for. Every policy
+    but the default must see each task.
+    """
+    is_local = isinstance(runtime._engine, ThreadEngine) and not runtime._moves_data
+    is_plain = all(type(device) is Device for device in runtime.devices)
+    return is_local and is_plain and type(runtime._settings.policy) is Dmdas
+
+
+def record_call(
+    runtime: Runtime,
+    arrays: Sequence[np.ndarray],
+    submit_all: Callable[[list[Handle], Callable[..., Any]], None],
+) -> TaskGraph:
+    """The graph of what `submit_all` does with handles on the arrays and a stand-in for `submit`.
+
+    It may slice and transpose the handles, and make temporaries. No array may be empty. The arrays
+    get the graph's first slots.
+    """
+    jobs: list[TaskJob] = []
+    ids = count()
+
+    def submit(codelet: Codelet, *handles: Any, **how: Any) -> None:
+        jobs.append(job := make_job(runtime, ids, *Request(codelet, handles, **how)))
+        job.label = None  # Each run has its own.
+
+    roots = [placeholder(slot, array) for slot, array in enumerate(arrays)]
+    submit_all([*map(runtime._handle, roots)], submit)
+    return with_axes(*graph_of(jobs, lambda root: root.owned, roots), arrays)
+
+
+class RecordedCall:
+    """A graph from `record_call`, compiled. It holds no array, and no reference to its runtime."""
+
+    __slots__ = ("_codelets", "_compiled", "nbytes")
+
+    def __init__(
+        self, runtime: Runtime, graph: TaskGraph, parameters: Parameters = NO_PARAMETERS
+    ) -> None:
+        options = {task.signature.options for task in graph.tasks}
+        devices = {option.device for choices in options for option in choices}
+        codelets = {task.signature.codelet for task in graph.tasks}
+        self._codelets = [(codelet, codelet.implementations) for codelet in codelets]
+        """Each with the implementations that it must still have for the graph to be of use."""
+        self.nbytes = _BYTES_PER_TASK * len(graph.tasks)
+        self._compiled: CompiledGraph | None = None
+        """None if the policy has a choice to make, or the executor cannot call some task."""
+        if len(devices) == 1 and all(len(choices) == 1 for choices in options):
+            engine = runtime._engine
+            assert isinstance(engine, ThreadEngine)
+            with suppress(NotCompilable):
+                self._compiled = CompiledGraph(graph, engine, devices.pop(), None, parameters)
+
+    def run(
+        self,
+        runtime: Runtime,
+        arrays: Sequence[np.ndarray],
+        values: Values = (),
+        label: str | None = None,
+        team: Team | None = None,
+    ) -> bool:
+        """Run the tasks and wait for them, or return False if they must be submitted instead.
+
+        The arrays have the recorded dtypes and shapes, but for the parameters, which have these
+        `values`. Nothing else may refer to the arrays that the tasks write.
+        """
+        if (compiled := self._compiled) is None:
+            return False
+        compiled.engine.check_usable()
+        if runtime._recordings and runtime._recording():
+            return False
+        for codelet, implementations in self._codelets:
+            if codelet.implementations is not implementations:
+                return False
+        run = GraphRun(compiled, label or runtime._label(), values)
+        if not run.execute(arrays, team):
+            return False
+        if run.failure is not None:
+            raise run.failure.exception()
+        return True

@@ -1,0 +1,67 @@
+"""Collecting the tasks that a thread submits inside `capture()`, and what data they keep alive.
+
+A *temporary* of the graph is data that was made inside the block, and had no handle left at its
+end. The graph keeps all its other data alive.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from startile.runtime.arguments import handle_list
+from startile.runtime.base.modes import SCRATCH
+from startile.runtime.data.root import Root, View
+from startile.runtime.graphs.graph import TaskGraph, graph_of
+from startile.runtime.handle import Handle, Lease
+from startile.runtime.reads import Access
+from startile.runtime.tasks.job import TaskJob
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.tasks = 0
+        """How many have been recorded."""
+        self.graph: TaskGraph | None = None
+        """None until the block has ended without an error."""
+        self.views: Sequence[View] = ()
+        """The data of each of the graph's operands."""
+        self.leases: dict[Root, Lease] = {}
+        """What keeps each root alive, other than the temporaries."""
+        self.written: dict[Root, dict[View, None]] = {}
+        """The views of those roots that tasks write."""
+        self.accesses: list[Access] = []
+        """The uses of data that had unwritten elements, in order. The first run checks them."""
+        self.before_run: list[Callable[[], None]] = []
+        """Each may refuse a run by raising."""
+        self.after_run: list[Callable[[], None]] = []
+        """Called after each run in which no task failed."""
+        self._jobs: list[TaskJob] = []
+        self._created: dict[Root, weakref.ref[Lease]] = {}
+
+    def created(self, handle: Handle) -> None:
+        self._created[handle._lease.root] = weakref.ref(handle._lease)
+
+    def add(self, job: TaskJob, arguments: Sequence[Any]) -> None:
+        job.id, job.needs, job.context = self.tasks, None, None
+        self._jobs.append(job)
+        self.tasks += 1
+        for argument in arguments:
+            for handle in [argument] if type(argument) is Handle else handle_list(argument):
+                if (root := handle._lease.root) not in self._created:
+                    self.leases[root] = handle._lease
+
+    def finish(self) -> None:
+        for root, reference in self._created.items():
+            if (lease := reference()) is not None and root.referenced:
+                self.leases[root] = lease
+        temporaries = set()
+        for job in self._jobs:
+            for view, mode in zip(job.views, job.modes, strict=True):
+                if view.root not in self.leases and mode is not SCRATCH:
+                    temporaries.add(view.root)
+                elif mode.writes:
+                    self.written.setdefault(view.root, {})[view] = None
+        graph, self.views = graph_of(self._jobs, temporaries.__contains__)
+        # The `fill` tasks that were recorded give a temporary its first values.
+        slots = [slot._replace(is_zeroed=False) for slot in graph.slots]
+        self.graph, self._jobs, self._created = graph._replace(slots=slots), [], {}
