@@ -1,6 +1,7 @@
 """Codelets that many tests use, a way to run a program in a new process, and `Rig`."""
 
 import contextvars
+import ctypes
 import itertools
 import os
 import subprocess
@@ -21,6 +22,7 @@ from startile.runtime.devices import Device
 from startile.runtime.engines.assembly import observed_core
 from startile.runtime.engines.settings import Settings
 from startile.runtime.engines.timeline import Timeline
+from startile.runtime.graphs import frames
 from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models
 from startile.runtime.scheduler.budget import Budget
@@ -153,3 +155,19 @@ class Rig(Timeline):
         assert not self.core._groups
         assert len(self.core.view.idle) == sum(map(len, self.core.view.workers.values()))
         return sorted(self.trace.tasks, key=lambda task: (task.start, task.id))
+
+
+def hooked_frames(hook):
+    """To put in place of `frames.kernel_frame`. The executor then calls `hook()` before each
+    kernel, which fails with the status that the hook returns, if it returns one."""
+    kernel_frame, kept = frames.kernel_frame, []
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
+
+    def hooked(*arguments):
+        frame = kernel_frame(*arguments)
+        kernel = prototype(frame.function)
+        kept.append(prototype(lambda words: hook() or kernel(words)))
+        frame.function = ctypes.cast(kept[-1], ctypes.c_void_p).value
+        return frame
+
+    return hooked

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 from torch.testing import assert_close
 
 import startile
-from harness import python
+from harness import ROOT, python
 from startile._ops import attention as attention_module
 from startile.torch import scaled_dot_product_attention as ours
 
@@ -459,17 +459,17 @@ def test_what_would_compute_nothing_is_refused():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there are PyTorch's threads borrowed")
 def test_pytorchs_threads_run_the_tasks_but_not_in_a_forked_child():
-    result = python("""
+    result = python(
+        """
         import os, threading, warnings, torch, startile
-        from startile.runtime.routines import routine
+        from harness import frames, hooked_frames
         warnings.simplefilter("ignore", DeprecationWarning)
         torch.set_num_threads(2)
-        q, bind, seen, both = torch.ones(64, 8), routine.bind, set(), threading.Barrier(2)
+        q, seen, both = torch.ones(64, 8), set(), threading.Barrier(2)
 
-        def meeting(*arguments):
+        def meeting():
             seen.add(threading.get_ident())
             both.wait(60)
-            return bind(*arguments)
 
         def workers_used():
             seen.clear()
@@ -477,12 +477,14 @@ def test_pytorchs_threads_run_the_tasks_but_not_in_a_forked_child():
                 startile.attention(q, q, q, tile=(32, 64))
                 return sum(t.ident in seen for t in threading.enumerate() if "startile" in t.name)
 
-        routine.bind = meeting
+        frames.kernel_frame = hooked_frames(meeting)
         print(workers_used(), flush=True)
         if os.fork() == 0:
             os._exit(workers_used())
         print(os.waitstatus_to_exitcode(os.wait()[1]))
-    """)
+    """,
+        PYTHONPATH=str(ROOT / "tests"),
+    )
     assert (result.stdout, result.stderr) == ("0\n1\n", "")
 
 

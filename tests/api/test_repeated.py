@@ -1,6 +1,5 @@
 """A call that is like an earlier one takes a shorter way, and nobody can tell but by the clock."""
 
-import ctypes
 import gc
 import os
 import signal
@@ -14,7 +13,7 @@ import pytest
 
 import startile
 from calls import random_call
-from harness import fill
+from harness import fill, hooked_frames
 from oracle import random_qkv
 from startile._ops import call as _call
 from startile._ops import forward as _forward
@@ -156,7 +155,7 @@ def test_the_cache_of_graphs_is_bounded_in_bytes_with_its_keys(monkeypatch):
 def test_parameters_cannot_put_a_view_outside_its_array(rt):
     def submit_all(handles, submit):
         q, k, v, out, stats = handles
-        views = q, k[:, :, 2:6], v[:, :, 2:6], out, stats, [], [], [], [], []
+        views = q, k[:, :, 2:6], v[:, :, 2:6], out, stats, *[[]] * (len(flash.modes) - 5)
         submit(flash, *views, args={"queries": 8, "keys": 4, "scale": 0.25})
 
     arrays = [*SMALL, np.empty_like(SMALL[0]), np.empty((1, 4, 8, 1), np.float32)]
@@ -326,17 +325,8 @@ def test_threads_share_graphs(rt):
 @pytest.fixture
 def hooks(monkeypatch):
     """Each is called before one of the next kernels. If it returns a status, the kernel fails."""
-    hooks, kept, compile_frame = [], [], frames.kernel_frame
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
-
-    def hooked(*arguments):
-        frame = compile_frame(*arguments)
-        real = prototype(frame.function)
-        kept.append(prototype(lambda words: (hooks and hooks.pop(0)()) or real(words)))
-        frame.function = ctypes.cast(kept[-1], ctypes.c_void_p).value
-        return frame
-
-    monkeypatch.setattr(frames, "kernel_frame", hooked)
+    hooks = []
+    monkeypatch.setattr(frames, "kernel_frame", hooked_frames(lambda: hooks and hooks.pop(0)()))
     return hooks
 
 
