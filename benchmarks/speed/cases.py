@@ -17,7 +17,7 @@ HEADS = 8
 LENGTHS = (1024, 2048, 4096, 8192, 16_384)
 SIZES = (64, 128)
 MASKS = {"unmasked": False, "causal": True}
-STAGED, ARRAYS = "fuse=False", "on NumPy arrays"
+STAGED, ARRAYS, DROP_IN = "fuse=False", "on NumPy arrays", "through the SDPA drop-in"
 
 LEGEND = f"""\
 Batch 1, float32 and {HEADS} heads, with as few as one head to a core above 4,096 tokens.
@@ -42,8 +42,10 @@ def window(length: int, size: int) -> Contest:
 
 def small(queries: int, keys: int) -> Contest:
     problem = Problem(torch.randn(1, HEADS, queries, 64), *torch.randn(2, 1, HEADS, keys, 64))
-    arrays = (x.numpy() for x in (problem.q, problem.k, problem.v))
-    return _plain(problem, {ARRAYS: Form(partial(startile.attention, *arrays), torch.from_numpy)})
+    tensors = problem.q, problem.k, problem.v
+    on_arrays = Form(partial(startile.attention, *(x.numpy() for x in tensors)), torch.from_numpy)
+    drop_in = Form(partial(startile.torch.scaled_dot_product_attention, *tensors))
+    return _plain(problem, {ARRAYS: on_arrays, DROP_IN: drop_in})
 
 
 def backward(causal: bool, length: int, size: int) -> Contest:
@@ -124,6 +126,8 @@ CASES: dict[str, Callable[[], Contest]] = {
     **_grid("backward-", backward, (1024, 4096)),
     "decode-16384-128": partial(decode, 16_384, 128),
     "small-64-tokens": partial(small, 64, 64),
+    "small-16-tokens": partial(small, 16, 16),
+    "small-1-on-40": partial(small, 1, 40),
     "small-1-on-256": partial(small, 1, 256),
     "window-4096-64": partial(window, 4096, 64),
     "packed-64": partial(packed, 64),

@@ -1,8 +1,9 @@
-"""distilgpt2 through the Transformers adapter, against the same weights with its default, SDPA.
+"""Language models through the Transformers adapter, against the same weights on the default, SDPA.
 
 Nothing is tuned for either side: this is what a user gets by changing `attn_implementation`.
 """
 
+import copy
 import functools
 import time
 from collections.abc import Callable
@@ -17,12 +18,18 @@ from torch import Tensor
 from speed.contest import PYTORCH, Result
 
 MODEL = "distilbert/distilgpt2"
+LLAMA = {
+    "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 12, "vocab_size": 8192,
+    "num_attention_heads": 9, "num_key_value_heads": 3,
+}  # fmt: skip
 NEW_TOKENS = 16
 RUNS_IN_A_ROUND = 3
 
 LEGEND = f"""\
 model: {MODEL}, with the time inside attention in a prefill, the whole of that
-prefill, and the time per token for {NEW_TOKENS} that follow a prompt."""
+prefill, and the time per token for {NEW_TOKENS} that follow a prompt. llama is the same for a Llama
+with random weights: {LLAMA["num_hidden_layers"]} layers, each of {LLAMA["num_attention_heads"]} \
+heads on {LLAMA["num_key_value_heads"]}."""
 
 Run = Callable[[Any], tuple[float, Tensor]]
 """Uses the model, and gives the seconds that count and an output to check."""
@@ -72,36 +79,48 @@ def per_token(tokens: int, model: Any) -> tuple[float, Tensor]:
     return float(np.median(np.diff(times))), text
 
 
-CASES: dict[str, Run] = {
-    "model-attention-1024": partial(inside_attention, 1024),
-    "model-prefill-1024": partial(prefill, 1024),
-    "model-token-32": partial(per_token, 32),
-    "model-token-512": partial(per_token, 512),
+CASES: dict[str, tuple[str, Run]] = {
+    "model-attention-1024": (MODEL, partial(inside_attention, 1024)),
+    "model-prefill-1024": (MODEL, partial(prefill, 1024)),
+    "model-token-32": (MODEL, partial(per_token, 32)),
+    "model-token-512": (MODEL, partial(per_token, 512)),
+    "model-token-llama-32": ("llama", partial(per_token, 32)),
+    "model-token-llama-512": ("llama", partial(per_token, 512)),
 }
 
 
-def measure(run: Run, rounds: int) -> Result:
-    def on(implementation: str) -> tuple[float, Tensor]:
-        _model().set_attn_implementation(implementation)
+def measure(case: tuple[str, Run], rounds: int) -> Result:
+    name, run = case
+
+    def on(model: Any) -> tuple[float, Tensor]:
         method.settle()
         with torch.inference_mode():
-            return run(_model())
+            return run(model)
 
-    sides = ("startile", "sdpa")
+    sides = _models(name)
     torch.testing.assert_close(*(on(side)[1] for side in sides), rtol=1e-4, atol=1e-3)
     seconds = np.array([[on(side)[0] for side in sides] for _ in range(RUNS_IN_A_ROUND * rounds)])
     return Result(seconds[:, 0], {PYTORCH: ("SDPA", seconds[:, 1])})
 
 
 @functools.cache
-def _model() -> Any:
+def _models(name: str) -> tuple[Any, Any]:
+    """The model on Startile, and on SDPA. They share their weights, but are two objects, so that
+    only the first pays for the hooks that Startile adds to a model."""
     import transformers
 
     import startile.transformers
 
     transformers.logging.disable_progress_bar()
     startile.transformers.register()
-    return transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    if name == "llama":
+        theirs = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA)).eval()
+    else:
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(name)
+    theirs.set_attn_implementation("sdpa")
+    ours = copy.deepcopy(theirs, {id(weight): weight for weight in theirs.parameters()})
+    ours.set_attn_implementation("startile")
+    return ours, theirs
 
 
 def _prompt(tokens: int, model: Any) -> Tensor:

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 import method
 import numpy as np
 
-from speed.cases import ARRAYS, STAGED
+from speed.cases import ARRAYS, DROP_IN, STAGED
 from speed.contest import PYTORCH, Result
 
 
@@ -43,11 +43,15 @@ TARGETS = (
     Target(f"{STAGED}, of fused", FORWARD, lambda r: r.relative_speed(STAGED), 0.85, TIMES),
     Target(
         "small calls on tensors, behind PyTorch", ("small",),
-        lambda r: _lag(r, r.ours), 60, LAG, upper=True,
+        lambda r: _lag(r, r.ours), 10, LAG, upper=True,
+    ),
+    Target(
+        f"small calls {DROP_IN}, behind PyTorch", ("small",),
+        lambda r: _lag(r, r.variants[DROP_IN]), 10, LAG, upper=True,
     ),
     Target(
         f"small calls {ARRAYS}, behind PyTorch", ("small",),
-        lambda r: _lag(r, r.variants[ARRAYS]), 60, LAG, upper=True,
+        lambda r: _lag(r, r.variants[ARRAYS]), 10, LAG, upper=True,
     ),
     Target("eight kinds, over the best peer", KINDS, Result.speed_up, 1.5, TIMES),
     Target(
@@ -55,8 +59,8 @@ TARGETS = (
         Result.speed_up, 1.2, TIMES,
     ),
     Target(
-        "distilgpt2, time per token, beyond PyTorch's", ("model-token",),
-        lambda r: 1 / r.speed_up() - 1, 0.05, "{:+.1%}", upper=True,
+        "language models, time per token, beyond PyTorch's", ("model-token",),
+        lambda r: 1 / r.speed_up() - 1, 0.0, "{:+.1%}", upper=True,
     ),
 )  # fmt: skip
 
