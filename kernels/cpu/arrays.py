@@ -11,6 +11,9 @@ from startile.kernels.codegen.control import loop, subroutine, when
 from startile.kernels.codegen.ir import Index, Value, where
 from startile.kernels.cpu.formats import Format, convert
 
+_SMALL_SQUARE = 4
+"""The side of the squares that transpose a matrix which is narrower than a vector."""
+
 
 @dataclass(frozen=True, slots=True)
 class Array:
@@ -96,8 +99,8 @@ def vector_lanes(array: Array) -> int:
 @subroutine
 def _copy(source: Array, destination: Array) -> None:
     """Whole vectors move where the destination's rows are contiguous and the source's are so too,
-    or repeat one element. Whole squares move where one side is the other's transpose. What those
-    leave goes element by element."""
+    or repeat one element. Squares move where one side is the other's transpose, and the last ones
+    overlap their neighbours. Whatever is left goes element by element."""
     rows, columns = source.shape
     lanes = vector_lanes(source)
 
@@ -115,21 +118,32 @@ def _copy(source: Array, destination: Array) -> None:
                 for j in loop(0, whole(columns), lanes):
                     destination[i, j].store(load(source[i, j]))
 
-    vectorised = straight | repeating
-    done_rows = where(vectorised, rows, 0)
-    for src, dst in ((source, destination), (source.T, destination.T)):
-        crossed = src.contiguous(1) & dst.contiguous(0) & ~vectorised
-        with when(crossed):
-            for i in loop(0, whole(src.shape[0]), lanes):
-                for j in loop(0, whole(src.shape[1]), lanes):
-                    square = _transpose([src[i + r, j].load(lanes) for r in range(lanes)])
-                    for c, column in enumerate(square):
-                        dst[i, j + c].store(column)
-        vectorised, done_rows = vectorised | crossed, where(crossed, whole(rows), done_rows)
+    done = where(straight | repeating, whole(columns), 0)
+    is_left = ~(straight | repeating)
+    for side in sorted({lanes, min(lanes, _SMALL_SQUARE)}, reverse=True):
+        for src, dst in ((source, destination), (source.T, destination.T)):
+            crossed = is_left & src.contiguous(1) & dst.contiguous(0)
+            crossed &= ir.minimum(rows, columns) >= side
+            with when(crossed):
+                _copy_squares(src, dst, side)
+            is_left, done = is_left & ~crossed, where(crossed, columns, done)
 
-    for i in loop(where(ir.constant(0) < columns % lanes, 0, done_rows), rows):
-        for j in loop(where(i < done_rows, whole(columns), 0), columns):
-            destination[i, j].store(source[i, j].load())
+    with when(done < columns):
+        for i in loop(0, rows):
+            for j in loop(done, columns):
+                destination[i, j].store(source[i, j].load())
+
+
+def _copy_squares(source: Array, destination: Array, side: int) -> None:
+    """For a source with contiguous rows, and a destination with contiguous columns."""
+    rows, columns = source.shape
+    for row in loop(0, rows, side):
+        i = ir.minimum(row, rows - side)
+        for column in loop(0, columns, side):
+            j = ir.minimum(column, columns - side)
+            square = _transpose([source[i + r, j].load(side) for r in range(side)])
+            for c, vector in enumerate(square):
+                destination[i, j + c].store(vector)
 
 
 @subroutine
