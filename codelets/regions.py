@@ -12,7 +12,7 @@ import numpy as np
 
 from startile.codelets.options.attention import Options
 from startile.codelets.options.layouts import as_bhld, four_axes
-from startile.kernels.tile import OPEN
+from startile.kernels.tile import OPEN, SequenceRow, Visibility
 from startile.runtime import incomplete_rows
 
 _Index = tuple[range | None, ...]
@@ -47,19 +47,29 @@ def parts_read(
 
 
 def _rows(options: Options, of_keys: bool) -> Iterator[_Index]:
-    packed = []
-    for batch, visible, _, query_start, key_start in options.sequences:
-        if seen := visible.seen_keys:
-            rows, start = (seen, key_start) if of_keys else (range(visible.queries), query_start)
-            if options.layout == "thd":
-                packed.append(range(start + rows.start, start + rows.stop))
-            else:
-                yield batch, None, rows
-    yield from ((None, None, rows) for rows in _joined(packed))
+    if options.layout == "thd":
+        yield from ((None, None, rows) for rows in _packed_rows(options, of_keys))
+        return
+    for sequence in options.sequences:
+        if seen := sequence.visible.seen_keys:
+            yield sequence.batch, None, seen if of_keys else range(sequence.visible.queries)
+
+
+def _packed_rows(options: Options, of_keys: bool) -> Iterator[range]:
+    """The keys that some query sees, or the queries of the sequences in which one sees a key."""
+    assert options.sequences.table is not None
+    rows = SequenceRow(*options.sequences.table.T)
+    visible = Visibility(rows.queries, rows.keys, rows.low, rows.high)
+    first, stop = visible.span(0, np)[0], visible.span(rows.queries - 1, np)[1]
+    is_read = (first < stop) & (rows.queries > 0)
+    if of_keys:
+        return _joined((rows.key_start + first)[is_read], (rows.key_start + stop)[is_read])
+    return _joined(rows.query_start[is_read], (rows.query_start + rows.queries)[is_read])
 
 
 def _pages(options: Options, table: np.ndarray) -> tuple[np.ndarray, list[_Index]]:
-    """The pages whose slots are all in use, in order, and the slots in use of the others."""
+    """Return the sorted numbers of the pages whose slots are all read, and an index for the slots
+    that are read in each other page."""
     size, full = options.shapes.keys, [np.zeros(0, np.int64)]
     partial: list[_Index] = []
     for sequence in options.sequences:
@@ -74,12 +84,12 @@ def _pages(options: Options, table: np.ndarray) -> tuple[np.ndarray, list[_Index
 
 
 def _whole_pages(pool: Any, pages: np.ndarray) -> Iterator[Any]:
-    """Small pages of an array are gathered, which is quicker than looking at each where it lies."""
+    """These pages of the pool. Small pages of an array come as gathered copies, which is quicker
+    than taking a view of each."""
     together = _GATHERED_BYTES // max(1, math.prod(pool.shape[1:]) * pool.dtype.itemsize)
     if isinstance(pool, np.ndarray) and together > 8:
         return (pool[pages[n : n + together]] for n in range(0, len(pages), together))
-    runs = _joined([range(page, page + 1) for page in pages.tolist()])
-    return (pool[run.start : run.stop] for run in runs)
+    return (pool[run.start : run.stop] for run in _joined(pages, pages + 1))
 
 
 def _scores(options: Options, shape: tuple[int, ...]) -> Iterator[_Index]:
@@ -96,12 +106,8 @@ def _scores(options: Options, shape: tuple[int, ...]) -> Iterator[_Index]:
                 yield tuple([span if length > 1 else None for span, length in spans])
 
 
-def _joined(spans: list[range]) -> list[range]:
-    """The ranges, with each that starts where the last one stops joined to it."""
-    joined: list[range] = []
-    for span in spans:
-        if joined and joined[-1].stop == span.start:
-            joined[-1] = range(joined[-1].start, span.stop)
-        else:
-            joined.append(span)
-    return joined
+def _joined(starts: np.ndarray, stops: np.ndarray) -> Iterator[range]:
+    """The ranges from `starts` to `stops`, with neighbours that adjoin made into one."""
+    is_gap = np.ones(len(starts) + 1, bool)
+    is_gap[1:-1] = starts[1:] != stops[:-1]
+    return map(range, starts[is_gap[:-1]].tolist(), stops[is_gap[1:]].tolist())
