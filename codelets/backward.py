@@ -23,10 +23,13 @@ from startile.kernels.tile import state_dtype
 from startile.runtime import Handle
 
 _MOST_COPIES = 4
-"""Tasks that add to one broadcast dbias would run one at a time. So they share a few copies."""
+"""Tasks that add to one broadcast dbias would run one at a time, so they add to up to this many
+copies of it, which are then summed."""
 
 
 class Saved(NamedTuple):
+    """What the backward pass reads for each query, beside q."""
+
     out: Handle
     dout: Handle
     stats: Handle
@@ -48,7 +51,8 @@ def submit_backward(
     saved: Saved,
     gradients: list[Any],
 ) -> None:
-    """`gradients` are dq, dk, dv, dbias and dsinks, zeroed and in the caller's layout, or None."""
+    """Submit the backward pass. `gradients` has dq, dk, dv, dbias and dsinks, zeroed and in the
+    caller's layout. The last two may be None."""
     layout, wide = given.options.layout, state_dtype(given.options.dtype)
     out, stats = unrounded(saved.out, saved.stats)
     saved = saved._replace(out=out, stats=stats).mapped(lambda x: as_bhld(x, layout))

@@ -1,7 +1,8 @@
-"""What a kernel takes, and from that its codelet: the checks, the footprint and the cost.
+"""A kernel's contract: the operands that it takes, and from those its checks, footprint and cost.
 
 Kernels use raw pointers and trust their caller. So `can_run` refuses, at submission, any task whose
-operands or args would let one step outside an array.
+operands or args would let a kernel step outside an array. Only the contents of the page table and
+of the table of sequences are left for the kernel to check.
 """
 
 import itertools
@@ -37,7 +38,7 @@ Dtypes = tuple[Any, ...]
 Args = Mapping[str, Any]
 
 CONTRACTS: dict[str, "Contract"] = {}
-"""By the name of the codelet that each has declared."""
+"""The contract of each declared codelet, by the codelet's name."""
 
 _FLOPS_PER_ELEMENT = 24
 """An exponential with its maximum and sum, in the multiply-adds that would take as long."""
@@ -60,6 +61,7 @@ class Operand:
     broadcasts: bool = False
 
     def accepts(self, dtype: Any, first: np.dtype[Any]) -> bool:
+        """Whether the operand may have this dtype, when the first operand has dtype `first`."""
         if not isinstance(dtype, np.dtype) or not dtype.isnative:
             return False
         if self.kind in ("bool", "int64"):
@@ -79,20 +81,24 @@ class Operand:
         return "?t" if is_ragged and self.name == "table" else self.axes
 
     def usual_dtype(self, first: np.dtype[Any]) -> str:
-        """What an absent operand is compiled as, so that it seldom makes another variant."""
+        """The dtype that an absent operand is compiled with. It is the likeliest one, so that
+        giving the operand seldom needs another compilation."""
         floats = {"input": first, "float": first, "state": state_dtype(first)}
         return dtype_name(floats[self.kind]) if self.kind in floats else self.kind
 
 
 @dataclass(frozen=True, slots=True)
 class Contract:
-    """`products` says how many matrix products run over the head size, and over the value size."""
+    """The description of one kernel, from which its codelet is made."""
 
     generator: Callable[..., None]
     operands: tuple[Operand, ...]
     records: tuple[type, ...] = ()
+    """The named tuples of scalars that the generator takes after its operands."""
     products: tuple[int, int] = (0, 0)
+    """How many matrix products run over the head size, and how many over the value size."""
     stats_columns: tuple[int, ...] = ()
+    """The numbers of columns that `stats` may have."""
 
     def declare(self) -> Codelet:
         """Make the codelet, with its CPU implementation."""
@@ -119,12 +125,13 @@ class Contract:
         )
 
     def can_run(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> bool | str:
-        """Each check relies on those before it, so only the first problem is looked for."""
+        """True, or the first problem with the task. Each check relies on those before it."""
         problems = self._bad_args(args), self._bad_dtypes(dtypes), self._bad_shapes(shapes, args)
         return next(itertools.chain(*problems), True)
 
     def footprint(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> Bucket:
-        """Visible work in powers of two, so that a growing cache does not add a model per token."""
+        """The key of a task's performance model. Work is rounded to a power of two, so that a
+        growing cache does not add a model for each token."""
         lengths = self.lengths(shapes, args)
         pairs, whole = self.pairs(lengths, args), self.pairs(lengths, {})
         group = lengths["h"] // lengths["g"] if "g" in lengths else 1
@@ -155,7 +162,8 @@ class Contract:
         return Work(self.pairs(lengths, args) * (flops or _FLOPS_PER_ELEMENT), nbytes)
 
     def factor_dtype(self, dtypes: Dtypes) -> str:
-        """The narrowest that holds whichever of q, k and v it takes. With none, the state's."""
+        """The narrowest dtype that holds those of q, k and v that the kernel takes. If it takes
+        none of them, the state's dtype."""
         names = {dtype_name(dtype) for o, dtype in self._given(dtypes) if o.name in ("q", "k", "v")}
         return names.pop() if len(names) == 1 else dtype_name(state_dtype(dtypes[0]))
 
@@ -186,7 +194,8 @@ class Contract:
         return lengths
 
     def pairs(self, lengths: dict[str, int], args: Args) -> int:
-        """The (query, key) pairs to compute, or with no keys the elements to read."""
+        """How many (query, key) pairs a task computes. For a kernel that takes no keys, how many
+        elements it reads."""
         if not self.records:
             return math.prod(lengths.get(axis, 1) for axis in "rbhqec")
         if "u" in lengths:

@@ -12,7 +12,7 @@ from startile.codelets.contract import Contract, Operand
 from startile.codelets.cuda import implementations as cuda
 from startile.codelets.photonic import implementations as photonic
 from startile.kernels.cpu import fused, gradients, merging, staged
-from startile.kernels.scoring import Scoring
+from startile.kernels.scoring import SCORE_OPERANDS, Scoring
 from startile.kernels.tile import FINAL_STATS, STATS, Chain, Origin, Paging, Visibility
 from startile.runtime import Codelet
 
@@ -45,11 +45,10 @@ _SAVED = (
     Operand("dlse", "r", "bhq1", "state", optional=True),
 )
 _TABLE = Operand("table", "r", "bt", "int64", optional=True)
-_CHANGES = (
-    Operand("mask", "r", "bhqk", "bool", optional=True, broadcasts=True),
-    Operand("bias", "r", "bhqk", "float", optional=True, broadcasts=True),
-    Operand("slopes", "r", "bh11", "state", optional=True, broadcasts=True),
-)
+_CHANGES = [
+    Operand(name, "r", one.axes, one.kind, optional=True, broadcasts=True)
+    for name, one in SCORE_OPERANDS.items()
+]
 _SEED = Operand("seed", "r", "1", "int64", optional=True)
 _SEQUENCES = Operand("sequences", "r", "uw", "int64", optional=True)
 _TILE = Visibility, Scoring, Origin, Paging

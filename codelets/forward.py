@@ -41,16 +41,17 @@ _groups = itertools.count()
 
 @dataclass(slots=True)
 class Forward:
-    """`stats` takes the lse, or with `saved_columns` all that the backward pass needs."""
+    """Submits the tasks of a plan. `stats` receives the lse or, if it has `saved_columns` columns,
+    all that the backward pass needs."""
 
     given: Operands
     submit: Submit
     out: Handle
     stats: Handle
     route: Route | None = None
-    """If the stages may go optical."""
+    """The terms on which the stages may run on a photonic chip. None if they may not."""
     _open: dict[str, list[Handle]] = field(default_factory=dict)
-    """The states of the tiles that have legs to come."""
+    """The partial output and statistics of each query tile that has ring steps to come."""
 
     def __post_init__(self) -> None:
         layout = self.given.options.layout
@@ -76,7 +77,8 @@ class Forward:
     def _ring_step(
         self, tile: QueryTile, ring_step: RingStep, form: Form, out: Handle, stats: Handle
     ) -> None:
-        """Each leg is absorbed at once, so a tile has one state however many shards there are."""
+        """Submit one step of ring attention. Its result is absorbed into the tile's state at once,
+        so memory does not grow with the number of shards."""
         if ring_step.is_first:
             self._open[ring_step.tile] = [
                 new_state(out.runtime, (1, *out.shape[:3]), columns, stats.dtype, zeroed=True)
@@ -90,7 +92,8 @@ class Forward:
     def _splits(
         self, tile: QueryTile, form: Form, out: Handle, dtype: np.dtype[Any]
     ) -> tuple[Handle, Handle, str | None]:
-        """The partial outputs and the stats of the tile's runs, and the group of the last."""
+        """Submit the tasks of the tile's splits. Return their partial outputs, their statistics,
+        and the scheduling group of the last split."""
         leading, group = (tile.slots, *out.shape[:3]), None
         # A pattern leaves rows out, and zeros are no keys.
         sparse = bool(self.given.options.dilation)
@@ -152,13 +155,17 @@ class Forward:
 
 
 def saved_columns(itemsize: int, value_size: int) -> int:
-    """What a row keeps for the backward pass: its statistics, then a 16-bit output in float32.
-    From a rounded output the rows of dS would not sum to zero, and dq would gain the keys' mean."""
+    """How many numbers a row keeps for the backward pass: its statistics, followed by a float32
+    copy of its output if that has 16 bits.
+
+    From a rounded output the rows of dS would not sum to zero, and dq would gain the keys' mean.
+    """
     return FINAL_STATS + (value_size if itemsize < 4 else 0)
 
 
 def unrounded(out: Handle, saved: Handle) -> tuple[Handle, Handle]:
-    """The output at its most exact, and the statistics alone."""
+    """Return the most exact copy of the output, and the statistics that lie before it in
+    `saved`."""
     if saved.shape[-1] <= FINAL_STATS:
         return out, saved
     return saved[..., FINAL_STATS:], saved[..., :FINAL_STATS]

@@ -84,7 +84,8 @@ add_bias.implementation(
 def submit_matmul(
     submit: Callable[..., Any], a: Handle, b: Handle, out: Handle, route: Route | None
 ) -> None:
-    """A task takes some rows of `a`. If it must go optical it takes them all, and `b` once."""
+    """Submit out = a @ b, with some rows of `a` to each task. If the product must be optical, one
+    task takes all the rows, so that `b` is loaded once."""
     how: dict[str, Any] = {} if route is None else {"args": route.args, "on": route.on}
     rows = max(1, a.shape[0])
     if route is None or route.on is None:

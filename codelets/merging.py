@@ -16,6 +16,7 @@ Part = Sequence[Handle]
 
 
 def submit_merge(submit: Submit, parts: Sequence[Part], merged: Part) -> None:
+    """Submit the tasks that join `parts` into `merged`."""
     for *some_parts, (out, lse) in _in_boxes([*parts, merged], len(parts)):
         _join(submit, some_parts, out, lse)
 
@@ -36,7 +37,8 @@ def submit_merge_gradients(
 
 
 def _in_boxes(groups: Sequence[Part], parts: int) -> Iterator[list[list[Handle]]]:
-    """The same handles, cut into as many rows as one task can merge from so many `parts`."""
+    """Cut all the handles alike, into boxes of as many rows as one task can merge from so many
+    `parts`."""
     groups = [[four_axes(x) for x in group] for group in groups]
     first = groups[0][0]
     for box in row_boxes(first.shape[:3], parts * (first.shape[3] + STATS), first.runtime):

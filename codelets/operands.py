@@ -15,13 +15,14 @@ from startile.codelets.options.layouts import as_bhld, four_axes
 from startile.codelets.options.sequences import entries_in_use
 from startile.codelets.paging import gathered
 from startile.codelets.tiling.tiles import KeyTile, KVSplit, QueryTile
+from startile.kernels.scoring import SCORE_OPERANDS
 from startile.runtime import Handle, is_on_gpu, moves_data
 
 _ALL = slice(None)
 
 
 class Keys(NamedTuple):
-    """What a task takes for some keys."""
+    """The operands and args that give one task its keys and values."""
 
     k: Handle
     v: Handle
@@ -35,6 +36,8 @@ class Keys(NamedTuple):
 
 @dataclass(slots=True)
 class Operands:
+    """The handles of one call. Those that it lacks are None."""
+
     options: Options
     q: Handle
     k: Handle
@@ -56,7 +59,8 @@ class Operands:
         self.sinks = self.sinks and self.sinks[None, :, None, None]
 
     def like_keys(self, handle: Handle) -> Handle:
-        """A pool of pages has one layout."""
+        """A handle that is laid out like k, with the axes that codelets see. A pool of pages has
+        them already."""
         return handle if self.table else as_bhld(handle, self.options.layout)
 
     def rows(self, tile: QueryTile, queries: slice) -> tuple[slice, slice, slice]:
@@ -66,9 +70,12 @@ class Operands:
         return _ALL, tile.heads, _shifted(queries, tile.sequence.query_start)
 
     def keys(self, tile: QueryTile, span: KeyTile) -> Keys:
-        """A view for each page would take longer to submit than the page takes to read. So a task
-        gets the pool from the lowest page that it uses to the highest, and reads only those in its
-        table."""
+        """The keys and values of one key tile.
+
+        A view for each page would take longer to submit than the page takes to read. So a paged
+        task gets the pool from the lowest page that it uses to the highest, and reads only those in
+        its table.
+        """
         where: tuple[slice, ...] = (tile.batch, tile.kv_heads, span.keys)
         if self.table is None:
             if self.options.layout == "thd":
@@ -105,12 +112,13 @@ class Operands:
         return tile.batch, slice(span.keys.start // size, (span.keys.stop - 1) // size + 1)
 
     def changes(self, tile: QueryTile, split: KVSplit, span: KeyTile) -> Sequence[list[Handle]]:
-        """The mask, the bias and the slopes."""
-        return [self.part(x, tile, split, span) for x in (self.mask, self.bias, self.slopes)]
+        """The tile's views of the operands that change scores, in the order of `SCORE_OPERANDS`."""
+        return [self.part(getattr(self, name), tile, split, span) for name in SCORE_OPERANDS]
 
     @staticmethod
     def part(handle: Handle | None, tile: QueryTile, split: KVSplit, span: KeyTile) -> list[Handle]:
-        """Of an operand that broadcasts to (batch, heads, queries, keys), without expanding it."""
+        """The tile's view of an operand that broadcasts to (batch, heads, queries, keys). Axes of
+        length 1 stay so."""
         if handle is None:
             return []
         scores = (_ALL, _ALL) if tile.is_ragged else (split.queries, span.keys)

@@ -8,7 +8,7 @@ from startile.runtime import Runtime
 
 _ELEMENTS = 1 << 20
 _BYTES_PER_ELEMENT = 24
-"""At most: three operands in float64."""
+"""The most that a task needs for each element: three operands in float64."""
 
 
 def row_boxes(
@@ -19,4 +19,5 @@ def row_boxes(
 
 
 def box_elements(runtime: Runtime) -> int:
+    """The most elements that one such task should take."""
     return int(min(_ELEMENTS, resources_of(runtime).task_bytes / _BYTES_PER_ELEMENT))

@@ -12,6 +12,7 @@ import numpy as np
 from startile.codelets.operands import Operands
 from startile.codelets.photonic.route import Route
 from startile.codelets.tiling.tiles import QueryTile
+from startile.kernels.scoring import SCORE_OPERANDS
 from startile.kernels.tile import Visibility, record_of
 from startile.kernels.verification import Part, Reference, sampled_rows
 from startile.runtime import Bucket, Codelet, Handle, Report, Work
@@ -72,7 +73,7 @@ def submit_verify(
     route: Route,
     results: tuple[Handle, Handle],
 ) -> None:
-    lists: list[list[Handle]] = [[] for _ in range(6)]
+    lists: list[list[Handle]] = [[] for _ in range(3 + len(SCORE_OPERANDS))]
     parts = []
     for split in tile.splits:
         for span in split.tiles:

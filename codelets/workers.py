@@ -21,8 +21,9 @@ def resources_of(
     options: Options | None = None,
     is_on_gpu: bool = False,
 ) -> Resources:
-    """With a call's `options`, GPUs count for what they can do of it. `is_on_gpu` says that
-    its data is there already."""
+    """The resources of the workers of kind `on`, or of all that can run attention. With a call's
+    `options`, a GPU's rate is the one for that call. `is_on_gpu` says that the data is there
+    already."""
     able = [d for d in runtime.devices if on in (None, d.kind) and kind_for(flash, d)]
     if not able:
         kinds = sorted({device.kind for device in runtime.devices if kind_for(flash, device)})
@@ -58,8 +59,11 @@ class _WorkerGroup(NamedTuple):
 def _beside_gpus(
     groups: list[_WorkerGroup], options: Options, is_on_gpu: bool
 ) -> list[_WorkerGroup]:
-    """A GPU that has to fetch its data counts as two workers, so that the next task's can travel
-    while one runs."""
+    """The groups to plan for on a runtime with GPUs, which leaves out workers that are far slower.
+
+    A GPU that has to fetch its data counts as two workers, so that the next task's data can travel
+    while one task runs.
+    """
     size, split = max(options.shapes.size, options.shapes.value_size), 1 if is_on_gpu else 2
     gpus = []
     for device, workers, rate in groups:

@@ -7,17 +7,36 @@ where the mask is False or the bias is -inf. After the softmax, dropout zeroes t
 The functions take NumPy arrays as readily as values in generated code: see `tile.Number`.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from startile.kernels.tile import Number, Origin
 
 
 class Scoring(NamedTuple):
-    """A softcap or dropout of zero means none."""
+    """The scalar options. Each one's default leaves the scores and weights unchanged."""
 
     scale: Number = 1.0
     softcap: Number = 0.0
     dropout: Number = 0.0
+
+
+class ScoreOperand(NamedTuple):
+    """An optional array that changes scores, and broadcasts along any axis of length 1."""
+
+    option: str
+    """The option of `attention` that gives it."""
+    axes: str
+    """Of (batch, heads, queries, keys), with "1" for one along which it never varies."""
+    kind: Literal["bool", "float", "state"]
+    """Its dtype: boolean, any float, or that of the state."""
+
+
+SCORE_OPERANDS = {
+    "mask": ScoreOperand("mask", "bhqk", "bool"),
+    "bias": ScoreOperand("bias", "bhqk", "float"),
+    "slopes": ScoreOperand("alibi", "bh11", "state"),
+}
+"""By the name that kernels use, in the order in which they take them."""
 
 
 def capped(score: Number, softcap: Number, xp: Any) -> tuple[Number, Number]:

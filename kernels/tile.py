@@ -125,7 +125,7 @@ class Visibility(NamedTuple):
     """Which keys the queries of a tile see: a band, cut into segments.
 
     Query i sees key j when low <= j - i <= high, and i + query_phase and j + key_phase fall in the
-    same `segment`. That covers causal attention, windows and each strand of a dilation. A query
+    same `segment`. That covers causal attention, windows and each pattern of a dilation. A query
     sees one span of keys, and a later query's span neither starts nor stops earlier.
     """
 

@@ -20,6 +20,7 @@ from startile.codelets.cuda.running import OwnKernels, redone
 from startile.kernels.cuda import cudnn, dispatch
 from startile.kernels.cuda.gpu import Gpu
 from startile.kernels.cuda.parameters import Tile
+from startile.kernels.scoring import SCORE_OPERANDS, Scoring
 from startile.kernels.tile import FINAL_MAX, FINAL_STATS, FINAL_SUM, LSE, OPEN, Visibility
 from startile.runtime import Report
 
@@ -40,7 +41,8 @@ _builds: weakref.WeakKeyDictionary[Gpu, int] = weakref.WeakKeyDictionary()
 def refusals(
     contract: Contract, shapes: Shapes, dtypes: Dtypes, args: Args, capability: int
 ) -> Iterator[str]:
-    """Each check relies on those before it."""
+    """The reasons why cuDNN cannot take a task. Use only the first: each check relies on those
+    before it."""
     if capability < cudnn.LEAST_CAPABILITY:
         yield f"it needs sm_{cudnn.LEAST_CAPABILITY}, and this is sm_{capability}"
     named = {operand.name: x for operand, x in zip(contract.operands, dtypes, strict=True)}
@@ -54,11 +56,12 @@ def refusals(
         yield f"its 16-bit rounding can spoil dq, which only precision={dtype!r} accepts"
 
     tile = Tile.of(args)
-    options = {"bias": "bias", "mask": "mask", "slopes": "alibi", "table": "page table"}
-    options |= {"seed": "dropout", "dbias": "bias", "dlse": "gradient of the lse"}
-    options |= {"sequences": "table of sequences"}
+    options = {name: one.option for name, one in SCORE_OPERANDS.items()}
+    options |= {"table": "page table", "sequences": "table of sequences", "seed": "dropout"}
+    options |= {"dbias": "bias", "dlse": "gradient of the lse"}
     yield from (f"it takes no {word}" for name, word in options.items() if named.get(name))
-    yield from (f"it takes no {name}" for name in ("softcap", "dropout") if args.get(name))
+    changed = (name for name in Scoring._fields if name != "scale" and args.get(name))
+    yield from (f"it takes no {name}" for name in changed)
     if not _SCALES[0] < tile.scale < _SCALES[1]:
         yield f"it needs a scale between {_SCALES[0]} and {_SCALES[1]}, not {tile.scale}"
     yield from _bad_lengths(contract.lengths(shapes, args), "dout" in named, capability)
@@ -89,7 +92,7 @@ def _bad_visibility(visible: Visibility) -> Iterator[str]:
 
 
 class _Kind(NamedTuple):
-    """The graphs that one self-check stands for."""
+    """A class of cuDNN graphs, all of which one self-check stands for."""
 
     is_backward: bool
     dtype: str
@@ -97,8 +100,9 @@ class _Kind(NamedTuple):
     value_size: int
     is_grouped: bool
     low: int
+    """The lower limit of the sample's band, which is open if the task's is."""
     high: int
-    """These two give the sample a band of the same form."""
+    """The upper limit of the sample's band, which is aligned as the task's is."""
 
     @classmethod
     def of(cls, problem: cudnn.Problem) -> "_Kind":
@@ -111,7 +115,7 @@ class _Kind(NamedTuple):
         )  # fmt: skip
 
     def sample(self) -> tuple[list[np.ndarray | None], dict[str, Any]]:
-        """The codelet's operands and args."""
+        """The operands and args of a small task of this kind."""
         rng = np.random.default_rng(0)
         rows, keys = (1, 2, _SAMPLE_QUERIES), (1, 1 if self.is_grouped else 2, _SAMPLE_KEYS)
         shapes = (*rows, self.size), (*keys, self.size), (*keys, self.value_size)
@@ -131,7 +135,8 @@ class _Kind(NamedTuple):
 
 
 class Cudnn(OwnKernels):
-    """The kernels that it falls back on are the float32 ones, which select the visible keys."""
+    """Runs a task with cuDNN. If the result cannot be trusted, our float32 kernel does the task
+    again, since it never multiplies a hidden key."""
 
     def __init__(self, codelet: str, cache: Path | None) -> None:
         super().__init__(codelet, "cudnn", cache, "float32")

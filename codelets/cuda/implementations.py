@@ -20,10 +20,10 @@ from startile.kernels.cuda import dispatch
 from startile.runtime import Codelet, Device, StartileWarning, Work
 
 SPEEDUPS = {"float16": 8.0, "bfloat16": 8.0, "tf32": 4.0, "float32": 1.0, "float64": 0.5}
-"""Nominal, over a device's float32 rate."""
+"""The nominal rate of products in each type, over the device's float32 rate."""
 
 _CUDNN_SPEEDUP = 12.0
-"""Above our own kernels', but not so far that they would be too hopeless to probe."""
+"""cuDNN's nominal speed-up. It is above our own kernels', but near enough for them to be probed."""
 _CUDNN_CODELETS = ("flash", "backward")
 """Not `decode`: a graph is slow to build and serves one length, which changes with every token."""
 _OPERATIONS = {"decode": "flash", "absorb": "merge"}
@@ -32,6 +32,7 @@ _warned: weakref.WeakKeyDictionary[Device, set[str]] = weakref.WeakKeyDictionary
 
 
 def attach(codelet: Codelet, contract: Contract) -> None:
+    """Add the CUDA implementations to a codelet."""
     operation = _OPERATIONS.get(codelet.name, codelet.name)
     for products in dispatch.product_types(operation):
         one = _Implementation(contract, operation, products)
@@ -52,13 +53,14 @@ def attach(codelet: Codelet, contract: Contract) -> None:
 
 
 def capability_of(device: Device) -> int:
-    """A one GPU that names no chip is taken to be the first with all our kernels."""
+    """A GPU's compute capability, such as 80. One that is described without it is taken to be the
+    oldest that has all our kernels."""
     chips = (word[3:] for word in device.features if word.startswith("sm_"))
     return next((int(chip) for chip in chips if chip.isdecimal()), dispatch.TENSOR_CORES)
 
 
 def warn_if_slow(devices: Sequence[Device], precision: str) -> None:
-    """Once for each device and precision."""
+    """Warn if a GPU is slow at this precision, once for each device and precision."""
     for device in devices:
         chip = capability_of(device) if device.kind == "cuda" else None
         if precision == "float16" and chip == 61:

@@ -23,13 +23,16 @@ class _OutOfMemory(Declined, MemoryError):
 
 
 def redone(reason: str) -> Report:
-    """For a task whose result is not that of the implementation which the trace names."""
+    """The report of a task that the float32 kernel did again, after the implementation that the
+    trace names."""
     return Report(notes={"redone_by": "float32", "redone_because": reason})
 
 
 class OwnKernels:
+    """Runs one implementation of a codelet with Startile's own CUDA kernels."""
+
     overloads: ClassVar[list[object]] = []
-    """All that has been built. As with Numba, a run that adds to it is no sample for a model."""
+    """The kernels built so far. As with Numba, models ignore the time of a task that adds one."""
 
     def __init__(self, codelet: str, name: str, cache: Path | None, products: str) -> None:
         self.codelet, self._name, self.cache, self._products = codelet, name, cache, products
@@ -50,6 +53,8 @@ class OwnKernels:
         return None
 
     def prepare(self, gpu: Gpu, variant: Variant) -> None:
+        """Load a variant and put it through its self-check, unless that has been done on this
+        GPU."""
         if variant not in gpu.checked:
             self.overloads.append(variant)
             with self.disabling_on_error(gpu, str(variant)):
@@ -59,7 +64,8 @@ class OwnKernels:
 
     @contextmanager
     def disabling_on_error(self, gpu: Gpu, kernel: str) -> Iterator[None]:
-        """For building a kernel and checking it."""
+        """Build and check a kernel inside this block. An error disables the implementation on this
+        GPU."""
         try:
             yield
         except Exception as error:

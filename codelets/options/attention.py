@@ -20,7 +20,7 @@ _MOST_PATTERNS = 64
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """All that decides a call's tasks, but for the values in its mask and its page table."""
+    """Everything that decides a call's tasks, except the values in its mask and page table."""
 
     shapes: Shapes
     dtype: np.dtype[Any]
@@ -70,8 +70,11 @@ def parse(
     fuse: Any = "auto",
     precision: Any = "auto",
 ) -> tuple[Options, dict[str, np.ndarray]]:
-    """And private copies of the small arrays that options give the kernels: of "table", "slopes",
-    "seed" and "sequences", those that there are."""
+    """Check a call's arguments, and return its `Options` and its tables.
+
+    The tables are private copies of the small arrays that the kernels read. They are named "table"
+    (of pages), "slopes", "seed" and "sequences", and a call has only those that it needs.
+    """
     shapes = Shapes.parse(q, k, v, layout, paged=page_table is not None)
     lengths = Lengths.parse(shapes, layout == "thd", k.shape[0], cu_seqlens, kv_lens, page_table)
     grid = lengths.batch, shapes.heads, lengths.longest_queries, lengths.longest_keys
@@ -137,6 +140,7 @@ def _check_operands(
 
 
 def _pair_bytes(operand: Shaped) -> int:
+    """The bytes that a mask or a bias holds for each score. 0 if it repeats by row or column."""
     return operand.dtype.itemsize if min((1, 1, *operand.shape)[-2:]) > 1 else 0
 
 

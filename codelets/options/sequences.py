@@ -201,6 +201,7 @@ class Lengths:
 
 
 def host_array(name: str, value: Any) -> np.ndarray:
+    """An option's value as a NumPy array, fetched from a GPU if it is there."""
     if isinstance(value, Handle):
         raise ArgumentTypeError(f"{name} shapes the graph, so it cannot be a handle: read() it")
     try:
@@ -214,7 +215,8 @@ def host_array(name: str, value: Any) -> np.ndarray:
 
 
 def _integers(name: str, value: Any, shape: tuple[int | str, ...]) -> np.ndarray:
-    """A length given in words may be anything."""
+    """Check that `value` is an integer array of this shape. An axis named by a string may have any
+    length."""
     array = host_array(name, value)
     if array.dtype.kind not in "iu" and array.size:
         raise ArgumentTypeError(f"{name} must hold integers of up to 64 bits, not {array.dtype}")

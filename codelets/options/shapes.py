@@ -24,7 +24,8 @@ class Shaped(Protocol):
 
 
 class Shapes(NamedTuple):
-    """As stored. Packed, the batch is 1. With a page table, `keys` is the page size."""
+    """The lengths of the axes of q, k and v. In layout "thd" the batch is 1, and with a page table
+    `keys` is the page size."""
 
     batch: int
     heads: int

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from startile.kernels.photonic.prices import Price
 
 SHARE = 0.45
-"""Of the tolerance, for each product. In quadrature the two leave `verify` room to be sure."""
+"""Each product's share of the tolerance. Added in quadrature, two leave `verify` a margin."""
 
 _MATMUL_SHARE = 0.55
 _ELECTRONIC = ("softmax", "merge")
@@ -35,6 +35,7 @@ _usual: weakref.WeakKeyDictionary[Photonic, dict[Any, Quote]] = weakref.WeakKeyD
 
 
 def attach(codelet: Codelet, contract: Contract) -> None:
+    """Add the photonic implementation to a codelet, if it has one."""
     if (stage := codelet.name) in ("qk", "pv", *_ELECTRONIC):
         one = _Implementation(contract, stage)
         add = codelet.implementation(
@@ -77,10 +78,13 @@ def objection(device: Device, stage: str, size: int, tolerance: float) -> str | 
 
 
 def budget_for(stage: str, tolerance: float) -> float:
+    """The relative error that one product may have, in a call with this tolerance."""
     return tolerance * (_MATMUL_SHARE if stage == "matmul" else SHARE)
 
 
 def usual_quote(device: Photonic, stage: str, size: int, budget: float) -> Quote:
+    """The effort that a stage needs to stay within an error budget on Gaussian data, and its error
+    then."""
     if budget == math.inf:
         return Quote(Effort(), math.nan)
     known, key = _usual.setdefault(device, {}), (stage, min(max(size, 1), _MOST_USUAL_SIZE), budget)
@@ -104,7 +108,8 @@ def price(
     effort: Effort | None,
     budget: float,
 ) -> "Price":
-    """Of a product of (m, k, n, batch), with its digital part. With no effort, of that part."""
+    """The seconds and joules of a product of sizes (m, k, n, batch), with its digital part. If
+    `effort` is None, those of the digital part alone."""
     (m, k, n, batch), prices = sizes, prices_of(device)
     probing = 2 * products.PROBES * (m * k + k * n + m * n) if stage == "matmul" else 0
     work = products.digital_operations(*sizes) + probing, 4 * batch * k * (m + n)

@@ -14,6 +14,8 @@ _USUAL_SIZES = 512, 64, 512, 1
 
 
 class Route(NamedTuple):
+    """The terms on which a call's products may run on a photonic chip."""
+
     tolerance: float
     """Infinite if any error will do."""
     most_passes: int
@@ -59,8 +61,11 @@ def objections(runtime: Runtime, tolerance: float, stages: dict[str, int]) -> di
 
 
 def _passes_that_pay(runtime: Runtime, chips: list[Photonic]) -> int:
-    """Half of what the policy would value alike with a product on the other workers together. The
-    other half is for the rest of the tile: its softmax, transfers and check."""
+    """The most optical passes that a product is worth.
+
+    Together they cost half of what the policy would pay for the product on all the other workers.
+    The other half is for the rest of the tile: its softmax, transfers and check.
+    """
     time, energy = weights_of(runtime)
     others: list[Device] = [device for device in runtime.devices if device.kind != "photonic"]
     if not others:

@@ -65,7 +65,8 @@ def pv(
 def multiply(
     stage: str, a: np.ndarray, b: np.ndarray, condition: Any, args: Mapping[str, Any]
 ) -> tuple[np.ndarray, Report]:
-    """Light carries no NaN: the electronics take them out, and put them in the result."""
+    """Return a @ b as the chip computes it, and the task's report. Light cannot carry a NaN or an
+    infinity, so the electronics take those out first and put them into the result."""
     device, budget = running_device(), budget_for(stage, args["tolerance"])
     simulator = simulator_of(device)
     is_finite = bool(np.isfinite(a).all() and np.isfinite(b).all())

@@ -13,12 +13,15 @@ _STRIPE = 128
 
 
 class Coverage:
+    """Finds which keys a mask leaves visible, to stripes of `_STRIPE` queries at a time."""
+
     def __init__(self, mask: np.ndarray) -> None:
         self._mask = unexpanded(mask[(None,) * (4 - mask.ndim)])
         self._known: dict[Any, np.ndarray] = {}
 
     def stripes(self, batch: range, heads: range, segment: DilatedSegment) -> np.ndarray:
-        """For each stripe of the strand's queries, which of its keys any of them sees.
+        """A boolean matrix that says, for each stripe of the segment's queries, which keys any of
+        them sees.
 
         A mask of one row or one column gives one stripe, so that memory stays linear in length.
         """
@@ -36,8 +39,9 @@ class Coverage:
 
 
 def trim(stripes: np.ndarray, keys: range) -> tuple[range, float]:
-    """The part of `keys` from the first that is seen to the last, and the share of that rectangle
-    which kernels will compute: they too skip only what comes before or after all that is seen."""
+    """Return the part of `keys` from the first that is seen to the last, and the share of that
+    rectangle which kernels will compute. They too skip only what lies before or after all the keys
+    that are seen."""
     part = stripes[:, keys.start : keys.stop]
     seeing = part[part.any(1)]
     if not len(seeing):

@@ -1,9 +1,9 @@
 """Dilation as ordinary attention on strided views, so that no kernel needs to know of it.
 
 LongNet's pattern (w, r) keeps, in each segment of w positions, every r-th one from head % r on.
-Those queries and keys form a *strand*, within which visibility is again a band cut into segments.
-Each pattern gives a partial result, and `merge` mixes them by their denominators. A call with no
-dilation is one strand.
+Those queries and keys form a `DilatedSegment`, within which visibility is again a band. Where r
+divides w, one `DilatedSegment` spans all the pattern's segments. Each pattern gives a partial
+result, and `merge` mixes them by their denominators. A call with no dilation has one segment.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ Patterns = tuple[tuple[int, int], ...]
 
 
 class DilatedSegment(NamedTuple):
-    """Indices into a sequence. Every one of `keys` is seen by some query."""
+    """Strided ranges of a sequence's queries and keys. Some query sees each of the keys."""
 
     pattern: int
     queries: range
@@ -27,7 +27,8 @@ class DilatedSegment(NamedTuple):
 def segments(
     sequence: Sequence, patterns: Patterns, head: int, queries: range
 ) -> Iterator[DilatedSegment]:
-    """Those that see any key. The strands of one pattern have no query in common."""
+    """The dilated segments in which some of these queries see a key. Those of one pattern have no
+    query in common."""
     for number, (rows, keys, visible) in _segments(sequence, patterns, head, queries):
         if seen := visible.seen_keys:
             trimmed = visible.tile(range(len(rows)), seen)

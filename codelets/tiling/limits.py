@@ -1,7 +1,8 @@
 """How large a task may be, where memory is short.
 
-A third of the room is for its queries with their results, and the rest for its keys and values with
-their scores, mask and bias. A `merge` has all of it for the partial results of a query tile.
+A third of a task's memory is for its queries with their results, and the rest for its keys and
+values with their scores, mask and bias. A `merge` may use all of it for the partial results of a
+query tile.
 """
 
 import math
@@ -11,6 +12,8 @@ from startile.kernels.tile import MAX_LENGTH, STATS, state_dtype
 
 
 class TileLimits:
+    """The largest tiles whose data fits in `nbytes`."""
+
     def __init__(self, options: Options, nbytes: float, staged: bool, backward: bool) -> None:
         shapes, wide = options.shapes, state_dtype(options.dtype).itemsize
         self._bytes, self._group = nbytes, max(1, options.group)
@@ -24,6 +27,7 @@ class TileLimits:
         """The keys that one query may see, in each pattern."""
 
     def most_queries(self, heads: int) -> int:
+        """The most queries that a task of so many heads may have."""
         if self._bytes == math.inf:
             return MAX_LENGTH
         queries = max(1, int(self._bytes / 3 / (heads * self._query_bytes)))
@@ -32,7 +36,7 @@ class TileLimits:
         return queries
 
     def most_units(self, heads: int, queries: int, keys: int) -> int:
-        """Of so many heads each, with their keys left whole."""
+        """How many units a task may have, if each has so many heads, queries and keys."""
         if self._bytes == math.inf:
             return MAX_LENGTH
         rows = heads * queries
@@ -41,7 +45,8 @@ class TileLimits:
         return int(self._bytes / max(1, of_queries, of_keys))
 
     def most_keys(self, batch: int, heads: range, queries: range, step: int = 1) -> int:
-        """Keys that lie `step` apart take the room of those between them too."""
+        """The most keys that a task may have. Keys that lie `step` apart also take the memory of
+        those between them."""
         if self._bytes == math.inf:
             return MAX_LENGTH
         kv_heads, rows = -(-len(heads) // self._group), len(heads) * len(queries)
@@ -49,6 +54,7 @@ class TileLimits:
         return max(1, int(self._bytes / 1.5 / each))
 
     def least_splits(self, keys: int, most_keys: int) -> int:
+        """How many splits `keys` need. Only a fused split must hold all its keys at once."""
         return -(-keys // most_keys) if self._splits_keys else 1
 
     def _merge_fits(self, heads: range, queries: range) -> bool:

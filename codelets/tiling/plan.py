@@ -4,7 +4,8 @@ A plan follows from the options, the mask and the device's nominal rates, never 
 repeated call gives the same bits. With `tile` given it does not depend on the workers either,
 unless a task would not fit in their memory.
 
-`pieces` cuts the batch, heads and queries. This module cuts each piece's keys.
+`ragged` groups short sequences of unequal lengths into tasks. For all other sequences,
+`query_blocks` cuts the batch, heads and queries, and this module cuts each block's keys.
 """
 
 import functools
@@ -41,13 +42,13 @@ _TILES_AT_ONCE = 8
 """For each worker: so few are made before any is submitted."""
 _CACHED_SEQUENCES = 4096
 _MASKED_KEYS = 512
-"""A fused run is broken where a mask hides this many keys together."""
+"""A fused split is broken where a mask hides this many keys together."""
 _PIPELINE_DEPTH = 4
-"""Key tiles for each worker, where one head's backward pieces follow each other over the keys."""
+"""Key tiles for each worker, where one head's backward blocks follow each other over the keys."""
 
 
 class Plan:
-    """An iterable of query tiles."""
+    """The query tiles of one pass of a call, which are made as they are iterated over."""
 
     def __init__(
         self,
@@ -110,6 +111,7 @@ class Plan:
         return segments(block.sequence, self.options.dilation, block.heads.start, block.queries)
 
     def query_tile(self, block: QueryBlock, found: Iterable[DilatedSegment]) -> QueryTile:
+        """The query tile of a block, with splits that cover the keys of the segments `found`."""
         options = self.options
         axes = {"batch": block.batch, "heads": block.heads, "queries": block.queries}
         where = {"grid": options.grid} | {name: _ends(span) for name, span in axes.items()}
@@ -140,7 +142,8 @@ class Plan:
     def _chains(
         self, block: QueryBlock, segment: DilatedSegment
     ) -> Iterator[list[tuple[range, float]]]:
-        """For each run, its key tiles: (keys of the strand, share of that rectangle to compute)."""
+        """The key tiles of each split. A tile is a range of the segment's keys, and the share of
+        its rectangle that will be computed."""
         limits = self.cutter.limits
         fitting = limits.most_keys(len(block.batch), block.heads, block.queries, segment.keys.step)
         splits = max(block.splits, limits.least_splits(len(segment.keys), fitting))
@@ -169,7 +172,8 @@ class Plan:
     def _tile_length(
         self, block: QueryBlock, segment: DilatedSegment, splits: int, fitting: int
     ) -> tuple[int, bool]:
-        """And whether tiles lie on a grid from key 0, which lines up those of different pieces."""
+        """Return the keys in a tile, and whether tiles lie on a grid that starts at key 0. Such a
+        grid lines up the tiles of different blocks."""
         keys = len(segment.keys)
         if tile := self.options.tile:
             return min(tile[1], segment.keys.stop), True
@@ -239,7 +243,8 @@ class Plan:
 
 
 def plan(options: Options, form: Form, resources: Resources, mask: np.ndarray | None) -> Plan:
-    """A small call is not pruned: looking at its mask would take longer than that could save."""
+    """The plan of a call. A brief call ignores its mask, since looking at it would take longer than
+    pruning could save."""
     if options.sequences.table is None or len(options.sequences.table) <= _CACHED_SEQUENCES:
         unpruned = _cached(options, form, resources)
         if mask is None or unpruned.is_brief:
@@ -255,7 +260,7 @@ def _cached(options: Options, form: Form, resources: Resources) -> Plan:
 
 
 def _with_first_marked(tiles: Iterator[QueryTile]) -> Iterator[QueryTile]:
-    """The tag of the first key tile gains "first", by which a trace's report tells calls apart."""
+    """Add "first" to the tag of the first key tile. A trace's report tells calls apart by that."""
     for tile in tiles:
         if tile.splits:
             split, *later_splits = tile.splits
@@ -272,7 +277,7 @@ def _size(tile: QueryTile) -> int:
 
 
 def _unbroken(starts: range | list[int], length: int) -> Iterator[tuple[int, int]]:
-    """The first and last of each stretch of tiles with none missing between them."""
+    """The first and last start of each stretch of tiles with none missing between them."""
     first = starts[0]
     if not isinstance(starts, range):
         for before, after in itertools.pairwise(starts):

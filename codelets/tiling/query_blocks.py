@@ -1,8 +1,8 @@
-"""Cutting the batch, heads and queries of a call into pieces that are each worth a task.
+"""Cutting the batch, heads and queries of a call into blocks that are each worth a task.
 
-Without `tile`, pieces come in rounds of one for each worker, and a round takes half the work that
-is left. Tasks start large, which keeps them few, and end small, so the workers finish together.
-All seconds here are nominal: work divided by the device's peak rate.
+Without `tile`, blocks come in rounds of one for each worker, and a round takes half the work that
+is left. Tasks start large, which keeps them few, and end small, so the workers finish together. All
+seconds here are the nominal ones of `costs`.
 
 Query heads that share a key head stay together, as a *unit*, so that their keys are read once.
 Dilation gives each head other keys, and then a unit is one head.
@@ -38,25 +38,27 @@ _ROW_STEP = 128
 _WORKERS_WITH_TILE = 32
 """With `tile` a plan is the same on every machine: it is made for this many workers."""
 _SPLITS_WITH_TILE = 8
-"""With `tile`, keys are split until a call has this many independent runs."""
+"""With `tile`, keys are split until a call has this many independent splits."""
 _BLOCKS_BETWEEN_EDGES = 8
-"""For each worker, so that whole pieces can even out the work."""
+"""Ring attention gives each worker this many blocks, so that moving whole ones evens the work."""
 _STAGED_ROWS = 2048
 _DILATED_ROWS = 16384
-"""Each pattern keeps a partial output for every row of a piece."""
+"""Each pattern keeps a partial output for every row of a block."""
 _SCORE_BYTES = 8 << 20
 """A tile of scores is written once and read twice, so it should stay in the last-level cache."""
 
 
 @dataclass(frozen=True, slots=True)
 class QueryBlock:
+    """A box of batch, heads and queries, with the nominal time that it takes."""
+
     sequence: Sequence
     batch: range
     heads: range
     queries: range
     seconds: float
     splits: int
-    """Into how many runs its keys should be split, if there are enough of them."""
+    """Into how many splits its keys should go, if there are enough of them."""
 
     @property
     def head_count(self) -> int:
@@ -64,6 +66,8 @@ class QueryBlock:
 
 
 class QueryCutter:
+    """Cuts some of a call's sequences into query blocks."""
+
     def __init__(
         self, options: Options, form: Form, resources: Resources, sequences: Iterable[Sequence]
     ) -> None:
@@ -86,7 +90,7 @@ class QueryCutter:
         fitting = self.limits.most_queries(self._unit)
         self._most_queries = options.tile[0] if options.tile else max(1, min(automatic, fitting))
         self._most_rows = min(fitting, automatic) if rows else fitting
-        """Of one unit, or of several together."""
+        """The most queries of a block, summed over its units."""
         self._query_step = min(fitting, self._queries_in(min(_ROW_STEP * rate, _STAGED_ROWS)))
 
         self._sequences = [one for one in sequences if one.visible.queries]
@@ -106,6 +110,7 @@ class QueryCutter:
             self._refuse(tasks)
 
     def blocks(self) -> Iterator[QueryBlock]:
+        """The blocks, in rounds that shrink."""
         left, share, served = self.seconds, self._share(self.seconds, 0), 0
         for sequence, unit_seconds in zip(self._sequences, self._unit_seconds, strict=True):
             position = 0
@@ -113,7 +118,7 @@ class QueryCutter:
                 batch, heads = self._span(sequence.batch, position, self._units_in(share, sequence))
                 spanned, stop = len(batch) * len(heads) // self._unit, sequence.visible.queries
                 position += spanned
-                # The pieces of one head add to the same dk, so they would wait for each other.
+                # The blocks of one head add to the same dk, so they would wait for each other.
                 enough = left > 0.999 * (self.workers - served) * unit_seconds
                 uncut = self._form is Form.BACKWARD and enough
                 while stop:  # From the end, where a causal call has its longest rows.
@@ -128,8 +133,9 @@ class QueryCutter:
                         share = self._share(left, served)
 
     def blocks_between(self, axes: list[list[int]], shards: int) -> Iterator[QueryBlock]:
-        """Pieces that cross none of the edges on each axis, and whose work on each of so many
-        shards of keys is worth a task."""
+        """The blocks for ring attention. None crosses an edge that `axes` lists for the batch, the
+        heads or the queries, and each has a task's worth of work on each of so many `shards` of
+        keys."""
         batch_edges, head_edges, query_edges = axes
         per_task = self.seconds / (_BLOCKS_BETWEEN_EDGES * self.workers * shards)
         # One client places the tasks of all the workers, so with more of them tasks are longer.
@@ -148,6 +154,7 @@ class QueryCutter:
                 )
 
     def _halves(self, block: QueryBlock, most_seconds: float) -> Iterator[QueryBlock]:
+        """Halve a block until its parts fit in memory, and in `most_seconds`."""
         sequence, queries, tile = block.sequence, block.queries, self._options.tile
         units = block.head_count // self._unit
         seconds = units * self._seconds(sequence, queries)
@@ -206,21 +213,23 @@ class QueryCutter:
         return max(1, rows // self._unit // LANES) * LANES
 
     def _share(self, left: float, served: int) -> float:
-        """How long each piece of a round should be, when `served` workers already have theirs."""
+        """How long each block of a round should take, when `left` seconds of work remain and
+        `served` workers already have their blocks."""
         workers = self.workers
         if self._options.tile:
             return min(SHORTEST_SECONDS, self.seconds / (2 * workers))
         if self.is_small:
             return LONGEST_SECONDS
-        # Staged, a piece costs four tasks and three temporaries: ever smaller ones do not pay.
+        # Staged, a block costs four tasks and three temporaries: ever smaller ones do not pay.
         half = (self.seconds if self._form is Form.STAGED else left) / 2
         is_last = workers == 1 or half >= left or half < workers * self._shortest
         fair = left / (workers - served) if is_last else half / workers
-        # A little over, so that rounding error does not cost a piece its last head.
+        # A little over, so that rounding error does not cost a block its last head.
         return max(self._shortest / 2, min(1.001 * fair, LONGEST_SECONDS))
 
     def _splits(self, seconds: float, share: float) -> int:
-        """Keys are split when a piece has too few queries to be cut down to its share."""
+        """Into how many splits a block's keys should go. They are split when the block has too few
+        queries to be cut down to its share."""
         if self._form is Form.BACKWARD:
             return 1
         if self._options.tile:
@@ -228,14 +237,14 @@ class QueryCutter:
         return max(1, int(seconds / max(share, self._shortest) + 0.4))
 
     def _seconds(self, sequence: Sequence, queries: range) -> float:
-        """For one unit."""
+        """The nominal time of these queries, for one unit."""
         patterns, rows = self._options.dilation, self._unit * len(queries)
         pairs = dilation.pairs(sequence, patterns, queries)
         pairs = self._unit * (band_of(pairs) if sequence.visible.queries == 1 else pairs)
         return float(effective_pairs(pairs, rows, max(1, len(patterns))) * self._pair_seconds)
 
     def _units_in(self, seconds: float, sequence: Sequence) -> int:
-        """How many units a piece can span in this time, and within the room for its scores."""
+        """How many units a block can span in this time, and within the memory for its scores."""
         options = self._options
         if self._heads_differ:
             return 1
@@ -253,7 +262,8 @@ class QueryCutter:
         return min(int(seconds / unit_seconds), self._most_scores(largest) // elements, fitting)
 
     def _most_scores(self, visible: Visibility) -> int:
-        """The elements that a tile of scores may have. Its hidden part is never touched."""
+        """How many elements a tile of scores may have. A tile that is half hidden may have twice as
+        many, since its hidden part is never touched."""
         half_hidden = visible.pairs < 0.6 * visible.queries * len(visible.seen_keys)
         return self._score_elements * (2 if half_hidden else 1)
 
@@ -281,8 +291,9 @@ class QueryCutter:
 
 
 def band_of(keys: int) -> int:
-    """A lone query's keys, rounded up to 64 or by less than a quarter. Its call is cut as if it had
-    so many, so that many steps of decoding in a row have the same tasks."""
+    """Round up the number of keys that a lone query sees, to a multiple of 64 or by less than a
+    quarter. A call is cut as if it had so many, so many steps of decoding in a row get the same
+    tasks."""
     step = max(64, 1 << max(0, keys.bit_length() - 3))
     return -(-keys // step) * step
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Resources(NamedTuple):
     workers: int
     flops_per_second: float
-    """Of the average worker."""
+    """The rate of the average worker."""
     task_bytes: float = math.inf
     """What one task's data may take, so that each worker can hold a second while it runs one."""
     node_speeds: tuple[tuple[str, float], ...] = ()

@@ -1,8 +1,8 @@
 """The plan for inputs that lie in chunks on a cluster: ring attention (Liu et al., 2023).
 
 No tile crosses the edge of a chunk. Each query tile gets a worker, and meets the *shards* of keys
-there one at a time, in *legs*. Each worker starts with its own shard and goes on round the ring, so
-all read from different workers at any moment, and none needs more than a shard at once.
+there one at a time, in *steps*. Each worker starts with its own shard and goes on round the ring,
+so all read from different workers at any moment, and none needs more than a shard at once.
 
 A query tile stays where it lies, unless that worker has more than its share of the work, as those
 with the last queries do under a causal mask. The surplus moves, once, to workers that have less.
@@ -31,11 +31,12 @@ _groups = itertools.count()
 
 
 def is_sharded(q: Handle | np.ndarray, k: Handle | np.ndarray) -> bool:
+    """Whether q or k lies in several chunks on a cluster."""
     return any(isinstance(x, Handle) and any(chunk_edges(x)) for x in (q, k))
 
 
 class RingPlan(Plan):
-    """Its query tiles are legs."""
+    """A plan in which each query tile comes once for each of its ring steps."""
 
     def __init__(
         self,
@@ -57,7 +58,7 @@ class RingPlan(Plan):
         self._shards = [*itertools.starmap(range, itertools.pairwise([0, *keys, 1 << 62]))]
         longest = max(np.diff([0, *keys, self._k.shape[2]]))
         self._queries_travel = bool(keys) and 4 * options.group * options.grid[2] <= longest
-        """When they are few, as in decoding, it is cheaper to take them to the keys."""
+        """Whether the queries are so few, as in decoding, that they should go to the keys."""
 
     def cut(self) -> Iterator[QueryTile]:
         blocks = [*self.cutter.blocks_between(self._query_edges, len(self._shards))]
@@ -132,8 +133,8 @@ class RingPlan(Plan):
 def balance(
     seconds: Sequence[float], holders: Sequence[str | None], speeds: dict[str, float]
 ) -> list[str]:
-    """A node for each tile: its holder, while that has no more than its share of the work.
-    Neighbouring tiles move together, so that few keys have to follow them."""
+    """Choose a node for each tile: the one that holds it, while that has no more than its share of
+    the work. Neighbouring tiles move together, so that few keys have to follow them."""
     total = sum(seconds) / sum(speeds.values())
     spare = {node: total * speed for node, speed in speeds.items()}
     for holder, cost in zip(holders, seconds, strict=True):

@@ -1,7 +1,7 @@
 """Attention kernels for the CPU, generated as LLVM vector code. From the bottom up:
 
 - the vocabulary: `kernels/codegen/`, and `exponential`;
-- memory: `formats`, `arrays`, `workspace`, `lookahead`, `blocks`, `sweep` and `keys`;
+- memory: `formats`, `arrays`, `workspace`, `lookahead`, `blocks`, `sweep`, `keys` and `sequences`;
 - the arithmetic on one block: `products`, `wide`, `narrow`, `rules` and `stages`;
 - the kernels: `fused`, `staged`, `merging` and `gradients`, which `kernel` makes callable.
 

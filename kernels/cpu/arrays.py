@@ -43,11 +43,12 @@ class Array:
 
     @property
     def given(self) -> Value:
-        """An optional operand that is absent arrives as an empty array."""
+        """Whether an optional operand is present. An absent one arrives as an empty array."""
         return ir.value(self.shape[0]) > 0
 
     def broadcast(self) -> "Array":
-        """With every axis of length 1 repeating for ever."""
+        """The array with a stride of 0 on every axis of length 1, so that any index is valid
+        there."""
         axes = zip(self.shape, self.strides, strict=True)
         return replace(self, strides=tuple(where(ir.value(n).equals(1), 0, s) for n, s in axes))
 
@@ -55,7 +56,8 @@ class Array:
         return ir.value(self.strides[axis]).equals(self.format.itemsize)
 
     def load(self, lanes: int | None = None) -> Value:
-        """`lanes` adjacent elements, widened. By default one element, or one whole row."""
+        """Load `lanes` adjacent elements, widened. By default that is one element, or one whole
+        row."""
         if lanes is None:
             (length,) = self.shape or (1,)
             assert isinstance(length, int)
@@ -87,7 +89,8 @@ def add(source: Array, destination: Array) -> None:
 
 
 def _general(array: Array) -> Array:
-    """With nothing known in advance, so that all calls share one subroutine."""
+    """The array with its constant lengths and strides made into values, so that all callers share
+    one subroutine."""
     shape, strides = (tuple(map(ir.value, numbers)) for numbers in (array.shape, array.strides))
     return replace(array, shape=shape, strides=strides)
 

@@ -52,7 +52,7 @@ class Rows:
 
 @dataclass(frozen=True, slots=True)
 class Panel:
-    """Its blocks are in order of query."""
+    """The blocks that share one copy of some keys, in order of query."""
 
     blocking: "Blocking"
     number: Value
@@ -65,11 +65,11 @@ class Panel:
         return self.blocking.rows(self.batch, self.kv_head, self.first_block + n)
 
     def following(self, steps: Index) -> "Panel":
-        """The panel so many later, or the last."""
+        """The panel that comes `steps` later, or the last panel if there are not so many."""
         return self.blocking.panel(minimum(self.number + steps, self.blocking.panel_count - 1))
 
     def after(self, n: Value) -> Rows:
-        """The next block, in this panel or another."""
+        """The block after block `n`, which may be in the next panel."""
         goes_on = n + 1 < self.count
         return self.following(where(goes_on, 0, 1))[where(goes_on, n + 1, 0)]
 
@@ -128,7 +128,7 @@ class Blocking:
 
 
 def keyless_panels(array: Array, lanes: int) -> Iterator[Panel]:
-    """For kernels that use no keys, where any heads may share a block."""
+    """The panels of a kernel that uses no keys, so that any heads may share a block."""
     groups = where(ir.value(array.shape[2]) < lanes, 1, array.shape[1])
     return Blocking(array, groups, lanes, 0).panels()
 
@@ -140,7 +140,7 @@ def each_block(array: Array, lanes: int) -> Iterator[Rows]:
 
 
 def load_block(matrix: Array, block: Array) -> None:
-    """Lay (queries, columns) along the lanes."""
+    """Copy a matrix of (queries, columns) into a block, with a query in each lane."""
     with when(ir.value(matrix.shape[0]) < block.shape[1]):
         block[: matrix.shape[1]].fill(0.0)
     copy(matrix.T, block)
@@ -157,8 +157,9 @@ def scale_block(block: Array, factor: Value) -> None:
 
 @contextmanager
 def as_block(matrix: Array, spare: Array, mode: str, apart: Value | None = None) -> Iterator[Array]:
-    """(queries, columns) as a block: in place if it lies like one and need not be kept `apart`,
-    else by way of `spare`."""
+    """Use a matrix of (queries, columns) as a block. It is used in place if it lies like one and
+    `apart` is not true. Otherwise it is copied to `spare` if `mode` has "r", and back if it has
+    "w"."""
     lanes, itemsize = spare.shape[1], spare.format.itemsize
     moved = ~(ir.value(lanes).equals(matrix.shape[0]) & matrix.contiguous(0))
     moved = moved if apart is None else moved | apart

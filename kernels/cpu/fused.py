@@ -19,7 +19,7 @@ from startile.kernels.tile import RESCALE, STATS, Origin, Paging, Visibility
 
 
 def flash(*operands: Any) -> None:
-    """Attention for a tile of queries over a run of keys."""
+    """Attention for a tile of queries over a split of keys, or for each of a range of sequences."""
     _attend(wide.Products, *operands)
 
 

@@ -49,7 +49,7 @@ GROUP_QUERIES = 64
 """dk and dv sum over queries, so the blocks that hold this many are multiplied together."""
 
 _DELTA = LSE
-"""Its row among a block's statistics. The lse is not needed."""
+"""The row of a block's statistics that holds delta. It replaces the lse, which is not needed."""
 
 
 def backward(

@@ -46,7 +46,8 @@ class Keys:
             ahead.expect(matrix)
 
     def matrices(self, array: Array, panel: Panel, span: slice) -> Iterator[tuple[Value, Array]]:
-        """The span as matrices, one for each page that it touches, with the keys before each."""
+        """Yield the span's rows as matrices, one for each page that it touches. With each comes the
+        number of the span's keys before it."""
         key, step, page_size = Variable(ir.value(span.start)), self._step, array.shape[2]
         for _ in while_(lambda: key < span.stop):
             page, row = Variable(panel.batch), Variable(key + self._start)

@@ -23,7 +23,7 @@ _ABREAST = 8
 
 @dataclass(frozen=True, slots=True)
 class Lookahead:
-    """A stack of the addresses of pieces. Element 0 is its height."""
+    """A stack of addresses to prefetch, each of `PIECE_BYTES`. Element 0 is the stack's height."""
 
     _stack: Array
 
@@ -37,7 +37,7 @@ class Lookahead:
         self._stack[0].store(ir.constant(0))
 
     def expect(self, matrix: Array) -> None:
-        """List as much of it as there is room for."""
+        """Put a matrix on the stack, or as much of it as fits."""
         (rows, columns), by_rows = matrix.shape, matrix.contiguous(1)
         runs, stride = where(by_rows, rows, columns), where(by_rows, *matrix.strides)
         run_bytes = where(by_rows, columns, rows) * matrix.format.itemsize
@@ -45,7 +45,8 @@ class Lookahead:
 
     @contextmanager
     def fetching(self) -> Iterator[Callable[[], None]]:
-        """Gives the function that prefetches one piece. List nothing inside."""
+        """Yield a function that prefetches the top address. Do not call `expect` inside this
+        block."""
         height = Variable(self._stack[0].load())
 
         def fetch_piece() -> None:
@@ -61,7 +62,8 @@ class Lookahead:
 
 @subroutine
 def _push(stack: Array, address: Value, runs: Value, stride: Value, run_bytes: Value) -> None:
-    """The first piece of each run, then the second, and so on. Runs that adjoin are cut afresh."""
+    """Push the pieces of some runs of bytes: the first piece of each run, then the second, and so
+    on. Runs that adjoin are treated as one."""
     adjoining = stride.equals(run_bytes)
     runs = where(adjoining, (runs * stride + PIECE_BYTES - 1) // PIECE_BYTES, runs)
     stride, run_bytes = (where(adjoining, PIECE_BYTES, x) for x in (stride, run_bytes))

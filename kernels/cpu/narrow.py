@@ -68,7 +68,7 @@ class Addresses:
 
 
 class Products:
-    """As `wide.Products`."""
+    """Both products for a block of `LANES` queries, with the methods of `wide.Products`."""
 
     def __init__(
         self, space: Workspace, blocking: Blocking, keys: Keys, k: Array, v: Array
@@ -93,7 +93,7 @@ class Products:
         return ir.TRUE
 
     def expect(self, matrix: Array) -> None:
-        """A few queries are not worth prefetching."""
+        """Do nothing: a few queries are not worth prefetching."""
 
     def start(self, n: Value, queries: Array, scale: Value) -> None:
         for matrix in (self._queries[n], self._sums[n], self._carries[n]):
@@ -108,7 +108,8 @@ class Products:
         self._v.find(sweep, span)
 
     def score(self, n: Value, count: Value, keys: slice, scores: Array) -> None:
-        """Writes into the spare rows after `scores`."""
+        """Fill `scores` with the products of the queries and keys. This also overwrites the
+        `SPARE_ROWS` after it."""
         width, queries = self._width, self._queries[n]
         with self._fetching() as keep_pace:
             for height in _heights(count):
@@ -156,7 +157,8 @@ class Products:
         abreast: int,
         selecting: bool,
     ) -> None:
-        """Blocks are short and many, so what rounding takes from one is carried to the next."""
+        """Add weighted values to some columns of the sums. Blocks are short and many, so what
+        rounding takes from one block's sum is carried to the next."""
         width, out, carries = self._width, self._sums[n], self._carries[n]
         columns = [first + i * width for i in range(abreast)]
         sums = [
@@ -181,8 +183,8 @@ class Products:
 
     @contextmanager
     def _fetching(self) -> Iterator[Callable[[int], None]]:
-        """Gives the function that prefetches as much as so many vectors that have been read. Half
-        is of K and half of V, since memory delivers two streams faster than one."""
+        """Yield a function that is told how many vectors have been read, and prefetches as many
+        bytes. Half are of K and half of V, since memory delivers two streams faster than one."""
         owed = Variable(ir.constant(0))
         with self._k.ahead.fetching() as fetch_k, self._v.ahead.fetching() as fetch_v:
 

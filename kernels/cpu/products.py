@@ -36,9 +36,11 @@ def multiply(
 def multiply_visible(
     scalars: Array, block: Array, out: Array, keep: Operand, weights: Array, per_lane: bool
 ) -> None:
-    """`multiply`, to the bit, less the terms of hidden keys: zero times NaN would be NaN. Slow.
+    """A slow `multiply` with the same bits, which leaves out the terms of hidden keys, since zero
+    times NaN would be NaN.
 
-    `weights` tell which those are. They are shaped like `block` if `per_lane`, else like `scalars`.
+    `weights` tell which keys are hidden. They are shaped like `block` if `per_lane`, and else like
+    `scalars`.
     """
     for r in loop(0, out.shape[0]):
         total = zeros_like(block)
@@ -49,11 +51,13 @@ def multiply_visible(
 
 
 def is_hidden(weight: Value) -> Value:
+    """Whether a weight is -0.0, the mark of a hidden key."""
     return ir.is_negative(weight) & weight.equals(0.0)
 
 
 def all_finite(matrix: Array) -> Value:
-    """For a matrix with contiguous rows. Zero times anything else is zero."""
+    """Whether a matrix with contiguous rows has no NaN or infinity. Only those do not give zero
+    when multiplied by zero."""
     lanes, columns = vector_lanes(matrix), matrix.shape[1]
     whole, poisoned = columns // lanes * lanes, []
     for start, stop, width in ((0, whole, lanes), (whole, columns, 1)):

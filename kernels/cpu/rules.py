@@ -36,7 +36,7 @@ def hide(visible: Visibility, block: Array, rows: Rows, span: slice, mark: float
 
 
 def drop(block: Array, rows: Rows, span: slice, seed: Array, rate: Value, origin: Origin) -> None:
-    """Dropout on weights, or on their gradients."""
+    """Apply dropout to a block of weights, or of their gradients."""
 
     def word(x: Value) -> Value:
         return ir.cast("trunc", x, ir.I32)
@@ -120,7 +120,7 @@ class Changes:
             _add_or_hide(addend, self._spare)
 
     def _add_alibi(self, scores: Array, rows: Rows, span: slice) -> None:
-        """In float64, which holds any index exactly."""
+        """Add ALiBi's term, computed in float64, which holds any index exactly."""
         load_block(rows.of(self._slopes), self._spare)
         slope = ir.cast("fpext", self._spare[0].load(), ir.F64)
         position = ir.cast("sitofp", scoring.position(self._origin, rows.lane_queries), ir.F64)

@@ -154,6 +154,7 @@ def pv(
 def _expect_next(
     ahead: Lookahead, scores: Array, visible: Visibility, panel: Panel, n: Value, span: slice
 ) -> None:
-    """The scores of block `n + 1`. No processor foresees them, with each key in another page."""
+    """List the scores of block `n + 1` for prefetching. The processor cannot foresee them, since
+    each key's scores lie in another memory page."""
     rows = panel.after(n)
     ahead.expect(rows.of(scores)[:, seen_by_any(visible, rows, span)])

@@ -14,7 +14,7 @@ from startile.kernels.cpu.exponential import exp, log
 from startile.kernels.tile import CARRY, FINAL_MAX, FINAL_SUM, LSE, MAX, RESCALE, SUM
 
 SPARE_ROWS = 4
-"""Room that must follow a block of scores whose rows are shorter than a vector."""
+"""How many writable rows must follow a block of scores whose rows are shorter than a vector."""
 
 _SUM_LENGTH = 16
 """Weights are summed in subtotals this long, which are added with compensation. A plain sum would
@@ -59,7 +59,7 @@ def weigh(
 
 
 def clear(stats: Array) -> None:
-    """The statistics of a row that has seen no key."""
+    """Set the statistics to those of rows that have seen no key."""
     stats.fill(0.0)
     stats[MAX].fill(-math.inf)
 
@@ -71,7 +71,7 @@ def from_lse(stats: Array) -> None:
 
 
 def join(partial: Array, stats: Array, other_partial: Array, other_stats: Array) -> None:
-    """Add the state of another run of keys to (partial, stats)."""
+    """Add the state of another split of keys to (partial, stats)."""
     empty = other_stats[SUM].load().equals(0.0)
     ours, theirs = (
         where(one[SUM].load().equals(0.0), -math.inf, one[MAX].load())
@@ -108,8 +108,9 @@ def _filling_vectors(scores: Array) -> Array:
 
 
 def _divide(x: Value, divisor: Value) -> Value:
-    """For a divisor that a loop repeats. Correcting x * (1 / divisor) by its exact remainder is as
-    accurate as dividing, and much quicker, but takes a multiply-add that rounds once."""
+    """x / divisor, for a divisor that a loop repeats. Correcting x * (1 / divisor) by its exact
+    remainder is as accurate as dividing, and much quicker, but needs a multiply-add that rounds
+    once."""
     if ir.target().unit == SSE2:
         return x / divisor
     inverse = ir.constant(1.0, divisor.type) / divisor

@@ -23,18 +23,20 @@ def within(span: slice, outer: slice) -> slice:
 
 
 def seen_by_any(visible: Visibility, rows: Rows, span: slice) -> slice:
+    """The part of `span` that at least one lane sees."""
     start, stop = visible.span(rows.query, ir)[0], visible.span(rows.last_query, ir)[1]
     return _clip(start, stop, span)
 
 
 def seen_by_all(visible: Visibility, rows: Rows, span: slice) -> slice:
+    """The part of `span` that every lane sees."""
     start, stop = visible.span(rows.last_query, ir)[0], visible.span(rows.query, ir)[1]
     return _clip(start, stop, span)
 
 
 class Sweep:
-    """The keys that some block of a panel sees, in spans of `most`. Keys or none, there is a first
-    span, and each block of the panel begins in one span and ends in one."""
+    """The keys that some block of a panel sees, in spans of up to `most`. There is at least one
+    span, even with no keys. Each block of the panel begins in one span and ends in one."""
 
     def __init__(self, visible: Visibility, panel: Panel, most: int) -> None:
         self._visible, self.panel, self._most = visible, panel, most
@@ -47,21 +49,24 @@ class Sweep:
         return map(self._span, loop(start, maximum(stop, start + 1), self._most))
 
     def after(self, span: slice) -> tuple[Panel, slice]:
-        """What is fetched next, for this panel or another."""
+        """The panel and the span that come after this span."""
         goes_on = span.stop < self._keys.stop
         panel = self.panel.following(where(goes_on, 0, 1))
         sweep = Sweep(self._visible, panel, self._most)
         return panel, sweep._span(where(goes_on, span.stop, sweep._keys.start))
 
     def begins(self, rows: Rows, span: slice) -> Value:
+        """Whether this is the first span that the block works on."""
         start = seen_by_any(self._visible, rows, self._keys).start
         return self._holds(span, minimum(start, self._last_key(rows)))
 
     def ends(self, rows: Rows, span: slice) -> Value:
+        """Whether this is the last span that the block works on."""
         return self._holds(span, self._last_key(rows))
 
     def _last_key(self, rows: Rows) -> Value:
-        """A block that sees none gets a stand-in."""
+        """The last key that the block sees. If it sees none, a key of the sweep at which it can
+        end."""
         return maximum(seen_by_any(self._visible, rows, self._keys).stop - 1, self._keys.start)
 
     def _holds(self, span: slice, key: Value) -> Value:

@@ -22,7 +22,7 @@ KEY_BLOCK = 192
 
 
 class Fetched:
-    """The rows of K or V for a span of keys. Those who use them count keys from the first."""
+    """The rows of K or V for one span of keys. Row 0 is the span's first key."""
 
     def __init__(self, space: Workspace, keys: Keys, source: Array, ahead: Lookahead) -> None:
         self._keys, self._source, self.ahead = keys, source, ahead
@@ -38,7 +38,7 @@ class Fetched:
         """Whether they are known to hold no NaN or infinity."""
 
     def fetch(self, sweep: Sweep, span: slice) -> None:
-        """Also expects the rows that the sweep comes to next."""
+        """Make `rows` hold the span, and list the sweep's next span for prefetching."""
         panel = sweep.panel
         for in_place in either(self._in_place):
             if in_place:
@@ -48,6 +48,7 @@ class Fetched:
         self._keys.expect(self._source, *sweep.after(span), self.ahead)
 
     def check(self, span: slice) -> None:
+        """Set `finite` for the span that has been fetched."""
         self.finite.set(all_finite(self.rows[: length(span)]))
 
 

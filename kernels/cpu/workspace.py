@@ -25,7 +25,8 @@ class Workspace:
         self._saved_mode = ir.stack_slot(ir.I32)
 
     def array(self, *shape: Index, format_: Format | None = None) -> Array:
-        """Each row starts a cache line, unless it is of a fixed length that is shorter."""
+        """Allocate an array. Each row starts a cache line, unless rows have a constant length that
+        is shorter than one."""
         format_ = format_ or self.format
         row_bytes = shape[-1] * format_.itemsize
         lines = (row_bytes + CACHE_LINE_BYTES - 1) // CACHE_LINE_BYTES

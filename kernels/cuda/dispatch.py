@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from startile.kernels.cuda.variant import WIDTH, Variant
+from startile.kernels.scoring import SCORE_OPERANDS
 
 MAX_HEAD_SIZE = 256
 MAX_INDEX = (1 << 31) - 1024
@@ -109,7 +110,7 @@ class Task(NamedTuple):
     is_aligned: bool = False
 
 
-_CHANGES = frozenset(("mask", "bias", "slopes", "softcap"))
+_CHANGES = frozenset((*SCORE_OPERANDS, "softcap"))
 _MOST_WITH_MORE_KEYS = 2
 """Of the options that take registers for each score. With more, a block takes the fewest keys."""
 

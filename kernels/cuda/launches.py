@@ -11,13 +11,15 @@ import numpy as np
 from startile.kernels.cuda import dispatch, parameters, source
 from startile.kernels.cuda.parameters import Tensor, Tile
 from startile.kernels.cuda.variant import THREADS, Variant
+from startile.kernels.scoring import SCORE_OPERANDS
 from startile.kernels.tile import OPEN, dtype_name
 
 _ABSENT = {
-    "table": ("int64", 2), "seed": ("int64", 1), "mask": ("bool", 4), "bias": ("float32", 4),
-    "slopes": ("float32", 4), "sinks": ("float32", 4), "dbias": ("float32", 4),
-    "dlse": ("float32", 4),
-}  # fmt: skip
+    **{name: ("bool" if x.kind == "bool" else "float32", 4) for name, x in SCORE_OPERANDS.items()},
+    **dict.fromkeys(("sinks", "dbias", "dlse"), ("float32", 4)),
+    "table": ("int64", 2),
+    "seed": ("int64", 1),
+}
 """The optional operands, and what each is compiled as when it is not there."""
 
 _COPY_BYTES = 16
