@@ -434,6 +434,10 @@ def spent(runtime: Runtime) -> tuple[float, float | None]:
     return seconds, recorder.joules_by(seconds)
 
 
+def policy_of(runtime: Runtime) -> Policy:
+    return runtime._settings.policy
+
+
 def weights_of(runtime: Runtime) -> tuple[float, float]:
     """What its policy makes of a second and of a joule. One that does not say minds only time."""
     policy = runtime._settings.policy

@@ -67,7 +67,6 @@ UPWARD_IMPORTS = {
     "runtime/tracing.py": "runtime/engines/",
 }
 PRIVATE_USES = {
-    "api/_ops/routing.py": "_settings",
     "runtime/captured.py": "_check_may_wait _cluster _engine _label _moves_data _settings _watched",
     "runtime/cluster/arrays.py": "_view",
     "runtime/cluster/core.py": "_admit _assign _groups _is_doomed _learn _models _policy",

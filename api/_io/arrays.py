@@ -1,4 +1,7 @@
-"""Users' arrays in and out. Tensors are viewed, not copied, and PyTorch is never imported."""
+"""View users' arrays and tensors as operands, and return results as the same kind of array.
+
+Tensors are viewed, not copied, and PyTorch is never imported.
+"""
 
 import math
 from typing import Any, TypeAlias
@@ -24,7 +27,7 @@ def bfloat16() -> np.dtype[Any]:
 
 
 def as_operand(name: str, value: Any) -> Data:
-    """A handle as it is, and an array of any kind as a view of the same memory."""
+    """Return a handle as it is, and view an array or a tensor as a NumPy or GPU array."""
     if isinstance(value, Handle) or (isinstance(value, np.ndarray) and not hasattr(value, "mask")):
         return value
     if (on_gpu := GpuArray.of(value)) is not None:
@@ -41,15 +44,19 @@ def as_operand(name: str, value: Any) -> Data:
 
 
 def as_host(name: str, value: Any) -> Any:
-    """A tensor as an array, since NumPy cannot take every tensor itself. Anything else as it is."""
+    """View a tensor as a NumPy array, after copying it from a GPU. Return other values as they
+    are."""
     if not is_tensor(value):
         return value
     return view_tensor(name, value.cpu() if value.is_cuda else value)
 
 
 def as_input(name: str, value: Any) -> Any:
-    """Only two kinds are copied: arrays of the other byte order, and tensors whose negation PyTorch
-    has put off. A `dask.array` stays as it is, until `on_runtime`."""
+    """`as_operand`, for an argument that is only read and so may be copied.
+
+    Only two kinds are copied: arrays of the other byte order, and tensors whose negation PyTorch
+    has deferred. A `dask.array` stays as it is, until `on_runtime`.
+    """
     if type(value) is not np.ndarray and is_dask_array(value):
         if any(map(math.isnan, value.shape)):
             raise ArgumentError(f"{name} has chunks of unknown size: call compute_chunk_sizes()")
@@ -62,12 +69,12 @@ def as_input(name: str, value: Any) -> Any:
 
 
 def on_runtime(runtime: Runtime, value: Any) -> Data:
-    """What `as_input` gave, or a handle if that is a `dask.array`."""
+    """Register a `dask.array` that `as_input` returned. Return other values as they are."""
     return value if isinstance(value, Data) else runtime.register(value)
 
 
 def on_host(value: Any) -> np.ndarray | None:
-    """A plain array, or a view of a CPU tensor. None for anything else."""
+    """Return a plain NumPy array as it is, view a CPU tensor as one, and otherwise return None."""
     if type(value) is np.ndarray:
         return value
     try:
@@ -79,7 +86,7 @@ def on_host(value: Any) -> np.ndarray | None:
 def new_like(
     model: Data, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False
 ) -> Data:
-    """Room for a result, of the same kind as `model` and in the same memory."""
+    """Allocate a result of the same kind as `model`, and in the same memory."""
     if isinstance(model, np.ndarray):
         return (np.zeros if zeroed else np.empty)(shape, dtype)
     if isinstance(model, Handle):
@@ -97,7 +104,7 @@ def new_like(
 
 
 def copy_of(data: Data, key: Any = ...) -> Data:
-    """Of a result, or part of one. A handle's is a view: its writes can be watched."""
+    """Copy `data[key]`. For a handle, return a view, since writes to it can be watched."""
     if not isinstance(data, GpuArray):
         return data[key] if isinstance(data, Handle) else data[key].copy()
     part = data.owner[key]

@@ -28,7 +28,7 @@ _SAFETENSORS_DTYPES = {
 FORMATS = "a .npz file, a .safetensors file, or a folder of .npy files"
 
 
-class Bundle:
+class ArrayFile:
     """The arrays of one file or folder. Only those asked for are read, or even checked."""
 
     def __init__(self, path: Path) -> None:
@@ -63,7 +63,7 @@ def _read_npy(path: Path) -> np.ndarray:
 
 
 def _index(path: Path) -> _Readers:
-    """The format is told from the contents, so a file's name does not matter."""
+    """Find the arrays in a file or folder. The format is told from the contents, not the name."""
     if path.is_dir():
         return {f.name: partial(_read_npy, f) for f in sorted(path.iterdir()) if is_npy(f.name)}
     start = _start_of(path)
@@ -126,7 +126,7 @@ def _refuse_pickle(path: Path, start: bytes) -> None:
 
 
 def _typed(array: np.ndarray) -> np.ndarray:
-    """The .npy format has no name for bfloat16: NumPy saves it as two bytes of no type."""
+    """Give a loaded array its bfloat16 dtype back. NumPy saves that as two bytes of no type."""
     return array.view(bfloat16()) if array.dtype == np.dtype("V2") else array
 
 

@@ -1,4 +1,4 @@
-"""`matmul`."""
+"""`matmul`: a tiled matrix product, on the CPU or a photonic chip."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`merge_attention`."""
+"""`merge_attention`: join attentions of the same queries over different keys, by their lse."""
 
 import math
 import sys
@@ -87,7 +87,7 @@ class Merge:
 
 
 def _handles(handle_of: Callable[[str, Data], Handle], pair: Sequence[Data]) -> list[Handle]:
-    """An output and its lse, if there is one, as the codelets take them."""
+    """The handles of an output and of its lse, if it has one, shaped as the codelets take them."""
     return [handle_of("out", pair[0]), *(handle_of("lse", x)[..., None] for x in pair[1:])]
 
 

@@ -25,7 +25,7 @@ class Mesh(NamedTuple):
     theta: Any
     """The phase between the couplers, in radians. At 0 the light crosses, and at pi it stays."""
     phi: Any = 0.0
-    """The phase before them."""
+    """The phase before the first coupler, in radians."""
     kappa_in: Any = 0.5
     """The share of the power that crosses over in the first coupler."""
     kappa_out: Any = 0.5
@@ -54,7 +54,8 @@ def numbers(name: str, value: Any, asarray: Callable[[Any], Any], may_be_complex
 
 
 def arrays(mesh: Any, fields: Any, asarray: Callable[[Any], Any]) -> tuple[Mesh, Any]:
-    """Checks types and shapes, which JAX knows even while it traces."""
+    """Return the settings and the fields as arrays. Only their types and shapes are checked, since
+    JAX knows those even while it traces."""
     if not isinstance(mesh, Mesh):
         raise ArgumentTypeError(f"mesh must be a startile.photonic.Mesh, not {type(mesh).__name__}")
     fields = numbers("fields", fields, asarray, may_be_complex=True)

@@ -1,4 +1,5 @@
-"""Whether an attention call goes optical, and if it may but does not, why."""
+"""Decide whether an attention call runs on a photonic chip, and record the reason if it does
+not."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from startile._ops.memo import Memos
 from startile.codelets.options.attention import Options
 from startile.codelets.photonic.route import Route, objections
-from startile.runtime import ArgumentError, Device, Runtime, spent, weights_of
+from startile.runtime import ArgumentError, Device, Runtime, policy_of, spent, weights_of
 from startile.runtime.scheduler.policies import Dmdas, settings_of
 
 _prices: Memos[list[float]] = Memos(1 << 20)
@@ -16,13 +17,14 @@ _prices: Memos[list[float]] = Memos(1 << 20)
 class Routing(NamedTuple):
     route: Route | None = None
     why_not: dict[Device, str] | None = None
-    """For the trace: what kept a call that has a tolerance off each chip."""
+    """For the trace: why each chip was not used, in a call that has a tolerance."""
 
     @classmethod
     def of(
         cls, runtime: Runtime, options: Options, on: str | None, tolerance: Any, fuse: Any
     ) -> "Routing":
-        """As far as the arguments and the chips' accuracy decide. `fuse` is as it was given."""
+        """The routing that the arguments and the chips' accuracy allow. `fuse` is the user's own
+        value."""
         if on is None and tolerance is None:
             return cls()
         must_fuse = options.fuse and not isinstance(fuse, str | None)
@@ -39,7 +41,8 @@ class Routing(NamedTuple):
         return cls(None, objections(runtime, float(tolerance), stages) or None)
 
     def fitted(self, runtime: Runtime, options: Options) -> "Routing":
-        """For keys that count against `memory_limit`. A check needs all of a head's at once."""
+        """Route the call digitally if its accuracy check would not fit in `memory_limit`. The check
+        needs all of one head's keys and values at once."""
         route, shapes, limit = self.route, options.shapes, runtime.memory_limit
         nbytes = options.grid[3] * (shapes.size + shapes.value_size) * options.dtype.itemsize
         if route is None or route.on or limit is None or nbytes <= limit // 2:
@@ -49,15 +52,16 @@ class Routing(NamedTuple):
     def priced(
         self, runtime: Runtime, options: Options, submit: Callable[[Route | None, Runtime], object]
     ) -> "Routing":
-        """Digital, where the call is free to be and the fused kernels beat the optical stages with
-        their checks. `submit` makes the call by a route, on another runtime."""
+        """Route the call digitally if it may be, and the fused kernels cost less than the optical
+        stages with their checks. `submit` makes the call by a given route, on a given runtime."""
         route = self.route
         if route is None or route.on or not options.fuse:
             return self
         known, key = _prices[runtime], (options, route)
         if (prices := known.get(key)) is None:
             ways = partial(submit, route), partial(submit, None)
-            prices = known.keep(key, [_rehearse(runtime, way) for way in ways], _key_bytes(options))
+            prices = [_modelled_cost(runtime, way) for way in ways]
+            known.keep(key, prices, _key_bytes(options))
         optical, digital = prices
         if optical < digital:
             return self
@@ -72,22 +76,22 @@ def _digital(runtime: Runtime, reason: str) -> Routing:
     return Routing(None, {d: reason for d in runtime.devices if d.kind == "photonic"} or None)
 
 
-def _rehearse(runtime: Runtime, submit: Callable[[Runtime], object]) -> float:
-    """The modelled time and energy of what `submit` adds to an idle twin that computes nothing, in
-    seconds as the policy weighs them. Transfers and idle power count."""
-    policy = runtime._settings.policy
+def _modelled_cost(runtime: Runtime, submit: Callable[[Runtime], object]) -> float:
+    """Simulate `submit` on an idle runtime with the same devices, and return its time and energy as
+    one cost in seconds, weighted as the policy does. Transfers and idle power count."""
+    policy = policy_of(runtime)
     arguments = settings_of(policy)
-    twin = Runtime(
+    simulation = Runtime(
         0, runtime.devices, policy=Dmdas() if arguments is None else type(policy)(**arguments),
         clock="virtual", compute=False, home=runtime.home or False, trace_limit=0,
     )  # fmt: skip
     try:
-        submit(twin)
-        twin.wait()
-        (time, energy), (seconds, joules) = weights_of(runtime), spent(twin)
+        submit(simulation)
+        simulation.wait()
+        (time, energy), (seconds, joules) = weights_of(runtime), spent(simulation)
         return time * seconds + energy * (joules or 0.0)
     finally:
-        twin.close()
+        simulation.close()
 
 
 def _key_bytes(options: Options) -> int:

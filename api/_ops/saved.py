@@ -39,7 +39,7 @@ class SavedInputs:
             self._recording.after_run.append(self._save_again)
 
     def save(self, name: str, data: Data, parts: Parts = _whole) -> Data:
-        """Returns what to read later in the place of `data`. Only its `parts` are guarded."""
+        """Guard the `parts` of an input, and return the data that the backward pass is to read."""
         array = None
         if isinstance(data, np.ndarray):
             array = data = data.view()  # Its user could assign to the shape of the array itself.
@@ -81,7 +81,8 @@ class SavedInputs:
             )
 
     def _save_again(self) -> None:
-        """After each run of a graph that has the forward pass."""
+        """Take the inputs' present values as saved, after a graph has run the forward pass
+        again."""
         if self._is_in_one_graph:
             return
         for watch in self._watches.values():

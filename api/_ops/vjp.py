@@ -43,7 +43,7 @@ def _never_traced(function: F) -> F:
 
 
 def _items(value: Any, levels: int) -> Iterator[Any]:
-    """What lies in up to so many nested lists or tuples."""
+    """Flatten up to `levels` of nested lists or tuples."""
     if levels and isinstance(value, list | tuple):
         for item in value:
             yield from _items(item, levels - 1)

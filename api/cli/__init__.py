@@ -57,8 +57,8 @@ def main(arguments: list[str] | None = None) -> int:
 
 @contextmanager
 def _terminating_like_ctrl_c() -> Iterator[None]:
-    """So that a run ended by `kill` or a closed terminal removes its unfinished output too.
-    A signal that is ignored, as under `nohup`, stays so."""
+    """Treat `kill` and a closed terminal as Ctrl-C, so that the run removes its unfinished output.
+    A signal that is ignored, as under `nohup`, stays ignored."""
     with ExitStack() as restoring:
         for number in (signal.SIGTERM, getattr(signal, "SIGHUP", None)):
             if number is not None and signal.getsignal(number) != signal.SIG_IGN:

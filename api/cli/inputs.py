@@ -12,7 +12,7 @@ import numpy as np
 
 from startile import ArgumentError, FileError
 from startile._io.arrays import as_input
-from startile._io.files import Bundle, is_npy, name_of
+from startile._io.files import ArrayFile, is_npy, name_of
 from startile.cli import values
 from startile.cli.results import RESULTS
 
@@ -21,11 +21,12 @@ _MOST_LISTED = 8
 
 
 class Inputs:
-    """Each method takes an option's text, or None if it was not given, and returns its value."""
+    """Reads the arrays that a run's options name. Each method takes an option's text, or None if
+    the option was not given, and returns the option's value."""
 
     def __init__(self, source: Path) -> None:
-        self._source = Bundle(source)
-        self._read: list[tuple[Bundle, str]] = []
+        self._source = ArrayFile(source)
+        self._read: list[tuple[ArrayFile, str]] = []
 
     def qkv(self, query: str | None, key: str | None, value: str | None) -> list[np.ndarray]:
         arrays = []
@@ -74,8 +75,8 @@ class Inputs:
 
     @property
     def files(self) -> list[Path]:
-        """What no output may replace: every file that was read, and all of INPUT but the results
-        of earlier runs."""
+        """The files that no output may replace: those that were read, and those in INPUT apart from
+        the results of earlier runs."""
         source = self._source
         kept = [(source, entry) for entry in source.entries if name_of(entry) not in RESULTS]
         return [source.path, *(_file_of(*array) for array in (*kept, *self._read))]
@@ -100,29 +101,31 @@ class Inputs:
             problem = _absent(source, f"{letter} or {word}")
         raise FileError(f"{problem}. Say which array is {letter} with --{letter} ARRAY")
 
-    def _locate(self, text: str) -> tuple[Bundle, str]:
-        """A name in INPUT goes before a file of that name, unless it ends in .npy."""
+    def _locate(self, text: str) -> tuple[ArrayFile, str]:
+        """Find the array that `text` names. An array in INPUT is preferred to a file of the same
+        name, unless that name ends in .npy."""
         source = self._source
         if source.find(text) and not is_npy(text):
             return source, _entry(source, text)
         if (file := _as_file(text)) is None:
             raise FileError(f"{_absent(source, text)}. No file has that name either")
         path, name = file
-        bundle = Bundle(path)
+        array_file = ArrayFile(path)
         if name is not None:
-            return bundle, _entry(bundle, name)
-        if len(bundle.entries) != 1:
-            advice = f": choose one with {text}:NAME" if bundle.entries else ""
-            raise FileError(f"{path} holds {_listed(bundle.entries)}{advice}")
-        return bundle, bundle.entries[0]
+            return array_file, _entry(array_file, name)
+        if len(array_file.entries) != 1:
+            advice = f": choose one with {text}:NAME" if array_file.entries else ""
+            raise FileError(f"{path} holds {_listed(array_file.entries)}{advice}")
+        return array_file, array_file.entries[0]
 
-    def _take(self, bundle: Bundle, entry: str) -> np.ndarray:
-        self._read.append((bundle, entry))
-        return bundle.read(entry)
+    def _take(self, array_file: ArrayFile, entry: str) -> np.ndarray:
+        self._read.append((array_file, entry))
+        return array_file.read(entry)
 
 
 def _as_file(text: str) -> tuple[Path, str | None] | None:
-    """`text` as FILE, or FILE:NAME. None unless that file exists, or has the suffix of a format."""
+    """Parse `text` as FILE or FILE:NAME. Return None if FILE neither exists nor has the suffix of
+    an array format."""
     colons = [i for i, character in enumerate(text) if character == ":"]
     readings = [(text, None), *((text[:i], text[i + 1 :]) for i in colons)]
     existing = [(path, name) for path, name in readings if os.path.exists(path)]
@@ -130,31 +133,32 @@ def _as_file(text: str) -> tuple[Path, str | None] | None:
     return next(((Path(path), name) for path, name in existing + missing), None)
 
 
-def _entry(bundle: Bundle, name: str) -> str:
-    """The entry with exactly this name, or else the only one that `Bundle.find` matches."""
-    entries = bundle.find(name)
+def _entry(array_file: ArrayFile, name: str) -> str:
+    """The entry with exactly this name, or else the only one that `ArrayFile.find` matches."""
+    entries = array_file.find(name)
     entries = [entry for entry in entries if name_of(entry) == name] or entries
     if len(entries) > 1:
+        listed = _listed(entries)
         raise FileError(
-            f"{bundle.path} has more than one {name} array, {_listed(entries)}: give one in full"
+            f"{array_file.path} has more than one {name} array, {listed}: give one in full"
         )
     if not entries:
-        raise FileError(_absent(bundle, name))
+        raise FileError(_absent(array_file, name))
     return entries[0]
 
 
-def _absent(bundle: Bundle, name: str) -> str:
-    return f"{bundle.path} has no array named {name}: it has {_listed(bundle.entries)}"
+def _absent(array_file: ArrayFile, name: str) -> str:
+    return f"{array_file.path} has no array named {name}: it has {_listed(array_file.entries)}"
 
 
-def _file_of(bundle: Bundle, entry: str) -> Path:
-    return bundle.path / entry if bundle.path.is_dir() else bundle.path
+def _file_of(array_file: ArrayFile, entry: str) -> Path:
+    return array_file.path / entry if array_file.path.is_dir() else array_file.path
 
 
-def _identity(bundle: Bundle, entry: str) -> tuple[str, str | None]:
-    """Equal for two ways to name one array."""
-    is_alone = bundle.path.is_dir() or len(bundle.entries) == 1
-    return os.path.realpath(_file_of(bundle, entry)), None if is_alone else entry
+def _identity(array_file: ArrayFile, entry: str) -> tuple[str, str | None]:
+    """A key for an array, which is the same whichever way the user named it."""
+    is_alone = array_file.path.is_dir() or len(array_file.entries) == 1
+    return os.path.realpath(_file_of(array_file, entry)), None if is_alone else entry
 
 
 def _listed(entries: list[str]) -> str:

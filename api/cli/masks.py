@@ -107,8 +107,8 @@ class Scores:
         return f"{option} is {shape}, which does not broadcast to {_words(axes)} = {sizes}"
 
     def _refuse_keys_past_the_end(self, keep: np.ndarray) -> None:
-        """A tokenizer that pads on the left gives such a mask. Once the padding has been dropped
-        from the keys, it would hide real ones."""
+        """Refuse a padding mask that keeps a key beyond a sequence's length. A tokenizer that pads
+        on the left gives such a mask, which hides real keys once the padding has been dropped."""
         past = keep & (np.arange(keep.shape[1]) >= self._valid_keys[:, None])
         if past.any():
             row, key = np.argwhere(past)[0]
@@ -122,8 +122,8 @@ class Scores:
 def combine(
     mask: np.ndarray | None, bias: np.ndarray | None, padding: np.ndarray | None
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """The mask and the bias of a call that also hides `padding`. Where it can, that takes the
-    place of one that is absent, since joining it to a mask copies the mask for each sequence."""
+    """Add a padding mask to a call, and return its mask and bias. If the call lacks one of those,
+    the padding takes its place, since joining it to a mask copies the mask for each sequence."""
     if padding is None:
         return mask, bias
     if mask is None:

@@ -19,7 +19,7 @@ from startile.runtime.base.atomic import replacing_together
 
 RESULTS = ("out", "lse")
 
-_Blanks = Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
+_Specs = Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
 """The shape and dtype of each array that is to be written, by name."""
 
 _HEADER_BYTES, _PADDING = 448, b" " * 255 + b"\n"
@@ -49,7 +49,7 @@ class Results:
         self.outdated = [path.with_name("lse.npy")] if path.name == "out.npy" else []
 
     @contextmanager
-    def writing(self, blanks: _Blanks) -> Iterator[dict[str, np.ndarray]]:
+    def writing(self, specs: _Specs) -> Iterator[dict[str, np.ndarray]]:
         """Yield arrays to fill, which are saved if the block ends well.
 
         A .npy file is memory-mapped. The other formats are written from memory.
@@ -62,7 +62,7 @@ class Results:
             drafts = stack.enter_context(replacing_together([*self.files], self.outdated))
             for draft, names in zip(drafts, self.files.values(), strict=True):
                 write = _WRITERS[draft.suffix.lower()]
-                arrays |= stack.enter_context(write(draft, {name: blanks[name] for name in names}))
+                arrays |= stack.enter_context(write(draft, {name: specs[name] for name in names}))
             yield arrays
             self._refuse_other_files()  # One may have appeared during a long run.
 
@@ -101,8 +101,8 @@ def _new_folder(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _write_npy(path: Path, blanks: _Blanks) -> Iterator[dict[str, np.ndarray]]:
-    ((name, (shape, dtype)),) = blanks.items()
+def _write_npy(path: Path, specs: _Specs) -> Iterator[dict[str, np.ndarray]]:
+    ((name, (shape, dtype)),) = specs.items()
     fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
     magic = np.lib.format.magic(1, 0)
     header = magic + (_HEADER_BYTES - len(magic) - 2).to_bytes(2, "little") + repr(fields).encode()
@@ -116,15 +116,15 @@ def _write_npy(path: Path, blanks: _Blanks) -> Iterator[dict[str, np.ndarray]]:
 
 
 @contextmanager
-def _write_npz(path: Path, blanks: _Blanks) -> Iterator[dict[str, np.ndarray]]:
-    yield (arrays := {name: np.empty(*blank) for name, blank in blanks.items()})
+def _write_npz(path: Path, specs: _Specs) -> Iterator[dict[str, np.ndarray]]:
+    yield (arrays := {name: np.empty(*blank) for name, blank in specs.items()})
     with path.open("wb") as file:  # Given a name, NumPy would add ".npz" to ".NPZ".
         np.savez(file, **cast(dict[str, Any], arrays))
 
 
 @contextmanager
-def _write_safetensors(path: Path, blanks: _Blanks) -> Iterator[dict[str, np.ndarray]]:
-    yield (arrays := {name: np.empty(*blank) for name, blank in blanks.items()})
+def _write_safetensors(path: Path, specs: _Specs) -> Iterator[dict[str, np.ndarray]]:
+    yield (arrays := {name: np.empty(*blank) for name, blank in specs.items()})
     path.touch()
     usual_mode = path.stat().st_mode  # The library makes its files private.
     try:

@@ -157,11 +157,11 @@ def run(
         call = Call(q, k, v, runtime=runtime, **options)
         if q_offset is not None and not call.needs_positions:
             raise _no_effect("--q-offset", "--causal, --window, --dilation or --alibi")
-        blanks = {"out": (call.shape, call.dtype)}
+        specs = {"out": (call.shape, call.dtype)}
         if lse:
-            blanks["lse"] = (call.shape[:-1], state_dtype(call.dtype))
+            specs["lse"] = (call.shape[:-1], state_dtype(call.dtype))
         tasks = call.count_tasks()
-        with results.writing(blanks) as arrays:
+        with results.writing(specs) as arrays:
             if unread := inputs.unread:  # Only now, so that a mistake stays one line.
                 message = f"no option names these arrays in {source}, so they are ignored: "
                 warnings.warn(message + ", ".join(unread), StartileWarning, stacklevel=1)

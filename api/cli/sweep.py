@@ -23,7 +23,7 @@ from startile.cli.output import (
     printable,
     progress,
 )
-from startile.cli.sweep_costs import Contest, Laser, Point, Sweep
+from startile.cli.sweep_costs import Comparison, Laser, Point, Sweep
 from startile.kernels.cuda.dispatch import MAX_HEAD_SIZE
 from startile.runtime.base import checks
 from startile.runtime.base.atomic import check_writable
@@ -35,7 +35,7 @@ _GET_MATPLOTLIB = "pip install 'startile[plot]'"
 
 _MOST_LENGTHS, _LONGEST, _MOST_HEADS = 32, 65_536, 128
 _MOST_ELEMENTS = 1 << 26
-"""Of each of q, k and v."""
+"""The most elements that each of q, k and v may have."""
 _MOST_SCORES, _MOST_SIMULATED_SCORES = 1 << 34, 1 << 32
 """Over all the lengths: those of the CPU's call, and of the calls that are simulated whole."""
 
@@ -87,17 +87,17 @@ def sweep(
     ):
         for point in _sweep.points(asked, chips):
             points.append(point)
-    contests = [*_sweep.contests(points)]
+    comparisons = [*_sweep.comparisons(points)]
     lasers = [*dict.fromkeys(map(_sweep.laser_of, chips.values()))]
     title = _title(asked, next(iter(chips.values())).name)
 
     if as_json:
-        print_json(_document(asked, points, contests, lasers, plot))
+        print_json(_document(asked, points, comparisons, lasers, plot))
     else:
         print(
             f"{title}.\nLatency and energy are of the whole call, from host arrays to host result."
         )
-        _print_tables(asked, points, contests, lasers)
+        _print_tables(asked, points, comparisons, lasers)
     if plot is None:
         print(f"For a plot, install matplotlib: {_GET_MATPLOTLIB}", file=sys.stderr)
         return
@@ -128,7 +128,7 @@ def _check_size(asked: Sweep) -> None:
 
 
 def _plot_path(output: Path | None, chip: str) -> Path | None:
-    """None if no plot was asked for and none can be drawn."""
+    """Where to save the plot. None if no plot was asked for and none can be drawn."""
     if output is not None and output.suffix.lower() not in _PLOT_SUFFIXES:
         raise ArgumentError(f"--output {output} must end in one of {', '.join(_PLOT_SUFFIXES)}")
     if importlib.util.find_spec("matplotlib") is None:
@@ -149,7 +149,10 @@ def _title(asked: Sweep, name: str) -> str:
 
 
 def _print_tables(
-    asked: Sweep, points: Sequence[Point], contests: Sequence[Contest], lasers: Sequence[Laser]
+    asked: Sweep,
+    points: Sequence[Point],
+    comparisons: Sequence[Comparison],
+    lasers: Sequence[Laser],
 ) -> None:
     header = ["tokens", "device", "link", "bits", "latency", "energy (modelled)"]
     header += ["error (measured)", "optical flops"][: 1 if asked.tolerance is None else 2]
@@ -158,10 +161,10 @@ def _print_tables(
 
     print("\nCrossover: the swept length from which the chip always takes less, at that error.")
     verdicts: dict[tuple[Any, ...], list[str]] = {}
-    for contest in contests:
-        row = verdicts.setdefault((contest.chip.link, contest.chip.bits), [])
-        row.append(_verdict(contest, asked.lengths[0]))
-    columns = dict.fromkeys(f"{c.quantity}, against {c.rival.device}" for c in contests)
+    for comparison in comparisons:
+        row = verdicts.setdefault((comparison.chip.link, comparison.chip.bits), [])
+        row.append(_verdict(comparison, asked.lengths[0]))
+    columns = dict.fromkeys(f"{c.quantity}, against {c.rival.device}" for c in comparisons)
     print_table(("link", "bits", *columns), ([*setup, *row] for setup, row in verdicts.items()))
 
     print()
@@ -189,15 +192,15 @@ def _percent(fraction: float | None) -> str:
     return "-" if fraction is None else f"{fraction:.1%}"
 
 
-def _verdict(contest: Contest, shortest: int) -> str:
-    if contest.crossover is not None:
-        return f"{contest.crossover:,}{' or less' * (contest.crossover == shortest)}"
-    wins = ", ".join(f"{length:,}" for length in contest.wins)
+def _verdict(comparison: Comparison, shortest: int) -> str:
+    if comparison.crossover is not None:
+        return f"{comparison.crossover:,}{' or less' * (comparison.crossover == shortest)}"
+    wins = ", ".join(f"{length:,}" for length in comparison.wins)
     return f"none (wins at {wins})" if wins else "none"
 
 
 def _notes(asked: Sweep) -> dict[str, str]:
-    """Where the figures come from."""
+    """The notes under the tables, which say where each figure comes from."""
     cpu, sample = _sweep.host(), f"up to {_sweep.SAMPLED_QUERIES} queries of one head"
     notes = {
         "cpu": f"{cpu.model}, the median of {_sweep.CPU_RUNS} warm runs on {cpu.workers} core(s). "
@@ -220,7 +223,7 @@ def _notes(asked: Sweep) -> dict[str, str]:
 def _document(
     asked: Sweep,
     points: Sequence[Point],
-    contests: Sequence[Contest],
+    comparisons: Sequence[Comparison],
     lasers: Sequence[Laser],
     plot: Path | None,
 ) -> dict[str, Any]:
@@ -236,7 +239,7 @@ def _document(
         "crossovers": [
             {"link": chip.link, "bits": chip.bits, "rival": rival.device, "quantity": quantity}
             | {"wins": wins, "modelled_length": crossover}
-            for chip, rival, quantity, wins, crossover in contests
+            for chip, rival, quantity, wins, crossover in comparisons
         ],
         "lasers": [
             {"bits": bits, "modelled_loss_db": loss_db, "modelled_watts": watts}

@@ -76,21 +76,22 @@ class Point(NamedTuple):
 class Laser(NamedTuple):
     bits: str
     loss_db: float
-    """From laser to detector, with the coupler's."""
+    """The optical loss from laser to detector, including that of the coupler."""
     watts: float
-    """At the wall plug, to make up that loss with every core lit."""
+    """The electrical power that the laser draws to make up `loss_db` with every core lit."""
 
 
-class Contest(NamedTuple):
+class Comparison(NamedTuple):
     """One setup of the chip against one rival, in latency or in energy."""
 
     chip: Setup
     rival: Setup
     quantity: Literal["latency", "energy"]
     wins: tuple[int, ...]
-    """The lengths at which the chip takes less. It must also have done some of the work."""
+    """The lengths at which the chip did some of the work, and took less time or energy than the
+    rival."""
     crossover: int | None
-    """The length from which it wins at every one that was swept."""
+    """The shortest swept length from which the chip wins at every longer one."""
 
 
 def host() -> Device:
@@ -109,7 +110,7 @@ def build_chips(sweep: Sweep) -> dict[Setup, Photonic]:
 
 
 def widths_of(chip: Chip) -> str:
-    """In bits: one number, or those of the input, the weight and the readout."""
+    """A chip's bit widths: one number if all agree, or else "input/weight/readout"."""
     widths = chip.core.input_bits, chip.core.weight_bits, chip.core.adc_bits
     return "/".join(map(str, widths[:1] if len(set(widths)) == 1 else widths))
 
@@ -148,7 +149,7 @@ def curves(found: Iterable[Point]) -> dict[Setup, list[Point]]:
     return by_setup
 
 
-def contests(found: Iterable[Point]) -> Iterator[Contest]:
+def comparisons(found: Iterable[Point]) -> Iterator[Comparison]:
     by_setup = curves(found)
     for chip in (setup for setup in by_setup if setup.device == "photonic"):
         for rival in (Setup("cpu"), Setup("gpu", chip.link)):
@@ -157,12 +158,12 @@ def contests(found: Iterable[Point]) -> Iterator[Contest]:
             faster = tuple(a.length for a, b in rounds if a.seconds < b.seconds)
             thriftier = tuple(a.length for a, b in rounds if a.joules < b.joules)
             lengths = [point.length for point in by_setup[chip]]
-            yield Contest(chip, rival, "latency", faster, _crossover(lengths, faster))
-            yield Contest(chip, rival, "energy", thriftier, _crossover(lengths, thriftier))
+            yield Comparison(chip, rival, "latency", faster, _crossover(lengths, faster))
+            yield Comparison(chip, rival, "energy", thriftier, _crossover(lengths, thriftier))
 
 
 def optical_share(tasks: Sequence[TaskRecord]) -> float:
-    """Of the flops of one call's products, those that ran optically in tiles that were kept."""
+    """The fraction of a call's product flops that ran optically, in tiles that were not redone."""
 
     def query_tile(task: TaskRecord) -> str:
         where = json.loads(task.tag or "{}")
@@ -216,7 +217,7 @@ class _Problem:
             return _spent(runtime)
 
     def sample_error(self, chip: Photonic, exact: np.ndarray) -> float:
-        """Of one pass, on evenly spread queries of the first head, each against all its keys."""
+        """The relative error of one optical pass, on evenly spread queries of the first head."""
         q, k, v = self._qkv[:, 0, 0]
         count = min(len(q), SAMPLED_QUERIES)
         rows = (2 * np.arange(count) + 1) * len(q) // (2 * count)

@@ -99,7 +99,7 @@ def _show(answer: Any, as_json: bool) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """With every field of every record by name, which a stored trace has no room for."""
+    """Convert records to dicts for JSON. Unlike a stored trace, these name every field."""
     if isinstance(value, msgspec.Struct):
         value = msgspec.structs.asdict(value)
     elif dataclasses.is_dataclass(value):

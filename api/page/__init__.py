@@ -12,7 +12,7 @@ from startile.runtime.tracing import Trace
 __all__ = ["for_notebook", "render"]
 
 MOST_TASKS = 200_000
-"""Of a larger run, the page draws the tasks that started first. Its summary is of them all."""
+"""The most tasks that the page draws: those that started first. The summary covers every task."""
 MOST_NOTEBOOK_TASKS = 1_000
 """A notebook stores what it displays, so a larger trace shows only its summary there."""
 

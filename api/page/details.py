@@ -22,10 +22,11 @@ _WAITED_UNTIL = {
 
 class Details(NamedTuple):
     sections: list[Section]
-    """The title of the first is that of the item."""
+    """The sections of the item's explanation. The first one's title names the item."""
     before: Sequence[int]
+    """The ids of the tasks and acquires that the item waited for."""
     after: Sequence[int]
-    """Those two are ids of tasks and acquires."""
+    """The ids of the tasks and acquires that waited for the item."""
 
 
 def chunks(trace: Trace, items: Items) -> Iterator[list[Details]]:

@@ -23,7 +23,7 @@ _PANEL_SCRIPTS = (
 
 
 def page(heading: Heading, run: dict[str, Any] | None = None, chunks: Iterable[Any] = ()) -> str:
-    """Without `run`, the page has the summary alone."""
+    """The HTML document. Without `run`, it has only the summary."""
     own = [*_SUMMARY_SCRIPTS, *(_PANEL_SCRIPTS if run else ()), "main"]
     scripts = ["\n".join(_asset(f"{name}.js") for name in own)]
     style, data = _asset("page.css"), [_packed("summary-data", heading._asdict())]
@@ -47,8 +47,9 @@ def page(heading: Heading, run: dict[str, Any] | None = None, chunks: Iterable[A
 
 
 def _asset(name: str) -> str:
-    """In ASCII, so that the page survives being saved in any encoding. Only scripts go beyond it,
-    within strings, where Python's escapes are also JavaScript's."""
+    """The text of a script or style sheet, escaped to ASCII so that any encoding can save the page.
+    Only scripts have other characters, within strings, where Python's escapes are also
+    JavaScript's."""
     text = (resources.files(__package__) / "assets" / name).read_text("utf-8")
     return text.encode("ascii", "backslashreplace").decode()
 

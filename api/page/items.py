@@ -20,7 +20,7 @@ class Items:
     """In order of submission."""
     others: list[Other]
     left_out: int
-    """How many tasks started too late to be among them."""
+    """How many tasks the page does not draw, since they started after all of `tasks`."""
     origin: float
     """When the first task started. The page counts time from there, as explanations do."""
 

@@ -22,22 +22,23 @@ _Size = Annotated[int, msgspec.Meta(ge=1)]
 
 class _Tag(msgspec.Struct, frozen=True):
     grid: tuple[_Size, _Size, _Size, _Size]
-    """The call's batch size, heads, queries and keys. The next four are the tile's part of each."""
+    """The call's batch size, heads, queries and keys."""
     batch: tuple[int, int]
+    """The tile's range on the batch axis. `heads`, `queries` and `keys` are ranges too."""
     heads: tuple[int, int]
     queries: tuple[int, int]
     keys: tuple[int, int]
     step: _Size = 1
     first: bool = False
-    """Whether it begins its call."""
+    """Whether this is the first tile of its call."""
 
 
 class _Tile(NamedTuple):
     items: list[int]
-    """In the order of its stages."""
+    """The items of the tile's tasks, in the order of its stages."""
     tag: _Tag
     task: TaskRecord
-    """Its first stage."""
+    """The task of the tile's first stage."""
 
 
 def calls(tasks: Sequence[TaskRecord], devices: Sequence[Device]) -> list[dict[str, Any]]:

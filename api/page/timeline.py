@@ -20,7 +20,8 @@ from startile.runtime.trace.totals import device_name
 from startile.runtime.tracing import Trace
 
 _MOST_ROWS = 4
-"""What overlaps in time is spread over this many lanes of one name, and after that overlaps."""
+"""The most rows that one lane gets for items that overlap in time. Further items are drawn over
+others."""
 
 Record = TaskRecord | Other
 
@@ -69,7 +70,8 @@ def counters_of(trace: Trace, origin: float) -> list[dict[str, Any]]:
 
 
 def _rounded(seconds: Iterable[float]) -> list[float]:
-    """To nanoseconds, which halves their digits. JSON has no infinity, so that becomes zero."""
+    """Round times to nanoseconds, which halves their digits. Infinity becomes zero, since JSON
+    lacks it."""
     finite = np.nan_to_num(np.fromiter(seconds, float), posinf=0, neginf=0)
     return list(finite.round(9).tolist())
 
@@ -93,7 +95,8 @@ def _trouble(record: Record) -> str | None:
 
 
 def _lanes(trace: Trace, records: Sequence[Record]) -> Iterator[tuple[int, str, list[int]]]:
-    """Each has a name and its items, and the number of a group that shares a background."""
+    """The timeline's lanes. Each has a name, its items, and the number of a group of lanes that
+    share a background."""
     groups: dict[tuple[str, str], dict[str, list[int]]] = {
         ("device", device.name): {f"{device.name}:{i}": [] for i in range(device.workers)}
         for device in trace.devices

@@ -102,8 +102,8 @@ def scaled_dot_product_attention(
 
 
 def _not_a_view(out: Tensor) -> Tensor:
-    """PyTorch's output is not a view. One made under `no_grad` could not be changed in place by an
-    operation that has gradients."""
+    """Detach `out` from its base, since PyTorch's output is not a view. A view made under `no_grad`
+    could not be changed in place by an operation that has gradients."""
     return out if out.requires_grad or is_traced(out) else out.detach()
 
 
@@ -117,7 +117,8 @@ def _probability(dropout_p: Any) -> float:
 
 
 def _number(x: Any) -> Any:
-    """PyTorch takes as numbers booleans, NumPy's scalars, and tensors with no axes or gradient."""
+    """Convert to a Python number what PyTorch accepts as one: a boolean, a NumPy scalar, or a
+    tensor with no axes and no gradient."""
     if type(x) is float:
         return x
     is_constant = isinstance(x, Tensor) and x.ndim == 0 and not x.requires_grad
@@ -152,7 +153,8 @@ def _order_in_memory(q: Tensor) -> tuple[int, ...]:
 
 
 def _snapshot(mask: Tensor) -> Tensor:
-    """A copy for the backward pass to read, less the axes along which `mask` only repeats."""
+    """Copy a mask for the backward pass to read, leaving out the axes along which it only
+    repeats."""
     if mask.requires_grad or is_traced(mask):
         return mask
     return mask[tuple([slice(None if stride else 1) for stride in mask.stride()])].clone()
@@ -209,7 +211,8 @@ def _broadcast(*shapes: Shape) -> Shape | None:
 
 
 def _aligned(q: Tensor, k: Tensor, v: Tensor, leading: Shape) -> tuple[Tensor, ...]:
-    """As (batch, heads, length, size), with as few key heads as `k` and `v` can share."""
+    """Reshape the inputs to (batch, heads, length, size), with as few key heads as `k` and `v` can
+    share."""
     batch, heads = leading[:-1], leading[-1] if leading else 1
     if _heads(k) != _heads(v):
         shared = math.lcm(_heads(k), _heads(v))

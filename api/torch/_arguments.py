@@ -56,19 +56,20 @@ class Arguments(NamedTuple):
     right: int | None = None
     softcap: float | None = None
     dilation: Sequence[int] | None = None
-    """The pairs, end to end."""
+    """The (segment, rate) pairs, flattened."""
     dropout: float = 0.0
     layout: str = "bhld"
     tile: Sequence[int] | None = None
     fuse: bool | None = None
-    """None is "auto"."""
+    """None stands for "auto"."""
     on: str | None = None
     precision: str = "auto"
     tolerance: float | None = None
     runtime: int | None = None
-    """The number of its site. None is the runtime that is current when the operator runs."""
+    """The number of the runtime's `Site`. None is the runtime that is current when the operator
+    runs."""
     label: str | None = None
-    """For the tasks. None is the label that is current when the operator runs."""
+    """The tasks' label. None is the label that is current when the operator runs."""
     for_backward: bool = True
     """False allows a faster kernel, after which a backward pass must repeat the forward one."""
 
@@ -162,7 +163,8 @@ def _check_constants(**options: Any) -> None:
 
 
 def as_tensor(name: str, value: Any, float_dtype: torch.dtype | None = None) -> Any:
-    """A tensor or None as it is. Anything else is copied: autograd could not see it change."""
+    """Return a tensor or None as it is. Copy anything else into a tensor, since autograd could not
+    see it change."""
     if value is None or isinstance(value, Tensor):
         return value
     if isinstance(value, Handle):

@@ -38,8 +38,11 @@ def define(
     autograd: Callable[..., Any],
     tags: Sequence[Any] = (),
 ) -> None:
-    """`run` computes the outputs, and `fake` makes empty ones for tensors that have no values.
-    `autograd` stands in for the operator wherever autograd is on, and calls `below_autograd`."""
+    """Define the operator `torch.ops.startile.<name>`.
+
+    `run` computes the outputs, and `fake` makes empty ones for tensors that have no values.
+    `autograd` stands in for the operator wherever autograd is on, and calls `below_autograd`.
+    """
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     operator = getattr(torch.ops.startile, name).default
     _library.impl(name, run, "CompositeExplicitAutograd")
@@ -49,7 +52,8 @@ def define(
 
 
 def check_tensor(name: str, x: Any) -> None:
-    """For the argument that decides what kind of array a call returns."""
+    """Raise unless `x` is a tensor. It is the argument that decides what kind of array is
+    returned."""
     if not isinstance(x, Tensor):
         raise ArgumentTypeError(
             f"{name} must be a tensor for PyTorch to differentiate or trace the call, "
@@ -149,7 +153,8 @@ def number_of(runtime: Any) -> int | None:
 
 
 def _number(runtime: Runtime, identity: int) -> int:
-    """Having taken `identity`, a compiled function is compiled again for another runtime."""
+    """The number of a runtime's site. `identity` is unused, but makes `torch.compile` compile again
+    for another runtime."""
     return Site(runtime).number()
 
 

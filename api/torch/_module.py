@@ -84,7 +84,7 @@ class PhotonicFlashAttention(nn.Module):  # type: ignore[misc]
         self.always_photonic = isinstance(device, str) and device == "photonic"
         if runtime is not None:
             _check_runtime(runtime, self.always_photonic, photonic_threshold)
-        self._host, self._last = _Host(runtime), Reading()
+        self._lazy_runtime, self._last = _LazyRuntime(runtime), Reading()
 
         # In MultiheadAttention's order, so that one seed gives both the same weights.
         made = {"device": _torch_device(device), "dtype": dtype}
@@ -123,8 +123,8 @@ class PhotonicFlashAttention(nn.Module):  # type: ignore[misc]
 
     @property
     def runtime(self) -> Runtime:
-        """The one that it was given, or else its own, which this starts."""
-        return self._host.runtime()
+        """The runtime that the module was given, or else its own, which is started if need be."""
+        return self._lazy_runtime.runtime()
 
     @property
     def last_device_used(self) -> str | None:
@@ -182,7 +182,7 @@ class PhotonicFlashAttention(nn.Module):  # type: ignore[misc]
         else:
             may_use_chip = length > self.photonic_threshold
         if not (may_use_chip or self.always_photonic):
-            return Steps(self._host.given or get_runtime())
+            return Steps(self._lazy_runtime.given or get_runtime())
         runtime = self.runtime
         if self.tolerance is not None:
             on = "photonic" if self.always_photonic else None
@@ -212,10 +212,11 @@ class PhotonicFlashAttention(nn.Module):  # type: ignore[misc]
             )
 
 
-class _Host:
-    """A module's runtime. One of its own starts when first needed, and closes when it is garbage.
+class _LazyRuntime:
+    """Holds the runtime that a module was given, or else starts one when it is first needed.
 
-    A runtime cannot be copied. A copy shares one that was given, and a pickle keeps its chips.
+    A runtime cannot be copied. So a deep copy shares the runtime that was given, and a pickle keeps
+    only that runtime's chips.
     """
 
     def __init__(self, given: Runtime | None, chips: Sequence[Device] = ()) -> None:
@@ -230,11 +231,11 @@ class _Host:
             self._own = Runtime(devices=chips, clock="virtual", trace_limit=_OWN_TRACE_LIMIT)
         return self._own
 
-    def __deepcopy__(self, memo: Any) -> "_Host":
-        return _Host(self.given, self._chips)
+    def __deepcopy__(self, memo: Any) -> "_LazyRuntime":
+        return _LazyRuntime(self.given, self._chips)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Host, (None, self._chips)
+        return _LazyRuntime, (None, self._chips)
 
 
 def _chips(runtime: Runtime) -> list[Device]:

@@ -70,7 +70,8 @@ def register(name: str = "startile", *, ignore: Iterable[str] = (), **options: A
 def _mask(
     *, config: Any = None, dtype: torch.dtype = torch.float32, **arguments: Any
 ) -> Tensor | None:
-    """What a model calls once for each kind of layer, before it runs them."""
+    """Make the attention mask. A model calls this once for each kind of layer, before it runs
+    them."""
     return make_mask(dtype=torch.bool if supports_sdpa(type(config)) else dtype, **arguments)
 
 
@@ -172,8 +173,8 @@ def _attend_by_token(
 
 
 def _is_causal(module: Any, keyword: bool | None) -> bool:
-    """For a layer whose model made no mask, as "sdpa" decides it. Eager attention ignores a layer's
-    `is_causal`, so that may be wrong in a model that has only eager."""
+    """Whether a layer that got no mask is causal, as "sdpa" decides it. Eager attention ignores a
+    layer's `is_causal`, so that attribute may be wrong in a model that has only eager."""
     if keyword is not None:
         return keyword
     has_only_eager = supports_sdpa(type(getattr(module, "config", None))) is False

@@ -55,7 +55,7 @@ class LazyMask(Tensor):  # type: ignore[misc]
     lengths: tuple[int, int]
     """The numbers of queries and keys. Quicker to read than `shape`."""
     uniform_rows: Tensor | None
-    """The empty rows, if the mask is additive."""
+    """If the mask is additive, the queries that see no key. They weigh all keys alike."""
     dense: Tensor | None
 
     @classmethod
@@ -158,7 +158,8 @@ def _visibility(
     allow_is_bidirectional_skip: bool = False,
     **others: Any,
 ) -> Visibility | None:
-    """`None` if the model needs no mask. Causality and padding take memory linear in the length."""
+    """Which keys each query sees, or `None` if the model needs no mask. Causality and padding take
+    memory linear in the length."""
     others.update(kv_length=keys, kv_offset=kv_offset, allow_is_causal_skip=False)
     # A model allows that skip only if its pattern is causal, apart from a window of `local_size`.
     is_causal = mask_function is causal_mask_function or (

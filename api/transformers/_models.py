@@ -47,13 +47,14 @@ def _wrap(method: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _get_correct_attn_implementation(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs before a model builds its layers."""
+    """Prepare a model that asks for Startile to be checked. This runs before it builds its
+    layers."""
     name = original(model, *args, **kwargs)
     if name in _names:
         for table in _tables_of_layers(type(model)):
             # In place of a KeyError, it is then judged as a model that computes attention itself.
             table.setdefault(name, table["eager"])
-        model.register_forward_pre_hook(_admit_if_asked)  # In case it never calls `post_init`.
+        model.register_forward_pre_hook(_check_on_first_call)  # In case it never calls `post_init`.
     return name
 
 
@@ -71,16 +72,16 @@ def _tables_of_layers(architecture: type) -> list[dict[str, type]]:
 
 
 def _post_init(original: Any, model: Any) -> None:
-    """Runs when a model has built its layers."""
+    """Check a model that asks for Startile. This runs when it has built its layers."""
     if _is_asked(model) and not _is_being_built_into_another(model):
-        _admit(model, is_asked_of_all=False)
+        _check_and_hook(model, is_asked_of_all=False)
     original(model)
 
 
 def _set_attn_implementation(
     original: Any, model: Any, attn_implementation: Any, *args: Any, **kwargs: Any
 ) -> None:
-    """A refusal leaves the model as it was."""
+    """Check a model that is switched to Startile. If it is refused, switch it back."""
     if not _asks_for_startile(attn_implementation):
         original(model, attn_implementation, *args, **kwargs)
         return
@@ -88,7 +89,7 @@ def _set_attn_implementation(
     before = [(config, config._attn_implementation) for config in configs]
     try:
         original(model, attn_implementation, *args, **kwargs)
-        _admit(model, is_asked_of_all=isinstance(attn_implementation, str))
+        _check_and_hook(model, is_asked_of_all=isinstance(attn_implementation, str))
     except UnsupportedError:
         for config, implementation in before:
             config._attn_implementation_internal = implementation
@@ -106,7 +107,8 @@ def _asks_for_startile(request: Any) -> bool:
 
 
 def _is_being_built_into_another(model: Any) -> bool:
-    """A part, such as a convolutional backbone, is judged with the model that contains it."""
+    """Whether another model's `__init__` is building this one. Such a part, a convolutional
+    backbone for example, is checked with the model that contains it."""
     builders = (
         frame.f_locals.get("self")
         for frame, _ in traceback.walk_stack(None)
@@ -115,18 +117,18 @@ def _is_being_built_into_another(model: Any) -> bool:
     return any(isinstance(other, PreTrainedModel) and other is not model for other in builders)
 
 
-def _admit_if_asked(model: Any, args: Any) -> None:
+def _check_on_first_call(model: Any, args: Any) -> None:
     if _is_asked(model):
-        _admit(model, is_asked_of_all=False)
+        _check_and_hook(model, is_asked_of_all=False)
 
 
-def _admit(model: Any, *, is_asked_of_all: bool) -> None:
-    """Check a model once. From then on, it and its parts only watch for `output_attentions`."""
+def _check_and_hook(model: Any, *, is_asked_of_all: bool) -> None:
+    """Check a model, and replace the hooks that would check it again with `_refuse_weights`."""
     _check(model, is_asked_of_all)
     for part in model.modules():
         if isinstance(part, PreTrainedModel):
             hooks = part._forward_pre_hooks
-            for key in [key for key, hook in hooks.items() if hook is _admit_if_asked]:
+            for key in [key for key, hook in hooks.items() if hook is _check_on_first_call]:
                 del hooks[key]
             has_attention = any(calls_interface(layer.__class__) for layer in part.modules())
             if has_attention and _refuse_weights not in hooks.values():
@@ -177,7 +179,8 @@ def _check(model: Any, is_asked_of_all: bool) -> None:
 
 
 def _refuse_weights(model: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
-    """Some models keep this keyword from their layers, and would just return no weights."""
+    """A forward hook that refuses `output_attentions`. Some models keep that keyword from their
+    layers, and would silently return no weights."""
     is_asked = kwargs.get("output_attentions")
     if is_asked is None:
         is_asked = model.config.output_attentions

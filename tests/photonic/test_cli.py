@@ -160,7 +160,9 @@ def test_a_crossover_is_where_the_chip_starts_to_win_for_good(seconds, wins, cro
             Point(Setup("gpu", "pcie"), length, 2, 9),
             Point(Setup("photonic", "pcie", "8"), length, ours, 5),
         ]
-    found = {(c.rival.device, c.quantity): (c.wins, c.crossover) for c in _sweep.contests(points)}
+    found = {
+        (c.rival.device, c.quantity): (c.wins, c.crossover) for c in _sweep.comparisons(points)
+    }
     assert found == {
         ("cpu", "latency"): ((10, 20, 30), 10),
         ("cpu", "energy"): ((), None),
