@@ -9,6 +9,7 @@ from startile.runtime.base import checks
 from startile.runtime.engines.assembly import local_engine, new_recorder, observed_core
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.settings import Settings
+from startile.runtime.graphs import log
 from startile.runtime.models import Models
 from startile.runtime.tracing import Trace
 
@@ -30,5 +31,6 @@ def start_engine(
             undo.callback(recorder.close)
         engine = start()
         undo.pop_all()
+    engine.report = log.report
     engine.recorder, engine.models, recorder.catch_up = recorder, models, engine.catch_up
     return engine, Trace(recorder)

@@ -7,6 +7,7 @@ of the cache, and how many of its keys are valid.
 
 import json
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +70,12 @@ class Lengths(NamedTuple):
                 for slot, axis in self.key_axes.items():
                     lengths[index, slot, axis] = _CACHE_SEQLENS
         shapes = dict.fromkeys(self.key_axes.items(), _SEQLEN_CACHE)
-        return Parameters(self.values, shapes, {}, lengths, args, _tag)
+        work = partial(_work, {index for index, _ in args}, self.values[_CACHE_SEQLENS])
+        return Parameters(self.values, shapes, {}, lengths, args, _tag, work)
+
+
+def _work(tasks_with_keys: set[int], recorded_keys: int, task: int, values: Values) -> float:
+    return values[_CACHE_SEQLENS] / recorded_keys if task in tasks_with_keys else 1.0
 
 
 def _tag(task: int, recorded: str, values: Values) -> str:

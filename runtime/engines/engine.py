@@ -15,6 +15,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from threading import get_ident
 from time import sleep
+from typing import Any
 
 from startile.runtime.base.errors import StateError
 from startile.runtime.base.failure import Failure
@@ -49,8 +50,10 @@ class Engine(ABC):
         self.in_codelets: set[int | None] = set()
         self.runs: dict[NativeRun, None] = {}
         """The compiled graphs that threads are running."""
-        self.unreported: deque[NativeRun] = deque()
-        """The runs that have ended since the last step, of which the trace has yet to hear."""
+        self.unreported: list[Any] = []
+        """What is left of each run that has ended since the last step."""
+        self.report: Callable[[list[Any]], None] = list.clear
+        """Tells the trace and the cost models of those. `startup.py` sets it."""
         self.spill = spill
         self.inbox: deque[TaskJob | Root] = deque()
         self.lock = threading.Lock()
@@ -232,8 +235,9 @@ class Engine(ABC):
         try:
             self.stepper = get_ident()
             core, inbox = self.core, self.inbox
-            while self.unreported:
-                self.unreported.popleft().report()
+            if self.unreported:
+                ended, self.unreported = self.unreported, []
+                self.report(ended)
             while inbox:
                 item = inbox.popleft()
                 if isinstance(item, TaskJob):

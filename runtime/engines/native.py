@@ -18,7 +18,3 @@ class NativeRun(Reservation):
     @abstractmethod
     def progress(self) -> tuple[float, list[tuple[str, float]]]:
         """When a task last ended, and the name and predicted seconds of each that is running."""
-
-    @abstractmethod
-    def report(self) -> None:
-        """Tell the trace and the cost models of its tasks. No other thread is in the core."""

@@ -25,7 +25,7 @@ from startile.runtime.memory.transfer import Transfer
 from startile.runtime.scheduler.core import Action, Core
 from startile.runtime.tasks.job import HostJob, TaskJob
 
-_MOST_UNREPORTED = 64
+_MOST_UNREPORTED = 256
 """Compiled runs are reported this many at a time, which is quicker than one by one."""
 
 
@@ -101,26 +101,27 @@ class ThreadEngine(Engine):
                     return True
             finally:
                 self.stepper = None
-        self.end_run(run, has_log=False)
+        self.end_run(run)
         return False
 
-    def end_run(self, run: NativeRun, has_log: bool) -> None:
-        """Give the workers back, and queue the run's report. It does nothing a second time."""
+    def end_run(self, run: NativeRun, log: Any = None, can_wait: bool = True) -> None:
+        """Give the workers back, and queue the run's `log` for `report`, which comes at once unless
+        it `can_wait`. It does nothing a second time."""
         self.in_codelets.discard(run.thread)
         with self.lock:
             try:
                 self.stepper = run.thread
                 if run in self.runs:
                     del self.runs[run]
-                    if has_log:
-                        self.unreported.append(run)
+                    if log is not None:
+                        self.unreported.append(log)
                 if is_alone := not self.core.graph.unfinished:
                     self.core.end_reservation(run)
             finally:
                 self.stepper = None
         if not is_alone and run in self.core.reservations:
             self.atomically(partial(self.core.end_reservation, run))
-        elif len(self.unreported) >= _MOST_UNREPORTED or self.stopped:
+        elif len(self.unreported) >= _MOST_UNREPORTED or self.stopped or not can_wait:
             uninterrupted(self.step)
 
     def send(self, worker: Worker, function: Callable[[], None]) -> None:

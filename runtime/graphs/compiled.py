@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,29 +10,30 @@ from startile.runtime.data.root import View, aligned
 from startile.runtime.devices import Device
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.graphs import schedule
+from startile.runtime.graphs.description import Description
 from startile.runtime.graphs.graph import TaskGraph
-from startile.runtime.graphs.log import Description
 from startile.runtime.graphs.lowering import Lowering
-from startile.runtime.graphs.parameters import Parameters, Values
-from startile.runtime.graphs.tables import FIRST_PARAMETER, LINE, ONE, Row, State, Thread
+from startile.runtime.graphs.parameters import Parameters
+from startile.runtime.graphs.tables import FIRST_PARAMETER, LINE, ONE, Log, Row, State, Thread
 
 NO_PARAMETERS = Parameters()
 
 
-class Tables(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class Tables:
     """The tasks, laid out for one assignment of them to threads."""
 
     words: np.ndarray
     initial_state: np.ndarray
     """What each run's state is a copy of."""
+    empty_log: np.ndarray
     tasks: np.ndarray
     """The index of each row's task."""
-    planned_threads: Sequence[int]
-    """The thread on whose list each task is."""
     threads: int
     parameters: slice
     """Where their values go in the state."""
     scratch: Sequence[np.ndarray]
+    description: Description
 
 
 class CompiledGraph:
@@ -61,24 +62,13 @@ class CompiledGraph:
             self.root_ids = [0] * len(graph.slots)
             for operand, view in zip(graph.operands, views, strict=True):
                 self.root_ids[operand.slot] = view.root.identity[0]
-        self._described: tuple[Values, Tables, Description] | None = None
+        self.is_calibrated = False
+        """Whether its tasks' cost models have enough samples, so that a run's report can wait."""
         self.plan(self.graph.predicted_seconds())
 
     def plan(self, seconds: Sequence[float]) -> None:
         """Deal the tasks to threads, as is best if each takes so many `seconds`."""
         self.tables = self._lay_out(schedule.plan(self.graph, seconds, self.device))
-
-    def describe(self, values: Values, tables: Tables) -> Description:
-        """What the trace and the cost models need to know of a run. The latest answer is kept."""
-        known = self._described
-        if known is None or known[0] != values or known[1] is not tables:
-            graph, options = self.graph, self.lowering.options
-            if values != self._parameters.recorded:
-                graph = self._parameters.substitute(graph, values, self.engine.signatures)
-            chosen = [options[task.signature].index for task in self.graph.tasks]
-            described = Description.of(graph, chosen, tables.tasks, tables.planned_threads)
-            known = self._described = values, tables, described
-        return known[2]
 
     def _lay_out(self, lists: list[list[int]]) -> Tables:
         order = [*itertools.chain(*lists)]
@@ -115,8 +105,15 @@ class CompiledGraph:
             state += [0] * (LINE + frame_words)
             for task in tasks:
                 planned_threads[task] = thread
-        arrays = tables, np.array(state, np.int64), np.array(order, np.int64)
-        return Tables(*arrays, planned_threads, len(lists), parameters, scratch)
+
+        tasks_by_row, log = np.array(order, np.int64), np.zeros((len(order), len(Log)), np.int64)
+        options = [lowering.options[task.signature] for task in self.graph.tasks]
+        description = Description(
+            self.graph, options, tasks_by_row, planned_threads, self._parameters,
+            self.engine.signatures,
+        )  # fmt: skip
+        arrays = tables, np.array(state, np.int64), log, tasks_by_row
+        return Tables(*arrays, len(lists), parameters, scratch, description)
 
     def _rows(self, order: list[int]) -> list[int]:
         """A row for each task in this order, and then the lists that the rows point to."""

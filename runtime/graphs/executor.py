@@ -31,9 +31,14 @@ _FILL_BYTES = 32 << 10
 
 _NONE_READY, _NONE_LEFT = -1, -2
 
+STOPPED, OUT_OF_BOUNDS = 1, 2
+"""Why a run is incomplete. In the second case its parameters put a view outside its array, and no
+task has started."""
+
 
 class Executor:
-    """The loaded functions. Each takes the run's state, except `bind` and `fill`."""
+    """The loaded functions. `bind` and `lead` take the tuple (state, log, *arrays), and the others
+    the state."""
 
     def __init__(self, cache: Path | None) -> None:
         cpython.link()
@@ -41,7 +46,7 @@ class Executor:
         self._library = jit.Library(_FUNCTIONS, key, target.host(), cache)
         holding_gil, releasing_gil, word = ctypes.PYFUNCTYPE, ctypes.CFUNCTYPE, ctypes.c_int64
         self.bind = self._function(_bind, holding_gil)
-        self.lead = self._function(_lead, holding_gil, word, word, word)
+        self.lead = self._function(_lead, holding_gil)
         self.help = self._function(_help, releasing_gil, word)
         self.stop = self._function(_stop, holding_gil)
         self.join = self._function(_join, releasing_gil)
@@ -61,8 +66,7 @@ class Executor:
 
 
 def _bind(objects: Value) -> None:
-    """Take the tuple (state, log, *arrays), and note where the log and the arrays lie. Returns 1 if
-    the parameters put a view outside its array."""
+    """Note in the state where the log and the arrays lie. Returns `OUT_OF_BOUNDS` or 0."""
     run = _Run.of(cpython.item(objects, 0))
     run.state[State.LOG] = ndarrays.address(cpython.item(objects, 1))
     first, position = run.state[State.RANKS], Variable(run.state[State.ARRAY_VALUES])
@@ -79,23 +83,27 @@ def _bind(objects: Value) -> None:
         start = bound[Bound.START] + run.values[bound[Bound.START_VALUE]]
         length = bound[Bound.LENGTH] + run.values[bound[Bound.LENGTH_VALUE]]
         with when((start < 0) | (length < 0) | (length > whole - start)):
-            leave(1)
+            leave(OUT_OF_BOUNDS)
 
 
-def _lead(state: Value, parallel: Value, team_size: Value, team_workers: Value) -> None:
-    """Work as thread 0, and return when no task is running. Returns 1 if the run was stopped.
-
-    If `parallel` is not 0, it is the address of a function like OpenMP's `GOMP_parallel`. The first
-    `team_workers` of that team's threads then work too.
-    """
+def _lead(objects: Value) -> None:
+    """Bind, work as thread 0, and wait until no task is running. Returns 0 if all succeeded."""
+    status, state = ir.call(_bind.__name__, ir.I32, objects), cpython.item(objects, 0)
+    with when(status > 0):
+        leave(status)
     run = _Run.of(state)
-    run.state[State.CALLER], run.state[State.TEAM] = cpython.thread_ident(), team_workers
+    run.state[State.CALLER], parallel = cpython.thread_ident(), run.state[State.PARALLEL]
     run.state[State.CALLER_STATE] = cpython.release_gil()
     with when(parallel.equals(0)):
         ir.call(_work.__name__, ir.I32, run.state.pointer(0), ir.constant(0))
     with when(~parallel.equals(0)):
-        member, size = ir.function(_work_in_team.__name__), ir.cast("trunc", team_size, ir.I32)
-        ir.call_address(parallel, ir.VOID, member, state, size, ir.constant(0, ir.I32))
+        size, no_flags = (
+            ir.cast("trunc", run.state[State.TEAM_SIZE], ir.I32),
+            ir.constant(0, ir.I32),
+        )
+        ir.call_address(
+            parallel, ir.VOID, ir.function(_work_in_team.__name__), state, size, no_flags
+        )
     ir.call(_join.__name__, ir.I32, state)
     cpython.take_gil(run.state[State.CALLER_STATE])
     leave(ir.cast("trunc", run.load(State.STOP), ir.I32))
@@ -158,7 +166,7 @@ def _work_in_team(state: Value) -> None:
     run, me = _Run.of(state), Variable(ir.constant(0))
     with when(~cpython.thread_ident().equals(run.state[State.CALLER])):
         me.set(atomics.add(run.state.pointer(State.TEAM_JOINED), 1) + 1)
-    with when(me < run.state[State.TEAM]):
+    with when(me < run.state[State.TEAM_WORKERS]):
         ir.call(_work.__name__, ir.I32, run.state.pointer(0), me)
 
 
@@ -179,7 +187,7 @@ def _fill(frame: Value) -> None:
 _FUNCTIONS = [
     Function(generator.__name__, [ir.POINTER, *[ir.I64] * integers], generator)
     for generator, integers in (
-        (_work, 1), (_work_in_team, 0), (_join, 0), (_lead, 3), (_help, 1), (_stop, 0), (_bind, 0),
+        (_work, 1), (_work_in_team, 0), (_join, 0), (_bind, 0), (_lead, 0), (_help, 1), (_stop, 0),
         (_fill, 0),
     )
 ]  # fmt: skip
@@ -255,7 +263,7 @@ class _Run:
         cpython.release_gil()
 
     def stop(self) -> None:
-        atomics.exchange(self.state.pointer(State.STOP), 1)
+        atomics.exchange(self.state.pointer(State.STOP), STOPPED)
         self.wake(self.threads)
 
     def sleep(self, me: Index, must_wait: Callable[[], Value]) -> None:

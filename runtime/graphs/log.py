@@ -1,86 +1,133 @@
-"""Telling the trace and the cost models of a compiled run, from the log that the executor wrote."""
+"""Telling the trace and the cost models of compiled runs, from the logs that the executor wrote.
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+That takes longer than a short task does. So runs wait to be reported, and those of one task that
+follow each other alike are added up together.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from startile.runtime.graphs.graph import TaskGraph
+from startile.runtime.devices import Worker
+from startile.runtime.graphs.compiled import CompiledGraph, Tables
+from startile.runtime.graphs.parameters import Values
 from startile.runtime.graphs.tables import Log
-from startile.runtime.tasks.option import Option
-from startile.runtime.trace.replays import PlannedGraph, PlannedTask
+from startile.runtime.trace.records import ReleaseRecord, WaitRecord
+from startile.runtime.trace.replays import Replay, RunLog
 
 _FEW_ROWS = 32
 """Up to this many, Python adds up a log sooner than NumPy does."""
 
 
-class Kind(NamedTuple):
-    """What some tasks of a graph have in common, so that they can be counted together."""
+class Setting(NamedTuple):
+    """What runs must have in common to be reported together."""
 
+    compiled: CompiledGraph
+    tables: Tables
+    values: Values
     label: str | None
-    codelet: str
-    option: Option
+    workers: tuple[Worker, ...]
+    failure: tuple[int | None, str] | None
+    """Why the run stopped early: the id of the task that failed, if one did, and the message."""
 
 
-class Description(NamedTuple):
-    """The tasks of a compiled graph, for one set of values of its parameters."""
-
-    planned: PlannedGraph
-    kinds: Sequence[Kind]
-    row_kinds: np.ndarray
-    """For each row of the log, an index into `kinds`."""
-
-    @classmethod
-    def of(
-        cls, graph: TaskGraph, chosen: Sequence[int], order: np.ndarray, threads: Sequence[int]
-    ) -> "Description":
-        """`chosen` has the index of each task's option, and `threads` its planned thread."""
-        roots = [(slot.shape, slot.dtype.itemsize, slot.is_owned) for slot in graph.slots]
-        regions = [(x.slot, *x.layout, x.broadcast_strides) for x in graph.operands]
-        numbers: dict[tuple[object, ...], int] = {}
-        kinds: list[Kind] = []
-        tasks = []
-        for task, index, thread in zip(graph.tasks, chosen, threads, strict=True):
-            signature, group = task.signature, task.group
-            option = signature.options[index]
-            joules = option.joules(None)
-            key = task.label, option.history, option.size, joules
-            if (kind := numbers.setdefault(key, len(numbers))) == len(kinds):
-                kinds.append(Kind(task.label, signature.codelet.name, option))
-            tasks.append(
-                PlannedTask(
-                    signature.outline, index, kind, thread, task.label, task.priority,
-                    group if group is None or type(group) is int else str(group), task.tag,
-                    joules, task.dependencies, tuple([regions[n] for n in task.operands]),
-                )
-            )  # fmt: skip
-        temporaries = [n for n, slot in enumerate(graph.slots) if slot.is_temporary]
-        row_kinds = np.array([task.kind for task in tasks])[order]
-        return cls(PlannedGraph(tasks, roots, temporaries, order), kinds, row_kinds)
-
-    def sums(self, log: np.ndarray, threads: int) -> Iterable[tuple[int, int, int, int, int, int]]:
-        """The tasks that succeeded, added up: (kind, thread, tasks, their nanoseconds, the first
-        start, the last end). A kind and a thread may come up more than once."""
-        if len(log) <= _FEW_ROWS:
-            return [
-                (kind, thread, 1, end - start, start, end)
-                for kind, (thread, start, end, status) in zip(self.row_kinds.tolist(), log.tolist())  # noqa: B905
-                if end and not status
-            ]
-        keys = self.row_kinds * threads + log[:, Log.THREAD]
-        starts, ends = log[:, Log.START], log[:, Log.END]
-        if not (done := succeeded(log)).all():
-            keys, starts, ends = keys[done], starts[done], ends[done]
-        counts, busy = np.bincount(keys), np.bincount(keys, ends - starts)
-        first, last = np.full(len(counts), np.iinfo(np.int64).max), np.zeros(len(counts), np.int64)
-        np.minimum.at(first, keys, starts)
-        np.maximum.at(last, keys, ends)
-        used = np.flatnonzero(counts)
-        columns = *divmod(used, threads), counts[used], busy[used], first[used], last[used]
-        return zip(*(column.tolist() for column in columns), strict=True)
+def report(runs: Iterable[tuple[Any, RunLog]]) -> None:
+    """Each run has the fields of a `Setting`, and its log. No other thread may be in the core."""
+    for fields, alike in groupby(runs, itemgetter(0)):
+        setting, logs = Setting(*fields), [log for _, log in alike]
+        if len(setting.tables.tasks) == 1 and setting.failure is None:
+            _report(setting, logs)
+        else:
+            for log in logs:
+                _report(setting, [log])
 
 
 def succeeded(log: np.ndarray) -> np.ndarray:
     """For each row, whether its task ran to its end and did not fail."""
     done: np.ndarray = (log[:, Log.END] != 0) & (log[:, Log.STATUS] == 0)
     return done
+
+
+def _report(setting: Setting, runs: list[RunLog]) -> None:
+    compiled, tables, values, label, workers, failure = setting
+    engine, described = compiled.engine, tables.description
+    kinds, recorder = described.kinds, engine.recorder
+    shares = [described.work(kind.task, values) if described.work else 1.0 for kind in kinds]
+    predictions = [kind.option.predict() for kind in kinds]
+    if described.work:
+        predictions = [(x and x * n, how) for (x, how), n in zip(predictions, shares, strict=True)]
+    held_bytes, succeeded_tasks = engine.core.budget.reserved_bytes + compiled.arena.nbytes, 0
+
+    log, row_kinds = runs[0][-1], described.row_kinds
+    if len(runs) > 1:
+        log, row_kinds = np.concatenate([run[-1] for run in runs]), row_kinds.repeat(len(runs))
+    for kind, thread, tasks, busy, start, end in _sums(log, row_kinds, len(workers)):
+        (own_label, codelet, option, _), seconds = kinds[kind], 1e-9 * busy
+        option.history.learn(option.size * shares[kind], seconds / tasks, tasks)
+        engine.models.unsaved.add(option.history)
+        each = option.joules(seconds / tasks)
+        recorder.add_total(
+            own_label or label, codelet, workers[thread], tasks, seconds, each and each * tasks,
+            1e-9 * start, 1e-9 * end, held_bytes,
+        )  # fmt: skip
+        succeeded_tasks += tasks
+    compiled.is_calibrated = all(kind.option.history.calibrated for kind in kinds)
+
+    compile_seconds, compiled.lowering.compile_seconds = compiled.lowering.compile_seconds, None
+    if compiled.root_ids is not None:  # The core takes over what a captured graph has left.
+        root_ids: Sequence[int] | int = compiled.root_ids
+        failure, records = None, succeeded_tasks
+    else:
+        later = len(compiled.graph.slots) * len(runs) - 1
+        root_ids, records = next(islice(engine.root_ids, later, None)) - later, len(log)
+    replay = Replay(
+        described.planned(values), runs, root_ids, label, workers, predictions, held_bytes,
+        compile_seconds, failure,
+    )  # fmt: skip
+    recorder.add_replay(replay, records)
+    if isinstance(root_ids, int) and len(tables.tasks) > 1:
+        for record in _records_of_call(compiled, runs[0], root_ids, recorder.epoch):
+            recorder.keep(record)
+
+
+def _sums(
+    log: np.ndarray, row_kinds: np.ndarray, threads: int
+) -> Iterable[tuple[int, int, int, int, int, int]]:
+    """The tasks that succeeded, added up: (kind, thread, tasks, their nanoseconds, the first start,
+    the last end). A kind and a thread may come up more than once."""
+    if len(log) <= _FEW_ROWS:
+        rows = zip(row_kinds.tolist(), log.tolist(), strict=True)
+        return [
+            (kind, thread, 1, end - start, start, end)
+            for kind, (thread, start, end, status) in rows
+            if end and not status
+        ]
+    keys, starts, ends = (
+        row_kinds * threads + log[:, Log.THREAD],
+        log[:, Log.START],
+        log[:, Log.END],
+    )
+    if not (done := succeeded(log)).all():
+        keys, starts, ends = keys[done], starts[done], ends[done]
+    counts, busy = np.bincount(keys), np.bincount(keys, ends - starts)
+    first, last = np.full(len(counts), np.iinfo(np.int64).max), np.zeros(len(counts), np.int64)
+    np.minimum.at(first, keys, starts)
+    np.maximum.at(last, keys, ends)
+    used = np.flatnonzero(counts)
+    columns = *divmod(used, threads), counts[used], busy[used], first[used], last[used]
+    return zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _records_of_call(
+    compiled: CompiledGraph, run: RunLog, first_root: int, epoch: float
+) -> Iterator[ReleaseRecord | WaitRecord]:
+    """What a call of several tasks did besides: it let go of its temporaries, and waited."""
+    (first_id, submitted, ended, _), tasks = run, compiled.graph.tasks
+    if temporaries := tuple([first_root + slot for slot in sorted(compiled.arena.offsets)]):
+        yield ReleaseRecord(temporaries, submitted - epoch)
+    last = {*range(len(tasks))}.difference(*[task.dependencies for task in tasks])
+    ids = tuple([first_id + index for index in sorted(last)])
+    yield WaitRecord("tasks", submitted - epoch, ended - epoch, ids)

@@ -47,8 +47,9 @@ class Lowering:
         self._parameters, self._cache = parameters, cache
         self.executor = Executor.load(cache)
         self.options: dict[Signature, Option] = {}
-        self.compile_seconds: dict[int, float] = {}
-        """By task, the time that it took to get its function."""
+        self._preparing_seconds: dict[int, float] = {}
+        self.compile_seconds: dict[int, float] | None = self._preparing_seconds
+        """By task, the time that it took to get its function. The first run's report takes it."""
         self.scratch_bytes = 0
         """The most that one task needs."""
         self.bounds: list[int] = []
@@ -116,7 +117,7 @@ class Lowering:
                     function = option.prepare(signature.dtypes, self._cache)
                 except Exception as error:
                     raise NotCompilable(f"does not compile: {error!r}") from None
-                self.compile_seconds[task] = perf_counter() - began
+                self._preparing_seconds[task] = perf_counter() - began
             if function not in self._is_kernel:
                 self._is_kernel[function] = isinstance(function, FrameKernel)
             if self._is_kernel[function] or is_native(signature, function):

@@ -37,6 +37,9 @@ class Parameters:
     """By (task, name): an integer among the task's args."""
     tag: Callable[[int, str, Values], str] | None = None
     """Gives a task's tag from its index, its recorded tag and the values."""
+    work: Callable[[int, Values], float] | None = None
+    """Gives a task's work from its index and the values, as a multiple of its recorded work. The
+    cost models learn from that. Without it, the work is taken to stay about the same."""
 
     def substitute(self, graph: TaskGraph, values: Values, signatures: Signatures) -> TaskGraph:
         """The graph as it would have been recorded with these values."""

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import islice
 from threading import get_ident
 from time import perf_counter
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,14 +21,11 @@ from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.engines.interrupts import uninterrupted
 from startile.runtime.engines.native import NativeRun
 from startile.runtime.graphs.compiled import CompiledGraph
+from startile.runtime.graphs.executor import OUT_OF_BOUNDS
 from startile.runtime.graphs.log import succeeded
 from startile.runtime.graphs.parameters import Values
-from startile.runtime.graphs.tables import Log
+from startile.runtime.graphs.tables import Log, State
 from startile.runtime.tasks.failure import describe
-from startile.runtime.trace.replays import Replay
-
-_LOG_COLUMNS = len(Log)
-_NO_ERRORS: Mapping[int, BaseException] = {}
 
 
 class Team(Protocol):
@@ -39,56 +37,52 @@ class Team(Protocol):
 
 
 class GraphRun(NativeRun):
-    __slots__ = (
-        "_blas", "_compiled", "_ended", "_label", "_log", "_state", "_submitted", "_tables",
-        "_values", "errors", "failure", "first_id",
-    )  # fmt: skip
+    errors: Mapping[int, BaseException] = MappingProxyType({})
+    """By the index of each task that failed."""
+    failure: Failure | None = None
+    """Why the run stopped early, if it did."""
+    _blas: "_SharedLimit | None" = None
 
     def __init__(self, compiled: CompiledGraph, label: str | None, values: Values = ()) -> None:
         """`values` are those of the graph's parameters."""
         self.workers, self.blocked, self.thread = {}, [], get_ident()
         self._compiled, self._label, self._values = compiled, label, values
         self._tables = tables = compiled.tables
-        self._state = tables.initial_state.copy()
-        self._log = np.zeros((len(tables.tasks), _LOG_COLUMNS), np.int64)
+        self._state, self._log = tables.initial_state.copy(), tables.empty_log.copy()
         if values:
             self._state[tables.parameters] = values
-        self._blas: _SharedLimit | None = None
         self._submitted = perf_counter()
         self.first_id = -1
         """The id of the graph's first task, once the run has begun."""
-        self.failure: Failure | None = None
-        """Why the run stopped early, if it did."""
-        self.errors: Mapping[int, BaseException] = _NO_ERRORS
-        """By the index of each task that failed."""
 
     def execute(self, arrays: Sequence[np.ndarray] = (), team: Team | None = None) -> bool:
         """Run the tasks, on these arrays unless the graph is a captured one. Returns False, with
         nothing done, if the runtime is busy or the parameters do not fit the arrays."""
-        compiled, state, tables = self._compiled, self._state, self._tables
-        engine, executor = compiled.engine, compiled.executor
-        is_captured = compiled.root_ids is not None
+        compiled, tables = self._compiled, self._tables
+        engine, is_captured = compiled.engine, compiled.root_ids is not None
+        objects = (self._state, self._log, *arrays)
         if compiled.arena.offsets and not is_captured:
-            arrays = [*arrays, arena := aligned(compiled.arena.nbytes)]
+            objects += (arena := aligned(compiled.arena.nbytes),)
             arena[: compiled.arena.zeroed_bytes] = 0
-        if executor.bind((state, self._log, *arrays)):
-            return False
         try:
             if not engine.begin_run(self, compiled.device, tables.threads, is_captured):
                 return False
             later = len(tables.tasks) - 1
-            self.first_id = next(islice(engine.ids, later, None)) - later
+            self.first_id = next(islice(engine.ids, later, None) if later else engine.ids) - later
             if compiled.may_call_blas:
                 self._blas = _SharedLimit(engine.blas.fork())
                 self._blas.impose()
-            parallel, size, sharing = self._call_helpers(team) if later else (0, 1, 1)
-            if executor.lead(state, parallel, size, sharing):
+            if later and len(self.workers) > 1 and not compiled.executor.bind(objects):
+                self._call_helpers(team)
+            if (status := compiled.executor.lead(objects)) == OUT_OF_BOUNDS:
+                self.first_id = -1
+            elif status:
                 self._find_failure()
             self._end()
         except BaseException as interruption:
             uninterrupted(partial(self._abandon, interruption))
             raise
-        return True
+        return status != OUT_OF_BOUNDS
 
     def done(self) -> list[int]:
         """The indices of the tasks that have succeeded."""
@@ -114,48 +108,14 @@ class GraphRun(NativeRun):
             running.append((self._name(task, task), option.predict()[0] or 0.0))
         return max(self._submitted, 1e-9 * float(log[:, Log.END].max())), running
 
-    def report(self) -> None:
-        compiled, workers, label = self._compiled, [*self.workers], self._label
-        engine, described = compiled.engine, compiled.describe(self._values, self._tables)
-        recorder, unsaved, kinds = engine.recorder, engine.models.unsaved, described.kinds
-        predictions = [kind.option.predict() for kind in kinds]
-        held_bytes, count = engine.core.budget.reserved_bytes + compiled.arena.nbytes, 0
-        for kind, thread, tasks, busy, start, end in described.sums(self._log, len(workers)):
-            (own_label, codelet, option), seconds = kinds[kind], 1e-9 * busy
-            option.history.learn(option.size, seconds / tasks, tasks)
-            unsaved.add(option.history)
-            each = option.joules(seconds / tasks)
-            recorder.add_total(
-                own_label or label, codelet, workers[thread], tasks, seconds, each and each * tasks,
-                1e-9 * start, 1e-9 * end, held_bytes,
-            )  # fmt: skip
-            count += tasks
-
-        roots, failure = compiled.root_ids, None
-        if roots is None:
-            later = len(described.planned.roots) - 1
-            first_root = next(islice(engine.root_ids, later, None)) - later
-            if self.failure is not None:  # Nothing takes over the tasks that are left.
-                failure, count = (self.failure.task, self.failure.message), len(self._log)
-        compile_seconds = compiled.lowering.compile_seconds or None
-        if compile_seconds:
-            compiled.lowering.compile_seconds = {}
-        replay = Replay(
-            described.planned, self.first_id, first_root if roots is None else roots, label,
-            self._submitted, self._ended, workers, self._log, predictions, held_bytes,
-            compile_seconds, failure,
-        )  # fmt: skip
-        recorder.add_replay(replay, count)
-
-    def _call_helpers(self, team: Team | None) -> tuple[int, int, int]:
-        """Have other threads join in: the team's as far as they go, and then the workers' own.
-        Returns what `Executor.lead` needs to know of the team."""
-        parallel, size = (0, 1) if team is None or len(self.workers) == 1 else team.entry()
-        sharing = min(size, len(self.workers))
+    def _call_helpers(self, team: Team | None) -> None:
+        """Have other threads join in: the team's as far as they go, and then the workers' own."""
+        parallel, size = (0, 1) if team is None else team.entry()
+        if (sharing := min(size, len(self.workers))) > 1:
+            self._state[State.PARALLEL : State.TEAM_WORKERS + 1] = parallel, size, sharing
         for thread, worker in islice(enumerate(self.workers), sharing, None):
             helper = partial(_help, self._compiled.executor.help, self._state, thread, self._blas)
             self._compiled.engine.send(worker, helper)
-        return parallel if sharing > 1 else 0, size, sharing
 
     def _find_failure(self) -> None:
         if self.failure is not None or succeeded(self._log).all():
@@ -179,8 +139,14 @@ class GraphRun(NativeRun):
         """It may be called again, if it was interrupted."""
         if self._blas is not None:
             self._blas.lift()
-        self._ended = perf_counter()
-        self._compiled.engine.end_run(self, has_log=self.first_id >= 0)
+        compiled, failure = (
+            self._compiled,
+            self.failure and (self.failure.task, self.failure.message),
+        )
+        setting = compiled, self._tables, self._values, self._label, (*self.workers,), failure
+        log = self.first_id, self._submitted, perf_counter(), self._log
+        ended = (setting, log) if self.first_id >= 0 else None
+        compiled.engine.end_run(self, ended, compiled.is_calibrated)
 
     def _abandon(self, interruption: BaseException) -> None:
         self.stop()

@@ -76,8 +76,11 @@ class State(IntEnum):
     CALLER = LINE + 9
     CALLER_STATE = LINE + 10
     """CPython's state of the calling thread, with which that takes the GIL again."""
-    TEAM = LINE + 11
-    """How many threads of the caller's team may work."""
+    PARALLEL = LINE + 11
+    """The address of a function like `GOMP_parallel` that starts the caller's team, or 0."""
+    TEAM_SIZE = LINE + 12
+    TEAM_WORKERS = LINE + 13
+    """How many of the team's threads may work."""
 
 
 class Thread(IntEnum):

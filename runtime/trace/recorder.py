@@ -67,11 +67,11 @@ class Recorder:
     def add(self, job: Job | Transfer | Released) -> None:
         if type(job) is not TaskJob:
             if isinstance(job, Transfer):
-                self._keep(entries.transfer_record(job, self.epoch))
+                self.keep(entries.transfer_record(job, self.epoch))
             elif isinstance(job, Released):
-                self._keep(ReleaseRecord(job.roots, job.time - self.epoch))
+                self.keep(ReleaseRecord(job.roots, job.time - self.epoch))
             elif (record := entries.program_record(job, self.epoch)) is not None:
-                self._keep(record)
+                self.keep(record)
             return
         joules = job.metered_joules
         if (worker := job.worker) is not None and job.option is not None:
@@ -92,7 +92,7 @@ class Recorder:
 
     def add_record(self, record: TransferRecord | RecoveryRecord) -> None:
         """Its times are as the engine's clock gave them."""
-        self._keep(replace(record, start=record.start - self.epoch, end=record.end - self.epoch))
+        self.keep(replace(record, start=record.start - self.epoch, end=record.end - self.epoch))
 
     def add_devices(self, devices: Sequence[Device]) -> None:
         self.run = replace(self.run, devices=(*self.run.devices, *map(description, devices)))
@@ -113,9 +113,6 @@ class Recorder:
         self.added += tasks
         if self._stream is not None:
             self._pass_on(itertools.repeat(replay, tasks))
-        if len(replay.log) > 1:
-            for record in replay.other_records(self.epoch):
-                self._keep(record)
 
     # Streaming
 
@@ -188,7 +185,8 @@ class Recorder:
         on_links = sum([traffic.joules for traffic in self._links.copy().values()])
         return sum(known) + on_links + idle_joules(self.run.devices, totals, seconds)
 
-    def _keep(self, record: Record) -> None:
+    def keep(self, record: Record) -> None:
+        """Its times count from `epoch`."""
         if isinstance(record, TransferRecord):
             count_transfer(self._links, record)
         self._entries.append(record)
