@@ -23,13 +23,14 @@ import startile
 from startile.runtime.cluster.atlas import State
 from startile.runtime.cluster.batch import Order
 from startile.runtime.cluster.cargo import Packer
-from startile.runtime.cluster.core import ClusterCore, Outcome
-from startile.runtime.cluster.members import Member, PacedOption
+from startile.runtime.cluster.members import Member, signatures_for
+from startile.runtime.cluster.placement import ClusterPlacement, Outcome
 from startile.runtime.cluster.program import Execution
 from startile.runtime.engines.assembly import new_recorder
 from startile.runtime.engines.engine import Engine
+from startile.runtime.scheduler.budget import Budget
+from startile.runtime.scheduler.core import Core
 from startile.runtime.tasks.job import HostJob, TaskJob
-from startile.runtime.tasks.signature import Signatures
 from startile.runtime.trace.recorder import Recorder
 from startile.runtime.tracing import Trace
 
@@ -41,17 +42,17 @@ DASK_SECONDS = 0.01
 
 
 class ModelledCluster(Engine):
-    core: ClusterCore
-
     def __init__(self, workers: int, models: Any, recorder: Recorder) -> None:
-        super().__init__(ClusterCore(startile.policies.Dmdas(), models, recorder.add), None, None)
+        self.placement = ClusterPlacement(startile.policies.Dmdas(), models)
+        super().__init__(Core(self.placement, Budget(0, 0), 0, recorder.add), None, None)
         self.recorder = recorder
         self.members = [Member(f"w{i}", "", "", 1 << 30, 0.0, {None: LINK}) for i in range(workers)]
         for member in self.members:
             member.adopt([CORE])
         devices = tuple(member.devices[0] for member in self.members)
-        self.signatures = Signatures(devices, models, option_type=PacedOption)
-        self.core.regroup(devices)
+        self.signatures = signatures_for(devices, models)
+        self.placement.regroup(devices)
+        self.core.window = self.placement.window
         self.clock, self.batches, self.moved_bytes = 0.0, 0, 0
         self.now, self._packer = lambda: self.clock, Packer()
         self._free_at: dict[Member, float] = defaultdict(float)
@@ -62,10 +63,10 @@ class ModelledCluster(Engine):
         self._packer.pack(job)
         super().submit(job)
 
-    def _carry_out(self, actions: list[Any]) -> None:
+    def carry_out(self, actions: list[Any]) -> None:
         for action in actions:
             action.signal.put(action)
-        errands, self.core.errands = self.core.errands, []
+        errands, self.placement.errands = self.placement.errands, []
         for order in errands:
             if isinstance(order, Order):
                 self._model(order)
@@ -87,20 +88,24 @@ class ModelledCluster(Engine):
         heappush(self._reports, (edges[-1] + DASK_SECONDS, order.batch.number, report))
         self.batches += 1
 
-    def _pass_time(self, job: HostJob) -> bool:
-        self._step(partial(self.core.plan, self.clock))
+    def pass_time(self, job: HostJob) -> bool:
+        self.step(self.placement.plan)
         if job.signal.empty():
             self.clock += 0.025
             while self._reports and self._reports[0][0] <= self.clock:
                 when, _, report = heappop(self._reports)
-                self._step(partial(self.core.report, report, when))
+                self.step(partial(self._finish, report, when))
         return not job.signal.empty()
+
+    def _finish(self, outcome: Outcome, now: float) -> None:
+        for job, error in self.placement.report(outcome, now):
+            self.core.finish(job, error)
 
 
 def sharded(rt: startile.Runtime, engine: ModelledCluster) -> startile.Handle:
     handle, shard = rt.zeros(SHAPE, np.float32), SHAPE[2] // len(engine.members)
     handle._view.root.chunks = (1,), SHAPE[1:2], (shard,) * len(engine.members), SHAPE[3:]
-    atlas = engine.core.atlases.get(handle._view)
+    atlas = engine.placement.atlases.get(handle._view)
     for i, member in enumerate(engine.members):
         box = (0, 1), (0, SHAPE[1]), (i * shard, (i + 1) * shard), (0, SHAPE[3])
         atlas.set(box, State(atlas.version(box).hold(member)))

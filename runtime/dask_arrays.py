@@ -47,7 +47,7 @@ def register(runtime: "Runtime", array: Any) -> Handle:
 
     root = runtime._new_root(*parse_shape_and_dtype(array.shape, array.dtype))
     root.chunks = array.chunks
-    arrays.adopt(cluster, root, array)
+    arrays.adopt(cluster, root, array, futures_behind(array))
     return runtime._handle(root)
 
 
@@ -67,7 +67,9 @@ def export(handle: Handle, chunks: Any) -> Any:
         return dask.array.from_array(handle.read(), chunks, name=False)
     from startile.runtime.cluster import arrays
 
-    return arrays.export(runtime._cluster, handle, chunks)
+    handle.wait()
+    parts = [handle[(*[slice(*ends) for ends in box], ...)] for box in arrays.boxes_of(chunks)]
+    return arrays.export(runtime._cluster, [part._view for part in parts], chunks, handle.dtype)
 
 
 def chunk_edges(handle: Handle) -> list[list[int]]:

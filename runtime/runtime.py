@@ -373,7 +373,7 @@ class Runtime:
                 yield job.data_request.arrays()[0]
                 job.data_request.drop_mapped_pages()
             else:
-                yield view.ndarray(mode) if job.loan is None else job.loan
+                yield view.ndarray(mode) if job.array is None else job.array
 
     def _wait_for(self, view: View) -> None:
         self._check_may_wait()

@@ -2,7 +2,8 @@
 
 from startile.runtime.base.errors import StateError
 from startile.runtime.engines.engine import Engine
-from startile.runtime.tasks.job import DONE, TaskJob
+from startile.runtime.tasks.job import TaskJob
+from startile.runtime.tasks.states import DONE
 
 
 class Task:

@@ -20,6 +20,8 @@ import startile
 from harness import cache_kernels_in
 from startile.runtime.base.home import default_home
 from startile.runtime.cluster import local, server
+from startile.runtime.tasks import states
+from startile.runtime.tasks.job import Job
 
 PRELOADED = ["clusters", "dask.array", "programs", "startile.runtime.cluster.agent"]
 """Importing these takes seconds, in which a scheduler or a worker answers nobody. A test with a
@@ -58,6 +60,7 @@ class Forked:
 def serve(environment, streams):
     gc.freeze()  # Or the first collection would copy all that is shared with the server.
     os.setsid()
+    states.validate(Job)
     os.environ.update(environment)
     for number, stream in enumerate(streams):
         os.dup2(stream.fileno(), number)

@@ -11,6 +11,10 @@ from hypothesis import HealthCheck, settings
 
 import startile
 from harness import ROOT, cache_kernels_in
+from startile.runtime.tasks import states
+from startile.runtime.tasks.job import Job
+
+states.validate(Job)
 
 settings.register_profile(
     "seeded",

@@ -25,7 +25,6 @@ from startile.runtime.engines.timeline import Timeline
 from startile.runtime.graphs import frames
 from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models
-from startile.runtime.scheduler.budget import Budget
 from startile.runtime.tasks.job import TaskJob
 from startile.runtime.tasks.signature import Signatures
 
@@ -121,7 +120,8 @@ class Rig(Timeline):
         devices, models = tuple(devices or [device()]), Models(None)
         self.takes, self.peak_bytes = seconds or {}, 0
         self.core, recorder = observed_core(Settings(devices, policy, trace_limit=10_000), models)
-        self.core.budget = self.budget = Budget(budget_bytes, sum(d.workers for d in devices))
+        self.budget = self.core.budget
+        self.budget.resize(budget_bytes, sum(d.workers for d in devices))
         self.trace, recorder.epoch = startile.Trace(recorder), 0.0
         self._signatures, self._ids = Signatures(devices, models), itertools.count()
 

@@ -48,10 +48,12 @@ from startile.runtime.memory.nodes import Topology
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.models import Models
 from startile.runtime.scheduler.budget import Budget
-from startile.runtime.scheduler.core import Action, Core
+from startile.runtime.scheduler.core import Core
+from startile.runtime.scheduler.placement import Action, ImmediatePlacement
 from startile.runtime.scheduler.policies import Dmdas
 from startile.runtime.tasks.failure import describe
-from startile.runtime.tasks.job import RUNNING, Released, TaskJob
+from startile.runtime.tasks.job import Released, TaskJob
+from startile.runtime.tasks.states import RUNNING
 
 TOPIC = "startile"
 """Of the scheduler's event log, where a careful batch names each step before it runs."""
@@ -71,8 +73,8 @@ class Agent:
     def __init__(self, devices: Sequence[Device], caches: bool) -> None:
         self.devices, self.heard = devices, perf_counter()
         topology = Topology(devices, None, {}) if any(d.link for d in devices) else None
-        models, budget = Models(None, frozen=True), Budget(0, 0)
-        core = Core(devices, Dmdas(), models, budget, 1 << 62, self._observe, topology)
+        placement = ImmediatePlacement(devices, Dmdas(), Models(None, frozen=True), topology)
+        core = Core(placement, Budget(0, 0), 1 << 62, self._observe)
         cache = default_home() / "kernels" if caches else None
         self.engine = ThreadEngine(core, cache, None, BlasLimit(threads=1))
         self.functions: dict[bytes, Any] = {}

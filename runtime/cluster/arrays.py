@@ -20,19 +20,17 @@ from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.program import Chunk, Slot
 from startile.runtime.cluster.versions import Load, Place
 from startile.runtime.cluster.wire import Key, Setback, in_time
-from startile.runtime.dask_arrays import futures_behind
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View
-from startile.runtime.handle import Handle
 from startile.runtime.tasks.failure import describe
 
 
-def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:
-    """Compute the array's chunks on the cluster, and make them the root's first versions."""
+def adopt(engine: ClusterEngine, root: Root, array: Any, sources: list[Any]) -> None:
+    """Compute the array's chunks on the cluster, and make them the root's first versions.
+    `sources` are the futures in the array's graph."""
     client = engine.connection.client
-    sources = futures_behind(array)
     if any(future.client.status != "running" for future in sources):
         raise ArgumentError("this dask.array is made of futures whose Client has been closed")
     if any(future.client.scheduler.address != client.scheduler.address for future in sources):
@@ -43,7 +41,7 @@ def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:
         futures = {future.key: future for future in futures_of(array)}
     names = [*flatten(array.__dask_keys__())]
     keys = [Key(name, None, 0, futures[name], is_ours=False) for name in names]
-    chunks = [*zip(keys, _boxes(array.chunks), strict=True)]
+    chunks = [*zip(keys, boxes_of(array.chunks), strict=True)]
 
     async def locate_and_check() -> None:
         await _locate(engine, keys)
@@ -56,18 +54,17 @@ def adopt(engine: ClusterEngine, root: Root, array: Any) -> None:
             version = atlas.version(box)
             version.kept, version.stays_away = (Place(key, root.dtype, box),), True
             atlas.set(box, State(version.hold(key.member)))
-    engine.atomically(lambda: engine.core.atlases.of.update({root: atlas}))
+    engine.atomically(lambda: engine.placement.atlases.of.update({root: atlas}))
 
 
-def export(engine: ClusterEngine, handle: Handle, chunks: Any) -> Any:
-    handle.wait()
-    views = [handle[(*[slice(*ends) for ends in box], ...)]._view for box in _boxes(chunks)]
+def export(engine: ClusterEngine, views: list[View], chunks: Any, dtype: np.dtype[Any]) -> Any:
+    """A `dask.array` of `views`, one for each of `boxes_of(chunks)`. No task may yet write them."""
     filled = [view for view in views if view.layout.size]
     wanted: list[tuple[list[Load], Chunk]] = []
 
     def look_up() -> None:
         for view in filled:
-            atlas = engine.core.atlases.get(view)
+            atlas = engine.placement.atlases.get(view)
             box = atlas.box_of(view.layout)
             atlas.check_snapshots(box, None)
             loads = [Load(s.holding, part) for part, s in atlas.pieces(box) if s.holding]
@@ -80,14 +77,14 @@ def export(engine: ClusterEngine, handle: Handle, chunks: Any) -> Any:
     for index, view in zip(np.ndindex(*map(len, chunks)), views, strict=True):
         key = name, *index
         graph[key] = Alias(key, futures[view].key) if view in futures else np.empty(*view.spec)
-    return dask.array.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), handle.dtype))
+    return dask.array.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
 def holder_of(engine: ClusterEngine, view: View) -> str | None:
     nbytes: Counter[str] = Counter()
 
     def look_up() -> None:
-        atlas = engine.core.atlases.of[view.root]
+        atlas = engine.placement.atlases.of[view.root]
         for part, state in atlas.states.items(atlas.box_of(view.layout)):
             if (holding := state.holding) is None:
                 continue
@@ -141,6 +138,6 @@ async def _check(engine: ClusterEngine, chunks: list[tuple[Key, Box]], dtype: An
             raise ArgumentError(f"this dask.array is not what it declares: {answer}")
 
 
-def _boxes(chunks: Sequence[Sequence[int]]) -> Iterator[Box]:
+def boxes_of(chunks: Sequence[Sequence[int]]) -> Iterator[Box]:
     edges = [itertools.pairwise(itertools.accumulate(lengths, initial=0)) for lengths in chunks]
     return itertools.product(*edges)

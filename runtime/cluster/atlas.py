@@ -22,7 +22,8 @@ from startile.runtime.data.framing import FramedRoot
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root
 from startile.runtime.memory.mapped import MappedFile
-from startile.runtime.tasks.job import DONE, Job
+from startile.runtime.tasks.job import Job
+from startile.runtime.tasks.states import DONE
 
 _CACHED_USES = 1 << 14
 _MOST_REPLICAS = 1 << 14

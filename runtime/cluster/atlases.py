@@ -13,20 +13,10 @@ from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.overlap import aliases
 from startile.runtime.data.root import Root, View
-from startile.runtime.tasks.job import HostJob, Job
+from startile.runtime.tasks.job import HostJob, Job, WriteBack
 
 _HOMECOMING = Mode("rw", reads=False, writes=True)
 """It neither minds spoiled elements nor mends them."""
-
-
-@dataclass(slots=True, eq=False)
-class WriteBack(Job):
-    """Brings a registered array up to date. As a writer in the graph, it keeps the users of every
-    registration of that memory away meanwhile. It cannot be cancelled."""
-
-    def __str__(self) -> str:
-        shape, dtype = self.views[0].spec
-        return f"the write-back of {dtype}{list(shape)}"
 
 
 @dataclass(slots=True, eq=False)
@@ -48,6 +38,9 @@ class Fetch:
 @dataclass(slots=True)
 class Atlases:
     of: dict[Root, Atlas] = field(default_factory=dict)
+    uses: dict[Job, list[Use | None]] = field(default_factory=dict)
+    """For each job that has yet to be bound to versions, a use for each of its views. That is None
+    for scratch, and for a view of no elements."""
     _written: dict[Root, None] = field(default_factory=dict)
     """Registered roots that tasks have been submitted to write since their last `WriteBack`."""
     _buffers: dict[Job, np.ndarray] = field(default_factory=dict)
@@ -73,12 +66,11 @@ class Atlases:
             atlas.users += 1
             if mode.writes and not root.owned and not is_host_job and mode is not _HOMECOMING:
                 self._written[root] = None
-        job.uses = uses
+        self.uses[job] = uses
 
     def dismiss(self, job: Job) -> None:
         """The job will not look at its atlases again."""
-        uses, job.uses = job.uses, ()
-        for use in uses:
+        for use in self.uses.pop(job, ()):
             if use is not None:
                 use.atlas.users -= 1
                 if use.atlas.is_released:
@@ -105,7 +97,7 @@ class Atlases:
 
     def fetch_for(self, job: Job) -> Fetch | None:
         """What must come before a thread's job, or a `WriteBack`, can go on. If anything."""
-        if not job.uses or (use := job.uses[0]) is None:
+        if not (uses := self.uses.get(job)) or (use := uses[0]) is None:
             return None
         atlas, box, root = use.atlas, use.box, use.atlas.root
         borrows = isinstance(job, HostJob) and job.borrows
@@ -122,20 +114,22 @@ class Atlases:
         return Fetch(job, loads, into, box, "fetch" if borrows else "write back") if loads else None
 
     def fetched(self, fetch: Fetch) -> None:
-        for use in filter(None, fetch.job.uses):
+        for use in filter(None, self.uses[fetch.job]):
             if not use.atlas.root.owned:
                 use.atlas.came_home(use.box)
 
     def lend(self, job: HostJob) -> None:
-        if (buffer := self._buffers.get(job)) is not None and (use := job.uses[0]) is not None:
+        if (buffer := self._buffers.get(job)) is not None and (
+            use := self.uses[job][0]
+        ) is not None:
             (view,), (mode,) = job.views, job.modes
             loan = view_in(buffer, use.box, use.atlas.frame, view.layout)[1].view(view.root.dtype)
             loan.flags.writeable = mode.writes
-            job.loan = loan
+            job.array = loan
 
     def take_back(self, job: Job, was_lent: bool) -> None:
         buffer = self._buffers.pop(job, None)
-        for use in job.uses if was_lent else ():
+        for use in self.uses[job] if was_lent else ():
             if use is not None and use.writes and buffer is None:
                 use.atlas.set(use.box, State(is_home=True))
             elif use is not None and use.writes and buffer is not None:
@@ -144,6 +138,7 @@ class Atlases:
                 use.atlas.set(use.box, State(version.hold()))
 
     def clear(self) -> None:
+        self.uses.clear()
         while self.of:
             self.of.popitem()[1].dissolve()
 

@@ -107,12 +107,14 @@ class Drafts:
         self._count = itertools.count(1)
         self._replicas: weakref.WeakKeyDictionary[Member, Replicas] = weakref.WeakKeyDictionary()
 
-    def add(self, job: TaskJob, device: RemoteDevice, now: float, seconds: float) -> float:
+    def add(self, job: TaskJob, uses: list[Use | None], now: float, seconds: float) -> float:
         """Bind the job to the current versions, and return when it is predicted to end."""
         assert job.option is not None
         assert job.worker is not None
+        device = job.worker.device
+        assert isinstance(device, RemoteDevice)
         reads = []
-        for use in job.uses:
+        for use in uses:
             if use is not None and use.reads:
                 use.atlas.check_snapshots(use.box, job)
                 reads.append((use, use.atlas.pieces(use.box)))
@@ -121,14 +123,14 @@ class Drafts:
         for read in reads:
             self._load(draft, *read)
         views, regions = [], draft.regions
-        for view, use in zip(job.views, job.uses):  # noqa: B905, since the keyword is slow.
+        for view, use in zip(job.views, uses):  # noqa: B905, since the keyword is slow.
             views.append(draft.views.setdefault((use, view.layout, view.spec), len(draft.views)))
             if use is not None and (region := use[:2]) not in regions:
                 regions[region] = False
                 draft.nbytes += use.atlas.nbytes(use.box)
             if use is not None and use.writes:
                 self._write(draft, region)
-        functions, args, context = job.cargo
+        functions, args, context = job.run_spec
         pattern = job.signature, job.option.index, id(functions)
         number, _ = draft.patterns.setdefault(pattern, (len(draft.patterns), job))
         draft.steps.append((number, views, args, context))
@@ -279,5 +281,5 @@ def _choices(job: TaskJob) -> list[tuple[Option, Function]]:
     by_kind: dict[str, Option] = {}
     for option in (job.option, *job.options):
         by_kind.setdefault(option.device.kind, option)
-    pairs = [(option, job.cargo[0][option.implementation]) for option in by_kind.values()]
+    pairs = [(option, job.run_spec.functions[option.implementation]) for option in by_kind.values()]
     return [pair for pair in pairs if isinstance(pair[1], Function)]

@@ -39,6 +39,13 @@ Functions = dict[Implementation, Function | str]
 """Or why an implementation cannot travel."""
 
 
+class RunSpec(NamedTuple):
+    functions: Functions
+    args: dict[str, Any] | bytes | None
+    """Pickled, unless every value is a plain number, flag or string."""
+    context: bytes
+
+
 class Packer:
     """A function is pickled with the globals that it uses. That is done again after each wait, so
     that what a notebook changes in between has its effect."""
@@ -57,7 +64,7 @@ class Packer:
         is_plain = not args or PLAIN.issuperset(map(type, args.values()))
         assert job.context is not None
         context = self._contexts.dumps(job.context)
-        job.cargo = functions, args if is_plain else _pickle_args(args), context
+        job.run_spec = RunSpec(functions, args if is_plain else _pickle_args(args), context)
 
     def refresh(self) -> None:
         self._contexts.forget()

@@ -21,9 +21,9 @@ from startile.runtime.cluster.atlases import Fetch
 from startile.runtime.cluster.batch import Batch, Order
 from startile.runtime.cluster.cargo import Function
 from startile.runtime.cluster.checkpoints import Checkpoints
-from startile.runtime.cluster.core import Outcome
 from startile.runtime.cluster.members import Member, RemoteDevice
 from startile.runtime.cluster.parcels import Parcels, Shipment
+from startile.runtime.cluster.placement import Outcome
 from startile.runtime.cluster.program import Call, Receipt, Value
 from startile.runtime.cluster.retries import Retries
 from startile.runtime.cluster.roster import Roster

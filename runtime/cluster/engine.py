@@ -20,10 +20,10 @@ from startile.runtime.cluster.atlases import Fetch
 from startile.runtime.cluster.batch import Order
 from startile.runtime.cluster.cargo import Packer
 from startile.runtime.cluster.connection import Connection
-from startile.runtime.cluster.core import ClusterCore, Errand, Outcome
 from startile.runtime.cluster.courier import Courier
 from startile.runtime.cluster.handover import Handover
-from startile.runtime.cluster.members import Member, PacedOption
+from startile.runtime.cluster.members import Member, RemoteDevice, signatures_for
+from startile.runtime.cluster.placement import ClusterPlacement, Errand, Outcome
 from startile.runtime.cluster.results import Results
 from startile.runtime.cluster.retries import Retries
 from startile.runtime.cluster.roster import Roster
@@ -33,9 +33,10 @@ from startile.runtime.engines import lifetime
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.settings import Settings
 from startile.runtime.models import Models
-from startile.runtime.scheduler.core import Action
+from startile.runtime.scheduler.budget import Budget
+from startile.runtime.scheduler.core import Core
+from startile.runtime.scheduler.placement import Action
 from startile.runtime.tasks.job import HostJob, Job, TaskJob
-from startile.runtime.tasks.signature import Signatures
 from startile.runtime.trace.recorder import Recorder
 
 T = TypeVar("T")
@@ -49,10 +50,9 @@ atexit.register(lifetime.close_all)
 
 
 class ClusterEngine(Engine):
-    core: ClusterCore
-
     def __init__(self, settings: Settings, models: Models, recorder: Recorder) -> None:
-        super().__init__(ClusterCore(settings.policy, models, recorder.add), None, None)
+        self.placement = ClusterPlacement(settings.policy, models)
+        super().__init__(Core(self.placement, Budget(0, 0), 0, recorder.add), None, None)
         assert settings.cluster is not None
         if chips := [device for device in settings.cluster.devices if isinstance(device, Photonic)]:
             raise UnsupportedError(
@@ -61,7 +61,9 @@ class ClusterEngine(Engine):
                 "has nodes and a chip"
             )
         self.now, self.recorder, self._models = perf_counter, recorder, models
-        self.signatures = Signatures((), models)
+        self.signatures = signatures_for((), models)
+        self._devices: tuple[RemoteDevice, ...] = ()
+        """Those that tasks are accepted for."""
         self._patience_seconds = settings.cluster.timeout_seconds
         self._packer = Packer()
         self._events: deque[Callable[[], None]] = deque()
@@ -94,7 +96,7 @@ class ClusterEngine(Engine):
     def join(self) -> None:
         self._planner.join()
         self._events.clear()
-        self.core.atlases.clear()
+        self.placement.atlases.clear()
         self._disconnect()
 
     def await_on_loop(self, request: Coroutine[Any, Any, T]) -> T:
@@ -120,14 +122,14 @@ class ClusterEngine(Engine):
 
     def carry_out(self, actions: list[Action]) -> None:
         for action in actions:
-            assert isinstance(action, Job)
+            assert isinstance(action, HostJob)
             action.signal.put(action)
-        errands, self.core.errands = self.core.errands, []
+        errands, self.placement.errands = self.placement.errands, []
         if errands:
             self._check_client()
         if errands and not self.stopped:
             self.connection.loop.call_soon_threadsafe(self._run_errands, errands)
-        if self.core.unplaced and self.wakeup.locked():
+        if self.placement.unplaced and self.wakeup.locked():
             self.wake_dispatcher()
 
     def pass_time(self, job: HostJob) -> bool:
@@ -163,32 +165,38 @@ class ClusterEngine(Engine):
         self.wake_dispatcher()
 
     def _advance(self) -> None:
-        core = self.core
+        core, placement = self.core, self.placement
         self.take_events()
+        self.carry_out(core.dispatch(self.now()))  # Threads are woken before the planning.
+        placement.plan()
         self.carry_out(core.dispatch(self.now()))
-        core.plan(self.now())
-        if not core.stranded and (self.core.view.workers or not core.unplaced):
+        if not placement.stranded and (placement.view.workers or not placement.unplaced):
             self._stranded_since = None
         elif self._stranded_since is None:
             self._stranded_since = self.now()
         elif self.now() - self._stranded_since > self._patience_seconds:
             problem = "no worker is left"
-            if core.stranded:
-                problem = "no worker is left that can run {} ({})".format(*core.stranded[0])
+            if placement.stranded:
+                problem = "no worker is left that can run {} ({})".format(*placement.stranded[0])
             self._fail(
                 ClusterError(f"{problem}, and none has joined in {self._patience_seconds:g} s")
             )
 
     def _regroup(self, members: list[Member]) -> None:
         present = tuple([device for member in members for device in member.devices])
-        known = self.signatures.devices
+        known = self._devices
         self.recorder.add_devices([device for device in present if device not in known])
         kinds = {device.kind for device in present}
         # Tasks are still accepted for a kind that is gone, since another such worker may come.
         gone = {device.kind: device for device in known if device.kind not in kinds}
-        devices = (*present, *gone.values()) if gone else present
-        self.signatures = Signatures(devices, self._models, option_type=PacedOption)
-        self.core.regroup(present)
+        self._devices = (*present, *gone.values()) if gone else present
+        self.signatures = signatures_for(self._devices, self._models)
+        self.placement.regroup(present)
+        self.core.window = self.placement.window
+
+    def _finish(self, outcome: Outcome, now: float) -> None:
+        for job, error in self.placement.report(outcome, now):
+            self.core.finish(job, error)
 
     def _fail(self, error: BaseException) -> None:
         is_expected = isinstance(error, ClusterError)
@@ -205,7 +213,7 @@ class ClusterEngine(Engine):
         self.wake_dispatcher()
 
     def _report(self, outcome: Outcome) -> None:
-        self._post(self.core.report, outcome, self.now())
+        self._post(self._finish, outcome, self.now())
 
     def _run_errands(self, errands: list[Errand]) -> None:
         for errand in errands if not self.stopped else ():
@@ -213,7 +221,7 @@ class ClusterEngine(Engine):
                 self.courier.send(errand)
             elif isinstance(errand, Fetch):
                 self.retries.spawn(
-                    self.courier.fetch(errand, partial(self._post, self.core.fetched))
+                    self.courier.fetch(errand, partial(self._post, self.placement.fetched))
                 )
             else:
                 self.courier.cancel(errand.orders)

@@ -12,7 +12,8 @@ import numpy as np
 
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.checksum import checksum
-from startile.runtime.tasks.job import DONE, Job
+from startile.runtime.tasks.job import Job
+from startile.runtime.tasks.states import DONE
 
 _BLOCK_BYTES = 1 << 20
 

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
 from startile.runtime.devices import HOST, NETWORK, Device, Link
-from startile.runtime.tasks.option import Option
+from startile.runtime.models import Models
+from startile.runtime.tasks.option import Prediction
+from startile.runtime.tasks.signature import Signatures
 
 HOP_SECONDS = 5e-3
 """What Dask adds to a link's latency: a task that cuts the data out, and its scheduling."""
@@ -91,19 +93,21 @@ class RemoteDevice(Device):
     def has_own_memory(self) -> bool:
         return self.upstream != NETWORK
 
+    def at_its_pace(self, prediction: Prediction) -> Prediction:
+        """Scale a model's prediction to this device.
 
-class PacedOption(Option):
-    """Devices of one model share its samples, so a large cluster calibrates as quickly as one
-    machine. What differs between them, such as other users' load, is in their paces."""
-
-    __slots__ = ()
-    device: RemoteDevice
-
-    def predict(self) -> tuple[float, str | None]:
-        seconds, source = Option.predict(self)
+        Devices of one model share its samples, so a large cluster calibrates as quickly as one
+        machine. What differs between them, such as other users' load, is in their paces.
+        """
+        seconds, source = prediction
         if seconds is None:
             return GUESS_SECONDS, "guess"
-        return seconds * self.device.member.paces[self.device.index], source
+        return seconds * self.member.paces[self.index], source
+
+
+def signatures_for(devices: Sequence[RemoteDevice], models: Models) -> Signatures:
+    """A cache of signatures whose options predict at the pace of their devices."""
+    return Signatures(devices, models, corrections={d: d.at_its_pace for d in devices})
 
 
 def learn_pace(device: RemoteDevice, lateness: float, devices: Sequence[RemoteDevice]) -> None:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from startile.runtime.base.report import Report
 from startile.runtime.data import boxes
 from startile.runtime.data.arrays import raw, raw_dtype
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
+from startile.runtime.tasks.job import RunDetails
 from startile.runtime.trace import TransferRecord
 
 Value = tuple[np.ndarray, np.ndarray | None]
@@ -136,10 +136,8 @@ class Execution(NamedTuple):
     thread: int
     start: float
     end: float
-    compiled: bool = False
-    compile_seconds: float = 0.0
-    metered_joules: float | None = None
-    report: Report | None = None
+    details: RunDetails | None = None
+    """None stands for `NO_DETAILS`."""
     held_bytes: int | None = None
 
 

@@ -39,7 +39,7 @@ from startile.runtime.memory.transfer import Transfer
 from startile.runtime.scheduler.core import Core
 from startile.runtime.tasks.codelet import Codelet, Implementation
 from startile.runtime.tasks.context import task_context
-from startile.runtime.tasks.job import TaskJob
+from startile.runtime.tasks.job import NO_DETAILS, TaskJob
 from startile.runtime.tasks.option import option_taking
 from startile.runtime.tasks.signature import Signature
 from startile.runtime.trace import TransferRecord
@@ -217,12 +217,10 @@ class Unpacked:
 def _execution(job: TaskJob, held_bytes: int | None) -> Execution | None:
     if job.worker is None:
         return None
-    # Its notes may be of a kind of mapping that cannot be pickled.
-    report = job.report and dataclasses.replace(job.report, notes=dict(job.report.notes))
-    return Execution(
-        job.worker.index, job.start, job.end, job.compiled, job.compile_seconds,
-        job.metered_joules, report, held_bytes,
-    )  # fmt: skip
+    if (report := job.details.report) is not None:  # Its kind of mapping may not be picklable.
+        job.note(report=dataclasses.replace(report, notes=dict(report.notes)))
+    details = None if job.details is NO_DETAILS else job.details
+    return Execution(job.worker.index, job.start, job.end, details, held_bytes)
 
 
 def _raising(error: Exception) -> Any:

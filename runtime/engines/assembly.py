@@ -14,6 +14,7 @@ from startile.runtime.memory.nodes import Topology
 from startile.runtime.models import Models
 from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.core import Core
+from startile.runtime.scheduler.placement import ImmediatePlacement
 from startile.runtime.scheduler.policies import settings_of
 from startile.runtime.tasks.signature import Signatures
 from startile.runtime.trace.contents import Run
@@ -40,10 +41,10 @@ def observed_core(settings: Settings, models: Models) -> tuple[Core, Recorder]:
         topology = Topology(settings.devices, settings.limit_bytes, links)
     recorder = new_recorder(settings, topology)
     budget = Budget(settings.budget_bytes, settings.workers)
-    core = Core(
-        settings.devices, settings.policy, models, budget, settings.window, recorder.add,
-        topology, settings.overhead_seconds,
-    )  # fmt: skip
+    placement = ImmediatePlacement(
+        settings.devices, settings.policy, models, topology, settings.overhead_seconds
+    )
+    core = Core(placement, budget, settings.window, recorder.add)
     return core, recorder
 
 

@@ -27,8 +27,9 @@ from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models
 from startile.runtime.scheduler.core import Action, Core
-from startile.runtime.tasks.job import DONE, HostJob, Job, TaskJob
+from startile.runtime.tasks.job import HostJob, Job, TaskJob
 from startile.runtime.tasks.signature import Signatures
+from startile.runtime.tasks.states import DONE
 from startile.runtime.trace.recorder import Recorder
 
 _BATCH = 192

@@ -25,7 +25,7 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
         if (function := option.function) is None:
             began = perf_counter()
             function = option.prepare(signature.dtypes, cache)
-            job.compile_seconds = perf_counter() - began
+            job.note(compile_seconds=perf_counter() - began)
         may_call_blas = not option.implementation.compiles
         if blas and may_call_blas and blas.imposed.get(get_ident()) != len(sys.modules):
             blas.impose()
@@ -48,15 +48,16 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
             if (seconds := device.read_timer()) is not None:
                 job.start = max(job.start, job.end - seconds)
             if before is not None and (after := device.read_meter()) is not None:
-                job.metered_joules = float(after - before) if after >= before else None
-        job.compiled = len(overloads) != known
+                job.note(metered_joules=float(after - before) if after >= before else None)
+        if len(overloads) != known:
+            job.note(compiled=True)
         if result is not None:
             if type(result) is not Report or not option.implementation.reports:
                 raise TypeError(
                     f"the codelet returned a {type(result).__name__}, which would be lost: "
                     "write results into an argument, as in out[...] = result"
                 )
-            job.report = result
+            job.note(report=result)
     except BaseException as error:
         job.end = perf_counter()
         job.start = job.start or job.end

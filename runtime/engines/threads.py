@@ -147,14 +147,14 @@ class ThreadEngine(Engine):
         super().join()
 
     def carry_out(self, actions: list[Action]) -> None:
-        if not self.core.running and self.blas.imposed:
+        if self.blas.imposed and not self.core.running:
             self.blas.lift()
         for action in actions:
             if type(action) is TaskJob and action.worker is not None:
                 self._mailboxes[action.worker].put(action)
             elif isinstance(action, Transfer):
                 self._send_transfer(action)
-            else:
+            elif type(action) is HostJob:
                 action.signal.put(action)
 
     def _send_transfer(self, transfer: Transfer) -> None:

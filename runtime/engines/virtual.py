@@ -17,7 +17,7 @@ from startile.runtime.engines.timeline import Timeline
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.scheduler.core import Action, Core
-from startile.runtime.tasks.job import HostJob, TaskJob
+from startile.runtime.tasks.job import NO_DETAILS, HostJob, TaskJob
 
 
 class VirtualEngine(Engine):
@@ -48,7 +48,7 @@ class VirtualEngine(Engine):
         for action in actions:
             if isinstance(action, TaskJob | Transfer):
                 self._timeline.start(action, is_open=self._compute and _reports(action))
-            else:
+            elif isinstance(action, HostJob):
                 action.signal.put(action)
 
     def pass_time(self, job: HostJob) -> bool:
@@ -81,7 +81,7 @@ class VirtualEngine(Engine):
 
     def _reported_seconds(self, job: TaskJob) -> float:
         assert job.option is not None
-        report = job.report or Report()
+        report = job.details.report or Report()
         seconds = self._timeline.seconds(job) if report.seconds is None else report.seconds
         return seconds + (job.option.device.prior_seconds(report.more) if report.more else 0.0)
 
@@ -90,7 +90,8 @@ class VirtualEngine(Engine):
         self.in_codelets.add(threading.get_ident())
         if isinstance(action, TaskJob):
             error = execute_detached(action, self.cache, None)
-            action.metered_joules, action.compile_seconds, action.compiled = None, 0.0, False
+            if action.details is not NO_DETAILS:
+                action.note(metered_joules=None, compile_seconds=0.0, compiled=False)
         else:
             error = move(action, self.spill)
         self.in_codelets.remove(threading.get_ident())

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from startile.runtime.base.errors import StartileWarning
 from startile.runtime.engines.engine import Engine
 from startile.runtime.scheduler.core import Core
-from startile.runtime.tasks.job import QUEUED, RUNNING, STAGING, HostJob, Job, TaskJob
+from startile.runtime.tasks.job import HostJob, Job, TaskJob
+from startile.runtime.tasks.states import PLACED, QUEUED, RUNNING, STAGING
 
 _SHOWN = 12
+_ON_A_WORKER = RUNNING, PLACED
 _OVERDUE = 4
 """A task may run for this many times its prediction before that counts as a stall."""
 
@@ -52,7 +54,7 @@ def _is_mere_borrow(job: Job) -> bool:
 
 
 def _is_on_time(job: Job, now: float) -> bool:
-    if not isinstance(job, TaskJob) or job.state is not RUNNING or job.option is None:
+    if not isinstance(job, TaskJob) or job.state not in _ON_A_WORKER or job.option is None:
         return False
     return now - (job.start or job.ready) < _OVERDUE * (job.scores[job.option.index][0] or 0.0)
 
@@ -68,10 +70,10 @@ def _lines(engine: Engine, now: float) -> Iterator[str]:
     jobs = [
         job
         for job in core.graph.unfinished.values()
-        if type(job) is TaskJob
-        or (type(job) is HostJob and not (job.replays and job.thread in in_runs))
+        if type(job) is not Job
+        and not (type(job) is HostJob and job.replays and job.thread in in_runs)
     ]
-    jobs.sort(key=lambda job: (job.state is not RUNNING, job.state is not STAGING))
+    jobs.sort(key=lambda job: (job.state not in _ON_A_WORKER, job.state is not STAGING))
     for job in jobs[:_SHOWN]:
         yield f"{_name(job)} {_doing(job, core, now)}"
     if len(jobs) > _SHOWN:
@@ -94,7 +96,7 @@ def _thread_name(ident: int) -> str:
 
 
 def _doing(job: Job, core: Core, now: float) -> str:
-    if isinstance(job, TaskJob) and job.state is RUNNING and job.cargo and job.worker:
+    if isinstance(job, TaskJob) and job.state is PLACED and job.worker:
         return f"has been sent to {job.worker.name}, which has yet to report"
     if job.state is RUNNING:
         worker = job.worker if isinstance(job, TaskJob) else None

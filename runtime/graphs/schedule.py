@@ -13,6 +13,7 @@ from startile.runtime.graphs.graph import GraphTask, TaskGraph
 from startile.runtime.models import Models
 from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.core import Core
+from startile.runtime.scheduler.placement import ImmediatePlacement
 from startile.runtime.scheduler.policies import Dmdas
 from startile.runtime.tasks.job import TaskJob
 from startile.runtime.tasks.option import option_taking
@@ -85,8 +86,8 @@ def plan(graph: TaskGraph, seconds: Sequence[float], device: Device) -> list[lis
         assert job.worker is not None
         lists[job.worker.index].append(job.id)
 
-    models, budget = Models(None, frozen=True), Budget(0, 0)
-    core = Core([device], Dmdas(), models, budget, len(seconds), observe)  # type: ignore[arg-type]
+    placement = ImmediatePlacement([device], Dmdas(), Models(None, frozen=True))
+    core = Core(placement, Budget(0, 0), len(seconds), observe)  # type: ignore[arg-type]
     signatures: dict[tuple[Signature, float], Signature] = {}
     critical = graph.critical_seconds(seconds)
     for index, (task, duration) in enumerate(zip(graph.tasks, seconds, strict=True)):

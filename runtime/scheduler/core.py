@@ -4,41 +4,28 @@ An engine reports what happened (`submit`, `wait`, `finish`, `arrive`, `release`
 calls `dispatch`, which returns the tasks and transfers to start and the threads to wake. The core
 holds no thread, lock or clock: the engine says what time it is, and never calls from two threads
 at once.
+
+The core orders jobs, admits their memory, wakes threads and ends jobs. Which worker runs a ready
+task, and how its data gets there, is up to the core's `Placement`.
 """
 
-import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
-from startile.runtime.base.errors import ArgumentError, Declined, Disabled, StateError
+from startile.runtime.base.errors import Disabled, StateError
 from startile.runtime.base.failure import Failure
 from startile.runtime.data.root import Root
-from startile.runtime.devices import Device, Worker
-from startile.runtime.memory.nodes import Topology
+from startile.runtime.devices import Device
 from startile.runtime.memory.transfer import Transfer
-from startile.runtime.models import Models
 from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.machine_state import MachineState
-from startile.runtime.scheduler.policies.policy import Policy
+from startile.runtime.scheduler.placement import Action, Placement
 from startile.runtime.scheduler.reservation import Reservation
-from startile.runtime.scheduler.staging import Staging
 from startile.runtime.tasks.dependencies import Graph
-from startile.runtime.tasks.failure import Failures, describe
-from startile.runtime.tasks.job import (
-    DONE,
-    QUEUED,
-    RUNNING,
-    STAGING,
-    WAITING,
-    Group,
-    HostJob,
-    Job,
-    Released,
-    TaskJob,
-)
+from startile.runtime.tasks.job import Group, HostJob, Job, Released, TaskJob
 from startile.runtime.tasks.option import Option
+from startile.runtime.tasks.states import DONE, RUNNING, STAGING, STARTED
 
-Action = Job | Transfer
+__all__ = ["Action", "Core"]
 
 _FEW_VIEWS = 16
 
@@ -46,52 +33,57 @@ _FEW_VIEWS = 16
 class Core:
     def __init__(
         self,
-        devices: Sequence[Device],
-        policy: Policy,
-        models: Models,
+        placement: Placement,
         budget: Budget,
         window: int,
         observe: Callable[[Action | Released], None],
-        topology: Topology | None = None,
-        overhead_seconds: float = 0.0,
     ) -> None:
-        """`observe` is called with each job and transfer as it ends. Without a `topology` there is
-        one memory, and no data ever moves."""
-        self.graph, self.failures = Graph(), Failures()
-        self.topology = topology
-        self.staging = None if topology is None else Staging(topology)
-        self.view = MachineState(devices, self.staging, overhead_seconds)
-        self.budget, self.window = budget, window
+        """`window` is how many jobs may be unfinished before a submitter has to wait. `observe` is
+        called with each job and transfer as it ends."""
+        self.placement, self.budget, self.window = placement, budget, window
+        self.graph = Graph()
+        self.failures, self.staging = self.graph.failures, placement.staging
+        self.topology = None if self.staging is None else self.staging.topology
         self.sleepers: dict[HostJob, None] = {}
-        """Threads that wait. An ordered set."""
+        """The threads that wait, as an ordered set."""
         self.borrowers: dict[HostJob, None] = {}
+        """The threads that hold data, as an ordered set."""
         self.reservations: dict[Reservation, None] = {}
-        self.running = self.progress = 0
-        """Tasks on workers, and how many tasks and transfers have ended."""
+        """The workers that are set aside for compiled graphs, as an ordered set."""
+        self.progress = 0
+        """Grows whenever a task, a transfer or a borrow ends."""
         self.bar: Callable[[Option, str], None] = lambda option, reason: None
-        """Told of each option that has been disabled."""
+        """Called with each option that has disabled itself, and the reason."""
         self._throttled: list[HostJob] = []
         self._fence: HostJob | None = None
-        self._policy, self._models, self._observe = policy, models, observe
+        """A thread that has borrowed all data. Every later job waits for it."""
+        self._observe, self._moves_data = observe, placement.view.moves_data
         self._groups: dict[Hashable, Group] = {}
-        self._queued = self._staged = 0
         self._refused = 0
         """How many jobs at the head of the budget's queue have been refused memory."""
         self._actions: list[Action] = []
         self._released: list[int] = []
+        """Ids of the roots that were released since the last `dispatch`, for the trace."""
+        placement.attach(self.graph, budget, self._actions)
+
+    @property
+    def view(self) -> MachineState:
+        return self.placement.view
+
+    @property
+    def running(self) -> int:
+        return self.placement.running
 
     # Events
 
     def submit(self, job: Job, after: Sequence[int] = ()) -> None:
         if self._fence is not None:
             after = (*after, self._fence.id)
-        self.graph.add(job, after)
+        self.placement.add(job, after)
         if self.reservations and _follows_reservations(job):
             for reservation in self.reservations:
                 reservation.blocked.append(job)
                 job.blockers += 1
-        if job.needs is not None and self.staging is not None:
-            self.staging.enlist(job.needs)
         if job.owned and self.budget.enlist(job):
             job.blockers += 1
         if not job.blockers:
@@ -108,7 +100,7 @@ class Core:
         """
         if self.graph.unfinished:
             return False
-        idle, taken = self.view.idle, reservation.workers
+        idle, taken = self.placement.view.idle, reservation.workers
         self.reservations[reservation] = None
         for worker in [*reversed(idle)]:
             if worker.device is device:
@@ -124,7 +116,7 @@ class Core:
         """It does nothing a second time. If any job is unfinished, it must not be interrupted."""
         if reservation in self.reservations:
             del self.reservations[reservation]
-            self.view.idle |= reservation.workers
+            self.placement.view.idle |= reservation.workers
             self.progress += 1
             for job in reservation.blocked:
                 self.graph.unblock(job)
@@ -158,22 +150,12 @@ class Core:
         self._throttled.append(job)
 
     def finish(self, job: TaskJob, error: BaseException | None) -> None:
-        self.running -= 1
+        """A worker is through with a task, which raised `error` if that is not None."""
         self.progress += 1
-        self.view.last_finisher = job.worker
-        option = self._free_worker(job)
-        job.held_bytes = self.budget.reserved_bytes
-        if job.data_request is not None and job.data_request.node.capacity_bytes < math.inf:
-            job.held_bytes = job.data_request.node.used_bytes
-        elif option.device.link is not None:
-            job.held_bytes = None
-        if error is not None:
-            if isinstance(error, Declined) and self._place_again(job, option, error):
-                return
-            self.failures.add(job, f"raised {describe(error)}", error)
-        elif not (job.compiled or self._models.frozen or (job.report and job.report.more)):
-            self._learn(job, option, job.end - job.start)
-        self._complete(job)
+        if error is not None and isinstance(error, Disabled) and job.option is not None:
+            self.bar(job.option, str(error))
+        if self.placement.finish(job, error):
+            self._complete(job)
 
     def arrive(self, transfer: Transfer, error: BaseException | None) -> None:
         assert self.staging is not None
@@ -203,26 +185,24 @@ class Core:
             self._released.append(root.identity[0])
         if root.owned:
             self.budget.release(root)
-        if self.staging is not None:
-            self.staging.release(root)
+        self.placement.release(root)
 
     def cancel(self) -> None:
         """Nothing that has yet to start will run, and every waiting thread is told so."""
         failure = self.failures.cancellation()
         for job in self.graph.unfinished.values():
-            if job.state is not RUNNING and job.failure is None:
+            if job.state not in STARTED and job.failure is None:
                 job.failure = failure
         for sleeper in list(self.sleepers):
             self._wake(sleeper, failure)
-        if self.staging is not None:
-            self.staging.reconsider()
+        self.placement.cancel()
 
     # Actions
 
     def dispatch(self, now: float) -> list[Action]:
         """Start each `TaskJob` on its `worker`, perform each `Transfer`, wake each `HostJob`."""
-        view, ready, budget, staging = self.view, self.graph.ready, self.budget, self.staging
-        view.now = now
+        placement, ready, budget = self.placement, self.graph.ready, self.budget
+        placement.view.now = now
         if self._released:
             self._observe(Released((*self._released,), now))
             self._released.clear()
@@ -231,21 +211,18 @@ class Core:
                 self._admit()
             while ready:
                 job = ready.popleft()
-                if not job.turns or self.graph.take_turns(job):
-                    self._route(job, now)
-            again = self._assign(now) if self._queued and view.idle else False
-            if staging is not None:
-                again |= self._stage(staging, now)
-            if (
-                not ready
-                and not again
-                and (self.running or self.reservations or not self._break_stall())
-            ):
+                if (not job.turns or self.graph.take_turns(job)) and not placement.accept(job, now):
+                    self._conclude(job, now)
+            again = placement.advance(now)
+            if placement.returned:
+                self._conclude_returned(now)
+            elif not ready and not again and (placement.running or not self._break_stall()):
                 break
-        view.last_finisher = None
+        placement.view.last_finisher = None
         if self._throttled and len(self.graph.unfinished) <= self.window // 2:
             self._unthrottle()
-        actions, self._actions = self._actions, []
+        actions = self._actions[:]
+        self._actions.clear()
         return actions
 
     def _admit(self) -> None:
@@ -255,33 +232,19 @@ class Core:
 
     def _let_in(self, job: Job, was_refused: bool) -> None:
         self.graph.unblock(job)
-        if was_refused and type(job) is TaskJob:
-            job.waited_for_memory = not job.blockers
+        if was_refused and type(job) is TaskJob and not job.blockers:
+            job.note(waited_for_memory=True)
 
-    def _is_doomed(self, job: Job) -> bool:
-        """Whether it has failed already, or would read what a failed task spoiled."""
-        if self.graph.ever_spoiled and job.failure is None:
-            job.failure = self.graph.spoiled_input(job)
-            self.failures.note_skipped(job)
-        return job.failure is not None
-
-    def _route(self, job: Job, now: float) -> None:
-        """Send on a job whose dependencies are met: to the policy, its thread, or its end."""
-        job.ready = now
-        if job.failure is None and not (self.graph.ever_spoiled and self._is_doomed(job)):
-            if type(job) is TaskJob:
-                job.state = QUEUED
-                self._queued += 1
-                self._policy.push(job, self.view)
-                return
-            if self.staging is not None and type(job) is HostJob and self.staging.serve(job):
-                job.state = STAGING
-                return
-        self._conclude(job, now)
+    def _conclude_returned(self, now: float) -> None:
+        for job in self.placement.returned:
+            self.progress += 1
+            self._conclude(job, now)
+        self.placement.returned.clear()
 
     def _conclude(self, job: Job, now: float) -> None:
-        """For a job that no worker is to run."""
-        job.start = job.end = now
+        """End a job that has no more to wait for, or wake its thread if that is to borrow data."""
+        if type(job) is not TaskJob or job.worker is None:
+            job.start = job.end = now
         if type(job) is Job:
             job.submitted = now
         elif type(job) is HostJob:
@@ -292,74 +255,10 @@ class Core:
                 return
         self._complete(job)
 
-    def _assign(self, now: float) -> bool:
-        """Offer each idle worker a task, starting with the one that finished last. True if that
-        is worth doing again."""
-        view, taken = self.view, False
-        for worker in [*reversed(view.idle)]:
-            choice: Any = self._policy.pop(worker, view)
-            if choice is None:
-                continue
-            job, option = choice if type(choice) is tuple else (choice, None)
-            if type(job) is not TaskJob or job.state is not QUEUED:
-                raise ArgumentError(f"the policy popped {job}, which it did not hold")
-            if not job.scores:
-                job.scores = view.plain_scores(job)
-            self._queued, taken = self._queued - 1, True
-            if job.failure is None:
-                self._occupy(worker, job, option or _fastest(job, worker), now)
-            else:  # Cancelled while it was queued.
-                self._conclude(job, now)
-            if not self._queued:
-                return False
-        return taken and bool(view.idle)
-
-    def _occupy(self, worker: Worker, job: TaskJob, option: Option, now: float) -> None:
-        view, device = self.view, worker.device
-        if option.device is not device or job.signature.options[option.index] is not option:
-            raise ArgumentError(f"the policy gave {worker.name} an option of {job} that it lacks")
-        job.worker, job.option = worker, option
-        option.history.in_flight += 1
-        del view.idle[worker]
-        seconds = (job.scores[option.index][0] or 0.0) + view.overhead_seconds
-        if job.needs is None or self.staging is None:
-            self._start(job)
-        else:
-            seconds += view.missing(job, device)[1]
-            job.state = STAGING
-            self._staged += 1
-            self.staging.demand(job, self.staging.topology.nodes[device.node])
-        view.busy_until[device][worker.index] = now + seconds
-
-    def _stage(self, staging: Staging, now: float) -> bool:
-        """Start the jobs whose data has come, and the transfers. True if any job ended instead."""
-        ended = False
-        for job, request in staging.advance():
-            error = request.error
-            if type(job) is TaskJob:
-                self._staged -= 1
-                if request.begun:
-                    self._start(job)
-                    continue
-                self._free_worker(job)
-                job.worker = job.option = None
-                if job.failure is None and error is not None:
-                    self.failures.add(job, f"could not get its data: {describe(error)}", error)
-            elif job.failure is None and error is not None:
-                message = f"the data could not be brought to the host: {describe(error)}"
-                job.failure = Failure(message, error, error_type=StateError)
-            self._conclude(job, now)
-            ended = True
-        self._actions += staging.coherence.started
-        staging.coherence.started.clear()
-        return ended
-
     def _break_stall(self) -> bool:
-        """No task runs. If some job or thread would wait for ever, act, and return True."""
-        if self.staging is not None and self.staging.coherence.in_flight:
+        """Nothing runs. If some job or thread would wait for ever, act, and return True."""
+        if self.reservations or not self.placement.is_stalled():
             return False
-        if self._queued and not self._staged:
-            raise withholding(self._queued)
         if not self.sleepers and not self.budget.waiting:
             return False
         asleep = {job.thread for job in self.sleepers}
@@ -389,50 +288,6 @@ class Core:
         waiting = self.sleepers.keys() - self._throttled
         return bool(waiting and waiting - self.graph.downstream(self.borrowers))
 
-    # Transitions
-
-    def _start(self, job: TaskJob) -> None:
-        job.state = RUNNING
-        self.running += 1
-        self._actions.append(job)
-
-    def _free_worker(self, job: TaskJob) -> Option:
-        worker, option, view = job.worker, job.option, self.view
-        assert worker is not None
-        assert option is not None
-        view.idle[worker] = None
-        view.busy_until[worker.device][worker.index] = 0.0
-        option.history.in_flight -= 1
-        return option
-
-    def _place_again(self, job: TaskJob, declined: Option, error: Declined) -> bool:
-        if isinstance(error, Disabled):
-            self.bar(declined, str(error))
-        job.wasted_joules += error.joules
-        job.declined_seconds += job.end - job.start
-        if len(job.options) == 1:
-            return False
-        old, job.signature = job.signature, job.signature.without(declined, str(error))
-        if job.group is not None:
-            job.group.add(job.signature)
-            job.group.remove(old)
-        if self.staging is not None:
-            self.staging.withdraw(job)
-        job.worker = job.option = job.reason = None
-        job.state, job.scores, job.start = WAITING, (), 0.0
-        self.graph.ready.append(job)
-        return True
-
-    def _learn(self, job: TaskJob, option: Option, seconds: float) -> None:
-        option.history.learn(option.size, seconds)
-        self._models.unsaved.add(option.history)
-        if job.metered_joules is not None and option.energy_history is not None:
-            option.energy_history.learn(option.size, job.metered_joules)
-            self._models.unsaved.add(option.energy_history)
-        if len(job.scores) > 1:
-            for model in {other.history for other in job.options} - {option.history}:
-                model.neglected_seconds += seconds
-
     def _complete(self, job: Job) -> None:
         graph = self.graph
         if type(job) is TaskJob:
@@ -445,8 +300,8 @@ class Core:
                 job.group = None
         if graph.ever_spoiled and job.failure is None:
             graph.mend_outputs(job)
-        if job.needs is not None and self.staging is not None:
-            self.staging.retire(job)
+        if self._moves_data:
+            self.placement.retire(job)
         if job.owned:
             self.budget.retire(job)
         self._observe(job)
@@ -475,10 +330,6 @@ class Core:
             self._observe(job)
 
 
-def withholding(tasks: int) -> ArgumentError:
-    return ArgumentError(f"the policy holds {tasks} tasks, and every worker is idle")
-
-
 def _runs_tasks(job: Job) -> bool:
     return type(job) is TaskJob or (type(job) is HostJob and job.replays)
 
@@ -489,12 +340,3 @@ def _follows_reservations(job: Job) -> bool:
         return True
     pairs = zip(job.views, job.modes, strict=True)
     return any(mode.writes and not view.root.owned for view, mode in pairs)
-
-
-def _fastest(job: TaskJob, worker: Worker) -> Option:
-    options = [option for option in job.options if option.device is worker.device]
-    if not options:
-        raise ArgumentError(f"the policy gave {job} to {worker.name}, which cannot run it")
-    if len(options) == 1:
-        return options[0]
-    return min(options, key=lambda option: (option.samples_wanted <= 0, option.predict()[0] or 0.0))

@@ -1,42 +1,41 @@
-"""The core's side of `MachineView`."""
+"""The `MachineView` that policies are given: workers, their predicted ends, and where data is."""
 
 from collections.abc import Sequence
 from itertools import islice
+from typing import Protocol
 
 from startile.runtime.devices import Device, Worker
 from startile.runtime.memory.locality import Locality
 from startile.runtime.scheduler.staging import Staging
-from startile.runtime.tasks.job import Score, TaskJob
+from startile.runtime.tasks.job import Near, Score, TaskJob
 
 _PRICED_SIGNATURES = 16
 
 
-class MachineState:
-    def __init__(
-        self, devices: Sequence[Device], staging: Staging | None, overhead_seconds: float
-    ) -> None:
-        self.now, self.overhead_seconds = 0.0, overhead_seconds
-        self.workers = {
-            device: [Worker(f"{device.name}:{i}", device, i) for i in range(device.workers)]
-            for device in devices
-        }
-        self.idle = {w: None for workers in reversed(self.workers.values()) for w in workers[::-1]}
-        """In the order in which they became idle."""
-        self.busy_until = {device: [0.0] * device.workers for device in devices}
-        self.last_finisher: Worker | None = None
-        self.moves_data = staging is not None
-        self._staging = staging
-        self._located: tuple[int, float, Locality] | None = None
-        self._priced: tuple[int, float, dict[Device, float], float] | None = None
-        """Those two keep what was worked out for the task that was last asked about."""
+class DataLocations(Protocol):
+    """Answers `MachineView`'s questions about data. An answer may be reused while `now` stays."""
 
-    def missing(self, task: TaskJob, device: Device) -> tuple[int, float]:
-        if self._staging is None or task.needs is None:
+    def missing(self, task: TaskJob, device: Device, now: float) -> tuple[int, float]: ...
+    def has_arrived(self, task: TaskJob) -> bool: ...
+    def prefetch(
+        self, task: TaskJob, device: Device, rank: tuple[float, ...], now: float
+    ) -> None: ...
+
+
+class NodeLocations:
+    """The `DataLocations` of the memory nodes in this process."""
+
+    def __init__(self, staging: Staging) -> None:
+        self._staging, self._topology = staging, staging.topology
+        self._last: tuple[int, float, Locality] | None = None
+        """The id of the task that was last asked about, the time, and where its data was."""
+
+    def missing(self, task: TaskJob, device: Device, now: float) -> tuple[int, float]:
+        if task.needs is None:
             return 0, 0.0
-        topology = self._staging.topology
-        if self._located is None or self._located[:2] != (task.id, self.now):
-            self._located = task.id, self.now, Locality(task.needs, topology)
-        return self._located[2].missing(topology.nodes[device.node])
+        if self._last is None or self._last[:2] != (task.id, now):
+            self._last = task.id, now, Locality(task.needs, self._topology)
+        return self._last[2].missing(self._topology.nodes[device.node])
 
     def has_arrived(self, task: TaskJob) -> bool:
         request = task.data_request
@@ -44,13 +43,44 @@ class MachineState:
             request is not None and request.copies is not None and not request.waits
         )
 
+    def prefetch(self, task: TaskJob, device: Device, rank: tuple[float, ...], now: float) -> None:
+        if task.needs is not None:
+            self._staging.prefetch(task, self._topology.nodes[device.node], rank)
+            self._last = None
+
+
+class MachineState:
+    def __init__(
+        self, devices: Sequence[Device], locations: DataLocations | None, overhead_seconds: float
+    ) -> None:
+        """Without `locations` there is one memory, and no data is ever missing."""
+        self.now, self.overhead_seconds = 0.0, overhead_seconds
+        self.workers = {
+            device: [Worker(f"{device.name}:{i}", device, i) for i in range(device.workers)]
+            for device in devices
+        }
+        self.idle = {w: None for workers in reversed(self.workers.values()) for w in workers[::-1]}
+        """The idle workers, in the order in which they became idle."""
+        self.busy_until = {device: [0.0] * device.workers for device in devices}
+        self.last_finisher: Worker | None = None
+        self.moves_data, self._locations = locations is not None, locations
+        self._priced: tuple[int, float, dict[Device, float], float] | None = None
+        """The id of the task whose group was last priced, the time, and `_price_group`'s result."""
+
+    def missing(self, task: TaskJob, device: Device) -> tuple[int, float]:
+        locations = self._locations
+        return (0, 0.0) if locations is None else locations.missing(task, device, self.now)
+
+    def has_arrived(self, task: TaskJob) -> bool:
+        return self._locations is None or self._locations.has_arrived(task)
+
     def prefetch(self, task: TaskJob, device: Device, rank: tuple[float, ...] = ()) -> None:
-        if self._staging is not None and task.needs is not None:
-            self._staging.prefetch(task, self._staging.topology.nodes[device.node], rank)
-            self._located = None
+        if self._locations is not None:
+            self._locations.prefetch(task, device, rank, self.now)
 
     def group_seconds(self, task: TaskJob, device: Device) -> float:
-        if task.group is None or task.group.size == 1:
+        # A `Near` group is given its home, so its price would decide nothing.
+        if task.group is None or task.group.size == 1 or type(task.group_key) is Near:
             return 0.0
         if self._priced is None or self._priced[:2] != (task.id, self.now):
             self._priced = task.id, self.now, *_price_group(task)

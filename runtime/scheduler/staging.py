@@ -159,8 +159,8 @@ class Staging:
             elif not queue.borrowers:  # A thread may keep its room until a later job has run.
                 break
         for request in queue.urgent:
-            if isinstance(job := self._jobs[request], TaskJob):
-                job.waited_for_room = True
+            if isinstance(job := self._jobs[request], TaskJob) and not job.details.waited_for_room:
+                job.note(waited_for_room=True)
         while queue.placed and not queue.urgent:
             request = queue.placed[0][-1]
             if request in self._jobs:

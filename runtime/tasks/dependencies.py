@@ -14,7 +14,9 @@ from startile.runtime.base.modes import COMMUTE, SCRATCH, WRITE, Mode
 from startile.runtime.data.overlap import aliases
 from startile.runtime.data.root import View
 from startile.runtime.data.spoilage import Spoilage
-from startile.runtime.tasks.job import WAITING, Job
+from startile.runtime.tasks.failure import Failures
+from startile.runtime.tasks.job import Job
+from startile.runtime.tasks.states import WAITING
 
 
 class Graph:
@@ -24,6 +26,7 @@ class Graph:
         """Jobs that have nothing left to wait for. The core takes them from here."""
         self.negative_ids = itertools.count(-1, -1)
         """For the jobs that are not tasks."""
+        self.failures = Failures()
         self.ever_spoiled = False
         """Until this is set, there is no need to ask about failures."""
 
@@ -100,6 +103,13 @@ class Graph:
             reached |= new
             frontier += new
         return reached
+
+    def is_doomed(self, job: Job) -> bool:
+        """Whether the job has a failure. One that would read spoiled data gets its failure here."""
+        if self.ever_spoiled and job.failure is None:
+            job.failure = self.spoiled_input(job)
+            self.failures.note_skipped(job)
+        return job.failure is not None
 
     def spoiled_input(self, job: Job) -> Failure | None:
         """The failure, if any, that left unwritten something that `job` reads."""

@@ -10,6 +10,9 @@ from startile.runtime.models import CALIBRATED, Model, ModelKey
 from startile.runtime.models.model import STARVATION, Regression
 from startile.runtime.tasks.codelet import Implementation
 
+Prediction = tuple[float | None, str | None]
+"""Seconds, and their source."""
+
 
 @dataclass(slots=True, eq=False)
 class Option:
@@ -35,15 +38,19 @@ class Option:
     """What to call. None until `prepare` has run."""
     overloads: Sized = ()
     """What a Numba function has compiled so far."""
+    correct: Callable[[Prediction], Prediction] | None = None
+    """Adjusts its model's predictions for this one device, as a cluster does for a slow worker."""
 
-    def predict(self) -> tuple[float | None, str | None]:
+    def predict(self) -> Prediction:
         """Seconds, and their source: "history", "regression" or "prior". Or (None, None)."""
         model = self.history
         if model.calibrated:
-            return model.rate * self.size, "history"
-        if seconds := model.regression.predict(self.size):
-            return seconds, "regression"
-        return (model.rate * self.size, "history") if model.samples else self._prior
+            prediction: Prediction = model.rate * self.size, "history"
+        elif seconds := model.regression.predict(self.size):
+            prediction = seconds, "regression"
+        else:
+            prediction = (model.rate * self.size, "history") if model.samples else self._prior
+        return prediction if self.correct is None else self.correct(prediction)
 
     def joules(self, seconds: float | None) -> float | None:
         """The energy of a run that lasts so long: as metered before, else as declared, else from

@@ -25,7 +25,7 @@ from startile.runtime.devices import Device
 from startile.runtime.devices.device import SIMULATED
 from startile.runtime.models import ModelKey, Models
 from startile.runtime.tasks.codelet import Codelet, Description, Implementation, kind_for
-from startile.runtime.tasks.option import Option
+from startile.runtime.tasks.option import Option, Prediction
 
 Spec = tuple[tuple[int, ...], np.dtype[Any]]
 """The shape and dtype of a view."""
@@ -80,11 +80,11 @@ class Signatures:
         devices: Sequence[Device],
         models: Models,
         described: bool = False,
-        option_type: type[Option] = Option,
+        corrections: Mapping[Device, Callable[[Prediction], Prediction]] | None = None,
     ) -> None:
         """On a `described` machine, only CPU implementations can really be called."""
         self.devices, self._models, self._described = devices, models, described
-        self._option_type = option_type
+        self._corrections = corrections or {}
         self._cache: dict[Any, Signature] = {}
         self._cache_limit = max(256, _CACHED_OPTIONS // max(4, len(devices)))
         self._barred: dict[tuple[Implementation, Device], str] = {}
@@ -173,9 +173,9 @@ class Signatures:
         elif models.frozen:  # Nothing will ever be measured, and the clock must advance.
             prior = device.prior_seconds(Work(bytes=size)), "guess"
         joules = question.joules(implementation.energy or codelet.energy, **about("energy"))
-        option = self._option_type(
+        option = Option(
             index, implementation, device, models.get(key, question.footprint, question.text),
-            prior, size, joules,
+            prior, size, joules, correct=self._corrections.get(device),
         )  # fmt: skip
         if type(device).read_meter is not Device.read_meter:
             key = key._replace(unit="joules")

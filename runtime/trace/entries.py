@@ -35,15 +35,16 @@ _TERMS = 7
 
 def task_entry(job: TaskJob, joules: float | None) -> Entry:
     option, worker, failure, group = job.option, job.worker, job.failure, job.group_key
+    details = job.details
     scores = job.scores if len(job.scores) <= _MOST_CANDIDATES else _short_list(job)
     return (
         job.signature.outline, job.id, job.label, job.submitted, job.ready, job.start, job.end,
         option and option.index, worker and worker.name, job.reason, job.priority,
         group if group is None or type(group) is int else str(group), job.tag,
-        failure and (failure.task, failure.message), joules, job.metered_joules, scores,
-        job.critical_seconds, job.compiled, job.compile_seconds, job.declined_seconds,
-        job.waited_for_memory, job.waited_for_room, job.awaited, job.held_bytes,
-        job.report and job.report.notes, job.dependencies,
+        failure and (failure.task, failure.message), joules, details.metered_joules, scores,
+        job.critical_seconds, details.compiled, details.compile_seconds, details.declined_seconds,
+        details.waited_for_memory, details.waited_for_room, job.awaited, job.held_bytes,
+        details.report and details.report.notes, job.dependencies,
         *map(_region, job.views),
     )  # fmt: skip
 

@@ -73,15 +73,16 @@ class Recorder:
             elif (record := entries.program_record(job, self.epoch)) is not None:
                 self.keep(record)
             return
-        joules = job.metered_joules
+        details = job.details
+        joules = details.metered_joules
         if (worker := job.worker) is not None and job.option is not None:
             start, seconds = job.start - self.epoch, job.end - job.start
-            if joules is None and job.report is not None:
-                joules = job.report.joules
+            if joules is None and details.report is not None:
+                joules = details.report.joules
             if joules is None:
                 joules = job.option.joules(seconds)
             if joules is not None:
-                joules += job.wasted_joules
+                joules += details.declined_joules
             key = (job.label, job.signature.codelet.name, worker.name, worker.device.kind)
             total = self._totals.get(key) or self._new_total(key, start)
             total.add(1, seconds, joules, start, job.end - self.epoch, job.held_bytes)

@@ -37,7 +37,7 @@ def test_a_chain_stays_on_one_worker_and_goes_in_few_dask_tasks(rt):
         rt.submit(increment, x)
     assert x.read().tolist() == [3000] * 4
     assert len({task.worker.split("/")[0] for task in rt.trace.tasks}) == 1
-    assert next(rt._engine.core._drafts._count) < 300
+    assert next(rt._engine.placement._drafts._count) < 300
 
 
 def test_every_thread_of_every_worker_runs_at_once(rt, tmp_path):
@@ -264,7 +264,7 @@ def test_many_small_versions_are_stored_again_as_one(rt):
         rt.submit(fill, x[i], args={"value": i})
     rt.wait()
     rt.submit(look, x).wait()
-    atlas = rt._engine.core.atlases.of[x._view.root]
+    atlas = rt._engine.placement.atlases.of[x._view.root]
     assert len(atlas.pieces(atlas.whole)) == 1
     assert x.read().tolist() == list(range(100))
 

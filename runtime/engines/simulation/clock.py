@@ -36,7 +36,7 @@ class Clock(Timeline):
         return self._start_up_seconds
 
     def delay(self, job: TaskJob) -> float:
-        return self.overhead_seconds + job.compile_seconds + job.declined_seconds
+        return self.overhead_seconds + job.details.compile_seconds + job.details.declined_seconds
 
     def seconds(self, action: TaskJob | Transfer) -> float:
         if isinstance(action, TaskJob):

@@ -21,7 +21,8 @@ from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models
 from startile.runtime.scheduler.core import Core
 from startile.runtime.scheduler.policies import BY_NAME
-from startile.runtime.tasks.job import DONE, HostJob, Job, TaskJob
+from startile.runtime.tasks.job import HostJob, Job, RunDetails, TaskJob
+from startile.runtime.tasks.states import DONE
 from startile.runtime.trace import AcquireRecord, RegionRecord, TaskRecord, WaitRecord
 from startile.runtime.trace.analysis import Analysis
 from startile.runtime.trace.contents import Contents, Run
@@ -123,8 +124,10 @@ class _Player:
             task.id, views, modes, task.label, self._clock.now,
             signature, None, task.priority, group, task.tag,
         )  # fmt: skip
-        job.needs, job.critical_seconds, job.compiled = needs, task.critical_seconds, task.compiled
-        job.compile_seconds, job.declined_seconds = task.compile_seconds, task.declined_seconds
+        job.needs, job.critical_seconds = needs, task.critical_seconds
+        job.details = RunDetails(
+            task.compiled, task.compile_seconds, declined_seconds=task.declined_seconds
+        )
         if task.awaited:
             job.awaited, self._blocked[id(task)] = True, job
         core.submit(job)

@@ -1,0 +1,395 @@
+"""The core's placement on a cluster, whose workers are too far away to ask for one task at a time.
+
+Tasks are placed *ahead*. A round of planning runs the policy on a modelled clock, a little way past
+the present, and a task is ready as soon as its dependencies have been placed. A task still ends
+only when it has been reported and its dependencies have ended. So waiting, failures and the trace
+work as they do on one machine.
+
+A plan is never undone. The courier makes again what a lost worker had, and workers skip the readers
+of a failed task themselves. Only a task that might read data which is known to be spoiled is not
+placed ahead.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from heapq import heapify, heappop, heappush
+from typing import NamedTuple
+
+from startile.runtime.base.errors import ClusterError
+from startile.runtime.base.modes import COMMUTE, READ_WRITE
+from startile.runtime.cluster.atlases import Atlases, Fetch
+from startile.runtime.cluster.backlog import Backlog
+from startile.runtime.cluster.batch import Drafts, Order
+from startile.runtime.cluster.fitting import Fitter
+from startile.runtime.cluster.members import RemoteDevice, learn_pace
+from startile.runtime.cluster.outlook import Outlook
+from startile.runtime.cluster.program import Execution
+from startile.runtime.data.root import Root
+from startile.runtime.devices import Worker
+from startile.runtime.models import Models
+from startile.runtime.scheduler.budget import Budget
+from startile.runtime.scheduler.machine_state import MachineState
+from startile.runtime.scheduler.placement import Action, learn
+from startile.runtime.scheduler.policies import Policy
+from startile.runtime.scheduler.ready import ReadyTasks
+from startile.runtime.scheduler.staging import Staging
+from startile.runtime.tasks.dependencies import Graph
+from startile.runtime.tasks.failure import describe
+from startile.runtime.tasks.job import NO_DETAILS, HostJob, Job, TaskJob, WriteBack
+from startile.runtime.tasks.option import Option
+from startile.runtime.tasks.states import DONE, PLACED, REPORTED, RUNNING, STAGING
+
+_LOW, _HIGH = 1.0, 2.0
+"""When any worker has under `_LOW` planning intervals of work queued, fill every one to `_HIGH`."""
+_TASK_OVERHEAD_SECONDS = 40e-6
+"""What a worker spends around each task of a batch."""
+_LATENCY_SECONDS = 0.04
+"""From the end of a round until its batches can start."""
+_UNPROVEN_SECONDS = 5e-3
+"""The least that a plan allows for a task that has never been measured, whatever it declares."""
+_DISAGREEMENT = "a task before it failed on one worker and not on another"
+"""Why a worker skipped a task, if the client knows of no spoiled input."""
+
+
+class Outcome(NamedTuple):
+    """How an order went."""
+
+    order: Order
+    device: RemoteDevice
+    options: dict[Option, Option]
+    """Where the device is not the planned one, what it used in place of each option."""
+    executions: list[Execution | None]
+    errors: dict[int, BaseException]
+
+
+class Cancel(NamedTuple):
+    orders: list[Order]
+
+
+Errand = Order | Fetch | Cancel
+
+
+class ClusterPlacement:
+    """A `Placement`. It is synchronous like the core: the engine passes on what the cluster did,
+    through `regroup`, `report` and `fetched`, and carries out the `errands`."""
+
+    staging: Staging | None = None
+
+    def __init__(self, policy: Policy, models: Models) -> None:
+        self.errands: list[Errand] = []
+        """What the courier is to do. The engine takes them from here."""
+        self.returned: list[Job] = []
+        self.running = 0
+        self.unplaced = 0
+        """How many tasks have been submitted, and neither placed nor ended."""
+        self.stranded: list[tuple[TaskJob, str]] = []
+        """Tasks that no present worker can run, each with the reason."""
+        self.atlases, self._drafts, self._backlog = Atlases(), Drafts(), Backlog()
+        self._models, self._ready = models, ReadyTasks(policy, self.returned)
+        self._use_devices(())
+        self._round: Iterator[bool] = iter(())
+        """The steps that are left of the round of planning."""
+        self._unpushed: list[TaskJob] = []
+        """Tasks that may be placed, and that the next round will push to the policy."""
+        self._ends: list[tuple[float, int, Worker]] = []
+        """A heap of the times at which the workers will be free, by the planner's clock."""
+        self._last: dict[Worker, TaskJob] = {}
+        """The task that each worker is on by the planner's clock. Its successors still wait."""
+        self._ahead: set[int] = set()
+        """Ids of tasks that the planner predicts have finished, but that have not ended."""
+        self._errors: dict[int, BaseException | None] = {}
+        """What each reported task raised, kept until its dependencies have ended."""
+        self._turns = itertools.count()
+
+    @property
+    def window(self) -> int:
+        """How many unfinished tasks it takes to plan ahead for all the present workers."""
+        return max(4096, 512 * sum(device.workers for device in self._devices))
+
+    # What the engine calls
+
+    def regroup(self, devices: tuple[RemoteDevice, ...]) -> None:
+        """Workers have come or gone. Every task that the policy holds is placed anew."""
+        self._take_back_from_policy()
+        for worker in list(self._last):
+            self._pass_ahead(self._last.pop(worker))
+        for job in self._graph.unfinished.values():
+            if type(job) is TaskJob and job.group is not None:
+                job.group.home = None
+        self._use_devices(devices)
+        nbytes = sum(member.room_bytes for member in {device.member for device in devices})
+        self._budget.resize(nbytes, sum(device.workers for device in devices))
+
+    def plan(self) -> None:
+        """Make the core's next `dispatch` run a round of planning."""
+        self._round = self._plan_round()
+
+    def report(self, outcome: Outcome, now: float) -> list[tuple[TaskJob, BaseException | None]]:
+        """Record how a batch went. Return its tasks, each with its error, for `Core.finish`."""
+        order, device, options, executions, errors = outcome
+        self._backlog.remove(order, now)
+        for reference in order.outputs:
+            if (holding := reference()) is not None:
+                holding.is_pending = False
+        # The device may have been lost since.
+        workers = self.view.workers.get(device) or MachineState([device], None, 0).workers[device]
+        finished, actual, predicted = [], 0.0, 0.0
+        for step, (job, ran) in enumerate(zip(order.jobs, executions, strict=True)):
+            assert job.option is not None
+            job.option.history.in_flight -= 1
+            error = errors.get(step)
+            if ran is None:
+                job.worker = job.option = None
+                job.start = job.end = now
+                if error is None:
+                    job.failure, error = order.cancellation, ClusterError(_DISAGREEMENT)
+            else:
+                _fill_in(job, ran, workers, device.member.clock_offset)
+                if device is not order.batch.device:
+                    job.option = options[job.option]
+                    job.reason = f"moved, since {order.batch.device.member.name} was lost"
+                elif error is None and job.details.is_sample:
+                    seconds, source = job.option.predict()
+                    if source == "history":
+                        actual, predicted = actual + job.end - job.start, predicted + (seconds or 0)
+                    pace = device.member.paces[device.index]
+                    learn(job, job.option, (job.end - job.start) / pace, self._models)
+            finished.append((job, error))
+        samples = [x for x in executions if x and not (x.details and x.details.compiled)]
+        self._backlog.learn(device, [x.end - x.start for x in samples])
+        if predicted > _UNPROVEN_SECONDS:
+            learn_pace(device, actual / predicted, self._devices)
+        return finished
+
+    def fetched(self, fetch: Fetch) -> None:
+        """The data that a thread or a write-back waits for has reached the client."""
+        self.running -= 1
+        self.atlases.fetched(fetch)
+        self._lend(fetch.job)
+        self.returned.append(fetch.job)
+
+    # What the core calls
+
+    def attach(self, graph: Graph, budget: Budget, actions: list[Action]) -> None:
+        self._graph, self._budget = graph, budget
+
+    def add(self, job: Job, after: Sequence[int]) -> None:
+        unfinished = self._graph.unfinished
+        if type(job) is HostJob and job.takes_all_back:
+            self._write_back(None)
+            after = [*after, *(id for id, other in unfinished.items() if type(other) is WriteBack)]
+        if aliases := self.atlases.written_aliases(job):
+            self._write_back(aliases)
+        if COMMUTE in job.modes:  # The order of submission is as good a serial order as any.
+            job.modes = [READ_WRITE if mode is COMMUTE else mode for mode in job.modes]
+        self.atlases.enlist(job)
+        self._graph.add(job, after)
+        if type(job) is TaskJob:
+            self.unplaced += 1
+            for id in job.dependencies:
+                if id in self._ahead:  # Undo the edge that the graph has just added.
+                    unfinished[id].successors.pop()  # type: ignore[union-attr]
+                    job.blockers -= 1
+
+    def accept(self, job: Job, now: float) -> bool:
+        """A task comes here when it may be placed, and again if it was reported too early."""
+        if type(job) is not TaskJob:
+            return self._fetch_for(job, now)
+        if job.state is REPORTED:
+            return not self._settle(job)
+        is_in_doubt = job.failure is not None or (self._graph.ever_spoiled and _may_be_spoiled(job))
+        if is_in_doubt and self._wait_for_dependencies(job):
+            return True
+        job.ready = now
+        if is_in_doubt and self._graph.is_doomed(job):
+            return False
+        self._unpushed.append(job)
+        return True
+
+    def advance(self, now: float) -> bool:
+        return next(self._round, False)
+
+    def finish(self, job: TaskJob, error: BaseException | None) -> bool:
+        job.state, self._errors[job.id] = REPORTED, error
+        return self._settle(job)
+
+    def retire(self, job: Job) -> None:
+        if job in self.atlases.uses:
+            self.atlases.take_back(job, was_lent=job.state is RUNNING)
+            self.atlases.dismiss(job)
+        if type(job) is TaskJob:
+            self.unplaced -= job.state is not REPORTED
+            job.run_spec = None
+
+    def release(self, root: Root) -> None:
+        self._write_back([root])
+        self.atlases.release(root)
+
+    def cancel(self) -> None:
+        if orders := [order for order in self._backlog if order.cancellation is None]:
+            failure = self._graph.failures.cancellation()
+            for order in orders:
+                order.cancellation = failure
+            self.errands.append(Cancel(orders))
+        self._take_back_from_policy()
+        self._graph.ready += self._unpushed
+        self._unpushed = []
+
+    def is_stalled(self) -> bool:
+        return not (self._ready.count or self._unpushed or self.stranded)
+
+    # Planning
+
+    def _plan_round(self) -> Iterator[bool]:
+        """Fill the workers' queues, unless each has enough. After every step of the planner's clock
+        this yields, so that the core hands over the tasks which that step has made ready."""
+        view, now = self.view, self.view.now
+        if not self.unplaced or not self._devices:
+            return
+        free_at, start = self._backlog.free_at(now), now + self._backlog.lead_seconds()
+        everyone = (worker for workers in view.workers.values() for worker in workers)
+        ends = self._ends = [
+            (max(now, free_at.get(w, 0.0)), next(self._turns), w) for w in everyone
+        ]
+        heapify(ends)
+        span = self._backlog.span_seconds(self.unplaced / len(ends))
+        self._drafts.batch_seconds = _HIGH * span
+        if ends[0][0] > start + _LOW * span + _LATENCY_SECONDS:
+            return
+        for when, _, worker in ends:
+            view.busy_until[worker.device][worker.index] = when
+        while ends and (clock := ends[0][0]) <= start + _HIGH * span + _LATENCY_SECONDS:
+            view.now = clock
+            while ends and ends[0][0] <= clock:
+                self._set_idle(heappop(ends)[2])
+            yield True
+            self._place_ready_tasks()
+        view.idle.clear()
+        view.now = now
+        self._drafts.seal_all()
+        for order in self._drafts.sealed:
+            self._backlog.add(order)
+        self.errands += self._drafts.sealed
+        self._drafts.sealed.clear()
+        if self._ready.count and not self.running:
+            raise self._ready.withheld()
+
+    def _place_ready_tasks(self) -> None:
+        ready, view = self._ready, self.view
+        jobs, self._unpushed = self._unpushed, []
+        for job in jobs:
+            if (problem := self._fitter.fit(job, self.atlases.uses[job])) is None:
+                ready.push(job, view)
+            else:
+                self.stranded.append((job, problem))
+        while ready.count and view.idle and ready.assign(view, self._add_to_batch):
+            pass
+
+    def _add_to_batch(self, job: TaskJob, worker: Worker, option: Option) -> None:
+        view = self.view
+        seconds, source = option.predict()
+        seconds = (seconds or 0.0) + view.overhead_seconds
+        seconds = max(seconds, _UNPROVEN_SECONDS) if source == "prior" else seconds
+        end = self._drafts.add(job, self.atlases.uses[job], view.now, seconds)
+        view.busy_until[worker.device][worker.index] = end
+        heappush(self._ends, (end, next(self._turns), worker))
+        self.atlases.dismiss(job)
+        self._last[worker], job.state = job, PLACED
+        self.running += 1
+        self.unplaced -= 1
+
+    def _set_idle(self, worker: Worker) -> None:
+        view = self.view
+        view.idle[worker] = None
+        view.busy_until[worker.device][worker.index] = 0.0
+        if (job := self._last.pop(worker, None)) is not None:
+            view.last_finisher = worker
+            self._pass_ahead(job)
+
+    def _pass_ahead(self, job: TaskJob) -> None:
+        """Let the tasks that wait for a placed task be placed too. Other jobs go on waiting."""
+        if job.state is not DONE:
+            self._ahead.add(job.id)
+            successors, job.successors = job.successors or (), None
+            for successor in successors:
+                if type(successor) is TaskJob:
+                    self._graph.unblock(successor)
+                else:
+                    _add_successor(job, successor)
+
+    def _use_devices(self, devices: tuple[RemoteDevice, ...]) -> None:
+        outlook = Outlook(self.atlases, self._backlog)
+        self._devices, self.view = devices, MachineState(devices, outlook, _TASK_OVERHEAD_SECONDS)
+        self.view.idle.clear()  # Workers are idle only within a round of planning.
+        self._fitter = Fitter(devices, self.view, outlook, self._models)
+
+    def _take_back_from_policy(self) -> None:
+        """Move the policy's tasks, and the stranded ones, to `_unpushed`."""
+        self._unpushed += [*self._ready.take_back(self.view), *(job for job, _ in self.stranded)]
+        self._unpushed.sort(key=lambda job: job.id)
+        self.stranded = []
+
+    # Ending
+
+    def _wait_for_dependencies(self, job: TaskJob) -> bool:
+        """Block the job on the dependencies that it was let ahead of. Return True if it has any."""
+        for id in job.dependencies:
+            if id in self._ahead:
+                _add_successor(self._graph.unfinished[id], job)
+                job.blockers += 1
+        return job.blockers > 0
+
+    def _settle(self, job: TaskJob) -> bool:
+        """If a reported task's dependencies have ended, decide its failure and return True."""
+        if self._wait_for_dependencies(job):
+            return False
+        error = self._errors.pop(job.id)
+        self._ahead.discard(job.id)
+        self.running -= 1
+        if not self._graph.is_doomed(job) and error is not None:
+            verb = "raised" if job.worker is not None else "could not run:"
+            self._graph.failures.add(job, f"{verb} {describe(error)}", error)
+        return True
+
+    # Data for the client
+
+    def _fetch_for(self, job: Job, now: float) -> bool:
+        """Ask for the data that a thread or a write-back needs. Return False if it needs none."""
+        job.ready = now
+        if type(job) is WriteBack:
+            job.submitted, job.failure = now, None
+        if self._graph.is_doomed(job) or (fetch := self.atlases.fetch_for(job)) is None:
+            self._lend(job)
+            return False
+        job.state = STAGING
+        self.running += 1
+        self.errands.append(fetch)
+        return True
+
+    def _lend(self, job: Job) -> None:
+        if type(job) is HostJob and job.failure is None:
+            self.atlases.lend(job)
+
+    def _write_back(self, roots: list[Root] | None) -> None:
+        for job in self.atlases.write_backs(self._graph.negative_ids, roots):
+            self.atlases.enlist(job)
+            self._graph.add(job)
+            if not job.blockers:
+                self._graph.ready.append(job)
+
+
+def _fill_in(job: TaskJob, ran: Execution, workers: list[Worker], clock_offset: float) -> None:
+    job.worker = workers[ran.thread]
+    job.start, job.end = ran.start - clock_offset, ran.end - clock_offset
+    job.ready = min(job.ready, job.start)
+    job.details, job.held_bytes = ran.details or NO_DETAILS, ran.held_bytes
+
+
+def _add_successor(job: Job, successor: Job) -> None:
+    if job.successors is None:
+        job.successors = []
+    job.successors.append(successor)
+
+
+def _may_be_spoiled(job: Job) -> bool:
+    return any(view.root.spoilage is not None for view in job.views)
