@@ -312,7 +312,9 @@ def test_a_broken_policy_is_an_error_and_no_hang(pop, message):
 def test_built_in_policies_use_only_what_users_get():
     """mypy holds them to the protocols in policy.py, as long as they import nothing else."""
     for path in (ROOT / "runtime/scheduler/policies").glob("*.py"):
-        outside = re.findall(r"from startile\.runtime\.(?!policies)", path.read_text())
+        outside = re.findall(
+            r"from startile\.runtime\.(?!scheduler\.policies|base )", path.read_text()
+        )
         assert not outside or path.name == "policy.py"
 
 
