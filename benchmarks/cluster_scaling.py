@@ -20,12 +20,12 @@ from unittest import mock
 import numpy as np
 
 import startile
-from startile.runtime.cluster.atlas import State
 from startile.runtime.cluster.batch import Order
-from startile.runtime.cluster.cargo import Packer
-from startile.runtime.cluster.members import Member, signatures_for
 from startile.runtime.cluster.placement import ClusterPlacement, Outcome
 from startile.runtime.cluster.program import Execution
+from startile.runtime.cluster.replica_map import State
+from startile.runtime.cluster.run_spec import Packer
+from startile.runtime.cluster.worker_state import Member, signatures_for
 from startile.runtime.engines.assembly import new_recorder
 from startile.runtime.engines.engine import Engine
 from startile.runtime.scheduler.budget import Budget

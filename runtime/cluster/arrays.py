@@ -14,12 +14,12 @@ from distributed import futures_of
 
 from startile.runtime.base.errors import ArgumentError, ClusterError
 from startile.runtime.cluster import agent
-from startile.runtime.cluster.atlas import Atlas, State
 from startile.runtime.cluster.engine import ClusterEngine
-from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.program import Chunk, Slot
+from startile.runtime.cluster.replica_map import Atlas, State
+from startile.runtime.cluster.transport import Key, Setback, in_time
 from startile.runtime.cluster.versions import Load, Place
-from startile.runtime.cluster.wire import Key, Setback, in_time
+from startile.runtime.cluster.worker_state import Member
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout

@@ -13,11 +13,11 @@ from typing import Any
 
 from startile.runtime.base.failure import Failure
 from startile.runtime.cluster import versions
-from startile.runtime.cluster.atlas import Atlas, Replicas, State, Use
-from startile.runtime.cluster.cargo import Function
-from startile.runtime.cluster.members import Member, RemoteDevice
 from startile.runtime.cluster.program import Buffer, Pattern, Program
+from startile.runtime.cluster.replica_map import Atlas, Replicas, State, Use
+from startile.runtime.cluster.run_spec import Function
 from startile.runtime.cluster.versions import Holding, Load, Replica, Version
+from startile.runtime.cluster.worker_state import Member, RemoteDevice
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout

@@ -13,16 +13,16 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from startile.runtime.cluster import agent
-from startile.runtime.cluster.members import Member
-from startile.runtime.cluster.parcels import Shipment
+from startile.runtime.cluster.gather import Shipment
+from startile.runtime.cluster.membership import Roster
 from startile.runtime.cluster.program import Chunk
 from startile.runtime.cluster.retries import Retries
-from startile.runtime.cluster.roster import Roster
+from startile.runtime.cluster.transport import Key, Setback, Wire
 from startile.runtime.cluster.versions import Holding, Load, Place, Version
-from startile.runtime.cluster.wire import Key, Setback, Wire
+from startile.runtime.cluster.worker_state import Member
 
 if TYPE_CHECKING:
-    from startile.runtime.cluster.courier import Courier
+    from startile.runtime.cluster.submit import Courier
 
 _DEPTH = 48
 _CLIENT_BYTES = 1 << 20

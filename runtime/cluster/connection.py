@@ -10,7 +10,7 @@ import distributed
 
 from startile.runtime.base.errors import ArgumentError, ClusterError
 from startile.runtime.cluster.local import START_SECONDS, LocalProcesses
-from startile.runtime.cluster.wire import in_time
+from startile.runtime.cluster.transport import in_time
 from startile.runtime.engines.settings import ClusterSettings
 
 

@@ -16,18 +16,18 @@ from typing import Any, TypeVar
 from startile.runtime.base.errors import ClusterError, UnsupportedError
 from startile.runtime.base.failure import Failure
 from startile.runtime.cluster import results
-from startile.runtime.cluster.atlases import Fetch
 from startile.runtime.cluster.batch import Order
-from startile.runtime.cluster.cargo import Packer
 from startile.runtime.cluster.connection import Connection
-from startile.runtime.cluster.courier import Courier
 from startile.runtime.cluster.handover import Handover
-from startile.runtime.cluster.members import Member, RemoteDevice, signatures_for
+from startile.runtime.cluster.membership import Roster
 from startile.runtime.cluster.placement import ClusterPlacement, Errand, Outcome
+from startile.runtime.cluster.replica_maps import Fetch
 from startile.runtime.cluster.results import Results
 from startile.runtime.cluster.retries import Retries
-from startile.runtime.cluster.roster import Roster
-from startile.runtime.cluster.wire import Wire, in_time
+from startile.runtime.cluster.run_spec import Packer
+from startile.runtime.cluster.submit import Courier
+from startile.runtime.cluster.transport import Wire, in_time
+from startile.runtime.cluster.worker_state import Member, RemoteDevice, signatures_for
 from startile.runtime.devices.photonic.device import Photonic
 from startile.runtime.engines import lifetime
 from startile.runtime.engines.engine import Engine

@@ -8,9 +8,9 @@ import pickle
 from collections.abc import Iterable
 
 from startile.runtime.cluster import substitutes
-from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.substitutes import Plan, Workers
-from startile.runtime.cluster.wire import Key, Wire
+from startile.runtime.cluster.transport import Key, Wire
+from startile.runtime.cluster.worker_state import Member
 
 
 class Locator:

@@ -17,13 +17,13 @@ from typing import NamedTuple
 
 from startile.runtime.base.errors import ClusterError
 from startile.runtime.base.modes import COMMUTE, READ_WRITE
-from startile.runtime.cluster.atlases import Atlases, Fetch
-from startile.runtime.cluster.backlog import Backlog
 from startile.runtime.cluster.batch import Drafts, Order
-from startile.runtime.cluster.fitting import Fitter
-from startile.runtime.cluster.members import RemoteDevice, learn_pace
-from startile.runtime.cluster.outlook import Outlook
+from startile.runtime.cluster.candidates import Fitter
+from startile.runtime.cluster.occupancy import Backlog
 from startile.runtime.cluster.program import Execution
+from startile.runtime.cluster.replica_maps import Atlases, Fetch
+from startile.runtime.cluster.view import Outlook
+from startile.runtime.cluster.worker_state import RemoteDevice, learn_pace
 from startile.runtime.data.root import Root
 from startile.runtime.devices import Worker
 from startile.runtime.models import Models

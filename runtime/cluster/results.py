@@ -17,8 +17,8 @@ from startile.runtime.base.errors import StateError
 from startile.runtime.cluster.checkpoints import Checkpoints
 from startile.runtime.cluster.program import Chunk
 from startile.runtime.cluster.retries import Retries
+from startile.runtime.cluster.transport import Key, Wire
 from startile.runtime.cluster.versions import Load
-from startile.runtime.cluster.wire import Key, Wire
 
 _PREFIX = "startile-result-that-needs-its-client-to-be-open"
 """When a future's client is closed, Dask's error gives nothing but the name of its key."""

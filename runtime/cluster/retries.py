@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from startile.runtime.base.errors import ClusterError
-from startile.runtime.cluster.members import Member
-from startile.runtime.cluster.parcels import Shipment
-from startile.runtime.cluster.roster import Roster
-from startile.runtime.cluster.wire import Key, Setback, end
+from startile.runtime.cluster.gather import Shipment
+from startile.runtime.cluster.membership import Roster
+from startile.runtime.cluster.transport import Key, Setback, end
+from startile.runtime.cluster.worker_state import Member
 from startile.runtime.tasks.failure import describe
 
 T = TypeVar("T")

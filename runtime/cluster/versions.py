@@ -18,8 +18,8 @@ from startile.runtime.data.boxes import Box
 
 if TYPE_CHECKING:
     from startile.runtime.cluster.batch import Batch
-    from startile.runtime.cluster.members import Member
-    from startile.runtime.cluster.wire import Key
+    from startile.runtime.cluster.transport import Key
+    from startile.runtime.cluster.worker_state import Member
 
 
 class Place(NamedTuple):

@@ -24,7 +24,7 @@ import startile
 from clusters import hoard, import_dask_array, until
 from harness import ROOT, increment, python
 from startile.cli import main
-from startile.runtime.cluster import greeting
+from startile.runtime.cluster import handshake as greeting
 
 
 @contextlib.contextmanager

@@ -1,8 +1,8 @@
 """What a policy sees of a cluster: where the data will be, and what it would cost to bring it."""
 
-from startile.runtime.cluster.atlases import Atlases
-from startile.runtime.cluster.backlog import Backlog
-from startile.runtime.cluster.members import Member, RemoteDevice
+from startile.runtime.cluster.occupancy import Backlog
+from startile.runtime.cluster.replica_maps import Atlases
+from startile.runtime.cluster.worker_state import Member, RemoteDevice
 from startile.runtime.devices import Device
 from startile.runtime.tasks.job import TaskJob
 

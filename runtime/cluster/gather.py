@@ -14,10 +14,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from startile.runtime.cluster import agent
-from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.program import Receipt, Slot, Value, compact
+from startile.runtime.cluster.transport import Key, Setback, Wire
 from startile.runtime.cluster.versions import Load, Place, Version
-from startile.runtime.cluster.wire import Key, Setback, Wire
+from startile.runtime.cluster.worker_state import Member
 from startile.runtime.data.boxes import Box
 from startile.runtime.devices import HOST
 from startile.runtime.trace import TransferRecord

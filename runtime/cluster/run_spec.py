@@ -11,9 +11,9 @@ from startile.runtime.base.errors import ArgumentTypeError
 from startile.runtime.base.footprint import PLAIN
 from startile.runtime.cluster import versions
 from startile.runtime.cluster.context import ContextPickler
-from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.program import Code, Slot
 from startile.runtime.cluster.versions import Holding, Load, Replica
+from startile.runtime.cluster.worker_state import Member
 from startile.runtime.tasks.codelet import Codelet, Implementation
 from startile.runtime.tasks.failure import describe
 from startile.runtime.tasks.job import TaskJob

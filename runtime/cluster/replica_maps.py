@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from startile.runtime.base.modes import READ_WRITE, SCRATCH, Mode
-from startile.runtime.cluster.atlas import Atlas, State, Use
 from startile.runtime.cluster.program import Value, blank, view_in, within
+from startile.runtime.cluster.replica_map import Atlas, State, Use
 from startile.runtime.cluster.versions import Load
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout

@@ -8,9 +8,9 @@ from typing import Any
 
 from startile.runtime.base.errors import ArgumentError
 from startile.runtime.base.modes import SCRATCH
-from startile.runtime.cluster.atlas import Atlas, Use
-from startile.runtime.cluster.members import Member, RemoteDevice, signatures_for
-from startile.runtime.cluster.outlook import Outlook
+from startile.runtime.cluster.replica_map import Atlas, Use
+from startile.runtime.cluster.view import Outlook
+from startile.runtime.cluster.worker_state import Member, RemoteDevice, signatures_for
 from startile.runtime.data import boxes
 from startile.runtime.models import Models
 from startile.runtime.scheduler.machine_state import MachineState

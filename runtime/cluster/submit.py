@@ -17,18 +17,18 @@ from typing import Any
 
 from startile.runtime.base.errors import ClusterError
 from startile.runtime.cluster import agent, checkpoints
-from startile.runtime.cluster.atlases import Fetch
 from startile.runtime.cluster.batch import Batch, Order
-from startile.runtime.cluster.cargo import Function
 from startile.runtime.cluster.checkpoints import Checkpoints
-from startile.runtime.cluster.members import Member, RemoteDevice
-from startile.runtime.cluster.parcels import Parcels, Shipment
+from startile.runtime.cluster.gather import Parcels, Shipment
+from startile.runtime.cluster.membership import Roster
 from startile.runtime.cluster.placement import Outcome
 from startile.runtime.cluster.program import Call, Receipt, Value
+from startile.runtime.cluster.replica_maps import Fetch
 from startile.runtime.cluster.retries import Retries
-from startile.runtime.cluster.roster import Roster
+from startile.runtime.cluster.run_spec import Function
+from startile.runtime.cluster.transport import Key, Setback, Wire
 from startile.runtime.cluster.versions import Holding, Load, Place, Version
-from startile.runtime.cluster.wire import Key, Setback, Wire
+from startile.runtime.cluster.worker_state import Member, RemoteDevice
 from startile.runtime.tasks.failure import describe
 from startile.runtime.trace import RecoveryRecord
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from startile.runtime.base.modes import Mode
 from startile.runtime.cluster.file_checksums import FileChecksums
-from startile.runtime.cluster.members import Member
 from startile.runtime.cluster.program import Buffer, axis_order, within
 from startile.runtime.cluster.versions import Holding, Replica, Version
+from startile.runtime.cluster.worker_state import Member
 from startile.runtime.data import boxes
 from startile.runtime.data.arrays import raw
 from startile.runtime.data.boxes import Box

@@ -18,11 +18,12 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from startile.runtime.base.errors import ClusterError, StartileWarning
-from startile.runtime.cluster import agent, greeting
+from startile.runtime.cluster import agent
+from startile.runtime.cluster import handshake as greeting
 from startile.runtime.cluster.handover import Handover
 from startile.runtime.cluster.locator import Locator
-from startile.runtime.cluster.members import Member
-from startile.runtime.cluster.wire import Wire, end, in_time
+from startile.runtime.cluster.transport import Wire, end, in_time
+from startile.runtime.cluster.worker_state import Member
 from startile.runtime.devices import Link
 from startile.runtime.tasks.failure import describe
 from startile.runtime.trace import RecoveryRecord

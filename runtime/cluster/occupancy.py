@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from startile.runtime.cluster.batch import Order
-from startile.runtime.cluster.members import Member
+from startile.runtime.cluster.worker_state import Member
 from startile.runtime.devices import Device, Worker
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.05, 1.0

@@ -22,7 +22,7 @@ from distributed.client import _wait
 from distributed.utils_comm import gather_from_workers
 
 from startile.runtime.base.errors import ClusterError
-from startile.runtime.cluster.members import Member
+from startile.runtime.cluster.worker_state import Member
 
 T = TypeVar("T")
 
