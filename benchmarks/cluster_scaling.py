@@ -20,12 +20,12 @@ from unittest import mock
 import numpy as np
 
 import startile
-from startile.runtime.cluster.batch import Order
+from startile.runtime.cluster.batch import PendingBatch
 from startile.runtime.cluster.placement import ClusterPlacement, Outcome
 from startile.runtime.cluster.program import Execution
 from startile.runtime.cluster.replica_map import State
-from startile.runtime.cluster.run_spec import Packer
-from startile.runtime.cluster.worker_state import Member, signatures_for
+from startile.runtime.cluster.run_spec import RunSpecs
+from startile.runtime.cluster.worker_state import WorkerState, signatures_for
 from startile.runtime.engines.assembly import new_recorder
 from startile.runtime.engines.engine import Engine
 from startile.runtime.scheduler.budget import Budget
@@ -46,46 +46,48 @@ class ModelledCluster(Engine):
         self.placement = ClusterPlacement(startile.policies.Dmdas(), models)
         super().__init__(Core(self.placement, Budget(0, 0), 0, recorder.add), None, None)
         self.recorder = recorder
-        self.members = [Member(f"w{i}", "", "", 1 << 30, 0.0, {None: LINK}) for i in range(workers)]
-        for member in self.members:
-            member.adopt([CORE])
-        devices = tuple(member.devices[0] for member in self.members)
+        self.workers = [
+            WorkerState(f"w{i}", "", "", 1 << 30, 0.0, {None: LINK}) for i in range(workers)
+        ]
+        for ws in self.workers:
+            ws.adopt([CORE])
+        devices = tuple(ws.devices[0] for ws in self.workers)
         self.signatures = signatures_for(devices, models)
-        self.placement.regroup(devices)
+        self.placement.set_workers(devices)
         self.core.window = self.placement.window
         self.clock, self.batches, self.moved_bytes = 0.0, 0, 0
-        self.now, self._packer = lambda: self.clock, Packer()
-        self._free_at: dict[Member, float] = defaultdict(float)
+        self.now, self._run_specs = lambda: self.clock, RunSpecs()
+        self._free_at: dict[WorkerState, float] = defaultdict(float)
         self._ended: dict[int, float] = {}
         self._reports: list[tuple[float, int, Outcome]] = []
 
     def submit(self, job: TaskJob) -> None:
-        self._packer.pack(job)
+        self._run_specs.pack(job)
         super().submit(job)
 
     def carry_out(self, actions: list[Any]) -> None:
         for action in actions:
             action.signal.put(action)
-        errands, self.placement.errands = self.placement.errands, []
-        for order in errands:
-            if isinstance(order, Order):
-                self._model(order)
+        instructions, self.placement.instructions = self.placement.instructions, []
+        for pending in instructions:
+            if isinstance(pending, PendingBatch):
+                self._model(pending)
 
-    def _model(self, order: Order) -> None:
-        member = order.batch.device.member
-        origins = [load.holding.version.origin for load in order.loads]
+    def _model(self, pending: PendingBatch) -> None:
+        ws = pending.batch.device.ws
+        origins = [load.holding.version.origin for load in pending.loads]
         ready = max([self.clock, *(self._ended[batch.number] for batch in origins if batch)])
-        start = max(self._free_at[member], ready + DASK_SECONDS + order.transfer_seconds)
-        for holding, _, replica in order.loads:
-            if replica is not None and replica.place is None:
-                replica.place = True  # type: ignore[assignment]
+        start = max(self._free_at[ws], ready + DASK_SECONDS + pending.transfer_seconds)
+        for holding, _, replica in pending.loads:
+            if replica is not None and replica.location is None:
+                replica.location = True  # type: ignore[assignment]
                 self.moved_bytes += holding.version.nbytes(replica.box)
-        seconds = [job.option._prior[0] for job in order.jobs]  # type: ignore[union-attr]
+        seconds = [job.option._prior[0] for job in pending.jobs]  # type: ignore[union-attr]
         edges = [*itertools.accumulate(seconds, initial=start)]
         runs = [Execution(0, *ends) for ends in itertools.pairwise(edges)]
-        self._free_at[member] = self._ended[order.batch.number] = edges[-1]
-        report = Outcome(order, order.batch.device, {}, runs, {})  # type: ignore[arg-type]
-        heappush(self._reports, (edges[-1] + DASK_SECONDS, order.batch.number, report))
+        self._free_at[ws] = self._ended[pending.batch.number] = edges[-1]
+        report = Outcome(pending, pending.batch.device, {}, runs, {})  # type: ignore[arg-type]
+        heappush(self._reports, (edges[-1] + DASK_SECONDS, pending.batch.number, report))
         self.batches += 1
 
     def pass_time(self, job: HostJob) -> bool:
@@ -103,12 +105,12 @@ class ModelledCluster(Engine):
 
 
 def sharded(rt: startile.Runtime, engine: ModelledCluster) -> startile.Handle:
-    handle, shard = rt.zeros(SHAPE, np.float32), SHAPE[2] // len(engine.members)
-    handle._view.root.chunks = (1,), SHAPE[1:2], (shard,) * len(engine.members), SHAPE[3:]
-    atlas = engine.placement.atlases.get(handle._view)
-    for i, member in enumerate(engine.members):
+    handle, shard = rt.zeros(SHAPE, np.float32), SHAPE[2] // len(engine.workers)
+    handle._view.root.chunks = (1,), SHAPE[1:2], (shard,) * len(engine.workers), SHAPE[3:]
+    replica_map = engine.placement.replica_maps.get(handle._view)
+    for i, ws in enumerate(engine.workers):
         box = (0, 1), (0, SHAPE[1]), (i * shard, (i + 1) * shard), (0, SHAPE[3])
-        atlas.set(box, State(atlas.version(box).hold(member)))
+        replica_map.set(box, State(replica_map.version(box).hold(ws)))
     return handle
 
 

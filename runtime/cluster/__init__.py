@@ -1,15 +1,18 @@
-"""Running on Dask distributed. Startile places and recovers; Dask runs pure, pinned tasks, and
-moves their data.
+"""Running on Dask distributed. Startile places tasks and recovers from faults. Dask runs batches of
+them, as pure tasks that are pinned to workers, and moves their data.
 
-    core -> batch -> courier -> wire ~~ Dask ~~> agent
-     ^  \\      |        ^
-     |  outlook-atlas   roster
-     +----- outcomes ---+
+`engine.py` joins the first two of these groups of modules.
 
-`engine.py` is the front door. The left half is synchronous, and runs under the engine's lock.
-`courier`, `roster` and `wire` are coroutines on the Dask client's event loop, with `checkpoints`,
-`locator`, `parcels`, `results` and `retries`. `agent`, `handover` and `unpacked` run in the
-workers, and `substitutes` on the scheduler. `local`, `server`, `authentication` and `spill` make up
-`cluster=N`.
+Planning, which is synchronous and runs under the engine's lock:
+    placement, with candidates, view and occupancy; batch; replica_map(s) and versions; run_spec
+Requests to Dask, which are coroutines on the client's event loop:
+    submit, gather, checkpoints and results; membership and locator; retries; transport
+In the workers:
+    agent, unpacked, handshake and handover. `program.py` has what is sent to them and back
+On the scheduler:
+    substitutes
+Starting `cluster=N`:
+    connection, local, server, authentication and spill
+
 Nothing here is imported until a runtime has a cluster.
 """

@@ -28,10 +28,10 @@ from startile.runtime.base.home import default_home
 from startile.runtime.cluster.handover import Handover
 from startile.runtime.cluster.program import (
     Arrival,
+    BatchResult,
     Bundle,
     Call,
     Chunk,
-    Receipt,
     Slot,
     compact,
     view_in,
@@ -56,7 +56,7 @@ from startile.runtime.tasks.job import Released, TaskJob
 from startile.runtime.tasks.states import RUNNING
 
 TOPIC = "startile"
-"""Of the scheduler's event log, where a careful batch names each step before it runs."""
+"""The topic in the scheduler's event log under which an isolated batch names each step."""
 _LEASE_SECONDS = 600.0
 """An agent ends once its client has been silent for so long."""
 _CANCELLED = Failure("cancelled")
@@ -64,12 +64,16 @@ _CANCELLED = Failure("cancelled")
 _agents: dict[str, "Agent"] = {}
 
 
-class Hello(NamedTuple):
+class AgentInfo(NamedTuple):
+    """What a worker says of itself when its agent starts."""
+
     devices: list[Device]
-    room_bytes: int
+    capacity_bytes: int
 
 
 class Agent:
+    """One runtime's thread engine in a worker process."""
+
     def __init__(self, devices: Sequence[Device], caches: bool) -> None:
         self.devices, self.heard = devices, perf_counter()
         topology = Topology(devices, None, {}) if any(d.link for d in devices) else None
@@ -87,6 +91,7 @@ class Agent:
         self._last_arrival: Any = None
 
     def run(self, call: Call, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """Run a batch to its end, and return what `run_batch` does."""
         engine = self.engine
         batch = Unpacked(call, arguments, self.devices[call.device], engine, self.functions)
         try:
@@ -95,13 +100,13 @@ class Agent:
             if call.batch in self.cancelled:
                 self.cancelled.remove(call.batch)
                 _cancel(batch.jobs)
-            with self._turn(alone=call.careful):
-                if call.careful:
-                    self._run_carefully(call, batch.jobs)
+            with self._turn(alone=call.is_isolated):
+                if call.is_isolated:
+                    self._run_isolated(call, batch.jobs)
                 else:
                     engine.atomically(partial(batch.submit, engine.core))
                     engine.wait(batch.jobs)
-            batch.bring_home()
+            batch.write_back()
             held_bytes = self._held_bytes()
         finally:
             self.running.pop(call.batch, None)
@@ -110,11 +115,11 @@ class Agent:
             batch.release()
         errors = {i: _pickle_error(error) for i, error in batch.errors().items()}
         engine.core.failures.unraised.clear()
-        receipt = pickle.dumps(
-            Receipt(batch.executions(held_bytes), errors, self._arrivals(), batch.transfers())
+        result = pickle.dumps(
+            BatchResult(batch.executions(held_bytes), errors, self._arrivals(), batch.transfers())
         )
         bundles = batch.bundles()
-        return (*bundles[0], receipt) if call.is_homeward else (*bundles, (receipt,))
+        return (*bundles[0], result) if call.is_inline else (*bundles, (result,))
 
     def _observe(self, ended: Action | Released) -> None:
         if type(ended) is Transfer and (
@@ -123,7 +128,7 @@ class Agent:
             batch.note(ended)
 
     def _held_bytes(self) -> int:
-        """The keys that Dask has in memory here, and the buffers of the batches in hand."""
+        """Bytes in use here: the keys that Dask has in memory, and running batches' buffers."""
         worker = get_worker()
         spilled = getattr(worker.data, "spilled_total", None)
         in_keys: int = worker.state.nbytes - (spilled.memory if spilled else 0)
@@ -131,7 +136,8 @@ class Agent:
 
     @contextmanager
     def _turn(self, alone: bool) -> Iterator[None]:
-        """A careful batch has the process to itself, or it could be blamed for another's task."""
+        """Wait until a batch may run. An isolated batch runs `alone` in the process, so that it
+        cannot be blamed for another batch's task."""
         with self._turns:
             self._turns.wait_for(lambda: not self._is_taken)
             self._is_taken = alone
@@ -144,7 +150,9 @@ class Agent:
                 self._sharing, self._is_taken = self._sharing - 1, self._is_taken and not alone
                 self._turns.notify_all()
 
-    def _run_carefully(self, call: Call, jobs: list[TaskJob]) -> None:
+    def _run_isolated(self, call: Call, jobs: list[TaskJob]) -> None:
+        """Run one task at a time, and log each on the scheduler first. If the process dies, the log
+        shows which task killed it."""
         worker = get_worker()
 
         def announce(step: int | None) -> None:
@@ -158,7 +166,7 @@ class Agent:
         announce(None)
 
     def _arrivals(self) -> list[Arrival]:
-        """What is new in Dask's log of transfers, on our clock."""
+        """The transfers that Dask has logged since the last call, timed by `perf_counter`."""
         worker, found = get_worker(), []
         shift = perf_counter() - dask_time() - worker.scheduler_delay
         with self._logging:
@@ -167,7 +175,7 @@ class Agent:
                 if entry is self._last_arrival:
                     break
                 times = entry["start"] + shift, entry["stop"] + shift
-                ours = filter(_is_parcel, entry["keys"])
+                ours = filter(_is_extract, entry["keys"])
                 found += [Arrival(name, *times, entry["total"]) for name in ours]
             self._last_arrival = log[-1] if log else None
         return found
@@ -177,20 +185,24 @@ class Agent:
 
 
 def run_batch(call: Call, *arguments: Any) -> tuple[Any, ...]:
-    """The bundles of outputs, and last one that ends with a pickled `Receipt`. Or that alone."""
+    """Return the bundles of outputs, and then a bundle that holds a pickled `BatchResult`.
+
+    An inline batch returns one bundle: its outputs, followed by that result.
+    """
     if (agent := _agents.get(call.session)) is None:
         raise StateError("this worker has ended its part in the runtime")
-    secede()  # The agent has the threads. Dask's stay free to cut parcels for other workers.
+    secede()  # The agent has the threads. Dask's stay free to make extracts for other workers.
     return agent.run(call, arguments)
 
 
-def cut(parts: list[tuple[Slot, Box]], *arguments: Any) -> Bundle:
-    """A parcel: just what another process needs."""
+def extract(parts: list[tuple[Slot, Box]], *arguments: Any) -> Bundle:
+    """Make an extract: a compact copy of just those boxes that another process needs."""
     values = (slot.take(arguments, box) for slot, box in parts)
     return tuple([(compact(elements), spoiled) for elements, spoiled in values])
 
 
 def gather_chunk(chunk: Chunk, parts: list[tuple[Slot, Box]], *arguments: Any) -> np.ndarray:
+    """Assemble one chunk of a `dask.array` from parts of versions."""
     buffer, layout = chunk
     elements = buffer.assemble([(box, slot.take(arguments, box)) for slot, box in parts])
     view = view_in(elements, buffer.box, buffer.frame, layout)[1].view(buffer.dtype)
@@ -198,9 +210,12 @@ def gather_chunk(chunk: Chunk, parts: list[tuple[Slot, Box]], *arguments: Any) -
     return view if is_ours and view.flags.c_contiguous else view.copy()
 
 
-def orphan(function: Callable[..., Any], given: bytes, names: bytes) -> Any:
-    """Call a function on keys that this worker has, in a task that has no ancestors for the
-    scheduler to keep or to run again. Unpickled, Dask might take the names for dependencies."""
+def without_lineage(function: Callable[..., Any], given: bytes, names: bytes) -> Any:
+    """Call a function on keys that this worker has, without depending on them.
+
+    So the task has no ancestors for the scheduler to keep or to run again. The names are pickled,
+    or Dask would take them for dependencies.
+    """
     values = [get_worker().data.get(name) for name in pickle.loads(names)]
     if any(value is None for value in values):
         raise StateError(
@@ -217,7 +232,10 @@ def only(literal: Any, value: Any) -> Any:
 # Calls on the worker's event loop
 
 
-def greet(worker: Any, session: str, handover: Handover, devices: bytes, caches: bool) -> Hello:
+def start_agent(
+    worker: Any, session: str, handover: Handover, devices: bytes, caches: bool
+) -> AgentInfo:
+    """Start an agent on this worker for a runtime."""
     own = os.environ.get("STARTILE_DEVICES", "").replace(",", " ").split()
     agent = _agents[session] = Agent(
         parse_devices(worker.state.nthreads, [*own, *pickle.loads(devices)]), caches
@@ -226,17 +244,18 @@ def greet(worker: Any, session: str, handover: Handover, devices: bytes, caches:
     worker.loop.call_later(_LEASE_SECONDS, _check_lease, worker, session)
     spills_at = dask.config.get("distributed.worker.memory.target") or 0.6
     limit = worker.memory_manager.memory_limit or MEMORY_LIMIT
-    return Hello([*map(description, agent.devices)], int(limit * spills_at / 3))
+    return AgentInfo([*map(description, agent.devices)], int(limit * spills_at / 3))
 
 
 def clock(worker: Any, session: str) -> float:
-    """Also renews the lease."""
+    """Return this worker's `perf_counter`, and renew its agent's lease."""
     _agents[session].heard = perf_counter()
     return perf_counter()
 
 
 def misfit(worker: Any, chunks: list[tuple[Any, Slot]]) -> str | None:
-    """Why one of these is not what its `dask.array` says. Those on disk are not looked at."""
+    """Say how a chunk differs from the shape and dtype that its `dask.array` declares, if one does.
+    Chunks that are spilled to disk are not checked."""
     in_memory = getattr(worker.data, "fast", worker.data)
     for name, slot in chunks:
         try:
@@ -248,6 +267,7 @@ def misfit(worker: Any, chunks: list[tuple[Any, Slot]]) -> str | None:
 
 
 def cancel(worker: Any, session: str, batches: list[int]) -> None:
+    """Skip the tasks of these batches that have not started."""
     agent = _agents[session]
     agent.cancelled.update(batches)
     for number in batches:
@@ -256,7 +276,8 @@ def cancel(worker: Any, session: str, batches: list[int]) -> None:
             agent.engine.atomically(partial(_cancel, batch.jobs))
 
 
-def farewell(worker: Any, session: str) -> None:
+def close_agent(worker: Any, session: str) -> None:
+    """End a runtime's agent on this worker."""
     if (agent := _agents.pop(session, None)) is not None:
         if (handover := worker.plugins.get(name := f"startile-{session}")) is not None:
             worker.loop.add_callback(handover.uninstall_after_results, worker, name)
@@ -271,7 +292,7 @@ def _check_lease(worker: Any, session: str) -> None:
     if (agent := _agents.get(session)) and perf_counter() - agent.heard < _LEASE_SECONDS:
         worker.loop.call_later(_LEASE_SECONDS, _check_lease, worker, session)
     else:
-        farewell(worker, session)
+        close_agent(worker, session)
 
 
 def _cancel(jobs: list[TaskJob]) -> None:
@@ -280,8 +301,8 @@ def _cancel(jobs: list[TaskJob]) -> None:
             job.failure = job.failure or _CANCELLED
 
 
-def _is_parcel(key: Any) -> bool:
-    return isinstance(key, tuple) and key[0] == "startile-parcel"
+def _is_extract(key: Any) -> bool:
+    return isinstance(key, tuple) and key[0] == "startile-extract"
 
 
 def _pickle_error(error: BaseException) -> bytes:

@@ -16,10 +16,10 @@ from startile.runtime.base.errors import ArgumentError, ClusterError
 from startile.runtime.cluster import agent
 from startile.runtime.cluster.engine import ClusterEngine
 from startile.runtime.cluster.program import Chunk, Slot
-from startile.runtime.cluster.replica_map import Atlas, State
-from startile.runtime.cluster.transport import Key, Setback, in_time
-from startile.runtime.cluster.versions import Load, Place
-from startile.runtime.cluster.worker_state import Member
+from startile.runtime.cluster.replica_map import ReplicaMap, State
+from startile.runtime.cluster.transport import Key, RetryableError, in_time
+from startile.runtime.cluster.versions import Load, Location
+from startile.runtime.cluster.worker_state import WorkerState
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
@@ -48,13 +48,13 @@ def adopt(engine: ClusterEngine, root: Root, array: Any, sources: list[Any]) -> 
         await _check(engine, chunks, root.dtype)
 
     engine.await_on_loop(locate_and_check())
-    atlas = Atlas(root, Layout.whole(root.shape))
+    replica_map = ReplicaMap(root, Layout.whole(root.shape))
     for key, box in chunks:
         if boxes.volume(box):
-            version = atlas.version(box)
-            version.kept, version.stays_away = (Place(key, root.dtype, box),), True
-            atlas.set(box, State(version.hold(key.member)))
-    engine.atomically(lambda: engine.placement.atlases.of.update({root: atlas}))
+            version = replica_map.version(box)
+            version.kept, version.stays_on_workers = (Location(key, root.dtype, box),), True
+            replica_map.set(box, State(version.hold(key.ws)))
+    engine.atomically(lambda: engine.placement.replica_maps.of.update({root: replica_map}))
 
 
 def export(engine: ClusterEngine, views: list[View], chunks: Any, dtype: np.dtype[Any]) -> Any:
@@ -64,11 +64,11 @@ def export(engine: ClusterEngine, views: list[View], chunks: Any, dtype: np.dtyp
 
     def look_up() -> None:
         for view in filled:
-            atlas = engine.placement.atlases.get(view)
-            box = atlas.box_of(view.layout)
-            atlas.check_snapshots(box, None)
-            loads = [Load(s.holding, part) for part, s in atlas.pieces(box) if s.holding]
-            wanted.append((loads, Chunk(atlas.buffer(box, is_written=False), view.layout)))
+            replica_map = engine.placement.replica_maps.get(view)
+            box = replica_map.box_of(view.layout)
+            replica_map.check_snapshots(box, None)
+            loads = [Load(s.holding, part) for part, s in replica_map.pieces(box) if s.holding]
+            wanted.append((loads, Chunk(replica_map.buffer(box, is_written=False), view.layout)))
 
     engine.atomically(look_up)
     graph = engine.await_on_loop(engine.results.export(wanted))
@@ -81,16 +81,17 @@ def export(engine: ClusterEngine, views: list[View], chunks: Any, dtype: np.dtyp
 
 
 def holder_of(engine: ClusterEngine, view: View) -> str | None:
+    """The name of the worker that holds most of a view's bytes, if any worker holds some."""
     nbytes: Counter[str] = Counter()
 
     def look_up() -> None:
-        atlas = engine.placement.atlases.of[view.root]
-        for part, state in atlas.states.items(atlas.box_of(view.layout)):
+        replica_map = engine.placement.replica_maps.of[view.root]
+        for part, state in replica_map.states.items(replica_map.box_of(view.layout)):
             if (holding := state.holding) is None:
                 continue
-            moved_to = [place.key.member for place in holding.version.kept]
-            if member := next((m for m in (holding.member, *moved_to) if m and not m.loss), None):
-                nbytes[member.name] += boxes.volume(part)
+            moved_to = [location.key.ws for location in holding.version.kept]
+            if ws := next((m for m in (holding.ws, *moved_to) if m and not m.loss), None):
+                nbytes[ws.name] += boxes.volume(part)
 
     if view.layout.size:
         engine.atomically(look_up)
@@ -98,26 +99,30 @@ def holder_of(engine: ClusterEngine, view: View) -> str | None:
 
 
 async def _locate(engine: ClusterEngine, keys: list[Key]) -> None:
-    wire = engine.wire
-    wire.keys.update({("chunk", id(key)): key for key in keys})
+    """Wait until Dask has computed the chunks, and record which worker has each."""
+    transport = engine.transport
+    transport.keys.update({("chunk", id(key)): key for key in keys})
     try:
-        await engine.retries.while_staffed(_await_chunks(engine, keys))
-    except Setback as setback:
-        cause = setback.__cause__ or setback
+        await engine.retries.while_workers_exist(_await_chunks(engine, keys))
+    except RetryableError as error:
+        cause = error.__cause__ or error
         raise ClusterError(f"Dask could not compute this array: {describe(cause)}") from cause
-    where = await wire.scheduler.who_has(keys=[key.name for key in keys])
-    members = {member.address: member for member in engine.roster.members}
+    where = await transport.scheduler.who_has(keys=[key.name for key in keys])
+    workers = {ws.address: ws for ws in engine.membership.workers}
     for key in keys:
-        key.address = min(where[key.name], key=lambda a: (a not in members, a), default=None)
-        key.member = members.get(key.address or "")
+        key.address = min(where[key.name], key=lambda a: (a not in workers, a), default=None)
+        key.ws = workers.get(key.address or "")
 
 
 async def _await_chunks(engine: ClusterEngine, keys: list[Key]) -> None:
-    """The locator may give a chunk another future meanwhile, or find that it cannot be had."""
+    """Wait for the chunks. Meanwhile the locator may give one another future, or find that it
+    cannot be computed."""
     while not (obstacles := [key.obstacle for key in keys if key.obstacle]):
-        finishing = asyncio.ensure_future(engine.wire.finish(keys))
+        finishing = asyncio.ensure_future(engine.transport.finish(keys))
         try:
-            await asyncio.wait([finishing, engine.roster.changed], return_when="FIRST_COMPLETED")
+            await asyncio.wait(
+                [finishing, engine.membership.changed], return_when="FIRST_COMPLETED"
+            )
             if finishing.done():
                 return finishing.result()
         finally:
@@ -126,12 +131,12 @@ async def _await_chunks(engine: ClusterEngine, keys: list[Key]) -> None:
 
 
 async def _check(engine: ClusterEngine, chunks: list[tuple[Key, Box]], dtype: Any) -> None:
-    """Dask never compares chunks with what the array declares."""
-    by_member: dict[Member, list[tuple[Any, Slot]]] = defaultdict(list)
+    """Raise if a chunk lacks the shape or dtype that its array declares. Dask never checks."""
+    by_worker: dict[WorkerState, list[tuple[Any, Slot]]] = defaultdict(list)
     for key, box in chunks:
-        if key.member is not None and boxes.volume(box):
-            by_member[key.member].append((key.name, Slot(0, dtype, box)))
-    calls = [engine.wire.call(m.address, agent.misfit, held) for m, held in by_member.items()]
+        if key.ws is not None and boxes.volume(box):
+            by_worker[key.ws].append((key.name, Slot(0, dtype, box)))
+    calls = [engine.transport.call(m.address, agent.misfit, held) for m, held in by_worker.items()]
     answers = await asyncio.gather(*[in_time(1.0, call) for call in calls], return_exceptions=True)
     for answer in answers:
         if isinstance(answer, str):

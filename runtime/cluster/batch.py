@@ -14,10 +14,10 @@ from typing import Any
 from startile.runtime.base.failure import Failure
 from startile.runtime.cluster import versions
 from startile.runtime.cluster.program import Buffer, Pattern, Program
-from startile.runtime.cluster.replica_map import Atlas, Replicas, State, Use
+from startile.runtime.cluster.replica_map import ReplicaMap, Replicas, State, Use
 from startile.runtime.cluster.run_spec import Function
 from startile.runtime.cluster.versions import Holding, Load, Replica, Version
-from startile.runtime.cluster.worker_state import Member, RemoteDevice
+from startile.runtime.cluster.worker_state import RemoteDevice, WorkerState
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
@@ -29,12 +29,13 @@ from startile.runtime.tasks.signature import Signature
 _MOST_STEPS = 2048
 _LARGE_BYTES = 1 << 18
 _BUNDLE_BYTES = 2 << 20, 16 << 20
-"""Of small outputs, and of large ones. Those only share a key with others of their root."""
-_HOMEWARD_BYTES = 1 << 14
-_SCRAPS, _SCRAP_BYTES = 32, 1 << 16
+"""The most bytes in a bundle of small outputs, and in a bundle of large ones. A large output shares
+a bundle only with others of its root."""
+_INLINE_BYTES = 1 << 14
+_FRAGMENTS, _FRAGMENT_BYTES = 32, 1 << 16
 """A box that is read from this many small versions is stored again as one."""
 
-Region = tuple[Atlas, Box]
+Region = tuple[ReplicaMap, Box]
 
 
 @dataclass(slots=True, eq=False)
@@ -46,18 +47,20 @@ class Batch:
     seconds: float
     ids: tuple[int, ...]
     program: Holding
+    """Its pickled `Program`."""
     choices: list[list[tuple[Option, Function]]]
-    """For each pattern, its planned option and then one for each other kind of device."""
+    """For each pattern, the planned option, and then one option for each other kind of device."""
     inputs: list[tuple[Version, Box]]
     outputs: list[list[weakref.ref[Version]]]
     bundle_bytes: list[int]
-    is_homeward: bool
-    """Whether its outputs are so small that they come to the client with its receipt."""
-    doomed: frozenset[int] = frozenset()
-    """The steps that failed."""
+    is_inline: bool
+    """Whether its outputs are so small that they return to the client inside its result."""
+    failed_steps: frozenset[int] = frozenset()
+    """The steps that failed, which any later run of the batch skips."""
 
     def choose(self, device: RemoteDevice) -> list[tuple[Option, Function]] | None:
-        """None if the device cannot run all of it."""
+        """The option and function that a device would use for each pattern. None if the device
+        cannot run them all."""
         chosen = [
             [c for c in pattern if c[0].device.kind == device.kind] for pattern in self.choices
         ]
@@ -65,47 +68,54 @@ class Batch:
 
 
 @dataclass(slots=True, eq=False)
-class Order:
-    """A batch until it reports, with all that must live that long."""
+class PendingBatch:
+    """A batch that has yet to report, with the jobs and data that must be kept until it does."""
 
     batch: Batch
     jobs: list[TaskJob]
     loads: list[Load]
     outputs: list[weakref.ref[Holding]]
     ends: dict[Worker, float]
-    """When each worker is predicted to be through with its part."""
+    """When each of the device's threads is predicted to finish its tasks of this batch."""
     transfer_seconds: float
+    """The predicted time to bring its inputs to its worker."""
     cancellation: Failure | None = None
 
 
 @dataclass(slots=True, eq=False)
 class _Draft:
+    """A batch to which tasks are still being added."""
+
     device: RemoteDevice
     begun_at: int
+    """The builder's count when it was opened."""
     seconds: float = 0.0
     transfer_seconds: float = 0.0
     nbytes: int = 0
     jobs: list[TaskJob] = field(default_factory=list)
     ends: dict[Worker, float] = field(default_factory=dict)
     regions: dict[Region, bool] = field(default_factory=dict)
-    """Each with whether it is written."""
+    """The regions that its tasks use, each with whether any of them writes it."""
     loads: dict[tuple[Region, Holding, Box], Load] = field(default_factory=dict)
     outputs: dict[Region, weakref.ref[Holding]] = field(default_factory=dict)
-    sources: set[Member | None] = field(default_factory=set)
+    sources: set[WorkerState | None] = field(default_factory=set)
     views: dict[tuple[Use | None, Layout, Any], int] = field(default_factory=dict)
     patterns: dict[tuple[Signature, int, int], tuple[int, TaskJob]] = field(default_factory=dict)
     steps: list[tuple[int, list[int], Any, bytes]] = field(default_factory=list)
 
 
-class Drafts:
-    """The batches that are being filled, one for each device."""
+class BatchBuilder:
+    """Fills one batch for each device, and seals it when it is full or another batch needs its
+    outputs."""
 
     def __init__(self) -> None:
-        self.sealed: list[Order] = []
+        self.sealed: list[PendingBatch] = []
         self.batch_seconds = 0.0
         self._open: dict[RemoteDevice, _Draft] = {}
         self._count = itertools.count(1)
-        self._replicas: weakref.WeakKeyDictionary[Member, Replicas] = weakref.WeakKeyDictionary()
+        self._replicas: weakref.WeakKeyDictionary[WorkerState, Replicas] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def add(self, job: TaskJob, uses: list[Use | None], now: float, seconds: float) -> float:
         """Bind the job to the current versions, and return when it is predicted to end."""
@@ -116,8 +126,8 @@ class Drafts:
         reads = []
         for use in uses:
             if use is not None and use.reads:
-                use.atlas.check_snapshots(use.box, job)
-                reads.append((use, use.atlas.pieces(use.box)))
+                use.replica_map.check_snapshots(use.box, job)
+                reads.append((use, use.replica_map.pieces(use.box)))
         draft = self._draft_for(device, reads)
         transfer_seconds = draft.transfer_seconds
         for read in reads:
@@ -127,7 +137,7 @@ class Drafts:
             views.append(draft.views.setdefault((use, view.layout, view.spec), len(draft.views)))
             if use is not None and (region := use[:2]) not in regions:
                 regions[region] = False
-                draft.nbytes += use.atlas.nbytes(use.box)
+                draft.nbytes += use.replica_map.nbytes(use.box)
             if use is not None and use.writes:
                 self._write(draft, region)
         functions, args, context = job.run_spec
@@ -146,6 +156,8 @@ class Drafts:
     def _draft_for(
         self, device: RemoteDevice, reads: list[tuple[Use, list[tuple[Box, State]]]]
     ) -> _Draft:
+        """The batch that a task with these `reads` may join. Batches that write what it reads are
+        sealed first."""
         draft, latest = self._open.get(device), 0
         for _, pieces in reads:
             for _, state in pieces:
@@ -157,47 +169,51 @@ class Drafts:
             latest > draft.begun_at
             or draft.seconds >= self.batch_seconds
             or len(draft.jobs) >= _MOST_STEPS
-            or draft.nbytes >= device.member.room_bytes // 4
+            or draft.nbytes >= device.ws.capacity_bytes // 4
         ):
             self._seal(draft)
             draft = None
         return draft or self._open.setdefault(device, _Draft(device, next(self._count)))
 
     def _load(self, draft: _Draft, use: Use, pieces: list[tuple[Box, State]]) -> None:
-        region, scraps = use[:2], 0
+        region, fragments = use[:2], 0
         for part, state in pieces:
             holding: Any = state.holding
             if holding.draft is draft or (region, holding, part) in draft.loads:
                 continue
-            replica = self._replica(draft, use.atlas, part, state)
+            replica = self._replica(draft, use.replica_map, part, state)
             draft.loads[region, holding, part] = Load(holding, part, replica)
-            scraps += not state.is_home and holding.version.nbytes() < _SCRAP_BYTES
-        if scraps >= _SCRAPS and not any(state.is_home for _, state in pieces):
+            fragments += not state.is_home and holding.version.nbytes() < _FRAGMENT_BYTES
+        if fragments >= _FRAGMENTS and not any(state.is_home for _, state in pieces):
             self._write(draft, region)
 
-    def _replica(self, draft: _Draft, atlas: Atlas, part: Box, state: State) -> Replica | None:
+    def _replica(
+        self, draft: _Draft, replica_map: ReplicaMap, part: Box, state: State
+    ) -> Replica | None:
+        """The replica through which a batch reads a part. None if the part is on the batch's
+        worker."""
         assert state.holding is not None
-        member, source = draft.device.member, state.holding.member
-        if source is member:
+        ws, source = draft.device.ws, state.holding.ws
+        if source is ws:
             return None
         for replica in state.replicas:
-            if replica.member is member:
+            if replica.ws is ws:
                 return replica
-        if member not in self._replicas:
-            self._replicas[member] = Replicas(member.room_bytes)
-        self._replicas[member].add(atlas, replica := Replica(part, member))
-        shared = member.seconds_from(source, 1) if source in draft.sources else 0.0
-        draft.transfer_seconds += member.seconds_from(source, atlas.nbytes(part)) - shared
+        if ws not in self._replicas:
+            self._replicas[ws] = Replicas(ws.capacity_bytes)
+        self._replicas[ws].add(replica_map, replica := Replica(part, ws))
+        shared = ws.seconds_from(source, 1) if source in draft.sources else 0.0
+        draft.transfer_seconds += ws.seconds_from(source, replica_map.nbytes(part)) - shared
         draft.sources.add(source)
         return replica
 
     def _write(self, draft: _Draft, region: Region) -> None:
-        atlas, box = region
+        replica_map, box = region
         if (holding := draft.outputs[region]() if region in draft.outputs else None) is None:
-            holding = atlas.version(box).hold(draft.device.member)
+            holding = replica_map.version(box).hold(draft.device.ws)
             holding.draft, holding.is_pending = draft, True
             draft.outputs[region], draft.regions[region] = weakref.ref(holding), True
-        atlas.set(box, State(holding))
+        replica_map.set(box, State(holding))
 
     def _seal(self, draft: _Draft) -> None:
         del self._open[draft.device]
@@ -206,10 +222,10 @@ class Drafts:
         # What was overwritten, or belongs to a temporary that has no user left, is gone by now.
         live = [(r, holding) for r, ref in draft.outputs.items() if (holding := ref()) is not None]
         loads = [*draft.loads.values()]
-        stays_away = any(load.holding.version.stays_away for load in loads)
+        stays_on_workers = any(load.holding.version.stays_on_workers for load in loads)
         nbytes = sum([holding.version.nbytes() for _, holding in live])
-        is_homeward = nbytes <= _HOMEWARD_BYTES and not (stays_away and live)
-        bundles, bundle_bytes = ([live], [nbytes]) if is_homeward else _bundles(live)
+        is_inline = nbytes <= _INLINE_BYTES and not (stays_on_workers and live)
+        bundles, bundle_bytes = ([live], [nbytes]) if is_inline else _bundles(live)
         models = [job for _, job in draft.patterns.values()]
         program = Program(
             buffers,
@@ -224,36 +240,41 @@ class Drafts:
             versions.of_bytes(pickle.dumps(program, protocol=5)), [*map(_choices, models)],
             [(load.holding.version, load.box) for load in loads],
             [[weakref.ref(holding.version) for _, holding in bundle] for bundle in bundles],
-            bundle_bytes, is_homeward,
+            bundle_bytes, is_inline,
         )  # fmt: skip
         for _, holding in live:
             holding.draft, holding.sealed_at = None, number
-            holding.version.origin, holding.version.stays_away = batch, stays_away
+            holding.version.origin, holding.version.stays_on_workers = batch, stays_on_workers
         outputs = [weakref.ref(holding) for _, holding in live]
-        order = Order(batch, draft.jobs, loads, outputs, draft.ends, draft.transfer_seconds)
-        self.sealed.append(order)
+        pending = PendingBatch(
+            batch, draft.jobs, loads, outputs, draft.ends, draft.transfer_seconds
+        )
+        self.sealed.append(pending)
 
 
 def _buffers(regions: dict[Region, bool]) -> tuple[list[Buffer], dict[Region, int]]:
-    """Regions that overlap share a buffer if either is written."""
-    by_atlas: dict[Atlas, list[Box]] = defaultdict(list)
-    for atlas, box in regions:
-        by_atlas[atlas].append(box)
+    """Group regions into buffers. Regions that overlap share a buffer if either is written."""
+    by_map: dict[ReplicaMap, list[Box]] = defaultdict(list)
+    for replica_map, box in regions:
+        by_map[replica_map].append(box)
     buffers: list[Buffer] = []
     buffer_of: dict[Region, int] = {}
-    for atlas, its_boxes in by_atlas.items():
-        written = [regions[atlas, box] for box in its_boxes]
-        for hull, members in boxes.entangled(its_boxes, written):
-            buffer_of |= {(atlas, its_boxes[i]): len(buffers) for i in members}
-            buffers.append(atlas.buffer(hull, any(written[i] for i in members)))
+    for replica_map, its_boxes in by_map.items():
+        written = [regions[replica_map, box] for box in its_boxes]
+        for hull, indices in boxes.entangled(its_boxes, written):
+            buffer_of |= {(replica_map, its_boxes[i]): len(buffers) for i in indices}
+            buffers.append(replica_map.buffer(hull, any(written[i] for i in indices)))
     return buffers, buffer_of
 
 
 def _bundles(
     outputs: list[tuple[Region, Holding]],
 ) -> tuple[list[list[tuple[Region, Holding]]], list[int]]:
-    """Outputs of like size share a key. A key stays in memory while any of them is needed, so a
-    scalar that is kept must not lie beside an array that is about to be overwritten."""
+    """Group outputs into bundles, and return those with their sizes in bytes.
+
+    A bundle stays in memory while any output in it is needed, so only outputs of like size share
+    one: a scalar that is kept must not hold on to an array that has been overwritten.
+    """
     bundles: list[list[tuple[Region, Holding]]] = []
     sizes: list[int] = []
     open_bundles: dict[tuple[int, int], int] = {}

@@ -1,5 +1,7 @@
-"""Fitting tasks to the workers that are there when they are placed, which need not be those that
-were there when they were submitted."""
+"""Choosing the devices that the policy may give a task to.
+
+That is done when the task is placed, since workers may have come or gone since it was submitted.
+"""
 
 import itertools
 import math
@@ -8,9 +10,9 @@ from typing import Any
 
 from startile.runtime.base.errors import ArgumentError
 from startile.runtime.base.modes import SCRATCH
-from startile.runtime.cluster.replica_map import Atlas, Use
-from startile.runtime.cluster.view import Outlook
-from startile.runtime.cluster.worker_state import Member, RemoteDevice, signatures_for
+from startile.runtime.cluster.replica_map import ReplicaMap, Use
+from startile.runtime.cluster.view import ClusterView
+from startile.runtime.cluster.worker_state import RemoteDevice, WorkerState, signatures_for
 from startile.runtime.data import boxes
 from startile.runtime.models import Models
 from startile.runtime.scheduler.machine_state import MachineState
@@ -18,30 +20,30 @@ from startile.runtime.tasks.job import Near, TaskJob
 from startile.runtime.tasks.signature import Misfits, Signature, SpecList
 
 _BRIEF_SECONDS = 50e-6
-"""A worker gets through tasks this short faster than the client can place them. Spreading them
-gains nothing, so one whose inputs are all on one worker is offered no other."""
+"""A worker runs tasks this short faster than the client can place them, so spreading them gains
+nothing. If such a task's inputs are all on one worker, no other worker is a candidate."""
 _NEIGHBOURS = 4
-"""In a large cluster, a group that has a home is offered only so many workers. Scoring them all
-would be most of the client's work."""
+"""In a large cluster, a group that has a home worker gets only this many candidates. Scoring every
+worker would be most of the client's work."""
 _CACHED_SIGNATURES = 1 << 14
 
 
-class Fitter:
+class Candidates:
     def __init__(
         self,
         devices: tuple[RemoteDevice, ...],
         view: MachineState,
-        outlook: Outlook,
+        cluster: ClusterView,
         models: Models,
     ) -> None:
-        self._devices, self._view, self._outlook = devices, view, outlook
+        self._devices, self._view, self._cluster = devices, view, cluster
         self._signatures, self._turns = signatures_for(devices, models), itertools.count()
         self._capacities = {d.node: d.memory_bytes or 0 for d in devices if d.has_own_memory}
-        self._confined: dict[tuple[Signature, Member, int], Signature] = {}
-        self._members = [*{device.member: None for device in devices}]
+        self._restricted: dict[tuple[Signature, WorkerState, int], Signature] = {}
+        self._workers = [*{device.ws: None for device in devices}]
 
-    def fit(self, job: TaskJob, uses: list[Use | None]) -> str | None:
-        """Give the job its options, and its group a home. Returns why nothing can run it, if so."""
+    def choose(self, job: TaskJob, uses: list[Use | None]) -> str | None:
+        """Set the task's options, and its group's home. If no device can run it, return why."""
         if job.signature.devices is not self._devices and (problem := self._sign(job, ())):
             return problem
         group = job.group
@@ -52,32 +54,32 @@ class Fitter:
         if self._capacities and (misfits := self._misfits(job, uses)):
             self._sign(job, misfits)  # If it fits nowhere, it fails on the worker, which says why.
         elif group is None and _is_brief(free := job.signature):
-            member = self._outlook.sole_holder(job, self._view.now)
-            if member is not None and member.loss is None:
-                self._confine(job, member, 1, "it is too brief to be worth taking from")
+            ws = self._cluster.sole_holder(job, self._view.now)
+            if ws is not None and ws.loss is None:
+                self._restrict(job, ws, 1, "it is too brief to be worth taking from")
                 job.signature = job.signature if _is_brief(job.signature) else free
-        elif group is not None and group.home is not None and len(self._members) > 2 * _NEIGHBOURS:
+        elif group is not None and group.home is not None and len(self._workers) > 2 * _NEIGHBOURS:
             device: Any = group.home.device
-            self._confine(
-                job, device.member, _NEIGHBOURS, "it is no neighbour of its group's home,"
-            )
+            self._restrict(job, device.ws, _NEIGHBOURS, "it is no neighbour of its group's home,")
         return None
 
-    def _confine(self, job: TaskJob, member: Member, count: int, reason: str) -> None:
-        """Offer the job only this member and those after it, unless none of them can run it."""
-        key = job.signature, member, count
-        if (confined := self._confined.get(key)) is not None:
-            job.switch_signature(confined)
+    def _restrict(self, job: TaskJob, ws: WorkerState, count: int, reason: str) -> None:
+        """Restrict the task to `count` workers, from `ws` on, unless none of them can run it."""
+        key = job.signature, ws, count
+        if (restricted := self._restricted.get(key)) is not None:
+            job.switch_signature(restricted)
             return
-        place = self._members.index(member)
-        offered = (self._members * 2)[place : place + count]
-        others = [device.node for device in self._devices if device.member not in offered]
-        self._sign(job, tuple([(node, f"{reason} {member.name}") for node in others]))
-        if len(self._confined) >= _CACHED_SIGNATURES:
-            self._confined.clear()
-        self._confined[key] = job.signature
+        place = self._workers.index(ws)
+        offered = (self._workers * 2)[place : place + count]
+        others = [device.node for device in self._devices if device.ws not in offered]
+        self._sign(job, tuple([(node, f"{reason} {ws.name}") for node in others]))
+        if len(self._restricted) >= _CACHED_SIGNATURES:
+            self._restricted.clear()
+        self._restricted[key] = job.signature
 
     def _sign(self, job: TaskJob, misfits: Misfits) -> str | None:
+        """Give the task a signature for the present devices, less the nodes in `misfits`. If that
+        would leave no device, change nothing and return why."""
         old, specs = job.signature, (view.spec for view in job.views)
         nested = [
             next(specs) if length is None else SpecList(itertools.islice(specs, length))
@@ -91,14 +93,15 @@ class Fitter:
         return None
 
     def _misfits(self, job: TaskJob, uses: list[Use | None]) -> Misfits:
-        by_atlas: dict[Atlas, list[Use]] = defaultdict(list)
+        """The devices' memory nodes that are too small for the task, each with the reason."""
+        by_map: dict[ReplicaMap, list[Use]] = defaultdict(list)
         for use in filter(None, uses):
-            by_atlas[use.atlas].append(use)
+            by_map[use.replica_map].append(use)
         scratch = [v.spec for v, mode in zip(job.views, job.modes, strict=True) if mode is SCRATCH]
         nbytes = sum([math.prod(shape) * dtype.itemsize for shape, dtype in scratch])
-        for atlas, its in by_atlas.items():
+        for replica_map, its in by_map.items():
             groups = boxes.entangled([use.box for use in its], [use.writes for use in its])
-            nbytes += sum(map(atlas.nbytes, {hull for hull, _ in groups}))
+            nbytes += sum(map(replica_map.nbytes, {hull for hull, _ in groups}))
         return tuple(
             (node, f"it needs {nbytes:,} bytes, and {node} holds {capacity:,}")
             for node, capacity in self._capacities.items()

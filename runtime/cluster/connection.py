@@ -19,7 +19,7 @@ class Connection:
         given, seconds = settings.target, settings.timeout_seconds
         self.processes: LocalProcesses | None = None
         self.expected_workers = 1, seconds
-        """How many to wait for at the start, and for how long."""
+        """How many workers to wait for at the start, and for how many seconds."""
         with ExitStack() as undo:
             if isinstance(given, int):
                 self.processes = LocalProcesses(
@@ -43,14 +43,15 @@ class Connection:
 
 
 def _connect(address: str, security: Any, seconds: float) -> Any:
-    """Unless the program has a default client, this becomes it, so that `dask.array` uses it."""
+    """Open a client. It becomes Dask's default unless there is one, so that `dask.array` uses
+    it."""
     is_first = True
     with suppress(ValueError):
         is_first = distributed.default_client() is None
     try:
         security = security or _configured_security(address)
         with ThreadPoolExecutor(1) as pool:  # This thread may have an event loop of its own.
-            pool.submit(asyncio.run, _knock(address, security, seconds)).result()
+            pool.submit(asyncio.run, _ping_scheduler(address, security, seconds)).result()
         return distributed.Client(
             address, security=security, timeout=seconds, set_as_default=is_first, name="startile"
         )
@@ -67,8 +68,8 @@ def _configured_security(address: str) -> Any:
     return distributed.Security(**loaded) if isinstance(loaded, dict) else loaded
 
 
-async def _knock(address: str, security: Any, seconds: float) -> None:
-    """A `Client` would wait for ever on a port that accepts it and says nothing."""
+async def _ping_scheduler(address: str, security: Any, seconds: float) -> None:
+    """Check that a scheduler answers. A `Client` would wait for ever on a port that is silent."""
     arguments = security.get_connection_args("client")
     async with distributed.rpc(address, timeout=seconds, connection_args=arguments) as server:
         identity = await in_time(1.25 * seconds, server.identity())

@@ -23,7 +23,7 @@ from startile.runtime.base.errors import ArgumentTypeError, StateError
 from startile.runtime.tasks.failure import describe
 
 _OWN_PACKAGES = ("__main__", "dask", "distributed", "startile")
-"""Their variables describe the process that they are in."""
+"""The variables of these packages describe the process that they are in, so they are not sent."""
 
 _Name = tuple[str, str]
 """A module, and the dotted path to a variable in it."""
@@ -95,7 +95,7 @@ def _set_current(
 
 
 def _load_value(name: str, pickled: bytes | str) -> Any:
-    """Text in the place of a pickle says why there is none."""
+    """Unpickle a variable's value. A string in place of the pickle says why there is none."""
     if isinstance(pickled, bytes):
         try:
             return pickle.loads(pickled)
@@ -106,7 +106,8 @@ def _load_value(name: str, pickled: bytes | str) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _name_of(variable: ContextVar[Any]) -> _Name | None:
-    """Where another process finds it: as a global of a module, or else an attribute of one."""
+    """The name by which another process finds the variable: a module's global, or an attribute of
+    one."""
     modules = [(name, x) for name, x in list(sys.modules.items()) if type(x) is ModuleType]
     direct = ((module, path, x) for module, one in modules for path, x in _attributes(one))
     nested = (
@@ -123,7 +124,8 @@ def _name_of(variable: ContextVar[Any]) -> _Name | None:
 
 
 def _attributes(holder: Any) -> list[tuple[str, Any]]:
-    """Read without running any of the holder's code, since a lazy proxy would load itself."""
+    """An object's attributes, read without running its code, since a lazy proxy would load
+    itself."""
     try:
         return list(object.__getattribute__(holder, "__dict__").items())
     except (AttributeError, TypeError):

@@ -1,5 +1,8 @@
-"""The cluster engine: a thread that plans, between the program's threads and the Dask client's
-event loop. Errands go to that loop, and what comes of them returns as events for the core."""
+"""The cluster engine, which joins the core to the Dask client's event loop.
+
+A planner thread steps the core. The placement's instructions are carried out on the event loop, and
+their results come back to the planner as events.
+"""
 
 import asyncio
 import atexit
@@ -15,19 +18,18 @@ from typing import Any, TypeVar
 
 from startile.runtime.base.errors import ClusterError, UnsupportedError
 from startile.runtime.base.failure import Failure
-from startile.runtime.cluster import results
-from startile.runtime.cluster.batch import Order
+from startile.runtime.cluster.batch import PendingBatch
 from startile.runtime.cluster.connection import Connection
 from startile.runtime.cluster.handover import Handover
-from startile.runtime.cluster.membership import Roster
-from startile.runtime.cluster.placement import ClusterPlacement, Errand, Outcome
+from startile.runtime.cluster.membership import Membership
+from startile.runtime.cluster.placement import ClusterPlacement, Instruction, Outcome
 from startile.runtime.cluster.replica_maps import Fetch
-from startile.runtime.cluster.results import Results
+from startile.runtime.cluster.results import Results, new_name
 from startile.runtime.cluster.retries import Retries
-from startile.runtime.cluster.run_spec import Packer
-from startile.runtime.cluster.submit import Courier
-from startile.runtime.cluster.transport import Wire, in_time
-from startile.runtime.cluster.worker_state import Member, RemoteDevice, signatures_for
+from startile.runtime.cluster.run_spec import RunSpecs
+from startile.runtime.cluster.submit import Submitter
+from startile.runtime.cluster.transport import Transport, in_time
+from startile.runtime.cluster.worker_state import RemoteDevice, WorkerState, signatures_for
 from startile.runtime.devices.photonic.device import Photonic
 from startile.runtime.engines import lifetime
 from startile.runtime.engines.engine import Engine
@@ -42,8 +44,8 @@ from startile.runtime.trace.recorder import Recorder
 T = TypeVar("T")
 
 _LINGER_SECONDS = 0.025
-"""While no thread waits, tasks gather for this long before they are planned."""
-_GOODBYE_SECONDS = 3.0
+"""While no thread waits, tasks are collected for this long before they are planned."""
+_CLOSING_SECONDS = 3.0
 
 # Handlers run latest first, and a runtime has to finish before Dask closes its clients.
 atexit.register(lifetime.close_all)
@@ -63,17 +65,21 @@ class ClusterEngine(Engine):
         self.now, self.recorder, self._models = perf_counter, recorder, models
         self.signatures = signatures_for((), models)
         self._devices: tuple[RemoteDevice, ...] = ()
-        """Those that tasks are accepted for."""
-        self._patience_seconds = settings.cluster.timeout_seconds
-        self._packer = Packer()
+        """The devices that tasks are accepted for: those present, and one of each kind that has
+        gone."""
+        self._timeout_seconds = settings.cluster.timeout_seconds
+        self._run_specs = RunSpecs()
         self._events: deque[Callable[[], None]] = deque()
         self._hurry = threading.Event()
-        self._stranded_since: float | None = None
+        """Set to make the planner act at once, without collecting more tasks."""
+        self._unrunnable_since: float | None = None
         self.wakeup.acquire()
         self._planner = threading.Thread(target=self._plan, name="startile planner", daemon=True)
         self.connection = Connection(settings.cluster, settings.home)
         try:
-            self.wire = Wire(self.connection.client, direct=self.connection.processes is not None)
+            self.transport = Transport(
+                self.connection.client, direct=self.connection.processes is not None
+            )
             self.await_on_loop(self._connect(settings))
             self.step(self._advance)
         except BaseException:
@@ -82,11 +88,11 @@ class ClusterEngine(Engine):
         self._planner.start()
 
     def submit(self, job: TaskJob) -> None:
-        self._packer.pack(job)
+        self._run_specs.pack(job)
         super().submit(job)
 
     def wait(self, jobs: Sequence[Job], takes_all_back: bool = False) -> None:
-        self._packer.refresh()
+        self._run_specs.refresh()
         super().wait(jobs, takes_all_back)
 
     def stop(self) -> None:
@@ -96,11 +102,12 @@ class ClusterEngine(Engine):
     def join(self) -> None:
         self._planner.join()
         self._events.clear()
-        self.placement.atlases.clear()
+        self.placement.replica_maps.clear()
         self._disconnect()
 
     def await_on_loop(self, request: Coroutine[Any, Any, T]) -> T:
-        """For the program's threads. Raises if the runtime breaks meanwhile."""
+        """Run a coroutine on the event loop, for a user's thread. Raise if the runtime breaks
+        meanwhile."""
         self._check_client()
         if self.refusal is not None:
             request.close()
@@ -116,7 +123,8 @@ class ClusterEngine(Engine):
             future.cancel()
 
     def take_events(self) -> None:
-        """While no other thread is in the core."""
+        """Apply the events that the event loop has posted. The caller must hold the engine's
+        lock."""
         while self._events:
             self._events.popleft()()
 
@@ -124,11 +132,11 @@ class ClusterEngine(Engine):
         for action in actions:
             assert isinstance(action, HostJob)
             action.signal.put(action)
-        errands, self.placement.errands = self.placement.errands, []
-        if errands:
+        instructions, self.placement.instructions = self.placement.instructions, []
+        if instructions:
             self._check_client()
-        if errands and not self.stopped:
-            self.connection.loop.call_soon_threadsafe(self._run_errands, errands)
+        if instructions and not self.stopped:
+            self.connection.loop.call_soon_threadsafe(self._run_instructions, instructions)
         if self.placement.unplaced and self.wakeup.locked():
             self.wake_dispatcher()
 
@@ -143,12 +151,12 @@ class ClusterEngine(Engine):
         return True
 
     def block(self, job: HostJob, event: Callable[[], None]) -> None:
-        self._packer.refresh()
+        self._run_specs.refresh()
         super().block(job, event)
 
     def _check_client(self) -> None:
         try:
-            self.wire.check()
+            self.transport.check()
         except ClusterError as error:
             self._fail(error)
 
@@ -165,25 +173,26 @@ class ClusterEngine(Engine):
         self.wake_dispatcher()
 
     def _advance(self) -> None:
+        """Apply events and plan. Fail if tasks have had no worker for the timeout."""
         core, placement = self.core, self.placement
         self.take_events()
         self.carry_out(core.dispatch(self.now()))  # Threads are woken before the planning.
         placement.plan()
         self.carry_out(core.dispatch(self.now()))
-        if not placement.stranded and (placement.view.workers or not placement.unplaced):
-            self._stranded_since = None
-        elif self._stranded_since is None:
-            self._stranded_since = self.now()
-        elif self.now() - self._stranded_since > self._patience_seconds:
+        if not placement.unrunnable and (placement.view.workers or not placement.unplaced):
+            self._unrunnable_since = None
+        elif self._unrunnable_since is None:
+            self._unrunnable_since = self.now()
+        elif self.now() - self._unrunnable_since > self._timeout_seconds:
             problem = "no worker is left"
-            if placement.stranded:
-                problem = "no worker is left that can run {} ({})".format(*placement.stranded[0])
+            if placement.unrunnable:
+                problem = "no worker is left that can run {} ({})".format(*placement.unrunnable[0])
             self._fail(
-                ClusterError(f"{problem}, and none has joined in {self._patience_seconds:g} s")
+                ClusterError(f"{problem}, and none has joined in {self._timeout_seconds:g} s")
             )
 
-    def _regroup(self, members: list[Member]) -> None:
-        present = tuple([device for member in members for device in member.devices])
+    def _set_workers(self, workers: list[WorkerState]) -> None:
+        present = tuple([device for ws in workers for device in ws.devices])
         known = self._devices
         self.recorder.add_devices([device for device in present if device not in known])
         kinds = {device.kind for device in present}
@@ -191,7 +200,7 @@ class ClusterEngine(Engine):
         gone = {device.kind: device for device in known if device.kind not in kinds}
         self._devices = (*present, *gone.values()) if gone else present
         self.signatures = signatures_for(self._devices, self._models)
-        self.placement.regroup(present)
+        self.placement.set_workers(present)
         self.core.window = self.placement.window
 
     def _finish(self, outcome: Outcome, now: float) -> None:
@@ -215,61 +224,71 @@ class ClusterEngine(Engine):
     def _report(self, outcome: Outcome) -> None:
         self._post(self._finish, outcome, self.now())
 
-    def _run_errands(self, errands: list[Errand]) -> None:
-        for errand in errands if not self.stopped else ():
-            if isinstance(errand, Order):
-                self.courier.send(errand)
-            elif isinstance(errand, Fetch):
+    def _run_instructions(self, instructions: list[Instruction]) -> None:
+        for instruction in instructions if not self.stopped else ():
+            if isinstance(instruction, PendingBatch):
+                self.submitter.send(instruction)
+            elif isinstance(instruction, Fetch):
                 self.retries.spawn(
-                    self.courier.fetch(errand, partial(self._post, self.placement.fetched))
+                    self.submitter.fetch(instruction, partial(self._post, self.placement.fetched))
                 )
             else:
-                self.courier.cancel(errand.orders)
+                self.submitter.cancel(instruction.batches)
 
     async def _connect(self, settings: Settings) -> None:
         assert settings.cluster is not None
         connection, record = self.connection, partial(self._post, self.recorder.add_record)
 
-        def mend() -> None:
-            self.retries.spawn(self.courier.checkpoints.mend())
+        def repair() -> None:
+            self.retries.spawn(self.submitter.checkpoints.repair())
 
-        def regroup(members: list[Member]) -> None:
-            self._post(self._regroup, members)
-            mend()
+        def set_workers(workers: list[WorkerState]) -> None:
+            self._post(self._set_workers, workers)
+            repair()
 
         def supervise() -> None:
-            """Our own workers have no nanny. One with the last copy of a checkpoint is spared."""
+            """Replace local workers that are dead or stuck, since they have no nanny. One that has
+            the last copy of a checkpoint is left running."""
             if (processes := connection.processes) is not None:
-                for name, address in self.roster.stuck():
-                    if not self.courier.checkpoints.depend_on(address):
+                for name, address in self.membership.stuck():
+                    if not self.submitter.checkpoints.depend_on(address):
                         processes.kill(name)
-                        self.roster.forget(address)
+                        self.membership.forget(address)
                 processes.replace_the_dead()
 
         devices, caches = settings.cluster.devices, settings.home is not None
-        group = results.new_name()
+        group = new_name()
         handover = Handover(connection.client.id, group)
-        self.roster = Roster(
-            self.wire, self._patience_seconds, handover, devices, caches, regroup, mend, record
+        self.membership = Membership(
+            self.transport,
+            self._timeout_seconds,
+            handover,
+            devices,
+            caches,
+            set_workers,
+            repair,
+            record,
         )
-        self.retries = Retries(self.roster, self._fail)
-        self.courier = Courier(self.wire, self.roster, self.retries, self._report, record)
-        self.results = Results(self.courier.checkpoints, self.wire, self.retries, group)
-        await self.roster.start(*connection.expected_workers, supervise)
-        self.retries.spawn(self.roster.watch(supervise))
+        self.retries = Retries(self.membership, self._fail)
+        self.submitter = Submitter(
+            self.transport, self.membership, self.retries, self._report, record
+        )
+        self.results = Results(self.submitter.checkpoints, self.transport, self.retries, group)
+        await self.membership.start(*connection.expected_workers, supervise)
+        self.retries.spawn(self.membership.watch(supervise))
 
     def _disconnect(self) -> None:
         async def leave() -> None:
             await self.retries.close()
             is_reachable = self.connection.client.status == "running"
             if is_reachable and self.connection.processes is None:
-                await asyncio.gather(self.wire.release_all(), self.roster.say_farewell())
+                await asyncio.gather(self.transport.release_all(), self.membership.close_agents())
 
         async def leave_in_time() -> None:
             try:
-                await in_time(_GOODBYE_SECONDS, leave())
+                await in_time(_CLOSING_SECONDS, leave())
             finally:
-                await self.roster.close()
+                await self.membership.close()
 
         try:
             if hasattr(self, "results") and self.connection.owns_client:
@@ -277,6 +296,6 @@ class ClusterEngine(Engine):
             if hasattr(self, "results") and self.connection.loop.is_running():
                 future = asyncio.run_coroutine_threadsafe(leave_in_time(), self.connection.loop)
                 with suppress(Exception):  # What cannot be reached cannot be tidied.
-                    future.result(_GOODBYE_SECONDS + 1)
+                    future.result(_CLOSING_SECONDS + 1)
         finally:
             self.connection.close()

@@ -13,11 +13,11 @@ from distributed import Status, WorkerPlugin
 
 _MOST_SECONDS = 30.0
 _PORTION_BYTES = 64 << 20
-_CACHES = ("startile-parcel", "startile-upload")
+_CACHES = ("startile-extract", "startile-upload")
 
 
 class Handover(WorkerPlugin):  # type: ignore[misc]
-    """A worker has one while it has the runtime's agent, and until the results are gone too."""
+    """A worker has one plugin for each runtime, until the runtime and its results are both gone."""
 
     def __init__(self, client_id: str, results: str) -> None:
         """`results` names the Dask task group of the runtime's results."""
@@ -70,7 +70,8 @@ async def _move(address: str, client_id: str, results: str, dask_scheduler: Any)
 
 
 def _portion(tasks: list[Any]) -> list[Any]:
-    """A nanny allows only a few seconds, so keys that nothing could compute again go first."""
+    """The next keys to move. A nanny allows only a few seconds, so keys that could not be computed
+    again go first."""
     keys, nbytes = [], 0
     for task in sorted(tasks, key=lambda task: bool(task.dependencies)):
         if nbytes < _PORTION_BYTES:

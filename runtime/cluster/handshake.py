@@ -1,4 +1,4 @@
-"""What a worker is asked before it is used: its versions, its devices, its clock and its links."""
+"""What a worker is asked before it is used: its versions, and the speed of its links."""
 
 import functools
 import hashlib
@@ -21,13 +21,17 @@ _ENOUGH_SECONDS = 0.02
 
 
 def versions(_: Any = None) -> dict[str, str]:
-    """Functions travel as bytecode and pickles, which hold only within a minor version."""
+    """This process's build of Startile, and its libraries' minor versions.
+
+    Functions travel as bytecode and pickles, which are compatible only within a minor version.
+    """
     found = {"Python": platform.python_version()} | _installed()
     minor = {name: ".".join(version.split(".")[:2]) for name, version in found.items()}
     return minor | {"Startile": f"build {_source_hash()}"}
 
 
 def mismatch(theirs: dict[str, str]) -> str | None:
+    """Describe how another process's `versions` differ from ours. None if they are the same."""
     ours = versions()
     differences = [
         f"{name} {theirs.get(name)}, and this process {version}"
@@ -50,7 +54,8 @@ def source_files() -> dict[str, Path]:
 
 
 async def measure(echo: Callable[[bytes], Awaitable[Any]]) -> Link:
-    """From round trips: empty ones, then ever larger ones until the bandwidth shows."""
+    """Measure a link by round trips: empty ones, then ever larger ones until the bandwidth
+    shows."""
 
     async def seconds(data: bytes) -> float:
         start = perf_counter()
@@ -82,7 +87,7 @@ def _installed() -> dict[str, str]:
 
 @functools.cache
 def _source_hash() -> str:
-    """Of the names and contents of the package's files, wherever it is installed."""
+    """A hash of the names and contents of the package's files, wherever it is installed."""
     digest = hashlib.blake2b(digest_size=8)
     for name, path in sorted(source_files().items()):
         text = path.read_bytes().replace(b"\r\n", b"\n")

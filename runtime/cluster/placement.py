@@ -5,9 +5,9 @@ the present, and a task is ready as soon as its dependencies have been placed. A
 only when it has been reported and its dependencies have ended. So waiting, failures and the trace
 work as they do on one machine.
 
-A plan is never undone. The courier makes again what a lost worker had, and workers skip the readers
-of a failed task themselves. Only a task that might read data which is known to be spoiled is not
-placed ahead.
+A plan is never undone. `submit.py` computes again what a lost worker had, and workers skip the
+readers of a failed task themselves. Only a task that might read data which is known to be spoiled
+is not placed ahead.
 """
 
 import itertools
@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 from startile.runtime.base.errors import ClusterError
 from startile.runtime.base.modes import COMMUTE, READ_WRITE
-from startile.runtime.cluster.batch import Drafts, Order
-from startile.runtime.cluster.candidates import Fitter
-from startile.runtime.cluster.occupancy import Backlog
+from startile.runtime.cluster.batch import BatchBuilder, PendingBatch
+from startile.runtime.cluster.candidates import Candidates
+from startile.runtime.cluster.occupancy import Occupancy
 from startile.runtime.cluster.program import Execution
-from startile.runtime.cluster.replica_maps import Atlases, Fetch
-from startile.runtime.cluster.view import Outlook
+from startile.runtime.cluster.replica_maps import Fetch, ReplicaMaps
+from startile.runtime.cluster.view import ClusterView
 from startile.runtime.cluster.worker_state import RemoteDevice, learn_pace
 from startile.runtime.data.root import Root
 from startile.runtime.devices import Worker
@@ -44,7 +44,7 @@ _LOW, _HIGH = 1.0, 2.0
 _TASK_OVERHEAD_SECONDS = 40e-6
 """What a worker spends around each task of a batch."""
 _LATENCY_SECONDS = 0.04
-"""From the end of a round until its batches can start."""
+"""The time from the end of a round of planning until its batches can start."""
 _UNPROVEN_SECONDS = 5e-3
 """The least that a plan allows for a task that has never been measured, whatever it declares."""
 _DISAGREEMENT = "a task before it failed on one worker and not on another"
@@ -52,39 +52,46 @@ _DISAGREEMENT = "a task before it failed on one worker and not on another"
 
 
 class Outcome(NamedTuple):
-    """How an order went."""
+    """How a batch's run went."""
 
-    order: Order
+    pending: PendingBatch
     device: RemoteDevice
     options: dict[Option, Option]
-    """Where the device is not the planned one, what it used in place of each option."""
+    """If `device` is not the planned one, the option that it used in place of each planned
+    option."""
     executions: list[Execution | None]
     errors: dict[int, BaseException]
 
 
 class Cancel(NamedTuple):
-    orders: list[Order]
+    """An instruction to skip those tasks of these batches that have not started."""
+
+    batches: list[PendingBatch]
 
 
-Errand = Order | Fetch | Cancel
+Instruction = PendingBatch | Fetch | Cancel
 
 
 class ClusterPlacement:
     """A `Placement`. It is synchronous like the core: the engine passes on what the cluster did,
-    through `regroup`, `report` and `fetched`, and carries out the `errands`."""
+    through `set_workers`, `report` and `fetched`, and carries out the `instructions`."""
 
     staging: Staging | None = None
 
     def __init__(self, policy: Policy, models: Models) -> None:
-        self.errands: list[Errand] = []
-        """What the courier is to do. The engine takes them from here."""
+        self.instructions: list[Instruction] = []
+        """What Dask is to be asked to do. The engine takes them from here."""
         self.returned: list[Job] = []
         self.running = 0
         self.unplaced = 0
         """How many tasks have been submitted, and neither placed nor ended."""
-        self.stranded: list[tuple[TaskJob, str]] = []
+        self.unrunnable: list[tuple[TaskJob, str]] = []
         """Tasks that no present worker can run, each with the reason."""
-        self.atlases, self._drafts, self._backlog = Atlases(), Drafts(), Backlog()
+        self.replica_maps, self._builder, self._occupancy = (
+            ReplicaMaps(),
+            BatchBuilder(),
+            Occupancy(),
+        )
         self._models, self._ready = models, ReadyTasks(policy, self.returned)
         self._use_devices(())
         self._round: Iterator[bool] = iter(())
@@ -108,7 +115,7 @@ class ClusterPlacement:
 
     # What the engine calls
 
-    def regroup(self, devices: tuple[RemoteDevice, ...]) -> None:
+    def set_workers(self, devices: tuple[RemoteDevice, ...]) -> None:
         """Workers have come or gone. Every task that the policy holds is placed anew."""
         self._take_back_from_policy()
         for worker in list(self._last):
@@ -117,7 +124,7 @@ class ClusterPlacement:
             if type(job) is TaskJob and job.group is not None:
                 job.group.home = None
         self._use_devices(devices)
-        nbytes = sum(member.room_bytes for member in {device.member for device in devices})
+        nbytes = sum(ws.capacity_bytes for ws in {device.ws for device in devices})
         self._budget.resize(nbytes, sum(device.workers for device in devices))
 
     def plan(self) -> None:
@@ -126,15 +133,15 @@ class ClusterPlacement:
 
     def report(self, outcome: Outcome, now: float) -> list[tuple[TaskJob, BaseException | None]]:
         """Record how a batch went. Return its tasks, each with its error, for `Core.finish`."""
-        order, device, options, executions, errors = outcome
-        self._backlog.remove(order, now)
-        for reference in order.outputs:
+        pending, device, options, executions, errors = outcome
+        self._occupancy.remove(pending, now)
+        for reference in pending.outputs:
             if (holding := reference()) is not None:
                 holding.is_pending = False
         # The device may have been lost since.
         workers = self.view.workers.get(device) or MachineState([device], None, 0).workers[device]
         finished, actual, predicted = [], 0.0, 0.0
-        for step, (job, ran) in enumerate(zip(order.jobs, executions, strict=True)):
+        for step, (job, ran) in enumerate(zip(pending.jobs, executions, strict=True)):
             assert job.option is not None
             job.option.history.in_flight -= 1
             error = errors.get(step)
@@ -142,21 +149,21 @@ class ClusterPlacement:
                 job.worker = job.option = None
                 job.start = job.end = now
                 if error is None:
-                    job.failure, error = order.cancellation, ClusterError(_DISAGREEMENT)
+                    job.failure, error = pending.cancellation, ClusterError(_DISAGREEMENT)
             else:
-                _fill_in(job, ran, workers, device.member.clock_offset)
-                if device is not order.batch.device:
+                _fill_in(job, ran, workers, device.ws.clock_offset)
+                if device is not pending.batch.device:
                     job.option = options[job.option]
-                    job.reason = f"moved, since {order.batch.device.member.name} was lost"
+                    job.reason = f"moved, since {pending.batch.device.ws.name} was lost"
                 elif error is None and job.details.is_sample:
                     seconds, source = job.option.predict()
                     if source == "history":
                         actual, predicted = actual + job.end - job.start, predicted + (seconds or 0)
-                    pace = device.member.paces[device.index]
+                    pace = device.ws.paces[device.index]
                     learn(job, job.option, (job.end - job.start) / pace, self._models)
             finished.append((job, error))
         samples = [x for x in executions if x and not (x.details and x.details.compiled)]
-        self._backlog.learn(device, [x.end - x.start for x in samples])
+        self._occupancy.learn(device, [x.end - x.start for x in samples])
         if predicted > _UNPROVEN_SECONDS:
             learn_pace(device, actual / predicted, self._devices)
         return finished
@@ -164,7 +171,7 @@ class ClusterPlacement:
     def fetched(self, fetch: Fetch) -> None:
         """The data that a thread or a write-back waits for has reached the client."""
         self.running -= 1
-        self.atlases.fetched(fetch)
+        self.replica_maps.fetched(fetch)
         self._lend(fetch.job)
         self.returned.append(fetch.job)
 
@@ -178,11 +185,11 @@ class ClusterPlacement:
         if type(job) is HostJob and job.takes_all_back:
             self._write_back(None)
             after = [*after, *(id for id, other in unfinished.items() if type(other) is WriteBack)]
-        if aliases := self.atlases.written_aliases(job):
+        if aliases := self.replica_maps.written_aliases(job):
             self._write_back(aliases)
         if COMMUTE in job.modes:  # The order of submission is as good a serial order as any.
             job.modes = [READ_WRITE if mode is COMMUTE else mode for mode in job.modes]
-        self.atlases.enlist(job)
+        self.replica_maps.enlist(job)
         self._graph.add(job, after)
         if type(job) is TaskJob:
             self.unplaced += 1
@@ -214,29 +221,29 @@ class ClusterPlacement:
         return self._settle(job)
 
     def retire(self, job: Job) -> None:
-        if job in self.atlases.uses:
-            self.atlases.take_back(job, was_lent=job.state is RUNNING)
-            self.atlases.dismiss(job)
+        if job in self.replica_maps.uses:
+            self.replica_maps.take_back(job, was_lent=job.state is RUNNING)
+            self.replica_maps.forget(job)
         if type(job) is TaskJob:
             self.unplaced -= job.state is not REPORTED
             job.run_spec = None
 
     def release(self, root: Root) -> None:
         self._write_back([root])
-        self.atlases.release(root)
+        self.replica_maps.release(root)
 
     def cancel(self) -> None:
-        if orders := [order for order in self._backlog if order.cancellation is None]:
+        if batches := [pending for pending in self._occupancy if pending.cancellation is None]:
             failure = self._graph.failures.cancellation()
-            for order in orders:
-                order.cancellation = failure
-            self.errands.append(Cancel(orders))
+            for pending in batches:
+                pending.cancellation = failure
+            self.instructions.append(Cancel(batches))
         self._take_back_from_policy()
         self._graph.ready += self._unpushed
         self._unpushed = []
 
     def is_stalled(self) -> bool:
-        return not (self._ready.count or self._unpushed or self.stranded)
+        return not (self._ready.count or self._unpushed or self.unrunnable)
 
     # Planning
 
@@ -246,19 +253,19 @@ class ClusterPlacement:
         view, now = self.view, self.view.now
         if not self.unplaced or not self._devices:
             return
-        free_at, start = self._backlog.free_at(now), now + self._backlog.lead_seconds()
+        free_at, start = self._occupancy.free_at(now), now + self._occupancy.lead_seconds()
         everyone = (worker for workers in view.workers.values() for worker in workers)
         ends = self._ends = [
             (max(now, free_at.get(w, 0.0)), next(self._turns), w) for w in everyone
         ]
         heapify(ends)
-        span = self._backlog.span_seconds(self.unplaced / len(ends))
-        self._drafts.batch_seconds = _HIGH * span
-        if ends[0][0] > start + _LOW * span + _LATENCY_SECONDS:
+        interval = self._occupancy.interval_seconds(self.unplaced / len(ends))
+        self._builder.batch_seconds = _HIGH * interval
+        if ends[0][0] > start + _LOW * interval + _LATENCY_SECONDS:
             return
         for when, _, worker in ends:
             view.busy_until[worker.device][worker.index] = when
-        while ends and (clock := ends[0][0]) <= start + _HIGH * span + _LATENCY_SECONDS:
+        while ends and (clock := ends[0][0]) <= start + _HIGH * interval + _LATENCY_SECONDS:
             view.now = clock
             while ends and ends[0][0] <= clock:
                 self._set_idle(heappop(ends)[2])
@@ -266,11 +273,11 @@ class ClusterPlacement:
             self._place_ready_tasks()
         view.idle.clear()
         view.now = now
-        self._drafts.seal_all()
-        for order in self._drafts.sealed:
-            self._backlog.add(order)
-        self.errands += self._drafts.sealed
-        self._drafts.sealed.clear()
+        self._builder.seal_all()
+        for pending in self._builder.sealed:
+            self._occupancy.add(pending)
+        self.instructions += self._builder.sealed
+        self._builder.sealed.clear()
         if self._ready.count and not self.running:
             raise self._ready.withheld()
 
@@ -278,10 +285,10 @@ class ClusterPlacement:
         ready, view = self._ready, self.view
         jobs, self._unpushed = self._unpushed, []
         for job in jobs:
-            if (problem := self._fitter.fit(job, self.atlases.uses[job])) is None:
+            if (problem := self._candidates.choose(job, self.replica_maps.uses[job])) is None:
                 ready.push(job, view)
             else:
-                self.stranded.append((job, problem))
+                self.unrunnable.append((job, problem))
         while ready.count and view.idle and ready.assign(view, self._add_to_batch):
             pass
 
@@ -290,10 +297,10 @@ class ClusterPlacement:
         seconds, source = option.predict()
         seconds = (seconds or 0.0) + view.overhead_seconds
         seconds = max(seconds, _UNPROVEN_SECONDS) if source == "prior" else seconds
-        end = self._drafts.add(job, self.atlases.uses[job], view.now, seconds)
+        end = self._builder.add(job, self.replica_maps.uses[job], view.now, seconds)
         view.busy_until[worker.device][worker.index] = end
         heappush(self._ends, (end, next(self._turns), worker))
-        self.atlases.dismiss(job)
+        self.replica_maps.forget(job)
         self._last[worker], job.state = job, PLACED
         self.running += 1
         self.unplaced -= 1
@@ -318,16 +325,16 @@ class ClusterPlacement:
                     _add_successor(job, successor)
 
     def _use_devices(self, devices: tuple[RemoteDevice, ...]) -> None:
-        outlook = Outlook(self.atlases, self._backlog)
-        self._devices, self.view = devices, MachineState(devices, outlook, _TASK_OVERHEAD_SECONDS)
+        cluster = ClusterView(self.replica_maps, self._occupancy)
+        self._devices, self.view = devices, MachineState(devices, cluster, _TASK_OVERHEAD_SECONDS)
         self.view.idle.clear()  # Workers are idle only within a round of planning.
-        self._fitter = Fitter(devices, self.view, outlook, self._models)
+        self._candidates = Candidates(devices, self.view, cluster, self._models)
 
     def _take_back_from_policy(self) -> None:
-        """Move the policy's tasks, and the stranded ones, to `_unpushed`."""
-        self._unpushed += [*self._ready.take_back(self.view), *(job for job, _ in self.stranded)]
+        """Move the policy's tasks, and the unrunnable ones, to `_unpushed`."""
+        self._unpushed += [*self._ready.take_back(self.view), *(job for job, _ in self.unrunnable)]
         self._unpushed.sort(key=lambda job: job.id)
-        self.stranded = []
+        self.unrunnable = []
 
     # Ending
 
@@ -358,21 +365,21 @@ class ClusterPlacement:
         job.ready = now
         if type(job) is WriteBack:
             job.submitted, job.failure = now, None
-        if self._graph.is_doomed(job) or (fetch := self.atlases.fetch_for(job)) is None:
+        if self._graph.is_doomed(job) or (fetch := self.replica_maps.fetch_for(job)) is None:
             self._lend(job)
             return False
         job.state = STAGING
         self.running += 1
-        self.errands.append(fetch)
+        self.instructions.append(fetch)
         return True
 
     def _lend(self, job: Job) -> None:
         if type(job) is HostJob and job.failure is None:
-            self.atlases.lend(job)
+            self.replica_maps.lend(job)
 
     def _write_back(self, roots: list[Root] | None) -> None:
-        for job in self.atlases.write_backs(self._graph.negative_ids, roots):
-            self.atlases.enlist(job)
+        for job in self.replica_maps.write_backs(self._graph.negative_ids, roots):
+            self.replica_maps.enlist(job)
             self._graph.add(job)
             if not job.blockers:
                 self._graph.ready.append(job)

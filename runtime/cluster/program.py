@@ -18,8 +18,8 @@ from startile.runtime.tasks.job import RunDetails
 from startile.runtime.trace import TransferRecord
 
 Value = tuple[np.ndarray, np.ndarray | None]
-"""Elements, and which of them a failed task left unwritten. That follows the data, so that workers
-skip the readers of a failure without asking the client."""
+"""Elements, and a mask of those that a failed task left unwritten. The mask travels with the data,
+so that workers skip the readers of a failure without asking the client."""
 Bundle = tuple[Value, ...]
 
 
@@ -28,11 +28,12 @@ class Slot(NamedTuple):
 
     argument: int
     item: int | np.dtype[Any]
-    """Its place in a bundle. A dtype stands for a chunk of a `dask.array`, which is bare."""
+    """The value's index in a bundle. A dtype means that the argument is a chunk of a
+    `dask.array`."""
     box: Box
 
     def take(self, arguments: Sequence[Any], box: Box) -> Value:
-        """Part of the value, with no copy."""
+        """Return `box` of the value, as a view where possible."""
         bundle, key = arguments[self.argument], within(box, self.box)
         if isinstance(self.item, np.dtype):
             chunk = np.asarray(bundle).astype(self.item, casting="same_kind", copy=False)
@@ -57,10 +58,12 @@ class Buffer(NamedTuple):
     initial: np.ndarray | None
     is_written: bool
     order: tuple[int, ...] | None
-    """Of the axes in a registered array's memory, which a codelet may rely on. None is C's."""
+    """The order of the axes in a registered array's memory, which a codelet may rely on. None means
+    C order."""
 
     def assemble(self, loads: Sequence[tuple[Box, Value]]) -> np.ndarray:
-        """Its raw elements. They are copied unless one value has them all, and stays as it is."""
+        """Return the buffer's raw elements. They are a copy, unless the buffer is only read and one
+        load has them all."""
         if not self.is_written and len(loads) == 1 and loads[0][0] == self.box:
             whole = loads[0][1][0]
             if axis_order(whole if self.order is None else whole.transpose(self.order)) is None:
@@ -122,12 +125,13 @@ class Call(NamedTuple):
     codes: list[Code]
     """One for each pattern."""
     loads: list[Slot]
-    doomed: frozenset[int]
-    """Steps that fail without running."""
-    is_homeward: bool
-    """Whether its one bundle and its receipt are to share a key."""
-    careful: bool
-    """Whether to run one step at a time, and tell the scheduler of each first."""
+    failed_steps: frozenset[int]
+    """The steps that fail without running."""
+    is_inline: bool
+    """Whether the batch's outputs and its `BatchResult` are to share one key."""
+    is_isolated: bool
+    """Whether to run one step at a time, alone in the process, and log each on the scheduler
+    first."""
 
 
 class Execution(NamedTuple):
@@ -148,22 +152,25 @@ class Arrival(NamedTuple):
     start: float
     end: float
     nbytes: int
-    """Of all that came at once."""
+    """The size of the whole transfer, which may have brought other keys too."""
 
 
-class Receipt(NamedTuple):
-    """Times are by the worker's `perf_counter`."""
+class BatchResult(NamedTuple):
+    """What a worker reports of a batch. Times are by the worker's `perf_counter`."""
 
     executions: list[Execution | None]
-    """One for each step."""
+    """One for each step, or None for a step that did not run."""
     errors: dict[int, bytes]
+    """The pickled exception of each step that raised."""
     arrivals: list[Arrival]
     transfers: list[TransferRecord]
-    """To and from its devices' memories, with its own names for those, and steps for tasks."""
+    """Transfers to and from the worker's devices. They have the worker's own names for memory
+    nodes, and step numbers in place of task ids."""
 
 
 def axis_order(array: np.ndarray) -> tuple[int, ...] | None:
-    """Outermost in memory first. None if that is C's order. An axis of no extent stays put."""
+    """The array's axes, outermost in memory first. None if that is C order. An axis of length 1 or
+    stride 0 keeps its position."""
     axes = [i for i, step in enumerate(array.strides) if step and array.shape[i] > 1]
     if (ranked := sorted(axes, key=lambda axis: -abs(array.strides[axis]))) == axes:
         return None
@@ -191,8 +198,11 @@ def blank(box: Box, dtype: np.dtype[Any], initial: np.ndarray | None) -> np.ndar
 def view_in(
     elements: np.ndarray, box: Box, frame: tuple[int, ...], layout: Layout
 ) -> tuple[Layout, np.ndarray]:
-    """A view of a root, in an array that holds `box` of it: its layout there, and its elements.
-    A broadcast axis has one element in the box, which serves for all."""
+    """Find a view of a root in `elements`, which holds `box` of that root.
+
+    Return the view's layout there, and its elements. A broadcast axis has one element in the box,
+    which serves for all.
+    """
     lengths = boxes.lengths(box)
     first = [
         digit - low if high - low > 1 else 0

@@ -1,4 +1,5 @@
-"""The client's map of a root: which version each part of it has, once all planned tasks have run.
+"""The client's map of a root: which version each part will have once all planned tasks have run,
+and which workers have replicas of it.
 
 A write never changes a version. It makes a new one, so a batch can always be run again.
 """
@@ -13,7 +14,7 @@ from startile.runtime.base.modes import Mode
 from startile.runtime.cluster.file_checksums import FileChecksums
 from startile.runtime.cluster.program import Buffer, axis_order, within
 from startile.runtime.cluster.versions import Holding, Replica, Version
-from startile.runtime.cluster.worker_state import Member
+from startile.runtime.cluster.worker_state import WorkerState
 from startile.runtime.data import boxes
 from startile.runtime.data.arrays import raw
 from startile.runtime.data.boxes import Box
@@ -30,29 +31,32 @@ _MOST_REPLICAS = 1 << 14
 
 
 class State(NamedTuple):
-    """With no holding and not at home, a part has yet to be written."""
+    """What is known of one part of a root. A part that has no holding and is not at home has yet to
+    be written."""
 
     holding: Holding | None = None
     is_home: bool = False
-    """Whether the registered array has these values."""
+    """Whether the registered array has this part's current values."""
     replicas: frozenset[Replica] = frozenset()
-    expected: frozenset[Member] = frozenset()
-    """Where tasks that a policy has placed are going to bring it."""
+    expected: frozenset[WorkerState] = frozenset()
+    """The workers that will get replicas, for tasks that the policy has queued for them."""
 
 
 class Use(NamedTuple):
-    atlas: "Atlas"
+    """A job's access to a box of a root."""
+
+    replica_map: "ReplicaMap"
     box: Box
     reads: bool
     writes: bool
 
 
-class Atlas(FramedRoot):
+class ReplicaMap(FramedRoot):
     def __init__(self, root: Root, first_use: Layout) -> None:
         super().__init__(root, first_use)
         self.states = BoxMap(boxes.lengths(self.whole), State(is_home=not root.owned))
         self.users = 0
-        """Jobs that will yet look at it."""
+        """How many jobs have yet to be bound to this root's versions."""
         self.is_released = False
         self._uses: dict[tuple[Layout, Mode], Use] = {}
         self._readers: dict[Box, Job | None] = {}
@@ -71,7 +75,11 @@ class Atlas(FramedRoot):
         return Version(self.root.identity[0], box, self.root.dtype.itemsize)
 
     def pieces(self, box: Box) -> list[tuple[Box, State]]:
-        """The parts of `box` that have values, each with a holding."""
+        """The parts of `box` that have values.
+
+        A part that is only in the registered array is first copied into a new version, so every
+        state returned has a holding.
+        """
         found = self.states.items(box)
         for _, state in found:
             if state.holding is None:
@@ -84,6 +92,7 @@ class Atlas(FramedRoot):
         return [piece for piece in self.states.items(box) if piece[1].holding is not None]
 
     def home(self, box: Box) -> np.ndarray:
+        """The raw elements of `box` in the registered array."""
         assert self.array is not None
         elements: np.ndarray = raw(self.array)[within(box, self.whole)]
         return elements
@@ -91,24 +100,25 @@ class Atlas(FramedRoot):
     def set(self, box: Box, state: State) -> None:
         self.states.update(box, lambda _: state)
 
-    def came_home(self, box: Box) -> None:
+    def written_back(self, box: Box) -> None:
         self.states.update(box, lambda s: State(s.holding, True, s.replicas, s.expected))
 
-    def expect(self, box: Box, member: Member) -> None:
-        self.states.update(box, lambda s: State(*s[:3], s.expected | {member}))
+    def expect(self, box: Box, ws: WorkerState) -> None:
+        self.states.update(box, lambda s: State(*s[:3], s.expected | {ws}))
 
     def add_replica(self, replica: Replica) -> None:
         self.states.update(replica.box, lambda s: State(*s[:2], s.replicas | {replica}, s.expected))
 
     def drop_replica(self, replica: Replica) -> None:
-        gone, member = {replica}, {replica.member}
-        self.states.update(
-            replica.box, lambda s: State(*s[:2], s.replicas - gone, s.expected - member)
-        )
+        gone, ws = {replica}, {replica.ws}
+        self.states.update(replica.box, lambda s: State(*s[:2], s.replicas - gone, s.expected - ws))
 
     def check_snapshots(self, box: Box, reader: Job | None) -> None:
-        """The user may change a registered array unseen, whenever no task is left to read it. So
-        the workers' copies are kept only if it still has their values."""
+        """Forget the versions in `box` that the registered array no longer matches.
+
+        The user may change the array whenever no task is left to read it, so a box is compared
+        again once its last `reader` has ended.
+        """
         if self.array is None:
             return
         if len(self._readers) >= _CACHED_USES:
@@ -140,8 +150,11 @@ class Atlas(FramedRoot):
         return not np.array_equal(version.value[0][within(part, version.box)], self.home(part))
 
     def _snapshot(self, box: Box) -> None:
-        """Recovery may need these values after the user has changed the array. A file that is
-        mapped for reading may be larger than memory, so only its checksums are kept."""
+        """Make a version from the registered array.
+
+        It is a copy, since recovery may need these values after the user has changed the array. A
+        file that is mapped for reading may be larger than memory, so only its checksums are kept.
+        """
         version, elements = self.version(box), self.home(box)
         version.value = elements if self._is_file else elements.copy("K"), None
         version.checksums = FileChecksums(elements, box) if self._is_file else None
@@ -150,24 +163,26 @@ class Atlas(FramedRoot):
 
 
 def _is_mapped(array: np.ndarray) -> bool:
-    """For reading only: a read-only view of a map that can be written does not count."""
+    """Whether the array is a file mapped read-only. A read-only view of a writable map is not."""
     mapping = MappedFile.of(array)
     return mapping is not None and memoryview(mapping.pages).readonly
 
 
 class Replicas:
-    """Those of one worker. Past its room, the oldest go."""
+    """The replicas on one worker. Once they exceed its capacity, the oldest are dropped."""
 
-    def __init__(self, room_bytes: int) -> None:
-        self._room_bytes, self._bytes = room_bytes, 0
-        self._queue: deque[tuple[weakref.ref[Atlas], weakref.ref[Replica], int]] = deque()
+    def __init__(self, capacity_bytes: int) -> None:
+        self._capacity_bytes, self._bytes = capacity_bytes, 0
+        self._queue: deque[tuple[weakref.ref[ReplicaMap], weakref.ref[Replica], int]] = deque()
 
-    def add(self, atlas: Atlas, replica: Replica) -> None:
-        atlas.add_replica(replica)
-        self._queue.append((weakref.ref(atlas), weakref.ref(replica), atlas.nbytes(replica.box)))
+    def add(self, replica_map: ReplicaMap, replica: Replica) -> None:
+        replica_map.add_replica(replica)
+        self._queue.append(
+            (weakref.ref(replica_map), weakref.ref(replica), replica_map.nbytes(replica.box))
+        )
         self._bytes += self._queue[-1][2]
-        while self._bytes > self._room_bytes or len(self._queue) > _MOST_REPLICAS:
-            its_atlas, oldest, nbytes = self._queue.popleft()
+        while self._bytes > self._capacity_bytes or len(self._queue) > _MOST_REPLICAS:
+            its_map, oldest, nbytes = self._queue.popleft()
             self._bytes -= nbytes
-            if (owner := its_atlas()) is not None and (evicted := oldest()) is not None:
+            if (owner := its_map()) is not None and (evicted := oldest()) is not None:
                 owner.drop_replica(evicted)

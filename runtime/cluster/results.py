@@ -17,7 +17,7 @@ from startile.runtime.base.errors import StateError
 from startile.runtime.cluster.checkpoints import Checkpoints
 from startile.runtime.cluster.program import Chunk
 from startile.runtime.cluster.retries import Retries
-from startile.runtime.cluster.transport import Key, Wire
+from startile.runtime.cluster.transport import Key, Transport
 from startile.runtime.cluster.versions import Load
 
 _PREFIX = "startile-result-that-needs-its-client-to-be-open"
@@ -37,9 +37,11 @@ class Graph(dict[Any, Any]):
 
 
 class Results:
-    def __init__(self, checkpoints: Checkpoints, wire: Wire, retries: Retries, group: str) -> None:
+    def __init__(
+        self, checkpoints: Checkpoints, transport: Transport, retries: Retries, group: str
+    ) -> None:
         """`group` is the name of the Dask task group that all this runtime's chunks are in."""
-        self._checkpoints, self._wire, self._retries = checkpoints, wire, retries
+        self._checkpoints, self._transport, self._retries = checkpoints, transport, retries
         self._names = zip(itertools.repeat(group), itertools.count())
         self._graphs: weakref.WeakValueDictionary[str, Graph] = weakref.WeakValueDictionary()
 
@@ -48,26 +50,26 @@ class Results:
         made: dict[int, Key] = {}
 
         async def assemble(loads: list[Load], chunk: Chunk) -> Key:
-            return await self._checkpoints.orphan(loads, None, chunk, next(self._names))
+            return await self._checkpoints.without_lineage(loads, None, chunk, next(self._names))
 
         async def make(i: int) -> None:
-            made[i] = await self._retries.persist(assemble, *chunks[i])
+            made[i] = await self._retries.retry(assemble, *chunks[i])
 
         async def attempt() -> list[Key]:
-            sound = {i for i, key in made.items() if key.is_sound}
-            await asyncio.gather(*[make(i) for i in range(len(chunks)) if i not in sound])
+            available = {i for i, key in made.items() if key.is_available}
+            await asyncio.gather(*[make(i) for i in range(len(chunks)) if i not in available])
             keys = [made[i] for i in range(len(chunks))]
-            members = {key.member for key in keys if key.member is not None}
-            await self._retries.guard(self._wire.ping(members), keys)
+            workers = {key.ws for key in keys if key.ws is not None}
+            await self._retries.guard(self._transport.ping(workers), keys)
             return keys
 
-        keys = await self._retries.persist(attempt)
+        keys = await self._retries.retry(attempt)
         graph = Graph([key.future for key in keys])
         self._graphs[graph.name] = graph
         for key in keys:
             key.future = None
         # A pinned key whose worker is lost would wait for that worker for ever.
-        await self._wire.scheduler.set_restrictions(worker={key.name: None for key in keys})
+        await self._transport.scheduler.set_restrictions(worker={key.name: None for key in keys})
         return graph
 
     def invalidate(self) -> None:

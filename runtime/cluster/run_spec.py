@@ -1,4 +1,4 @@
-"""A task's implementations, args and context, pickled for the workers when it is submitted."""
+"""A task's run spec: its implementations, args and context, pickled when it is submitted."""
 
 import hashlib
 import importlib
@@ -13,7 +13,7 @@ from startile.runtime.cluster import versions
 from startile.runtime.cluster.context import ContextPickler
 from startile.runtime.cluster.program import Code, Slot
 from startile.runtime.cluster.versions import Holding, Load, Replica
-from startile.runtime.cluster.worker_state import Member
+from startile.runtime.cluster.worker_state import WorkerState
 from startile.runtime.tasks.codelet import Codelet, Implementation
 from startile.runtime.tasks.failure import describe
 from startile.runtime.tasks.job import TaskJob
@@ -22,21 +22,23 @@ _CACHED_CODELETS = 1024
 
 
 class Function(NamedTuple):
+    """A pickled implementation, which is sent to each worker once."""
+
     digest: bytes
     implementation: Implementation
     pickle: Holding
-    replicas: dict[Member, Replica]
+    replicas: dict[WorkerState, Replica]
 
-    def load(self, member: Member) -> Load:
+    def load(self, ws: WorkerState) -> Load:
         box = self.pickle.version.box
-        return Load(self.pickle, box, self.replicas.setdefault(member, Replica(box, member)))
+        return Load(self.pickle, box, self.replicas.setdefault(ws, Replica(box, ws)))
 
     def code(self, slot: Slot) -> Code:
         return Code(self.digest, self.implementation.compiles, self.implementation.reports, slot)
 
 
 Functions = dict[Implementation, Function | str]
-"""Or why an implementation cannot travel."""
+"""Each implementation's pickle, or the reason why it has none."""
 
 
 class RunSpec(NamedTuple):
@@ -46,9 +48,9 @@ class RunSpec(NamedTuple):
     context: bytes
 
 
-class Packer:
-    """A function is pickled with the globals that it uses. That is done again after each wait, so
-    that what a notebook changes in between has its effect."""
+class RunSpecs:
+    """Makes run specs. A function is pickled with the globals that it uses, and again after each
+    wait, so that what a notebook changes in between takes effect."""
 
     def __init__(self) -> None:
         self._functions: dict[tuple[Implementation, ...], Functions] = {}
@@ -67,6 +69,7 @@ class Packer:
         job.run_spec = RunSpec(functions, args if is_plain else _pickle_args(args), context)
 
     def refresh(self) -> None:
+        """Pickle each function and context again when it is next used."""
         self._contexts.forget()
         if self._functions:
             self._earlier, self._functions = self._functions, {}
@@ -94,7 +97,7 @@ def _function(implementation: Implementation, earlier: Function | str | None) ->
 
 
 class _Reference(NamedTuple):
-    """An implementation that cannot be pickled, as its place in a module's codelet."""
+    """Stands for an implementation that cannot be pickled, by naming its codelet in a module."""
 
     module: str
     codelet: str

@@ -20,7 +20,7 @@ import distributed
 from dask.utils import parse_bytes, parse_timedelta
 from distributed.system import MEMORY_LIMIT
 
-import startile.runtime.cluster.agent  # noqa: F401, so that the greeting is quick.
+import startile.runtime.cluster.agent  # noqa: F401, so that the handshake is quick.
 from startile.runtime.cluster import authentication
 from startile.runtime.cluster.spill import spill_buffer
 

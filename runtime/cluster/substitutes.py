@@ -16,13 +16,13 @@ from distributed.shuffle._core import P2PBarrierTask
 
 
 class Workers(NamedTuple):
-    """Addresses, by what the roster knows of them."""
+    """The workers' addresses, sorted by what `Membership` knows of them."""
 
     usable: set[str]
     stuck: set[str]
-    """These run no tasks."""
+    """The workers that run no tasks."""
     unreachable: set[str]
-    """These are stuck, and their data cannot be fetched either."""
+    """The stuck workers whose data cannot be fetched either."""
 
 
 class Plan(NamedTuple):
@@ -36,13 +36,13 @@ class Plan(NamedTuple):
 
 
 def plan(
-    originals: dict[Any, Any], workers: Workers, patience_seconds: float, dask_scheduler: Any
+    originals: dict[Any, Any], workers: Workers, timeout_seconds: float, dask_scheduler: Any
 ) -> bytes:
     """A pickled `Plan`. `originals` maps each awaited key to the chunk's own, which is the same
     unless it has a substitute already."""
     if not (workers.stuck or dask_scheduler.unrunnable):  # The usual case, while an array computes.
         originals = {}
-    graph = _Graph(dask_scheduler, workers, patience_seconds)
+    graph = _Graph(dask_scheduler, workers, timeout_seconds)
     known = dask_scheduler.tasks
     awaited = {known[n]: known[o] for n, o in originals.items() if n in known and o in known}
     delays = _spread(graph.missing(awaited), graph.delay)
@@ -74,16 +74,16 @@ def plan(
 class _Graph:
     """Questions about the scheduler's `TaskState`s."""
 
-    def __init__(self, scheduler: Any, workers: Workers, patience_seconds: float) -> None:
+    def __init__(self, scheduler: Any, workers: Workers, timeout_seconds: float) -> None:
         self._scheduler, self._workers = scheduler, workers
-        self._patience_seconds = patience_seconds
+        self._timeout_seconds = timeout_seconds
 
     def missing(self, tasks: Iterable[Any], skip: Callable[[Any], bool] | None = None) -> set[Any]:
         """Those of the tasks whose values cannot be fetched now, and all that they wait for."""
         found, stack = set(), list(tasks)
         while stack:
             task = stack.pop()
-            if task not in found and not self._is_at_hand(task) and not (skip and skip(task)):
+            if task not in found and not self._is_fetchable(task) and not (skip and skip(task)):
                 found.add(task)
                 runner = task.processing_on
                 is_running = runner is not None and runner.address not in self._workers.stuck
@@ -93,7 +93,7 @@ class _Graph:
         return found
 
     def to_copy(self, tasks: Iterable[Any]) -> set[Any]:
-        """What is missing, less the tasks that are under way and will end."""
+        """The missing tasks behind these, less those that are running and will end."""
         tasks = list(tasks)
         delays = _spread(self.missing(tasks), self.delay)
         return self.missing(tasks, lambda task: task.state == "processing" and task not in delays)
@@ -106,8 +106,8 @@ class _Graph:
         if task.processing_on and (address := task.processing_on.address) in self._workers.stuck:
             return f"{task.key!r} was sent to the worker at {address}, which was given up"
         since = self._scheduler.unrunnable.get(task)
-        if since is not None and monotonic() - since > self._patience_seconds:
-            return f"{task.key!r} has had no worker for {self._patience_seconds:g} s"
+        if since is not None and monotonic() - since > self._timeout_seconds:
+            return f"{task.key!r} has had no worker for {self._timeout_seconds:g} s"
         return None
 
     def refusal(self, task: Any) -> str | None:
@@ -125,8 +125,9 @@ class _Graph:
         usable = self._workers.usable
         return usable if valid is None else usable & {worker.address for worker in valid}
 
-    def _is_at_hand(self, task: Any) -> bool:
-        """Dask fetches from any holder, so a silent one spoils it for the workers that lack it."""
+    def _is_fetchable(self, task: Any) -> bool:
+        """Whether every usable worker can get the task's value. Dask fetches from any holder, so
+        one silent holder can block each worker that lacks the value."""
         holders = {worker.address for worker in task.who_has or ()}
         is_safe = holders.isdisjoint(self._workers.unreachable) or holders >= self._workers.usable
         return bool(holders) and is_safe

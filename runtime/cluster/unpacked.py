@@ -58,7 +58,8 @@ class Unpacked:
         engine: Engine,
         functions: dict[bytes, Any],
     ) -> None:
-        """`functions` are those that have been unpickled, with what Numba has compiled for them."""
+        """`functions` is the agent's cache of unpickled functions, which keep what Numba has
+        compiled."""
         self._arguments, self._device, self._engine = arguments, device, engine
         self._functions = functions
         self._program = program = Program(*self._unpickle(call.program))
@@ -68,7 +69,8 @@ class Unpacked:
         self._broken: dict[Root, Exception] = {}
         """Buffers that could not be put together. Their tasks fail, and the others run."""
         self.own_bytes = 0
-        """Of the buffers that it had to make, rather than use in place in a key."""
+        """The size of the buffers that had to be allocated, rather than read in place from a
+        key."""
         self.roots = [*map(self._root, program.buffers, slots)]
         views = [self._view(*view) for view in program.views]
         signatures = [*map(self._signature, program.patterns, call.codes)]
@@ -77,7 +79,7 @@ class Unpacked:
             self._job(signatures[f], [views[i] for i in used], args, context)
             for f, used, args, context in program.steps
         ]
-        for step in call.doomed:
+        for step in call.failed_steps:
             self.jobs[step].failure = _ELSEWHERE
         self._transfers: list[TransferRecord] = []
 
@@ -85,8 +87,8 @@ class Unpacked:
         for job in self.jobs:
             core.submit(job)
 
-    def bring_home(self) -> None:
-        """From a device's own memory."""
+    def write_back(self) -> None:
+        """Copy the outputs from the device's own memory to the worker's."""
         if (topology := self._engine.core.topology) is not None:
             for root, buffer in zip(self.roots, self._program.buffers, strict=True):
                 if buffer.is_written and root not in self._broken:

@@ -19,11 +19,11 @@ from startile.runtime.data.boxes import Box
 if TYPE_CHECKING:
     from startile.runtime.cluster.batch import Batch
     from startile.runtime.cluster.transport import Key
-    from startile.runtime.cluster.worker_state import Member
+    from startile.runtime.cluster.worker_state import WorkerState
 
 
-class Place(NamedTuple):
-    """A value in a Dask key. The other fields are those of a `Slot`."""
+class Location(NamedTuple):
+    """Where a value is: a Dask key, and then the fields of a `Slot`."""
 
     key: "Key"
     item: int | np.dtype[Any]
@@ -32,19 +32,19 @@ class Place(NamedTuple):
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Version:
-    """It has one of three sources: a `value` on the client, keys that are `kept` for good, or the
-    batch that is its `origin`."""
+    """The value of a box. It comes from one of three sources: a `value` on the client, keys that
+    are `kept` for good, or the batch that is its `origin`."""
 
     root: int
     box: Box
     itemsize: int
     value: Value | None = None
-    kept: tuple[Place, ...] = ()
+    kept: tuple[Location, ...] = ()
     origin: "Batch | None" = None
     depth: float = 0.0
-    """Of the lineage behind it, in batches."""
-    stays_away: bool = False
-    """Whether it comes of a `dask.array`, and so goes to the client only when asked for."""
+    """The length of the lineage behind it, in batches."""
+    stays_on_workers: bool = False
+    """Whether it derives from a `dask.array`, and so goes to the client only when asked for."""
     checksums: FileChecksums | None = None
     """Set if its `value` is no copy but a view of a mapped file, which others can change."""
     _holding: "weakref.ref[Holding] | None" = None
@@ -55,23 +55,25 @@ class Version:
     def held(self) -> "Holding | None":
         return None if self._holding is None else self._holding()
 
-    def hold(self, member: "Member | None" = None) -> "Holding":
+    def hold(self, ws: "WorkerState | None" = None) -> "Holding":
         if (holding := self.held()) is None:
-            holding = Holding(self, member)
+            holding = Holding(self, ws)
             self._holding = weakref.ref(holding)
         return holding
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Holding:
+    """A reference that keeps a version's key in a worker's memory, as a Dask future does."""
+
     version: Version
-    member: "Member | None"
-    """Where the planner takes it to be. None is the client."""
-    place: Place | None = None
+    ws: "WorkerState | None"
+    """The worker on which the planner expects it. None means the client."""
+    location: Location | None = None
     draft: Any = None
-    """The batch that writes it, until that is sealed."""
+    """The batch that writes it, until that batch is sealed."""
     sealed_at: int = 0
-    """By the count of `Drafts`."""
+    """The number of the batch that writes it, once that batch is sealed."""
     is_pending: bool = False
     """Whether that batch has yet to report."""
 
@@ -81,8 +83,8 @@ class Replica:
     """A box of a version, brought to another worker. It is only a cache."""
 
     box: Box
-    member: "Member"
-    place: Place | None = None
+    ws: "WorkerState"
+    location: Location | None = None
 
 
 class Load(NamedTuple):
@@ -94,5 +96,6 @@ class Load(NamedTuple):
 
 
 def of_bytes(data: bytes) -> Holding:
-    """Pickles travel as data does, so that a large one stays out of the scheduler's graph."""
+    """Wrap a pickle as a version. It then travels as data does, so a large one stays out of the
+    scheduler's graph."""
     return Version(-1, ((0, len(data)),), 1, (np.frombuffer(data, np.uint8), None)).hold()

@@ -1,6 +1,8 @@
 """A cluster's worker processes as the client knows them: their devices, speeds, clocks and links.
 
-A *member* is one process from its greeting to its loss. If it comes back, it is a new member.
+As in Dask's scheduler, a `WorkerState` is called `ws`. It describes one process, from its handshake
+until it is given up, and a process that comes back gets a new one. A `Worker`, elsewhere in the
+runtime, is one thread of a device.
 """
 
 import math
@@ -16,28 +18,28 @@ from startile.runtime.tasks.signature import Signatures
 HOP_SECONDS = 5e-3
 """What Dask adds to a link's latency: a task that cuts the data out, and its scheduling."""
 GUESS_SECONDS = 0.025
-"""What a task of unknown duration is taken to need. It keeps the first batches short."""
+"""The duration that is assumed for a task with no prediction. It keeps the first batches short."""
 
 _SMOOTHING = 0.5
 
 
 @dataclass(eq=False, repr=False)
-class Member:
+class WorkerState:
     name: str
     address: str
     session: str
-    """Names its agent."""
-    room_bytes: int
-    """For each of replicas, temporaries and the tasks in hand."""
+    """The key of this runtime's agent in that process."""
+    capacity_bytes: int
+    """The memory allowed for each of three uses: replicas, temporaries, and running batches."""
     clock_offset: float
-    """Its `perf_counter`, less the client's."""
-    links: dict["Member | None", Link]
-    """Into it, from the client (None) and from the members that have been measured."""
+    """Its `perf_counter` minus the client's, in seconds."""
+    links: dict["WorkerState | None", Link]
+    """The measured links into it, by their source. None means the client."""
     devices: tuple["RemoteDevice", ...] = ()
     paces: dict[int, float] = field(default_factory=dict)
-    """By device: its durations, as a multiple of those of its model."""
+    """For each device's index, its durations as a multiple of those that its model predicts."""
     loss: str | None = None
-    """Why it was given up."""
+    """Why it was given up. None while it is in use."""
     is_retired: bool = False
     """Whether it was asked to leave, so that no task is to blame."""
     _typical_link: Link | None = None
@@ -50,10 +52,10 @@ class Member:
             given |= {"name": f"{self.name}/{device.name}", "node": self.node(device.node)}
             if device.node == HOST:
                 given |= {"upstream": NETWORK, "link": self.links[None]}
-                given["memory_bytes"] = self.room_bytes
+                given["memory_bytes"] = self.capacity_bytes
             else:
                 given["upstream"] = self.name
-            devices.append(RemoteDevice(**given, member=self, index=index))
+            devices.append(RemoteDevice(**given, ws=self, index=index))
             self.paces[index] = 1.0
         self.devices = tuple(devices)
 
@@ -61,8 +63,9 @@ class Member:
         """What the client calls one of its memory nodes."""
         return self.name if own_name == HOST else f"{self.name}/{own_name}"
 
-    def link_from(self, source: "Member | None") -> Link:
-        """One that has not been measured is like the median of those that have."""
+    def link_from(self, source: "WorkerState | None") -> Link:
+        """The link from `source`. One that has not been measured is the median of those that
+        have."""
         if (link := self.links.get(source, self._typical_link)) is None:
             peers = [x for other, x in self.links.copy().items() if other] or [self.links[None]]
             link = self._typical_link = Link(
@@ -71,11 +74,11 @@ class Member:
             )
         return link
 
-    def seconds_from(self, source: "Member | None", nbytes: int) -> float:
+    def seconds_from(self, source: "WorkerState | None", nbytes: int) -> float:
         return HOP_SECONDS + self.link_from(source).seconds(nbytes)
 
-    def learn_link(self, source: "Member | None", nbytes: int, seconds: float) -> None:
-        """From a transfer that was large enough to show the bandwidth."""
+    def learn_link(self, source: "WorkerState | None", nbytes: int, seconds: float) -> None:
+        """Correct a link's bandwidth, if this transfer was large enough to show it."""
         link = self.link_from(source)
         if nbytes >= 1 << 20 and seconds > 2 * link.latency_seconds:
             ratio = nbytes / (seconds - link.latency_seconds) / link.bytes_per_second
@@ -85,9 +88,9 @@ class Member:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RemoteDevice(Device):
-    member: Member
+    ws: WorkerState
     index: int
-    """Among the member's devices."""
+    """Its position among its worker's devices."""
 
     @property
     def has_own_memory(self) -> bool:
@@ -102,7 +105,7 @@ class RemoteDevice(Device):
         seconds, source = prediction
         if seconds is None:
             return GUESS_SECONDS, "guess"
-        return seconds * self.member.paces[self.index], source
+        return seconds * self.ws.paces[self.index], source
 
 
 def signatures_for(devices: Sequence[RemoteDevice], models: Models) -> Signatures:
@@ -111,9 +114,10 @@ def signatures_for(devices: Sequence[RemoteDevice], models: Models) -> Signature
 
 
 def learn_pace(device: RemoteDevice, lateness: float, devices: Sequence[RemoteDevice]) -> None:
-    """`lateness` is actual over predicted time. The paces of a model keep a geometric mean of 1."""
-    device.member.paces[device.index] *= min(max(lateness, 0.25), 4.0) ** _SMOOTHING
+    """Correct a device's pace. `lateness` is the actual time over the predicted time. The paces of
+    all devices of one model keep a geometric mean of 1."""
+    device.ws.paces[device.index] *= min(max(lateness, 0.25), 4.0) ** _SMOOTHING
     alike = [other for other in devices if other.model == device.model] or [device]
-    mean = math.exp(statistics.fmean([math.log(d.member.paces[d.index]) for d in alike]))
+    mean = math.exp(statistics.fmean([math.log(d.ws.paces[d.index]) for d in alike]))
     for other in alike:
-        other.member.paces[other.index] /= mean
+        other.ws.paces[other.index] /= mean

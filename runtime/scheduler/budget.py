@@ -20,14 +20,14 @@ class Budget:
         self._released: set[Root] = set()
         self._temporaries = self._temporary_bytes = 0
         self._needed_bytes = 0
-        """Temporaries that were still in use when all earlier tasks had finished. They belong to
-        the sequential program, so the budget starts above them."""
+        """The size of the temporaries that were still in use when all earlier tasks had finished.
+        The sequential program needs those too, so the budget starts above them."""
 
     def resize(self, budget_bytes: int, workers: int) -> None:
         self.nbytes, self._workers = budget_bytes, workers
 
     def enlist(self, job: Job) -> bool:
-        """Count a new job as a user of its roots. True if it has to queue for memory."""
+        """Count a new job as a user of its roots. Return True if it has to queue for memory."""
         admitted = True
         for root in job.owned:
             root.users += 1

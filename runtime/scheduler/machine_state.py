@@ -88,7 +88,7 @@ class MachineState:
         return fastest + extra.get(device, 0.0)
 
     def plain_scores(self, task: TaskJob) -> tuple[Score, ...]:
-        """For a task whose policy has not scored it."""
+        """Scores from the models' predictions alone, for a task that its policy has not scored."""
         scores: list[Score] = []
         for option in task.options:
             seconds, source = option.predict()
@@ -98,10 +98,11 @@ class MachineState:
 
 
 def _price_group(task: TaskJob) -> tuple[dict[Device, float], float]:
-    """The rest of the group with each task where it is fastest, and what each device adds to that.
+    """Price the other unfinished tasks of a task's group, in seconds. Return the extra time on each
+    device, and the time if each task ran where it is fastest.
 
-    A task that cannot run on a device adds nothing there. Of a very varied group, the first kinds
-    of task stand for the rest.
+    A task that cannot run on a device adds nothing there. In a very varied group, the first
+    signatures stand for the rest.
     """
     assert task.group is not None
     kinds = islice(task.group.unfinished.items(), _PRICED_SIGNATURES)

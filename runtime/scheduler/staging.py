@@ -1,8 +1,8 @@
-"""Staging: getting each job's data onto the node where it will run. Part of the core, so it too
-only takes events and returns actions.
+"""Staging: getting each job's data onto the memory node where it will run.
 
-A job that a worker has taken is *urgent*. One that a policy has merely placed is prefetched, a few
-to a node, and gives its room up to any urgent one.
+Like the core, it only takes events and returns actions. The request of a job that a worker has
+taken is *urgent*. That of a job which a policy has merely queued is a prefetch. A node has only a
+few of those at once, and they give up their memory to any urgent request.
 """
 
 import itertools
@@ -24,7 +24,8 @@ from startile.runtime.memory.transfer import Transfer
 from startile.runtime.tasks.job import HostJob, Job, TaskJob
 
 _PREFETCHED = 2
-"""Tasks for each worker. More would hold the link while an urgent one waits."""
+"""The most tasks that are prefetched for each worker. More would hold the link while an urgent
+request waits."""
 
 
 @dataclass(slots=True)
@@ -32,10 +33,13 @@ class _NodeQueue:
     """The requests on one node that have not begun, and those of threads that have."""
 
     urgent: dict[DataRequest, None] = field(default_factory=dict)
+    """Urgent requests that have no memory yet, as an ordered set."""
     placed: list[tuple[Any, int, DataRequest]] = field(default_factory=list)
-    """Those two have no room yet."""
+    """A heap, by rank, of the prefetches that have no memory yet."""
     prefetched: dict[DataRequest, None] = field(default_factory=dict)
+    """The prefetches that have their memory."""
     borrowers: int = 0
+    """How many users' threads hold data on the node."""
 
 
 class Staging:
@@ -63,7 +67,8 @@ class Staging:
             heappush(self._queues[node].placed, (rank, next(self._arrivals), request))
 
     def demand(self, job: Job, node: Node) -> None:
-        """`advance` will yield the job's request once it has begun, or cannot."""
+        """Make the job's request urgent. `advance` yields it once its data is there, or cannot
+        be."""
         request, queue = job.data_request, self._queues[node]
         if request is None or request not in queue.prefetched:
             queue.urgent[self._open_request(job, node, urgent=True)] = None
@@ -74,7 +79,8 @@ class Staging:
             self._due[request] = None
 
     def serve(self, job: HostJob) -> bool:
-        """`demand` on the host what a thread waits for. False if that is no data."""
+        """`demand` on the host the data that a thread waits for. Return False if it waits for
+        none."""
         if job.takes_all_back and self._away:
             job.needs = Needs((), [Need(d, d.whole, True, False, d.whole) for d in self._away])
             self.enlist(job.needs)
@@ -102,7 +108,7 @@ class Staging:
             self._tidy(need.directory)
 
     def withdraw(self, job: TaskJob) -> None:
-        """The job has begun, changed nothing that it reads, and will begin again elsewhere."""
+        """Release the copies of a task that was declined, and that will run elsewhere."""
         if (request := job.data_request) is not None:
             for need, copy in zip(request.needs.all, request.copies or (), strict=True):
                 if need.writes and need.reads:
@@ -130,7 +136,7 @@ class Staging:
             self._tidy(destination.directory)
 
     def reconsider(self) -> None:
-        """Some jobs have been cancelled."""
+        """Look at every waiting request again, since some jobs have been cancelled."""
         self._changed |= dict.fromkeys(self._queues)
 
     # Actions
@@ -156,7 +162,7 @@ class Staging:
                 del queue.urgent[request]
                 if self._fetch(request):
                     yield self._jobs[request], request
-            elif not queue.borrowers:  # A thread may keep its room until a later job has run.
+            elif not queue.borrowers:  # A thread may keep its memory until a later job has run.
                 break
         for request in queue.urgent:
             if isinstance(job := self._jobs[request], TaskJob) and not job.details.waited_for_room:
@@ -191,7 +197,8 @@ class Staging:
         return True
 
     def _fetch(self, request: DataRequest) -> bool:
-        """Whether an urgent request is settled: all its data is there, or never will be."""
+        """Start the request's next transfers. Return True if it is urgent, and all its data is
+        there or never will be."""
         if request.error is not None or self._jobs[request].failure is not None:
             return request.urgent
         for transfers in (self._from_aliases, self._inputs, self._in_the_way):
@@ -252,8 +259,11 @@ class Staging:
                 eviction.unpin(request)
 
     def _hand_back(self, directory: Directory) -> None:
-        """The user may now change the array unseen, which would leave its copies stale. That holds
-        for a read-only array too: its memory may be written through another view, or its file."""
+        """Invalidate a registered array's copies, since the user may now change it unseen.
+
+        That holds for a read-only array too: its memory may be written through another view, or its
+        file.
+        """
         is_idle = not directory.users and not directory.transfers and directory.is_home()
         self.coherence.trust_only_home(directory)
         if is_idle:

@@ -44,7 +44,7 @@ TRANSITIONS: Final[dict[tuple[State, State], str]] = {
     (STAGING, DONE): "it waited only for the data, is cancelled, or the data could not be moved",
     (RUNNING, WAITING): "its implementation declines it, and it has another",
     (RUNNING, DONE): "it returns or raises, or the thread gives its data back",
-    (PLACED, REPORTED): "its batch's receipt arrives",
+    (PLACED, REPORTED): "its batch's result arrives",
     (REPORTED, DONE): "all its dependencies have ended",
 }
 """Each legal change of state, with what causes it."""

@@ -60,7 +60,7 @@ def test_every_option_with_every_operand_in_ragged_chunks(rt, compute, seed):
     assert_accurate(compute(out), compute(lse), *call.qkv, **call.meaning)
     gradients = type(gradients)(*map(compute, gradients))
     assert_gradients_accurate(gradients, call.dout, *call.qkv, **call.meaning)
-    # Rows that see no key owe nothing to the inputs, and may come with a receipt.
+    # Rows that see no key owe nothing to the inputs, and may come inline with a result.
     assert {t.reason for t in rt.trace.transfers if t.destination == "host"} <= {"checkpoint"}
 
 

@@ -24,7 +24,7 @@ import startile
 from clusters import hoard, import_dask_array, until
 from harness import ROOT, increment, python
 from startile.cli import main
-from startile.runtime.cluster import handshake as greeting
+from startile.runtime.cluster import handshake
 
 
 @contextlib.contextmanager
@@ -118,7 +118,7 @@ def test_local_processes_listen_on_loopback_only_and_leave_nothing(tmp_path):
         listening = [s.laddr.ip for s in sockets if s.status == "LISTEN" and s not in before[2]]
         assert (len(children), set(listening)) == (3, {"127.0.0.1"})
         assert len(listening) == 3
-        rt.client.run(hoard, 1 << 50, workers=[rt.devices[0].member.address])
+        rt.client.run(hoard, 1 << 50, workers=[rt.devices[0].ws.address])
         until(lambda: "worker0#2/cpu" in [device.name for device in rt.devices])  # It is replaced.
     assert threads() <= before[0]
     assert set(me.children(True)) <= before[1]
@@ -172,18 +172,18 @@ def test_the_build_is_every_file_that_can_change_a_result(tmp_path, monkeypatch)
     in_package = {"api": "startile"} | {
         f: f"startile/{f}" for f in ("codelets", "kernels", "runtime")
     }
-    assert set(greeting.source_files()) == {
+    assert set(handshake.source_files()) == {
         f"{name}/{path.relative_to(ROOT / folder)}"
         for folder, name in in_package.items()
         for path in (ROOT / folder).rglob("*.*")
         if {"__pycache__", "assets", "py.typed"}.isdisjoint(path.parts)
     }
-    build, ours = greeting._source_hash.__wrapped__, greeting.versions()["Startile"]
+    build, ours = handshake._source_hash.__wrapped__, handshake.versions()["Startile"]
     for folder, name in in_package.items():  # Elsewhere, apart, and with the line ends of Windows.
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.pyc"))
         module = importlib.import_module(name.replace("/", "."))
         monkeypatch.setattr(module, "__path__", [str(tmp_path / folder)])
-    for path in greeting.source_files().values():
+    for path in handshake.source_files().values():
         assert path.is_relative_to(tmp_path)
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     builds = [build()]
@@ -254,8 +254,10 @@ def test_memory_is_flat_over_100000_tasks(cluster, monkeypatch):
 
 def test_a_worker_that_was_silent_for_a_while_is_still_told_of_the_end(cluster):
     with cluster.runtime() as rt:
-        roster = rt._engine.roster
-        roster._update = lambda address, *_: setattr(roster._seen[address], "silent_seconds", 5.0)
-        polls = roster.polls
-        until(lambda: roster.polls > polls)
+        membership = rt._engine.membership
+        membership._update = lambda address, *_: setattr(
+            membership._seen[address], "silent_seconds", 5.0
+        )
+        polls = membership.polls
+        until(lambda: membership.polls > polls)
     assert [threads for *_, threads in state_of(cluster.client)[1].values()] == [[], []]

@@ -20,19 +20,19 @@ from programs import program
 from startile.runtime.cluster import batch, checkpoints
 
 CLUSTER = {"workers": 3}
-PATIENCE = 2.0
+TIMEOUT = 2.0
 
 
 @pytest.fixture(autouse=True)
 def restored(cluster, monkeypatch):
-    monkeypatch.setattr(batch, "_HOMEWARD_BYTES", 0)  # Or small results would be safe at once.
+    monkeypatch.setattr(batch, "_INLINE_BYTES", 0)  # Or small results would be safe at once.
     cluster.restore()
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_seeded_kills_at_any_moment(cluster, seed, monkeypatch):
     monkeypatch.setattr(checkpoints, "_DEPTH", [48, 6][seed // 2])
-    monkeypatch.setattr(batch, "_HOMEWARD_BYTES", 64 * (seed == 1))
+    monkeypatch.setattr(batch, "_INLINE_BYTES", 64 * (seed == 1))
     rng = random.Random(seed)
     policy = ["dmdas", "random", "eager", "lws"][seed]
     with program(seed + 500, policy=policy, cluster=cluster.client) as made:
@@ -94,7 +94,7 @@ def test_a_stopped_worker_is_given_up_and_used_again_when_it_wakes(cluster):
         stopped.append(number)
         cluster.signal(number, signal.SIGSTOP)
 
-    with cluster.runtime(cluster_timeout=PATIENCE) as rt:
+    with cluster.runtime(cluster_timeout=TIMEOUT) as rt:
         try:
             stencil(rt, then=stop)
         finally:
@@ -109,7 +109,7 @@ def test_a_worker_that_is_out_of_memory_is_given_up(cluster):
         cluster.client.run(hoard, 1 << 50, workers=[cluster.address(number)])
         until(lambda: len(cluster.client.sync(cluster.client.scheduler.ncores_running)) == 2)
 
-    with cluster.runtime(cluster_timeout=PATIENCE) as rt:
+    with cluster.runtime(cluster_timeout=TIMEOUT) as rt:
         try:
             stencil(rt, then=fill_up)
         finally:
@@ -125,16 +125,16 @@ def test_a_cut_link_between_two_workers(cluster):
         pool = dask_worker.rpc
 
         async def connect(address, *args, **kwargs):
-            while address in pool.cut_from:
+            while address in pool.extracted_from:
                 await asyncio.sleep(0.05)
             return await type(pool).connect(pool, address, *args, **kwargs)
 
-        pool.cut_from, pool.connect = peers, connect
+        pool.extracted_from, pool.connect = peers, connect
 
     def isolate(number):
         cluster.client.run(cut, [cluster.address(number)])
 
-    with cluster.runtime(cluster_timeout=PATIENCE, policy="random") as rt:
+    with cluster.runtime(cluster_timeout=TIMEOUT, policy="random") as rt:
         try:
             stencil(rt, steps=6, then=isolate)
         finally:
@@ -149,16 +149,16 @@ def test_large_checkpoints_stay_on_two_workers_and_outlive_each_in_turn(cluster,
         for _ in range(5):
             rt.submit(increment, x).wait()
         assert [t for t in rt.trace.transfers if t.destination == "host"] == []
-        (version,) = rt._engine.courier.checkpoints.twinned
-        for member in [place.key.member for place in version.kept]:
-            cluster.signal(int(member.name[6]))
-            until(lambda m=member: all(place.key.address != m.address for place in version.kept))
+        (version,) = rt._engine.submitter.checkpoints.replicated
+        for ws in [location.key.ws for location in version.kept]:
+            cluster.signal(int(ws.name[6]))
+            until(lambda m=ws: all(location.key.address != m.address for location in version.kept))
         assert (x.read() == 5).all()
 
 
 def test_a_checkpoint_outlasts_a_pause_of_every_worker(cluster, monkeypatch):
     monkeypatch.setattr(checkpoints, "_DEPTH", 2)
-    with cluster.runtime(cluster_timeout=PATIENCE) as rt:
+    with cluster.runtime(cluster_timeout=TIMEOUT) as rt:
         x = rt.register(da.zeros(4))
         for _ in range(4):
             rt.submit(increment, x).wait()
@@ -173,12 +173,12 @@ def test_a_checkpoint_outlasts_a_pause_of_every_worker(cluster, monkeypatch):
 @pytest.mark.parametrize("wakes", [True, False])
 def test_a_checkpoint_whose_workers_are_both_silent_is_waited_for(cluster, monkeypatch, wakes):
     monkeypatch.setattr(checkpoints, "_DEPTH", 2)
-    with contextlib.closing(cluster.runtime(cluster_timeout=PATIENCE)) as rt:
+    with contextlib.closing(cluster.runtime(cluster_timeout=TIMEOUT)) as rt:
         x = rt.register(da.zeros(4))
         for _ in range(3):
             rt.submit(increment, x).wait()
-        (version,) = rt._engine.courier.checkpoints.twinned
-        holders = cluster.holders([place.key.future for place in version.kept])
+        (version,) = rt._engine.submitter.checkpoints.replicated
+        holders = cluster.holders([location.key.future for location in version.kept])
         waking = threading.Timer(0.3, lambda: [cluster.signal(n, signal.SIGCONT) for n in holders])
         try:
             for number in holders:
@@ -196,14 +196,14 @@ def test_a_checkpoint_whose_workers_are_both_silent_is_waited_for(cluster, monke
 
 def test_a_result_is_made_again_if_its_worker_dies_before_it_is_handed_over(cluster, monkeypatch):
     with cluster.runtime() as rt:
-        wire, handle = rt._engine.wire, rt.register(da.arange(4, chunks=2))
+        transport, handle = rt._engine.transport, rt.register(da.arange(4, chunks=2))
 
-        async def die_first(members):
+        async def die_first(workers):
             monkeypatch.undo()
-            cluster.signal(int(next(iter(members)).name[6]))
-            await wire.ping(members)
+            cluster.signal(int(next(iter(workers)).name[6]))
+            await transport.ping(workers)
 
-        monkeypatch.setattr(wire, "ping", die_first)
+        monkeypatch.setattr(transport, "ping", die_first)
         assert handle.to_dask(2).compute(scheduler=cluster.client).tolist() == [0, 1, 2, 3]
     assert len(losses(rt)) == 1
 
@@ -313,7 +313,7 @@ def test_unequal_workers_and_the_loss_of_the_only_capable_one(cluster):
 
 @pytest.mark.parametrize("how", [signal.SIGSTOP, signal.SIGKILL])
 def test_a_lost_scheduler(how, monkeypatch):
-    monkeypatch.setattr("startile.runtime.cluster.engine._GOODBYE_SECONDS", 0.5)
+    monkeypatch.setattr("startile.runtime.cluster.engine._CLOSING_SECONDS", 0.5)
     array = np.zeros(3)
     with contextlib.closing(Cluster(workers=1, heals=False)) as cluster:
         rt = cluster.runtime(cluster_timeout=1)
@@ -341,10 +341,10 @@ def test_mismatched_versions_are_refused_at_the_start_and_passed_over_later(clus
             cluster.client.run(pretend, "3.9.1", workers=workers)
             with pytest.raises(startile.ClusterError, match=r"cannot be used: it has Python 3\.9"):
                 cluster.runtime()
-            roster = rt._engine.roster
-            (member,) = [member for member in roster.members if member.address in workers]
+            membership = rt._engine.membership
+            (ws,) = [ws for ws in membership.workers if ws.address in workers]
             with pytest.warns(startile.StartileWarning, match="will not be used") as caught:  # noqa: PT031
-                cluster.client.loop.add_callback(roster.give_up, member, "it is to join again")
+                cluster.client.loop.add_callback(membership.give_up, ws, "it is to join again")
                 until(lambda: len(caught))
             stencil(rt, steps=2)
             assert len(rt.devices) == 2

@@ -24,7 +24,7 @@ def test_random_programs(cluster, seed, policy, monkeypatch):
     if seed % 4 < 2:  # Checkpoint all the time, to the client or to a second worker.
         monkeypatch.setattr(checkpoints, "_DEPTH", 4)
         monkeypatch.setattr(checkpoints, "_CLIENT_BYTES", 64)
-        monkeypatch.setattr(batch, "_HOMEWARD_BYTES", 32)
+        monkeypatch.setattr(batch, "_INLINE_BYTES", 32)
     with program(seed, tight=seed % 3 == 0, policy=policy, cluster=cluster.client) as made:
         made.run(70)
         graph = made.run_captured(12, runs=2)
@@ -37,7 +37,7 @@ def test_a_chain_stays_on_one_worker_and_goes_in_few_dask_tasks(rt):
         rt.submit(increment, x)
     assert x.read().tolist() == [3000] * 4
     assert len({task.worker.split("/")[0] for task in rt.trace.tasks}) == 1
-    assert next(rt._engine.placement._drafts._count) < 300
+    assert next(rt._engine.placement._builder._count) < 300
 
 
 def test_every_thread_of_every_worker_runs_at_once(rt, tmp_path):
@@ -67,7 +67,7 @@ def test_a_slow_worker_gets_less(cluster):
     assert counts["worker1/cpu:0"] > 2 * counts["worker0/cpu:0"]
     predicted = {candidate.node: candidate.duration for candidate in last.candidates}
     assert set(predicted) == {"worker0", "worker1"}
-    paces = [device.member.paces[0] for device in rt.devices]
+    paces = [device.ws.paces[0] for device in rt.devices]
     assert paces[0] > 1.5 * paces[1]
 
 
@@ -77,7 +77,7 @@ def test_placement_avoids_a_slow_link(cluster):
     def nodes_used(link):
         with cluster.runtime() as rt:
             rt.submit(increment, x := rt.zeros(1 << 17)).wait()
-            first, second = (device.member for device in rt.devices)
+            first, second = (device.ws for device in rt.devices)
             assert second.links[first].latency_seconds > 0  # It was measured.
             first.links[second] = second.links[first] = link
             for _ in range(20):
@@ -264,8 +264,8 @@ def test_many_small_versions_are_stored_again_as_one(rt):
         rt.submit(fill, x[i], args={"value": i})
     rt.wait()
     rt.submit(look, x).wait()
-    atlas = rt._engine.placement.atlases.of[x._view.root]
-    assert len(atlas.pieces(atlas.whole)) == 1
+    replica_map = rt._engine.placement.replica_maps.of[x._view.root]
+    assert len(replica_map.pieces(replica_map.whole)) == 1
     assert x.read().tolist() == list(range(100))
 
 

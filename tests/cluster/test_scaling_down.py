@@ -21,7 +21,7 @@ CLUSTER = {"workers": 3}
 
 @pytest.fixture(autouse=True)
 def early_checkpoints(monkeypatch):
-    monkeypatch.setattr(batch, "_HOMEWARD_BYTES", 0)
+    monkeypatch.setattr(batch, "_INLINE_BYTES", 0)
     monkeypatch.setattr(checkpoints, "_DEPTH", 3)
     monkeypatch.setattr(checkpoints, "_CLIENT_BYTES", 0)
 
@@ -35,7 +35,7 @@ def whole(cluster):
 
 def copies(rt):
     """For each checkpoint, the addresses that Dask has its copies at."""
-    versions = [*rt._engine.courier.checkpoints.twinned]
+    versions = [*rt._engine.submitter.checkpoints.replicated]
     futures = [[p.key.future for p in version.kept if p.key.future] for version in versions]
     return [{a for where in rt.client.who_has(f).values() for a in where} for f in futures]
 
@@ -66,7 +66,7 @@ def test_data_of_every_kind_follows_to_the_last_worker_and_nothing_runs_again(wh
         until(lambda: len(losses(rt)) == 2)
         assert [loss.cause for loss in losses(rt)] == ["it was retired"] * 2
         # The client now has the second copy of the one, but never that of a dask.array.
-        until(lambda: len(rt._engine.courier.checkpoints.twinned) == 1)
+        until(lambda: len(rt._engine.submitter.checkpoints.replicated) == 1)
         for handle in (owned, chunked, scattered):
             rt.submit(increment, handle).wait()
         assert (owned.read().tolist(), chunked.read().tolist()) == ([6] * 4, [6] * 4)

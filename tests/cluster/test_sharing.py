@@ -15,7 +15,7 @@ import startile
 from clusters import hoard, losses, persisted, until
 from harness import increment
 
-PATIENCE = 1.5
+TIMEOUT = 1.5
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def unharmed(cluster):
 
 def given_up(rt):
     return [(loss.node, loss.cause) for loss in losses(rt)] == [
-        ("worker1", f"it was silent for {PATIENCE} s")
+        ("worker1", f"it was silent for {TIMEOUT} s")
     ]
 
 
@@ -42,10 +42,10 @@ def test_a_slow_chunk_elsewhere_is_waited_for_and_computed_once(cluster, tmp_pat
     def slow():
         with open(tmp_path / "runs", "a") as file:
             file.write("x")
-        time.sleep(2 * PATIENCE)
+        time.sleep(2 * TIMEOUT)
         return np.ones(4)
 
-    with unharmed(cluster), cluster.runtime(cluster_timeout=PATIENCE) as rt:
+    with unharmed(cluster), cluster.runtime(cluster_timeout=TIMEOUT) as rt:
         future = cluster.client.submit(slow, workers=[cluster.address(0)])
         array = da.from_delayed(future, (4,), float)
         cluster.signal(1, signal.SIGSTOP)
@@ -57,7 +57,7 @@ def test_a_slow_chunk_elsewhere_is_waited_for_and_computed_once(cluster, tmp_pat
 def test_chunks_that_lie_on_a_silent_worker_or_are_sent_to_it_are_computed_elsewhere(cluster):
     values = np.arange(24.0).reshape(4, 6)
     lazy = da.from_array(values, 2)
-    with unharmed(cluster), cluster.runtime(cluster_timeout=PATIENCE) as rt:
+    with unharmed(cluster), cluster.runtime(cluster_timeout=TIMEOUT) as rt:
         kept = cluster.client.persist(
             lazy + lazy.sum(0), workers=[cluster.address(1)], allow_other_workers=True
         )
@@ -78,7 +78,7 @@ def test_a_chunk_that_was_sent_to_a_paused_worker_is_computed_elsewhere(cluster)
         await (stealing.start() if is_on else stealing.stop())
 
     there = cluster.address(1)
-    with unharmed(cluster), cluster.runtime(cluster_timeout=PATIENCE) as rt:
+    with unharmed(cluster), cluster.runtime(cluster_timeout=TIMEOUT) as rt:
         gate = distributed.Event(client=cluster.client)
         blocker = cluster.client.submit(lambda gate: gate.wait(), gate, workers=[there])
         until(lambda: cluster.client.processing()[there])
@@ -103,7 +103,7 @@ def test_chunks_that_no_other_worker_can_compute_give_an_error(cluster):
     there = cluster.address(1)
     scattered = persisted(cluster, np.ones(4), 4, lambda _: 1)
     with unharmed(cluster):
-        rt = cluster.runtime(cluster_timeout=PATIENCE)
+        rt = cluster.runtime(cluster_timeout=TIMEOUT)
         handle = rt.register(scattered)
         cluster.signal(1, signal.SIGSTOP)
         for workers, why in ((there, "which was given up"), ("tcp://127.0.0.1:1", "had no worker")):

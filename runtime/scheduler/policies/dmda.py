@@ -35,11 +35,11 @@ from startile.runtime.scheduler.policies.probes import Probes
 from startile.runtime.scheduler.policies.queues import Queues
 
 _GUESS_SECONDS = 1e-4
-"""What a task of unknown duration weighs in a queue."""
+"""The seconds that a task of unknown duration adds to its queue."""
 
 _JOULES = operator.itemgetter(5)
 
-_VICTIMS, _LOOT = 4, 4
+_VICTIMS, _TASKS_PER_VICTIM = 4, 4
 """An idle worker looks at this many of the longest queues, and this many tasks of each."""
 
 
@@ -59,9 +59,10 @@ class Dmda:
         self._probes = Probes()
         self._arrivals = itertools.count()
         self._victims: list[Device] | None = None
-        """Forgotten whenever a task is placed or taken."""
-        self._thwarted: set[Device] = set()
-        """Those whose workers have found nothing to steal from them."""
+        """The devices with the longest queues, to steal from. Reset whenever a task is placed or
+        taken."""
+        self._found_nothing: set[Device] = set()
+        """The devices whose workers have found nothing to steal from the present `_victims`."""
 
     def push(self, task: ReadyTask, view: MachineView) -> None:
         options, group = task.options, task.group
@@ -162,8 +163,11 @@ class Dmda:
         return best
 
     def _reconsider(self, task: ReadyTask, placed: Option, view: MachineView) -> Option:
-        """A burst of tasks is placed before its probes return. Choose again among the device's
-        implementations, with what they have shown since."""
+        """Choose again among the device's implementations, as a worker takes the task.
+
+        A burst of tasks is placed before its probes have ended, and the models may have learned
+        since.
+        """
         rivals = [option for option in task.options if option.device is placed.device]
         if len(rivals) == 1 or all(task.scores[o.index][1] == "history" for o in rivals):
             return placed
@@ -171,17 +175,17 @@ class Dmda:
 
     def _steal(self, thief: Worker, view: MachineView) -> Choice:
         if self._victims is None:
-            backlogged = [device for device in view.workers if self._queues[device].seconds]
-            backlogged.sort(key=lambda device: -self._wait(device, view))
-            self._victims, self._thwarted = backlogged[:_VICTIMS], set()
-        if thief.device in self._thwarted:
+            loaded = [device for device in view.workers if self._queues[device].seconds]
+            loaded.sort(key=lambda device: -self._wait(device, view))
+            self._victims, self._found_nothing = loaded[:_VICTIMS], set()
+        if thief.device in self._found_nothing:
             return None
-        self._thwarted.add(thief.device)
+        self._found_nothing.add(thief.device)
         for victim in self._victims:
             queues = self._queues[victim]
             if not queues.seconds or any(worker in view.idle for worker in view.workers[victim]):
                 continue
-            for owner, index, (_, task, placed, _) in queues.last_ones(_LOOT):
+            for owner, index, (_, task, placed, _) in queues.last_ones(_TASKS_PER_VICTIM):
                 if task not in self._probes and (option := self._sooner(task, placed, thief, view)):
                     queues.take(owner, index)
                     if task.group is not None:
@@ -193,7 +197,8 @@ class Dmda:
     def _sooner(
         self, task: ReadyTask, placed: Option, thief: Worker, view: MachineView
     ) -> Option | None:
-        """The thief's option for a queued task, if it beats staying. The trace then gets both."""
+        """The option with which the thief would improve a queued task's fitness, if it has one. The
+        task's scores then show both staying and moving."""
         if not (its_options := [o for o in task.options if o.device is thief.device]):
             return None
         was, _, _, transfer, rest, joules, _ = task.scores[placed.index]

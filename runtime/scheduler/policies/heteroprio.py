@@ -27,11 +27,11 @@ _Kind = tuple[object, ...]
 class Heteroprio:
     def __init__(self) -> None:
         self._buckets: dict[_Kind, _Heap] = {}
-        """None is empty."""
+        """The ready tasks, by how much each device speeds them up. An empty bucket is removed."""
         self._probes = Probes()
         self._to_probe: dict[Device, deque[tuple[ReadyTask, Option]]] = defaultdict(deque)
         self._seconds: dict[_Kind, dict[Device, float]] = {}
-        """Of the first task of each bucket, as predicted at `_predicted_at`."""
+        """The durations of each bucket's first task, as predicted at `_predicted_at`."""
         self._predicted_at = -1.0
 
     def push(self, task: ReadyTask, view: MachineView) -> None:

@@ -21,7 +21,7 @@ class Lws:
 
     def __init__(self) -> None:
         self._queues: dict[Worker, dict[frozenset[Device], _Heap]] = defaultdict(dict)
-        """A worker's tasks, by where they can run. Nothing here is empty."""
+        """Each worker's tasks, by the devices that can run them. An empty queue is removed."""
         self._turns = itertools.count()
 
     def push(self, task: ReadyTask, view: MachineView) -> None:

@@ -76,7 +76,7 @@ class MachineView(Protocol):
         """What the other unfinished tasks of its group would add on the device."""
 
     def prefetch(self, task: Any, device: Device, rank: tuple[float, ...] = ()) -> None:
-        """Bring the task's inputs to the device when there is room, lowest rank first."""
+        """Bring the task's inputs to the device when it has free memory, lowest rank first."""
 
 
 Choice = ReadyTask | tuple[ReadyTask, Option] | None

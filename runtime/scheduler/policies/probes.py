@@ -1,7 +1,7 @@
 """Probing: an option whose model is short of samples gets a task regardless of its prediction.
 
-It gets only as many at once as the model is short of. And however many footprints are new, only a
-few probes of one implementation wait for one model of device.
+An option is given only as many probes at once as its model lacks samples. However many footprints
+are new, only a few probes of one implementation are queued for one model of device.
 """
 
 from collections import Counter
@@ -18,7 +18,7 @@ class Probes:
     def __init__(self) -> None:
         self._queued: dict[ReadyTask, Option] = {}
         self._counts: Counter[object] = Counter()
-        """By model, and by family."""
+        """The number of queued probes, both by model and by `_family`."""
 
     def __contains__(self, task: ReadyTask) -> bool:
         return task in self._queued
@@ -42,7 +42,7 @@ class Probes:
         self._counts.update((option.model, _family(option)))
 
     def take(self, task: ReadyTask) -> bool:
-        """A worker is taking the task. True if it is a probe."""
+        """Note that a worker is taking the task. Return True if it is a probe."""
         if (option := self._queued.pop(task, None)) is not None:
             self._counts -= Counter((option.model, _family(option)))
         return option is not None

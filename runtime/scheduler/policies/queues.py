@@ -15,12 +15,12 @@ _LOOK_AHEAD = 16
 
 
 class Queues:
-    """One queue that the workers share, and one for the groups at home on each."""
+    """One queue that a device's workers share, and one for each worker's own groups."""
 
     def __init__(self) -> None:
         self.shared: list[Entry] = []
         self.own: dict[Worker, list[Entry]] = {}
-        """No list here is empty."""
+        """Each worker's own queue. An empty one is removed."""
         self.seconds = 0.0
         self.own_seconds: dict[Worker, float] = defaultdict(float)
 
@@ -39,8 +39,11 @@ class Queues:
     def take_next(
         self, worker: Worker, idle: Collection[Worker], is_ready: Callable[[ReadyTask], bool] | None
     ) -> Entry | None:
-        """The worker's next task. Failing any, that of the busy worker with the most waiting: an
-        idle one is about to take its own."""
+        """Take the worker's next task.
+
+        If it has none, take one from the busy worker with the most work queued. Idle workers are
+        left alone, since they are about to take their own.
+        """
         shared, own = self.shared, self.own
         if shared and not (worker in own and own[worker][0] < shared[0]):
             return self.take(None, _first_ready(shared, is_ready) if is_ready else 0)
@@ -68,7 +71,8 @@ class Queues:
 
 
 def _first_ready(queue: list[Entry], is_ready: Callable[[ReadyTask], bool]) -> int:
-    """Among the first few tasks of the top priority. Failing any, the head."""
+    """The index of the first task whose data has arrived, among the first few of the top priority.
+    0 if there is none."""
     top = queue[0][1].priority
     tasks = enumerate(task for _, task, _, _ in queue[:_LOOK_AHEAD])
     return next((i for i, task in tasks if task.priority == top and is_ready(task)), 0)
