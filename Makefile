@@ -29,6 +29,7 @@ bench: .venv/dev-$(STAMP)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/jax_calls.py
 	$(BIN)/python benchmarks/metg.py
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/factorisation.py
 	$(BIN)/python benchmarks/prediction.py
 	$(BIN)/python benchmarks/policies.py

@@ -40,6 +40,18 @@ def hull(one: Box, other: Box) -> Box:
     return tuple([(min(a, c), max(b, d)) for (a, b), (c, d) in zip(one, other, strict=True)])
 
 
+def aligned_halves(box: Box, axis: int, frame: tuple[int, ...]) -> tuple[Box, Box] | None:
+    """The box split on `axis` at the multiple of the largest power of two. None if its range there
+    is already an aligned block: some [k * 2**p, (k + 1) * 2**p), less what is past the frame."""
+    low, high = box[axis]
+    size = 1 << (low ^ (high - 1)).bit_length()
+    start = low & -size
+    if (low, high) == (start, min(start + size, frame[axis])):
+        return None
+    before, middle, after = box[:axis], start + size // 2, box[axis + 1 :]
+    return (*before, (low, middle), *after), (*before, (middle, high), *after)
+
+
 def entangled(boxes: Sequence[Box], written: Sequence[bool]) -> list[tuple[Box, list[int]]]:
     """Groups of boxes that must lie in one array, since they overlap and one is written: for each
     its hull, and the places of its members."""

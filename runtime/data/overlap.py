@@ -2,23 +2,34 @@
 
 Registered roots whose address ranges touch form a *neighbourhood*. Exact overlap is costly, so it
 is tested only when it matters: for a write, or for a read beside a root that has been written.
+The columns or tiles of one array are all neighbours, so a large neighbourhood indexes its roots by
+their boxes in the address space, and tests only those whose boxes meet.
 """
 
 import threading
 import weakref
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from startile.runtime.base import forks
+from startile.runtime.data.boxes import Box, bounding_box
+from startile.runtime.data.boxindex import BoxIndex
+from startile.runtime.data.layout import Layout
+
 if TYPE_CHECKING:
     from startile.runtime.data.root import Root
 
 _EFFORT = 100_000
+_FEW = 16
+"""Up to this many roots are compared one by one."""
 
-Roots = list["weakref.ref[Root]"]
+_indexing = forks.lock()
 
 
 def shares_memory(a: np.ndarray, b: np.ndarray) -> bool:
@@ -41,15 +52,69 @@ def overlaps_itself(array: np.ndarray) -> bool:
     return False
 
 
-@dataclass(slots=True, eq=False)
-class Neighbourhood:
-    """Its lists only grow, until the whole neighbourhood is replaced by a new one."""
+class _Roots:
+    """Registered roots, held weakly, among which those near a given array can be found quickly."""
 
-    start: int
-    end: int
-    members: Roots = field(default_factory=list)
-    written: Roots = field(default_factory=list)
-    rebuild_at: int = 16
+    __slots__ = ("_frame", "_index", "_indexed", "references")
+
+    def __init__(self, roots: Iterable["Root"]) -> None:
+        self.references = [*map(weakref.ref, roots)]
+        """This list only grows."""
+        self._frame: tuple[int, ...] = ()
+        self._index: BoxIndex[Root] | None = None
+        self._indexed = 0
+
+    def live(self, start: int = 0) -> list["Root"]:
+        return _live(self.references[start:])
+
+    def near(self, array: np.ndarray) -> list["Root"]:
+        """The live roots that may share memory with `array`."""
+        if len(self.references) <= _FEW:
+            return self.live()
+        with _indexing:
+            count = len(self.references)
+            new = [
+                (root, root.array) for root in self.live(self._indexed) if root.array is not None
+            ]
+            if self._index is None:
+                self._frame = _address_frame([array, *(other for _, other in new)])
+                self._index = BoxIndex()
+            for root, other in new:
+                self._index.add(_address_box(other, self._frame), root)
+            self._indexed = count
+            return self._index.meeting(_address_box(array, self._frame))
+
+
+class Neighbourhood:
+    """The registered roots within a range of addresses."""
+
+    __slots__ = ("end", "members", "rebuild_at", "start", "written")
+
+    def __init__(self, start: int, end: int, roots: list["Root"]) -> None:
+        self.start, self.end = start, end
+        self.members = _Roots(roots)
+        self.written = _Roots([root for root in roots if root.written])
+        self.rebuild_at = _FEW + 2 * len(roots)
+        """The number of members at which it is made anew, without those that have died."""
+        for root in roots:
+            root.neighbourhood, root.shared = self, True
+
+    def __len__(self) -> int:
+        return len(self.members.references)
+
+    def add(self, root: "Root") -> None:
+        self.members.references.append(weakref.ref(root))
+        if root.written:
+            self.written.references.append(weakref.ref(root))
+        root.neighbourhood = self
+        if len(self) > 1:
+            root.shared = True
+            if first := self.members.references[0]():
+                first.shared = True
+
+
+KnownAliases = tuple[_Roots | None, int, list["weakref.ref[Root]"]]
+"""A cache of `aliases`: the roots that were searched, how many there were, and what was found."""
 
 
 def aliases(root: "Root", writes: bool) -> list["Root"]:
@@ -58,15 +123,17 @@ def aliases(root: "Root", writes: bool) -> list["Root"]:
     assert neighbourhood is not None
     assert array is not None
     candidates = neighbourhood.members if writes else neighbourhood.written
-    known, tested, found = root.known_aliases.get(writes, (None, 0, []))
-    if known is not candidates:
+    searched, tested, found = root.known_aliases.get(writes, (None, 0, []))
+    if searched is not candidates:
         tested, found = 0, []
-    if new := candidates[tested:]:
-        others = [other for other in _live(new) if other is not root]
+    if (count := len(candidates.references)) > tested:
+        known = {root, *_live(found)}
+        near = candidates.live(tested) if count - tested <= _FEW else candidates.near(array)
+        others = [other for other in dict.fromkeys(near) if other not in known]
         found = found + [
             weakref.ref(o) for o in others if o.array is not None and shares_memory(array, o.array)
         ]
-        root.known_aliases[writes] = candidates, tested + len(new), found
+        root.known_aliases[writes] = candidates, count, found
     return _live(found)
 
 
@@ -87,19 +154,11 @@ class Registrations:
             first, last = bisect_right(self._starts, start), bisect_left(self._starts, end)
             if first and self._all[first - 1].end > start:
                 first -= 1
-            touched = self._all[first:last]
-            if len(touched) == 1 and _has_room(touched[0], start, end):
-                home = touched[0]
-            else:
-                home = _merge(touched, start, end)
-                self._starts[first:last], self._all[first:last] = [home.start], [home]
-            home.members.append(weakref.ref(root))
-            root.neighbourhood = home
-            if len(home.members) > 1:
-                for member in _live([home.members[0], home.members[-1]]):
-                    member.shared = True
+            merged = _merge(self._all[first:last], start, end)
+            self._starts[first:last], self._all[first:last] = [merged.start], [merged]
+            merged.add(root)
             if len(self._all) > self._sweep_at:
-                kept = [one for one in self._all if _live(one.members)]
+                kept = [one for one in self._all if any(r() for r in one.members.references)]
                 self._starts, self._all = [one.start for one in kept], kept
                 self._sweep_at = 64 + 2 * len(kept)
 
@@ -107,28 +166,48 @@ class Registrations:
         with self._lock:
             root.written = True
             if root.neighbourhood is not None:
-                root.neighbourhood.written.append(weakref.ref(root))
+                root.neighbourhood.written.references.append(weakref.ref(root))
 
 
-def _has_room(neighbourhood: Neighbourhood, start: int, end: int) -> bool:
-    inside = neighbourhood.start <= start and end <= neighbourhood.end
-    return inside and len(neighbourhood.members) < neighbourhood.rebuild_at
-
-
-def _merge(neighbourhoods: list[Neighbourhood], start: int, end: int) -> Neighbourhood:
-    """One neighbourhood of their live roots, that also covers the given range."""
-    merged, roots = Neighbourhood(start, end), []
-    for old in neighbourhoods:
-        if survivors := _live(old.members):
-            merged.start, merged.end = min(merged.start, old.start), max(merged.end, old.end)
-            roots += survivors
-    merged.members += map(weakref.ref, roots)
-    merged.written += [weakref.ref(root) for root in roots if root.written]
-    merged.rebuild_at += 2 * len(roots)
+def _merge(touched: list[Neighbourhood], start: int, end: int) -> Neighbourhood:
+    """One neighbourhood that has the live roots of these, and also covers the given range. The
+    largest one takes the others in, unless it is small or due to be made anew."""
+    largest = max(touched, key=len, default=None)
+    if largest is not None and len(largest) >= largest.rebuild_at:
+        largest = None
+    if largest is not None and len(largest) <= _FEW:
+        largest = largest if largest.start <= start and end <= largest.end else None
+    roots = []
+    for old in touched:
+        survivors = [] if old is largest else old.members.live()
+        if survivors or old is largest:
+            start, end = min(start, old.start), max(end, old.end)
+        roots += survivors
+    if largest is None:
+        return Neighbourhood(start, end, roots)
+    largest.start, largest.end = start, end
     for root in roots:
-        root.neighbourhood, root.shared = merged, True
-    return merged
+        largest.add(root)
+    return largest
 
 
-def _live(references: Roots) -> list["Root"]:
+def _address_frame(arrays: list[np.ndarray]) -> tuple[int, ...]:
+    """A shape for the whole address space, in bytes, in which most of these arrays are boxes."""
+    steps = Counter(
+        frozenset([abs(stride) for stride, n in zip(a.strides, a.shape, strict=True) if n > 1])
+        for a in arrays
+    ).most_common(1)[0][0]
+    places = [1]
+    for step in sorted(steps):
+        if step > places[-1] and step % places[-1] == 0:
+            places.append(step)
+    return (1 << 64, *[outer // inner for outer, inner in pairwise(places[::-1])])
+
+
+def _address_box(array: np.ndarray, frame: tuple[int, ...]) -> Box:
+    address = array.__array_interface__["data"][0]
+    return bounding_box(Layout(address, (*array.shape, array.itemsize), (*array.strides, 1)), frame)
+
+
+def _live(references: list["weakref.ref[Root]"]) -> list["Root"]:
     return [root for reference in references if (root := reference()) is not None]

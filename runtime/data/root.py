@@ -3,19 +3,23 @@
 import math
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 
+from startile.runtime.base import forks
 from startile.runtime.base.modes import SCRATCH, Mode
+from startile.runtime.data.boxes import bounding_box
+from startile.runtime.data.boxindex import BoxIndex
+from startile.runtime.data.cells import Cell
 from startile.runtime.data.layout import Layout
-from startile.runtime.data.overlap import Neighbourhood, Roots, shares_memory
+from startile.runtime.data.overlap import KnownAliases, Neighbourhood, shares_memory
 from startile.runtime.data.resident import Residence
 from startile.runtime.data.spoilage import Spoilage
 from startile.runtime.data.unwritten import Unwritten
-from startile.runtime.data.usage import Cell, Usage
+from startile.runtime.data.usage import Usage
 
 ALIGNMENT_BYTES = 64
+_watching = forks.lock()
 
 
 class Root:
@@ -41,7 +45,7 @@ class Root:
         self.unwritten: Unwritten | None = None
         """For a root from `Runtime.empty`, until every element has been written."""
         self.neighbourhood: Neighbourhood | None = None
-        self.known_aliases: dict[bool, tuple[Roots | None, int, Roots]] = {}
+        self.known_aliases: dict[bool, KnownAliases] = {}
         self.shared = self.written = False
         """These four are kept by `overlap`. A root is shared once it has had a neighbour."""
         self.referenced = True
@@ -49,7 +53,7 @@ class Root:
         self.users = 0
         """Unfinished tasks on an owned root."""
         self.reserved = False
-        self.watches: WeakSet[Watch] | None = None
+        self.watches: BoxIndex[Watch] | None = None
         self.residence: Residence | None = None
         """If its array is on a GPU. Then `array` is a phantom."""
         self.chunks: tuple[tuple[int, ...], ...] | None = None
@@ -96,7 +100,8 @@ class View:
         self.spec = (shape, root.dtype)
         in_memory = array.strides if root.broadcast and array is not None else None
         self.region: Region = (root.identity, offset, shape, strides, in_memory)
-        self.cells: Sequence[Cell] = ()
+        self.cells: Sequence[Cell] | None = ()
+        """Cached by the root's `Usage`: the cells of the view, or None if they are many."""
         self.cells_version = -1
 
     def overlaps(self, other: "View") -> bool:
@@ -106,8 +111,12 @@ class View:
         return same_root and shares_memory(self.layout.phantom(), other.layout.phantom())
 
     def note_write(self) -> None:
-        for watch in list(self.root.watches or ()):
-            watch.written = watch.written or self.overlaps(watch.view)
+        """Tell the root's watches that the view is to be written."""
+        if (watches := self.root.watches) is not None and self.layout.size:
+            with _watching:
+                near = watches.meeting(bounding_box(self.layout, self.root.shape))
+            for watch in near:
+                watch.written = watch.written or self.overlaps(watch.view)
 
     def ndarray(self, mode: Mode) -> np.ndarray:
         """A new array object each time, so that no task can alter another's."""
@@ -127,9 +136,10 @@ class Watch:
 
     def __init__(self, view: View) -> None:
         self.view, self.written = view, False
-        if view.root.watches is None:
-            view.root.watches = WeakSet()
-        view.root.watches.add(self)
+        if view.layout.size:
+            with _watching:
+                view.root.watches = view.root.watches or BoxIndex()
+                view.root.watches.add(bounding_box(view.layout, view.root.shape), self)
 
 
 def aligned(nbytes: int, zeroed: bool = False) -> np.ndarray:

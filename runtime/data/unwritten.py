@@ -116,7 +116,7 @@ class _Written:
 
     @property
     def is_everything(self) -> bool:
-        return self._boxes.is_all(True) if self._mask is None else not self._missing
+        return bool(self._boxes.only_value) if self._mask is None else not self._missing
 
     def add(self, layout: Layout) -> None:
         box = boxes.bounding_box(layout, self._frame)

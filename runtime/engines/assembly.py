@@ -44,7 +44,7 @@ def observed_core(settings: Settings, models: Models) -> tuple[Core, Recorder]:
     placement = ImmediatePlacement(
         settings.devices, settings.policy, models, topology, settings.overhead_seconds
     )
-    core = Core(placement, budget, settings.window, recorder.add)
+    core = Core(placement, budget, settings.window, recorder.add, joins=True)
     return core, recorder
 
 

@@ -114,7 +114,8 @@ def _doing(job: Job, core: Core, now: float) -> str:
     if any(job in reservation.blocked for reservation in core.reservations):
         return "waits for a call that another thread is in"
     if holders := [turn.holder for turn in job.turns if turn.holder is not None]:
-        return f"waits for its turn after {holders[0]}, with which it commutes"
+        holder = core.graph.unfinished[holders[0]]
+        return f"waits for its turn after {holder}, with which it commutes"
     return "waits for earlier temporaries to be freed" if job.blockers else "waits to be placed"
 
 

@@ -24,9 +24,13 @@ class Coherence:
     def bring(self, copy: Copy, box: Box, reason: str, job: int | None) -> Iterator[Transfer]:
         """The transfers to wait for before asking again. There are none once `box` is valid."""
         directory = copy.directory
-        for part, state in directory.states.items(box):
-            if copy in state.valid:
-                continue
+        if copy.last_valid == (box, directory.version):
+            return
+        states = directory.states.items(box)
+        lacking = [(part, state) for part, state in states if copy not in state.valid]
+        if not lacking:
+            copy.last_valid = box, directory.version
+        for part, state in lacking:
             coming = {transfer.destination: transfer for transfer in state.moving}
             if copy in coming:
                 yield coming[copy]
@@ -50,25 +54,27 @@ class Coherence:
 
     def arrived(self, transfer: Transfer, succeeded: bool) -> None:
         gained = {transfer.destination} if succeeded and not transfer.is_stale else set()
-        transfer.destination.directory.states.update(
+        transfer.destination.directory.update(
             transfer.box, lambda s: State(s.valid | gained, s.moving - {transfer}, s.expected)
         )
         self._count(transfer, -1)
 
     def expect(self, need: Need, node: Node) -> None:
-        need.directory.states.update(
-            need.box, lambda s: State(s.valid, s.moving, s.expected | {node})
-        )
+        """A task that will bring the box to `node` has been placed there."""
+        directory, box = need.directory, need.box
+        present = [n for nodes, n in directory.bytes_by_holders(box).items() if node in nodes]
+        if sum(present) < directory.nbytes(box):
+            directory.update(box, lambda s: State(s.valid, s.moving, s.expected | {node}))
 
     def invalidate(self, need: Need) -> None:
         """A write begins."""
-        need.directory.states.update(need.box, lambda _: State())
+        need.directory.update(need.box, lambda _: State())
 
     def written(self, need: Need, copy: Copy) -> None:
-        need.directory.states.update(need.box, lambda _: State(frozenset((copy,))))
+        need.directory.update(need.box, lambda _: State(frozenset((copy,))))
 
     def forget(self, copy: Copy) -> None:
-        copy.directory.states.update(
+        copy.directory.update(
             copy.box, lambda s: State(s.valid - {copy}, s.moving, s.expected - {copy.node})
         )
 
@@ -78,9 +84,7 @@ class Coherence:
         for _, state in directory.states.items(directory.whole) if directory.transfers else ():
             for transfer in state.moving:
                 transfer.is_stale |= transfer.destination is not directory.home
-        directory.states.update(
-            directory.whole, lambda s: State(home, s.moving) if home <= s.valid else s
-        )
+        directory.update(directory.whole, lambda s: State(home, s.moving) if home <= s.valid else s)
 
     def free_extent(self, directory: Directory) -> None:
         if directory.extent is not None:
@@ -107,7 +111,7 @@ class Coherence:
             directory.extent = self._extents.take(directory.root.nbytes)
         route = self._topology.route((source or destination).node, destination.node)
         transfer = Transfer(source, destination, box, route, reason, job)
-        directory.states.update(box, lambda s: State(s.valid, s.moving | {transfer}, s.expected))
+        directory.update(box, lambda s: State(s.valid, s.moving | {transfer}, s.expected))
         self._count(transfer, +1)
         self.started.append(transfer)
         return transfer

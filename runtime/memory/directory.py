@@ -9,7 +9,8 @@ invalid elsewhere. One that no copy holds has yet to be written, or is being wri
 import math
 import mmap
 import threading
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -44,11 +45,30 @@ class Directory(FramedRoot):
         """All but the home."""
         holders = frozenset(() if root.owned else (self.home,))
         self.states = BoxMap(boxes.lengths(self.whole), State(holders))
+        self.version = 0
+        """Counts the updates of `states`. Until the next one, tasks that read the same box share
+        what the first found out, however many states the box crosses."""
+        self._last_holders: tuple[Box, dict[frozenset[Node], int]] | None = None
         self.mapping = None if root.array is None else MappedFile.of(root.array)
         self.extent: int | None = None
         """Where it starts in the spill file."""
         self.users = self.transfers = 0
         self.released = False
+
+    def update(self, box: Box, change: Callable[[State], State]) -> None:
+        self.version, self._last_holders = self.version + 1, None
+        self.states.update(box, change)
+
+    def bytes_by_holders(self, box: Box) -> dict[frozenset[Node], int]:
+        """The bytes of `box` that have values, by the set of nodes that have or expect them."""
+        if self._last_holders is None or self._last_holders[0] != box:
+            nbytes: dict[frozenset[Node], int] = defaultdict(int)
+            for part, (valid, moving, expected) in self.states.items(box):
+                if valid:
+                    nodes = [copy.node for copy in valid] + [t.destination.node for t in moving]
+                    nbytes[expected.union(nodes)] += self.nbytes(part)
+            self._last_holders = box, nbytes
+        return self._last_holders[1]
 
     def strides(self, box: Box) -> list[int]:
         """In bytes, of a copy of `box`."""
@@ -77,7 +97,8 @@ class Directory(FramedRoot):
     def dissolve(self) -> None:
         """Let go of the data at once: the cycles among these objects would keep it for a while."""
         self.home.free()
-        self.states = BoxMap((), State())
+        self.states, self._last_holders = BoxMap((), State()), None
+        self.version += 1
         self.released = False  # There is nothing left to tidy.
         self.array = self.mapping = None
         del self.root
@@ -86,13 +107,25 @@ class Directory(FramedRoot):
 class Copy:
     """Room for a box on a node. Its memory is allocated by the first thread that looks inside."""
 
-    __slots__ = ("_buffer", "_lock", "box", "directory", "nbytes", "node", "transfers", "users")
+    __slots__ = (
+        "_buffer",
+        "_lock",
+        "box",
+        "directory",
+        "last_valid",
+        "nbytes",
+        "node",
+        "transfers",
+        "users",
+    )
 
     def __init__(self, directory: Directory, node: Node, box: Box) -> None:
         self.directory, self.node, self.box = directory, node, box
         self.nbytes = directory.nbytes(box)
         self.users = self.transfers = 0
         """It is not evicted while it has either."""
+        self.last_valid: tuple[Box, int] | None = None
+        """The last box that was found valid here, and the directory's version then."""
         self._buffer: Any = None
         self._lock = threading.Lock()
 

@@ -4,12 +4,12 @@ The file has no name, so it goes when the process does, however that ends. It is
 not mapped: a full disk is then an error and not a signal.
 """
 
-import os
 import tempfile
 from bisect import bisect
 from collections.abc import Callable, Iterator
+from io import FileIO
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class SpillFile:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._file: IO[bytes] | None = None
+        self._file: FileIO | None = None
         self._slab = np.zeros(_SLAB_BYTES, np.uint8)
 
     def read(
@@ -98,24 +98,27 @@ class SpillFile:
     def _read(self, position: int, raw: memoryview) -> None:
         """What lies past the end of the file was never written, and is left as it is."""
         try:
-            while raw and (count := os.preadv(self._descriptor(), [raw], position)):
-                position, raw = position + count, raw[count:]
+            file = self._at(position)
+            while raw and (count := file.readinto(raw)):
+                raw = raw[count:]
         except OSError as error:
             raise FileError(f"cannot read the spill file in {self.folder}: {error}") from error
 
     def _write(self, position: int, raw: memoryview) -> None:
         try:
+            file = self._at(position)
             while raw:
-                count = os.pwrite(self._descriptor(), raw, position)
-                position, raw = position + count, raw[count:]
+                raw = raw[file.write(raw) :]
         except OSError as error:
             raise FileError(
                 f"cannot spill to {self.folder}: {error.strerror}. "
                 "Free some space, choose another spill_dir, or raise memory_limit"
             ) from error
 
-    def _descriptor(self) -> int:
+    def _at(self, position: int) -> FileIO:
+        """The file, made at first use and set to `position`. Windows has no `pread` or `pwrite`."""
         if self._file is None:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(buffering=0, dir=self.folder)  # noqa: SIM115
-        return self._file.fileno()
+        self._file.seek(position)
+        return self._file

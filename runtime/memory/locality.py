@@ -14,10 +14,7 @@ class Locality:
         self._pieces: list[tuple[int, frozenset[Node], dict[Node, Node], Node]] = []
         nbytes: Counter[frozenset[Node]] = Counter()
         for directory, box in {(n.directory, n.box): None for n in needs.all if n.reads}:
-            for part, (valid, moving, expected) in directory.states.items(box):
-                if valid:
-                    nodes = [copy.node for copy in valid] + [t.destination.node for t in moving]
-                    nbytes[expected.union(nodes)] += directory.nbytes(part)
+            nbytes.update(directory.bytes_by_holders(box))
         for present, count in nbytes.items():
             # One source at each site keeps this linear in the nodes: its host, where that has it.
             ordered = sorted(present, key=lambda node: (node.site is node, node.name))

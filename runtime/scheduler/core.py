@@ -37,11 +37,13 @@ class Core:
         budget: Budget,
         window: int,
         observe: Callable[[Action | Released], None],
+        joins: bool = False,
     ) -> None:
         """`window` is how many jobs may be unfinished before a submitter has to wait. `observe` is
-        called with each job and transfer as it ends."""
+        called with each job and transfer as it ends. `joins` is as in `Graph`. It does not suit a
+        placement that plans ahead, which cannot plan past a join until that has ended."""
         self.placement, self.budget, self.window = placement, budget, window
-        self.graph = Graph()
+        self.graph = Graph(joins)
         self.failures, self.staging = self.graph.failures, placement.staging
         self.topology = None if self.staging is None else self.staging.topology
         self.sleepers: dict[HostJob, None] = {}

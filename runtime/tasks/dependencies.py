@@ -6,6 +6,7 @@ round of `commute` tasks in some serial order.
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -18,9 +19,15 @@ from startile.runtime.tasks.failure import Failures
 from startile.runtime.tasks.job import Job
 from startile.runtime.tasks.states import WAITING
 
+MANY = 32
+"""In a graph with joins, more tasks or cells than this are waited for through a join."""
+
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, joins: bool = False) -> None:
+        """Without `joins`, only `commute` rounds add jobs that are not tasks, and n tasks may have
+        n * n edges."""
+        self.many = MANY if joins else math.inf
         self.unfinished: dict[int, Job] = {}
         self.ready: deque[Job] = deque()
         """Jobs that have nothing left to wait for. The core takes them from here."""
@@ -34,6 +41,7 @@ class Graph:
         """Link the job to those it waits for, and note the owned roots that it uses."""
         unfinished, id, modes = self.unfinished, job.id, job.modes
         unfinished[id], job.state, dependencies = job, WAITING, [*after]
+        owned = dict.fromkeys(job.owned) if job.owned else {}
         for view, mode in zip(job.views, modes):  # noqa: B905, since the keyword is slow.
             if mode is SCRATCH:
                 continue
@@ -42,9 +50,11 @@ class Graph:
                 root.usage.add(view, id, mode.writes, dependencies, self)
             if root.shared:
                 for alias in aliases(root, mode.writes):
-                    dependencies += alias.usage.everyone(readers_too=mode.writes)
-            if root.owned and root not in job.owned:
-                job.owned += (root,)
+                    alias.usage.add_aliasing(id, mode.writes, dependencies, self)
+            if root.owned:
+                owned[root] = None
+        if owned:
+            job.owned = (*owned,)
         if COMMUTE in modes:
             self._add_commuting(job, dependencies)
         if not dependencies:
@@ -61,9 +71,9 @@ class Graph:
                     predecessor.successors.append(job)
                 job.blockers += 1
 
-    def join(self, ids: list[int]) -> int:
+    def join(self, ids: Sequence[int]) -> int:
         """The id of a job that ends once all of these have."""
-        if ids[0] == ids[-1]:
+        if len({*ids}) == 1:
             return ids[0]
         job = Job(next(self.negative_ids), (), (), None, 0.0)
         self.add(job, ids)
@@ -78,11 +88,11 @@ class Graph:
 
     def take_turns(self, job: Job) -> bool:
         """Take all the turns that the job needs, or none and queue for one that is taken."""
-        if busy := next((turn for turn in job.turns if turn.holder not in (None, job)), None):
-            busy.waiting.append(job)
+        if busy := next((turn for turn in job.turns if turn.holder not in (None, job.id)), None):
+            busy.waiting.append(job.id)
             return False
         for turn in job.turns:
-            turn.holder = job
+            turn.holder = job.id
         return True
 
     def pass_turns(self, job: Job) -> None:
@@ -91,7 +101,7 @@ class Graph:
             turn.holder = None
         for turn in turns:
             while turn.waiting and turn.holder is None:
-                if self.take_turns(waiter := turn.waiting.popleft()):
+                if self.take_turns(waiter := self.unfinished[turn.waiting.popleft()]):
                     self.ready.append(waiter)
 
     def downstream(self, jobs: Iterable[Job]) -> set[Job]:
@@ -134,10 +144,11 @@ class Graph:
                 root.spoilage = None
 
     def _add_commuting(self, job: Job, dependencies: list[int]) -> None:
+        turns = []
         for view, mode in _accesses(job):
             if mode is COMMUTE:
-                turns = view.root.usage.add_commuting(view, job.id, dependencies, self)
-                job.turns = (*dict.fromkeys((*job.turns, *turns)),)
+                turns += view.root.usage.add_commuting(view, job.id, dependencies, self)
+        job.turns = (*dict.fromkeys(turns),)
 
 
 def _accesses(job: Job) -> Iterator[tuple[View, Mode]]:

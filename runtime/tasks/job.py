@@ -15,8 +15,8 @@ from typing import Any, Final, NamedTuple
 from startile.runtime.base.failure import Failure
 from startile.runtime.base.modes import Mode
 from startile.runtime.base.report import Report
+from startile.runtime.data.cells import Turn
 from startile.runtime.data.root import Root, View
-from startile.runtime.data.usage import Turn
 from startile.runtime.devices import Worker
 from startile.runtime.tasks.codelet import Codelet
 from startile.runtime.tasks.option import Option

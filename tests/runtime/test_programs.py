@@ -6,6 +6,7 @@ from harness import ROOT
 from programs import program
 from startile.runtime.data import usage
 from startile.runtime.scheduler.policies import BY_NAME
+from startile.runtime.tasks import dependencies
 
 every_policy = pytest.mark.parametrize("policy", BY_NAME)
 
@@ -14,6 +15,12 @@ every_policy = pytest.mark.parametrize("policy", BY_NAME)
 def short_history_at_times(request, monkeypatch):
     if request.node.callspec.params["seed"] % 3 == 0:
         monkeypatch.setattr(usage, "HISTORY", 8)
+
+
+@pytest.fixture(autouse=True)
+def early_joins_at_times(request, monkeypatch):
+    if request.node.callspec.params["seed"] % 4 < 2:
+        monkeypatch.setattr(dependencies, "MANY", 2)
 
 
 def own(seed, policy):

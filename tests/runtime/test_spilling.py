@@ -1,6 +1,7 @@
 """`memory_limit`: the spill file, and memory-mapped arrays."""
 
 import errno
+import mmap
 import os
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import startile
 from harness import copy, fill, increment, python
-from startile.runtime.memory.disk import Extents
+from startile.runtime.memory.disk import Extents, SpillFile
 
 
 def test_one_handle_may_be_far_larger_than_the_limit(tmp_path):
@@ -44,13 +45,26 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path, monkeypatch):
         rt.run(copy, registered, a)
         rt.run(fill, b, args={"value": 2})
         with monkeypatch.context() as patch:
-            patch.setattr(os, "pwrite", full)
+            patch.setattr(SpillFile, "_at", full)
             with pytest.raises(startile.TaskError, match=r"No space left .* another spill_dir"):
                 rt.run(copy, registered, c)
             assert np.array_equal(a.read(), np.arange(100))
         rt.run(copy, b, c)
         assert (a.read().sum(), b.read().sum(), c.read().sum()) == (4950, 200, 200)
     assert np.array_equal(array, np.arange(100))
+
+
+def test_spilling_needs_no_call_that_windows_lacks(tmp_path, monkeypatch):
+    for name in ("pread", "preadv", "pwrite", "pwritev", "posix_fallocate"):
+        monkeypatch.delattr(os, name, raising=False)
+    for name in ("MAP_PRIVATE", "MADV_DONTNEED", "MADV_HUGEPAGE"):
+        monkeypatch.delattr(mmap, name, raising=False)
+    values = np.random.default_rng(0).random((512, 256))
+    with startile.Runtime(cpu=2, memory_limit="512KiB", spill_dir=tmp_path, home=False) as rt:
+        x = rt.empty(values.shape)
+        x.write(values)
+        assert np.array_equal(x.transpose().read(), values.T)
+    assert "disk" in {transfer.source for transfer in rt.trace.transfers}
 
 
 def test_the_system_refusing_a_larger_file_is_such_an_error(tmp_path):
