@@ -75,6 +75,27 @@ class LazyMask(Tensor):  # type: ignore[misc]
         return self.dense
 
 
+class _Dispatched(Tensor):  # type: ignore[misc]
+    """Computes a `LazyMask` for TorchScript and `torch.tensor`, which skip `__torch_function__`."""
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, operator: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(LazyMask, LazyMask.materialize, (args, kwargs or {}))
+        return operator(*args, **kwargs)
+
+
+def _as_lazy_mask(placeholder: Tensor) -> Any:
+    """`torch.compile` refuses a class that has `__torch_dispatch__`, so only the instance gets it.
+    PyTorch decides whether to call that method when it creates a tensor, from the first class."""
+    if torch.compiler.is_compiling():
+        return placeholder.as_subclass(LazyMask)
+    mask = Tensor._make_subclass(_Dispatched, placeholder)
+    mask.__class__, mask.__torch_dispatch__ = LazyMask, _Dispatched.__torch_dispatch__
+    return mask
+
+
 # What reads no element. `torch.compile` asks most of these of a tensor that is passed in.
 _PROPERTIES = (
     "_base", "device", "dtype", "grad", "grad_fn", "is_cuda", "is_leaf", "is_meta", "is_mkldnn",
@@ -111,7 +132,7 @@ def make_mask(
     placeholder = torch.zeros((), dtype=dtype, device=device).expand(shape)
     if type(placeholder) is not Tensor or torch.jit.is_tracing():  # `torch.export` fakes tensors.
         return _dense(visibility, placeholder)
-    mask: LazyMask = placeholder.as_subclass(LazyMask)
+    mask: LazyMask = _as_lazy_mask(placeholder)
     mask.visibility, mask.lengths, mask.dense = visibility, (q_length, kv_length), None
     mask.uniform_rows = None if dtype == torch.bool else visibility.empty_rows(q_length)
     return mask

@@ -100,6 +100,10 @@ def test_attention_sees_what_a_model_wrote_into_its_mask():
         lambda mask: torch.zeros(1) + mask,
         lambda mask: torch.zeros(1, 1, 3, 3).copy_(mask),
         torch.as_tensor,
+        lambda mask: torch.asarray(mask, copy=True),
+        lambda mask: torch.as_tensor(mask, dtype=torch.float64).float(),
+        torch.jit.CompilationUnit("def add(mask):\n    return mask[:, :] + 0\n").add,
+        torch.compile(lambda mask: mask + 0, fullgraph=True, backend="eager"),
     ],
 )
 def test_every_way_to_read_a_mask(read):
