@@ -49,8 +49,6 @@ class Operands:
     slopes: Handle | None
     seed: Handle | None
     sequences: Handle | None
-    pages: np.ndarray | None
-    """What `table` holds."""
 
     def __post_init__(self) -> None:
         self.q = as_bhld(self.q, self.options.layout)
@@ -81,12 +79,11 @@ class Operands:
             if self.options.layout == "thd":
                 where = (_ALL, tile.kv_heads, _shifted(span.keys, tile.sequence.key_start))
             return Keys(self.k[where], self.v[where], [], span.args, where)
-        used, runtime = self.pages_of(tile, span), self.table.runtime
-        lowest, highest = (int(used.min()), int(used.max())) if used.size else (0, -1)
-        where = (slice(lowest, highest + 1), tile.kv_heads)
-        if tile.is_ragged:
-            args = span.args | {"first_page": lowest}
+        if tile.is_ragged:  # Its key tile is a range of pages already.
+            where, args = (span.keys, tile.kv_heads), span.args | {"first_page": span.keys.start}
             return Keys(self.k[where], self.v[where], [self.table[tile.batch]], args, where)
+        used, runtime = self.pages_of(tile, span), self.table.runtime
+        where = (slice(int(used.min()), int(used.max()) + 1), tile.kv_heads)
         args = span.args | {"first_slot": span.keys.start % self.options.shapes.keys}
         travels = moves_data(runtime) and not (is_on_gpu(self.k) and is_on_gpu(self.v))
         if travels and len(pages := np.unique(used)) < where[0].stop - where[0].start:
@@ -98,14 +95,15 @@ class Operands:
 
     def pages_of(self, tile: QueryTile, span: KeyTile) -> np.ndarray:
         """The pages that hold the tile's keys."""
-        assert self.pages is not None
+        sequences = self.options.sequences
+        assert sequences.page_table is not None
         if tile.is_ragged:
-            keys, entries = self.options.sequences.columns.keys, self.pages[tile.batch]
+            keys, entries = sequences.columns.keys, sequences.page_table[tile.batch]
             keys = keys[tile.batch] if np.ndim(keys) else [keys] * len(entries)
             in_use = entries_in_use(keys, self.options.shapes.keys)
             used: np.ndarray = entries[:, : in_use.shape[1]][in_use]
             return used
-        return self.pages[self._entries(tile, span)]
+        return sequences.page_table[self._entries(tile, span)]
 
     def _entries(self, tile: QueryTile, span: KeyTile) -> tuple[slice, slice]:
         size = self.options.shapes.keys

@@ -6,7 +6,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from startile._ops.graph_cache import (
     settings_of,
 )
 from startile._ops.lengths import Lengths
+from startile._ops.ragged import RaggedLengths
 from startile._ops.registered import Parts, RegisteredArrays, naming, runtime_of
 from startile._ops.routing import Routing
 from startile.codelets.backward import Saved, submit_backward
@@ -32,6 +33,7 @@ from startile.codelets.photonic.route import Route
 from startile.codelets.regions import parts_read
 from startile.codelets.tiling.costs import Form
 from startile.codelets.tiling.plan import Plan, plan
+from startile.codelets.tiling.ragged import cut_ragged
 from startile.codelets.tiling.ring import RingPlan, is_sharded
 from startile.codelets.workers import resources_of
 from startile.kernels.tile import state_dtype
@@ -205,24 +207,34 @@ class Call:
             key = name, key_of(settings, arrays)
 
         if (entry := cache.get(key)) is None:
-            if not (planned := self._plan(name == "backward", self.inputs)).is_kept:
-                return False
-
-            def submit_named(handles: list[Handle], submit: Submit) -> None:
-                named = dict(zip(data, handles, strict=True))
-                submit_all(planned, named, partial(submit, on=self._on))
-
-            graph = record_call(runtime, [*arrays.values()], submit_named)
-            parameters = lengths and lengths.parameters(graph)
-            call = RecordedCall(runtime, graph, parameters or NO_PARAMETERS)
+            ragged = self._ragged_lengths(name, arrays)
             results = tuple([(x.shape, x.dtype) for x in more.values()])
-            values = parameters.recorded if parameters else ()
-            entry = Entry(call, values, self.tables, results, key_bytes(settings or {}))
+            own = self.tables, results, key_bytes(settings or {})
+            if ragged and (like := cache.get(ragged.key)):
+                entry = Entry(like.call, ragged.values, *own, shares_graph=True)
+            else:
+                family = ragged or lengths
+                planned = self._plan(name == "backward", self.inputs)
+                if (key is None and family is None) or not planned.can_be_recorded():
+                    return False
+
+                def submit_named(handles: list[Handle], submit: Submit) -> None:
+                    named = dict(zip(data, handles, strict=True))
+                    submit_all(planned, named, partial(submit, on=self._on))
+
+                graph = record_call(runtime, [*arrays.values()], submit_named)
+                parameters = (family and family.parameters(graph)) or NO_PARAMETERS
+                entry = Entry(RecordedCall(runtime, graph, parameters), parameters.recorded, *own)
+                if family and parameters is not NO_PARAMETERS:
+                    cache.keep(family.key, entry, entry.nbytes)
             if key is not None:
                 cache.keep(key, entry, entry.nbytes)
-            if lengths and parameters:
-                cache.keep(lengths.key, entry, entry.nbytes)
         return entry.call.run(runtime, [*arrays.values()], entry.values, None, self._team)
+
+    def _ragged_lengths(self, name: str, arrays: dict[str, np.ndarray]) -> RaggedLengths | None:
+        form, mask = self._form_and_mask(name == "backward")
+        cut = cut_ragged(self._options, form, self._resources, prunes=mask is not None)
+        return cut and RaggedLengths.of((name, self._on), self._options, cut, arrays)
 
     def _submit(
         self,
@@ -247,6 +259,14 @@ class Call:
             registered.wait_for([handles[name] for name in awaited])
 
     def _plan(self, backward: bool, inputs: dict[str, Any]) -> Plan:
+        form, mask = self._form_and_mask(backward)
+        given = self._options, form, self._resources, mask
+        if moves_data(self.runtime) and is_sharded(inputs["q"], inputs["k"]):
+            return RingPlan(*given, inputs["q"], inputs["k"], "table" in self.tables)
+        return plan(*given)
+
+    def _form_and_mask(self, backward: bool) -> tuple[Form, np.ndarray | None]:
+        """The form of a pass, and the mask if that is to prune its tiles."""
         is_fused = self._options.fuse and self._route is None
         form = Form.BACKWARD if backward else Form.FUSED if is_fused else Form.STAGED
         mask = self.inputs.get("mask")
@@ -254,15 +274,11 @@ class Call:
         prunes = isinstance(mask, np.ndarray) and not is_capturing(self.runtime)
         # A lone query's kernel skips hidden keys by itself: pruning saves only moving them.
         prunes &= self._options.grid[2] > 1 or bool(self._options.tile) or moves_data(self.runtime)
-        given = self._options, form, self._resources, mask if prunes else None
-        if moves_data(self.runtime) and is_sharded(inputs["q"], inputs["k"]):
-            return RingPlan(*given, inputs["q"], inputs["k"], "table" in self.tables)
-        return plan(*given)
+        return form, mask if prunes else None
 
     def _operands(self, handles: Handles) -> Operands:
         names = "q", "k", "v", *OPTIONAL_OPERANDS, "table", "slopes", "seed", "sequences"
-        given: list[Any] = [*map(handles.get, names), self.tables.get("table")]
-        return Operands(self._options, *given)
+        return Operands(self._options, *cast(Any, map(handles.get, names)))
 
     def _check_out(self, handles: Handles) -> None:
         for name in self.inputs:

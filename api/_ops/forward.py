@@ -51,7 +51,7 @@ def _repeat(
         entry = entry._replace(values=lengths.values)
         cache.keep(key, entry, entry.nbytes)  # A model's other layers make the same call.
 
-    call, values, tables, (out, stats), _ = entry
+    call, values, tables, (out, stats), _, _ = entry
     if "seed" in tables:
         tables = {**tables, "seed": seed_table(options.get("seed"))}
     results = heap.empty(*out), np.empty(*stats)

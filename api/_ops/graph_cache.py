@@ -37,11 +37,13 @@ class Entry(NamedTuple):
     results: tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
     """The shape and dtype of each."""
     key_bytes: int
+    shares_graph: bool = False
+    """Whether its graph came from another entry, which has been charged for it."""
 
     @property
     def nbytes(self) -> int:
-        """An entry keeps its graph alive, so each one that shares a graph is charged for it."""
-        return self.call.nbytes + self.key_bytes + sum([x.nbytes for x in self.tables.values()])
+        own = self.key_bytes + sum([x.nbytes for x in self.tables.values()])
+        return own if self.shares_graph else own + self.call.nbytes
 
 
 graphs: Memos[Entry] = Memos(_CACHE_BYTES)

@@ -41,6 +41,7 @@ class Sequences:
     def __init__(self, columns: SequenceRow, lengths: "Lengths") -> None:
         self.columns, self._lengths = columns, lengths
         """Each field is a `PerSequence`."""
+        self.page_table = lengths.page_table
         self.table: np.ndarray | None = None
         """The kernels' `sequences` operand. None if all are alike, and neither packed nor paged."""
         if lengths.page_table is not None or np.ndarray in map(type, columns):

@@ -8,7 +8,6 @@ unless a task would not fit in their memory.
 `query_blocks` cuts the batch, heads and queries, and this module cuts each block's keys.
 """
 
-import functools
 import itertools
 import json
 import math
@@ -36,11 +35,8 @@ from startile.codelets.tiling.resources import Resources
 from startile.codelets.tiling.tiles import KeyTile, KVSplit, QueryTile
 from startile.kernels.tile import Origin, Visibility
 
-_CACHED_TILES = 512
-"""A plan with more key tiles is made as it is submitted. That costs little beside running it."""
-_TILES_AT_ONCE = 8
-"""For each worker: so few are made before any is submitted."""
-_CACHED_SEQUENCES = 4096
+_MOST_RECORDED_TILES = 512
+"""A plan with more tiles is made as it is submitted. That costs little beside running it."""
 _MASKED_KEYS = 512
 """A fused split is broken where a mask hides this many keys together."""
 _PIPELINE_DEPTH = 4
@@ -64,36 +60,28 @@ class Plan:
         self.cutter = QueryCutter(options, form, resources, others)
         self.is_brief = self.ragged.seconds < SMALL_SECONDS if self.ragged else self.cutter.is_small
         """Whether the whole call is too short to be worth sharing among workers."""
-        self._coverage = None if mask is None else Coverage(mask)
+        is_all_ragged = self.ragged is not None and not self.ragged.left_out
+        self._coverage = None if mask is None or is_all_ragged else Coverage(mask)
         self._tiles: list[QueryTile] | None = None
         self.workers = self.cutter.workers
         is_serial = resources.workers == 1 and options.tile is None and form is not Form.STAGED
         self.is_small = self.is_brief or is_serial
         """Whether it is quicker to run on the calling thread than to hand over."""
-        self._is_cached = False
 
-    @property
-    def is_kept(self) -> bool:
-        """Whether `plan` gives it to all calls with its options, and it has all its tiles. One of
-        many tiles has them only after a first call, whose tasks start while it is being made."""
-        if self._is_cached and self._tiles is None:
-            for size in itertools.accumulate(map(_size, self)):
-                if size > _TILES_AT_ONCE * self.workers:
-                    break
-        return self._is_cached and self._tiles is not None
+    def can_be_recorded(self) -> bool:
+        """Whether its tasks can serve later calls: no mask prunes them, and they are few."""
+        if self._coverage is not None or self.cutter.least_tasks() > 3 * _MOST_RECORDED_TILES:
+            return False
+        tiles, size = [], 0
+        for tile in self:
+            tiles.append(tile)
+            if (size := size + _size(tile)) > _MOST_RECORDED_TILES:
+                return False
+        self._tiles = tiles
+        return True
 
     def __iter__(self) -> Iterator[QueryTile]:
-        if self._tiles is not None:
-            yield from self._tiles
-            return
-        kept, size = [], 0
-        for tile in _with_first_marked(self.cut()):
-            yield tile
-            size += _size(tile)
-            if size <= _CACHED_TILES:
-                kept.append(tile)
-        if size <= _CACHED_TILES:
-            self._tiles = kept
+        return _with_first_marked(self.cut()) if self._tiles is None else iter(self._tiles)
 
     def count_tasks(self) -> int:
         stages = 3 if self.form is Form.STAGED else 1
@@ -224,11 +212,12 @@ class Plan:
             "heads": _ends(heads),
         }
         where["queries"] = 0, most_queries
-        args = {"pairs": part.pairs}
+        # A recorded graph changes these args, so they stay even where they have their defaults.
+        args = self._all_args({}) | {"pairs": part.pairs}
         if options.needs_origin:
             args |= {"batch": part.start, "head": heads.start}
         keys, queries = slice(part.key_start, part.key_stop, 1), slice(*part[2:4], 1)
-        span = KeyTile(keys, self._all_args(args), json.dumps(where | {"keys": (0, most_keys)}))
+        span = KeyTile(keys, args, json.dumps(where | {"keys": (0, most_keys)}))
         split = KVSplit(0, queries, slice(None), (span,), is_narrow)
         kv_heads = slice(heads.start // options.group, heads.stop // options.group)
         return QueryTile(
@@ -245,18 +234,8 @@ class Plan:
 def plan(options: Options, form: Form, resources: Resources, mask: np.ndarray | None) -> Plan:
     """The plan of a call. A brief call ignores its mask, since looking at it would take longer than
     pruning could save."""
-    if options.sequences.table is None or len(options.sequences.table) <= _CACHED_SEQUENCES:
-        unpruned = _cached(options, form, resources)
-        if mask is None or unpruned.is_brief:
-            return unpruned
-    return Plan(options, form, resources, mask)
-
-
-@functools.lru_cache(maxsize=128)
-def _cached(options: Options, form: Form, resources: Resources) -> Plan:
-    made = Plan(options, form, resources)
-    made._is_cached = True
-    return made
+    made = Plan(options, form, resources, mask)
+    return Plan(options, form, resources) if mask is not None and made.is_brief else made
 
 
 def _with_first_marked(tiles: Iterator[QueryTile]) -> Iterator[QueryTile]:

@@ -106,7 +106,7 @@ class QueryCutter:
         )
         is_cut_finely = options.tile or options.dilation or resources.task_bytes < math.inf
         may_be_many = is_cut_finely or self.seconds > LONGEST_SECONDS
-        if may_be_many and (tasks := self._least_tasks()) > MOST_TASKS:
+        if may_be_many and (tasks := self.least_tasks()) > MOST_TASKS:
             self._refuse(tasks)
 
     def blocks(self) -> Iterator[QueryBlock]:
@@ -176,7 +176,7 @@ class QueryCutter:
         rows = block.head_count * max(LANES, visible.queries)
         return max(1, self._most_scores(visible) // rows)
 
-    def _least_tasks(self) -> int:
+    def least_tasks(self) -> int:
         """About the fewest tasks that the call can take, before a mask prunes any."""
         options, tile, share = self._options, self._options.tile, self._share(self.seconds, 0)
         longest = self.limits.most_keys(1, range(self._unit), range(1))

@@ -16,10 +16,11 @@ from typing import NamedTuple
 import numpy as np
 
 from startile.codelets.options.attention import Options
+from startile.codelets.options.sequences import entries_in_use
 from startile.codelets.tiling import costs
 from startile.codelets.tiling.costs import FEW_ROWS, LONGEST_SECONDS, SHORTEST_SECONDS, Form
 from startile.codelets.tiling.resources import Resources
-from startile.kernels.tile import SequenceRow, Visibility, power_of_two
+from startile.kernels.tile import OPEN, SequenceRow, Visibility, power_of_two
 
 _GRAINS_PER_WORKER = 32
 """Heads are cut until no sequence is more than one part in this many of a worker's work."""
@@ -28,8 +29,8 @@ _DECODED_PAIRS = 256
 
 
 class SequenceRange(NamedTuple):
-    """Neighbouring sequences that share their tasks. Queries and keys count in q and k as stored,
-    or with a page table within a sequence."""
+    """Neighbouring sequences that share their tasks. Queries and keys count in q and k as stored.
+    With a page table, `key_start` and `key_stop` bound the pages in use instead."""
 
     start: int
     stop: int
@@ -109,7 +110,7 @@ def cut_ragged(
     starts, skipped = edges[:-1], {*left_out}
     wide = [0] * len(starts) if is_wide is None else np.add.reduceat(is_wide, starts).tolist()
     ranges, are_narrow = [], []
-    for one, count in zip(_ranges(edges, rows, pairs), wide, strict=True):
+    for one, count in zip(_ranges(edges, rows, pairs, options), wide, strict=True):
         if one.start not in skipped and one.query_start < one.query_stop:
             ranges.append(one)
             are_narrow.append(not count)
@@ -159,16 +160,30 @@ def _changes_of_kernel(is_wide: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return changes
 
 
-def _ranges(edges: np.ndarray, rows: SequenceRow, pairs: np.ndarray) -> Iterator[SequenceRange]:
+def _ranges(
+    edges: np.ndarray, rows: SequenceRow, pairs: np.ndarray, options: Options
+) -> Iterator[SequenceRange]:
     """The range between each edge and the next."""
     starts, stops = edges[:-1], edges[1:]
-    columns = (
-        starts,
-        stops,
-        rows.query_start[starts],
-        (rows.query_start + rows.queries)[stops - 1],
-        rows.key_start[starts],
-        np.maximum.reduceat(rows.key_start + rows.keys, starts),
-        np.add.reduceat(pairs, starts),
-    )
+    if options.sequences.page_table is None:
+        key_starts = rows.key_start[starts]
+        key_stops = np.maximum.reduceat(rows.key_start + rows.keys, starts)
+    else:
+        key_starts, key_stops = _page_bounds(starts, rows, options)
+    queries = rows.query_start[starts], (rows.query_start + rows.queries)[stops - 1]
+    columns = starts, stops, *queries, key_starts, key_stops, np.add.reduceat(pairs, starts)
     return map(SequenceRange._make, np.array(columns, np.int64).T.tolist())
+
+
+def _page_bounds(
+    starts: np.ndarray, rows: SequenceRow, options: Options
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each range, its lowest page and one more than its highest. Both are 0 if it has none."""
+    table = options.sequences.page_table
+    assert table is not None
+    in_use = entries_in_use(rows.keys[: len(table)], options.shapes.keys)
+    lowest, highest = np.full(len(rows.keys), OPEN), np.full(len(rows.keys), -1)
+    table.min(1, out=lowest[: len(table)], initial=OPEN, where=in_use)
+    table.max(1, out=highest[: len(table)], initial=-1, where=in_use)
+    stops = np.maximum.reduceat(highest, starts) + 1
+    return np.minimum(np.minimum.reduceat(lowest, starts), stops), stops

@@ -12,6 +12,7 @@ class KeyTile:
     """The keys of one task, or of one `qk`, `softmax` and `pv`, with those tasks' args and tag."""
 
     keys: slice
+    """In a ragged tile that has a page table, these are pages."""
     args: dict[str, Any]
     tag: str
 

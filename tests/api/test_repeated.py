@@ -402,3 +402,54 @@ def test_a_write_that_another_thread_submits_waits_for_the_call(rt, hooks, tile)
     writes[0].wait()
     assert (v == 2).all()
     assert "waits for a call that another thread is in" in told[0]
+
+
+def ragged_call(kind, rng):
+    """(q, k, v) and the options of a call whose lengths, batch size and pages are drawn anew."""
+    batch = int(rng.integers(20, 24))
+    queries, keys = rng.integers(0, 20, (2, batch))
+    cu_q, cu_k = (np.cumsum([0, *n]) for n in (queries, keys))
+    pages = {"page_table": rng.integers(0, 90, (batch, 5)), "kv_lens": keys}
+    pool, tokens = [(90, 2, 4, 8)] * 2, (cu_q[-1] + rng.integers(3), 4, 8)
+    shapes, options = {
+        "kv_lens": ([(batch, 4, 1, 8), *[(batch, 2, 20, 8)] * 2], {"kv_lens": keys, **LAST}),
+        "q_offset": (
+            [(batch, 9, 4, 8), *[(batch, keys.max(), 2, 8)] * 2],
+            {"layout": "blhd", "q_offset": keys.tolist(), "alibi": rng.random((batch, 4))},
+        ),
+        "a mask": (
+            [(batch, 4, 3, 8), *[(batch, 2, 20, 8)] * 2],
+            {"kv_lens": keys, "mask": rng.random((batch, 1, 3, 20)) < 0.8},
+        ),
+        "cu_seqlens": (
+            [tokens, *[(cu_k[-1], 2, 8)] * 2],
+            {"layout": "thd", "cu_seqlens": (cu_q, cu_k), "dropout": 0.5, "seed": int(cu_k[-1])},
+        ),
+        "pages": ([(batch, 4, 1, 8), *pool], pages),
+        "packed pages": ([tokens, *pool], {"layout": "thd", "cu_seqlens": (cu_q, None), **pages}),
+    }[kind]
+    return [rng.standard_normal(shape, np.float32) for shape in shapes], options
+
+
+@pytest.mark.parametrize("rate", [1e11, 1e9], ids=["one task", "several"])
+@pytest.mark.parametrize(
+    "kind", ["kv_lens", "q_offset", "a mask", "cu_seqlens", "pages", "packed pages"]
+)
+def test_new_lengths_and_pages_reuse_a_ragged_calls_graph(monkeypatch, kind, rate):
+    recorded, rng = [], np.random.default_rng(0)
+    monkeypatch.setattr(_call, "record_call", lambda *x: recorded.append(None) or record_call(*x))
+    cpu = startile.Device("slow", "cpu", "slow", 2, rate, 1e10)
+    with startile.Runtime(cpu=0, devices=[cpu], home=False) as rt:
+        for _ in range(15):
+            qkv, options = ragged_call(kind, rng)
+
+            def make(qkv=qkv, options=options):
+                results = [*startile.attention(*qkv, return_lse=True, **options)]
+                if "page_table" not in options:
+                    results += startile.attention_vjp(*qkv, **options)[1](qkv[0])[:3]
+                return results
+
+            found = [x.tobytes() for x in make()], story(rt)
+            assert found == as_submitted(monkeypatch, rt, make)
+    passes = 1 if "pages" in kind else 3
+    assert len(recorded) <= passes * (1 if rate == 1e11 else 3)
