@@ -50,9 +50,6 @@ UPWARD_IMPORTS = {
     "api/_ops/attention.py": "api/torch/",
     "api/_ops/merge.py": "api/jax/ api/torch/",
     "kernels/codegen/jit.py": "kernels/cpu/",
-    "runtime/cluster/arrays.py": "runtime/",
-    "runtime/cluster/engine.py": "runtime/",
-    "runtime/cluster/unpacked.py": "runtime/",
     "runtime/data/resident.py": "runtime/devices/",
     "runtime/data/root.py": "runtime/ runtime/memory/",
     "runtime/data/spoilage.py": "runtime/tasks/",
@@ -63,13 +60,10 @@ UPWARD_IMPORTS = {
     "runtime/engines/simulation/rerun.py": "runtime/",
     "runtime/graphs/captured.py": "runtime/",
     "runtime/graphs/recording.py": "runtime/",
-    "runtime/tasks/job.py": "runtime/cluster/ runtime/memory/",
     "runtime/tracing.py": "runtime/engines/",
 }
 PRIVATE_USES = {
     "runtime/captured.py": "_check_may_wait _cluster _engine _label _moves_data _settings _watched",
-    "runtime/cluster/arrays.py": "_view",
-    "runtime/cluster/core.py": "_admit _assign _groups _is_doomed _learn _models _policy",
     "runtime/dask_arrays.py": "_check_may_wait _cluster _handle _new_root _view",
     "runtime/handle.py": "_borrow _moves_data _recording _registrations _release _topology _wait_for",
     "runtime/recorded_call.py": "_engine _handle _label _moves_data _recording _recordings _settings",

@@ -60,6 +60,7 @@ class Core:
         self._fence: HostJob | None = None
         """A thread that has borrowed all data. Every later job waits for it."""
         self._observe, self._moves_data = observe, placement.view.moves_data
+        self._add = placement.add if self._moves_data else self.graph.add
         self._groups: dict[Hashable, Group] = {}
         self._refused = 0
         """How many jobs at the head of the budget's queue have been refused memory."""
@@ -81,7 +82,7 @@ class Core:
     def submit(self, job: Job, after: Sequence[int] = ()) -> None:
         if self._fence is not None:
             after = (*after, self._fence.id)
-        self.placement.add(job, after)
+        self._add(job, after)
         if self.reservations and _follows_reservations(job):
             for reservation in self.reservations:
                 reservation.blocked.append(job)

@@ -47,7 +47,8 @@ class Placement(Protocol):
         """Called once, with the core's graph, its budget, and the list that `dispatch` drains."""
 
     def add(self, job: Job, after: Sequence[int]) -> None:
-        """Add a submitted job to the graph, and note which data it will use."""
+        """Add a submitted job to the graph, and note which data it will use. Unless
+        `view.moves_data`, the core adds the job itself."""
 
     def accept(self, job: Job, now: float) -> bool:
         """Take a job that has no blockers. Return False if the core is to end or wake it now."""
@@ -121,9 +122,13 @@ class ImmediatePlacement:
         return again
 
     def finish(self, job: TaskJob, error: BaseException | None) -> bool:
+        worker, option, view = job.worker, job.option, self.view
+        assert worker is not None
+        assert option is not None
+        view.idle[worker], view.last_finisher = None, worker
+        view.busy_until[worker.device][worker.index] = 0.0
+        option.history.in_flight -= 1
         self.running -= 1
-        self.view.last_finisher = job.worker
-        option = self._free_worker(job)
         if (request := job.data_request) is not None and request.node.capacity_bytes < math.inf:
             job.held_bytes = request.node.used_bytes
         else:
@@ -181,8 +186,7 @@ class ImmediatePlacement:
                     self.running += 1
                     self._actions.append(job)
                     continue
-                self._free_worker(job)
-                job.worker = job.option = None
+                self._unassign(job)
                 if job.failure is None and error is not None:
                     what = f"could not get its data: {describe(error)}"
                     self._graph.failures.add(job, what, error)
@@ -193,14 +197,14 @@ class ImmediatePlacement:
         self._actions += staging.coherence.started
         staging.coherence.started.clear()
 
-    def _free_worker(self, job: TaskJob) -> Option:
-        worker, option, view = job.worker, job.option, self.view
-        assert worker is not None
-        assert option is not None
-        view.idle[worker] = None
-        view.busy_until[worker.device][worker.index] = 0.0
-        option.history.in_flight -= 1
-        return option
+    def _unassign(self, job: TaskJob) -> None:
+        """Free the worker of a task that will not start after all."""
+        assert job.worker is not None
+        assert job.option is not None
+        self.view.idle[job.worker] = None
+        self.view.busy_until[job.worker.device][job.worker.index] = 0.0
+        job.option.history.in_flight -= 1
+        job.worker = job.option = None
 
     def _place_again(self, job: TaskJob, declined: Option, error: Declined) -> bool:
         """Make a task ready again, less the option that declined it. False if it has no other."""

@@ -66,13 +66,13 @@ class Dmda:
 
     def push(self, task: ReadyTask, view: MachineView) -> None:
         options, group = task.options, task.group
-        home = None if group is None else group.home
         if len(options) == 1:
             option, task.reason = options[0], "only option"
             score = self._score(task, option, view, 0.0, self.energy)
             task.scores = (score,)
         else:
-            option = self._choose(task, options, view, home.device if home else None)
+            home = group.home.device if group is not None and group.home else None
+            option = self._choose(task, options, view, home)
             score, self._victims = task.scores[option.index], None
             if task.reason == "probe":
                 self._probes.add(task, option)
@@ -83,10 +83,12 @@ class Dmda:
         else:
             lacking = view.missing(task, device)[0] if view.moves_data else 0
             rank = (-task.priority, -task.critical_seconds, lacking, task.id)
-        if group is not None and home is None:
-            home = group.home = self._least_loaded(device, view)
+        owner = None
+        if group is not None:
+            if group.home is None:
+                group.home = self._least_loaded(device, view)
+            owner = group.home if group.home.device is device else None
         seconds = (score[0] or _GUESS_SECONDS) + score[4] + view.overhead_seconds
-        owner = home if home is not None and home.device is device else None
         self._queues[device].add((rank, task, option, seconds), owner)
         if view.moves_data:
             view.prefetch(task, device, rank)
@@ -114,8 +116,7 @@ class Dmda:
     ) -> Score:
         device = option.device
         duration, source = option.predict()
-        wait, joules = self._wait(device, view), option.joules(duration)
-        transfer = 0.0
+        wait, joules, transfer = self._wait(device, view), option.joules(duration), 0.0
         if view.moves_data and self._data_aware:
             nbytes, transfer = view.missing(task, device)
             if joules is not None and device.link is not None:
