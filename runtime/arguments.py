@@ -21,7 +21,8 @@ _ONLY_HANDLES = {Handle}
 
 
 def as_ndarray(array: Any) -> np.ndarray:
-    """A view object of our own, which the user cannot reshape under a running task."""
+    """View an array to register as a new NumPy object, which the user cannot reshape under a
+    task."""
     if isinstance(array, np.ndarray) and not hasattr(array, "mask"):
         return array.view(np.ndarray)
     if is_tensor(array):
@@ -104,7 +105,7 @@ def check_reasons(why_not: Any) -> Mapping[Device, str]:
 
 
 def check_hints(priority: Any, on: Any, group: Any, tag: Any) -> int:
-    """Returns the priority."""
+    """Check the scheduling hints of `submit`, and return the priority as an `int`."""
     if on is not None and not isinstance(on, str):
         raise ArgumentTypeError(f"on must be a kind of device, such as 'cpu', not {shown(on)}")
     if tag is not None:

@@ -131,7 +131,8 @@ class Trace:
 
     @property
     def tasks_run(self) -> int:
-        """Dropped records included. Cheap enough to poll."""
+        """How many tasks have run, including those whose records were dropped. Cheap enough to
+        poll."""
         return sum([total.tasks for total in self._source.totals.values()])
 
     @property
@@ -144,13 +145,14 @@ class Trace:
 
     @property
     def dropped(self) -> int:
-        """How many older records made way. `summary` still counts their tasks."""
+        """How many of the oldest records were dropped. `summary` still counts their tasks."""
         source = self._source
         return source.dropped if isinstance(source, Recorder) else source.run.dropped
 
     @property
     def complete(self) -> bool:
-        """False for a `trace_file` whose runtime had not closed."""
+        """Whether the trace is whole. It is not if it is a `trace_file` whose runtime had not
+        closed."""
         return isinstance(self._source, Recorder) or self._source.complete
 
     # Why, and what else could have
@@ -160,7 +162,7 @@ class Trace:
     @overload
     def summary(self, by: str) -> dict[str | None, Summary]: ...
     def summary(self, by: str | None = None) -> RunSummary | dict[str | None, Summary]:
-        """Of the whole run, or one for each "label", "kind", "codelet" or "worker"."""
+        """A summary of the whole run, or one for each "label", "kind", "codelet" or "worker"."""
         if by is not None and by not in TotalKey._fields:
             raise ArgumentError(f"by={shown(by)} is not one of {', '.join(TotalKey._fields)}")
         analysis = self._analysis
@@ -226,7 +228,7 @@ class Trace:
         return analysis
 
     def _snapshot(self) -> "Trace":
-        """One that stands still while the run goes on."""
+        """A copy of the trace that does not change while the run goes on."""
         analysis = self._analysis
         still = Trace(analysis.contents)
         still._analysed = analysis

@@ -16,14 +16,14 @@ from pathlib import Path
 from startile.runtime.base.errors import FileError
 
 _RENAMING = ".startile-renaming"
-"""Names the lock that lets one process at a time replace a group of files in a folder."""
+"""The name of the lock that lets one process at a time replace a group of files in a folder."""
 _HIDDEN = re.compile(r"(\.startile-(?:[0-9a-f]{32}|renaming))(?:\.lock)?")
 # Windows cannot unlink an open file. With O_TEMPORARY it removes the file when it is closed.
 _LOCK_FLAGS = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", getattr(os, "O_TEMPORARY", 0))
 
 
 def check_writable(path: Path) -> None:
-    """Raise now, before the work, if `replacing(path)` is bound to."""
+    """Raise `FileError` now, before any work is done, if `path` cannot be written."""
     with _reporting(path), _draft(path):
         pass
 
@@ -64,7 +64,8 @@ def _reporting(path: Path) -> Iterator[None]:
 
 
 def _target(path: Path) -> Path:
-    """A write goes through a symbolic link, and does not replace the link."""
+    """The file that `path` names, so that a write goes through a symbolic link and keeps the
+    link."""
     return Path(os.path.realpath(path))
 
 

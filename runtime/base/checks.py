@@ -21,7 +21,7 @@ _BRIEF.maxlevel = 3
 
 
 def shown(value: Any) -> str:
-    """For a message. It is short, whatever a file or a caller has given."""
+    """The text of a value for an error message, shortened if it is long."""
     try:
         return _BRIEF.repr(value)
     except ValueError:  # Python refuses to print an integer of thousands of digits.
@@ -43,7 +43,7 @@ def integer(name: str, value: Any, at_least: int | None = None, at_most: int | N
 
 
 def integers(name: str, value: Any, at_least: int | None = None) -> tuple[int, ...]:
-    """A shape-like argument: a sequence of integers, or one alone."""
+    """Return a shape-like argument as a tuple. It may be a sequence of integers, or one integer."""
     items = value if isinstance(value, tuple | list) else (value,)
     if {*map(type, items)} == {int} and (at_least is None or min(items) >= at_least):
         return tuple(items)
@@ -51,7 +51,7 @@ def integers(name: str, value: Any, at_least: int | None = None) -> tuple[int, .
 
 
 def amount(name: str, value: Any, positive: bool = False) -> float:
-    """A finite number that is not negative."""
+    """Return `value` if it is a finite number that is not negative, and raise otherwise."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ArgumentTypeError(f"{name} must be a number, not {shown(value)}")
     number: Any = value
@@ -74,7 +74,7 @@ def path(name: str, value: Any) -> Path:
 
 
 def byte_count(name: str, value: Any) -> int:
-    """A positive number of bytes, or text such as "2GiB" or "1.5 GB"."""
+    """Return a positive number of bytes, given as a number or as text such as "2GiB"."""
     if isinstance(value, str):
         match = re.fullmatch(r"\s*(\d{1,19}(?:\.\d*)?)\s*([a-z]*)\s*", value.lower())
         if match is None or match[2] not in _BYTE_UNITS:

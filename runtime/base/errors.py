@@ -44,7 +44,7 @@ class Declined(StartileError):
 
 
 class Disabled(Declined):
-    """Nor can it do any other on this device."""
+    """An implementation declines this task, and cannot do any other task on this device either."""
 
 
 class StartileWarning(RuntimeWarning):

@@ -11,7 +11,7 @@ class Failure:
     message: str
     cause: BaseException | None = None
     task: int | None = None
-    """The id of the task that failed, if one did."""
+    """The id of the task that failed. None if the cause was no task, as with a cancellation."""
     error_type: type[StartileError] = TaskError
     seen: bool = False
 
@@ -21,7 +21,8 @@ class Failure:
             traceback.clear_frames(self.cause.__traceback__)
 
     def exception(self, context: str = "") -> StartileError:
-        """A new exception for each waiter, since raising one alters it."""
+        """Make a new exception for this failure. Each waiter needs its own, as raising alters
+        one."""
         self.seen = True
         error = self.error_type(context + self.message)
         error.__cause__ = self.cause

@@ -27,7 +27,8 @@ class Bucket:
 
 
 def describe(shapes: tuple[Any, ...], dtypes: str, declared: Any) -> str:
-    """A footprint in words. Its hash is the footprint."""
+    """Describe a task's shapes, dtypes and declared footprint in text. The hash of this text keys
+    the task's cost model."""
     if isinstance(declared, Bucket):
         return f"{dtypes} {_canonical(declared.key)}"
     extra = "" if declared is None else " " + _canonical(declared)
@@ -39,7 +40,7 @@ def dtype_names(dtypes: tuple[Any, ...]) -> str:
 
 
 def hash64(text: str) -> str:
-    """64 bits, as 16 hexadecimal digits: JSON readers round integers that long."""
+    """A 64-bit hash of `text` as 16 hexadecimal digits, since JSON readers round long integers."""
     return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).hexdigest()
 
 

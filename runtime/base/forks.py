@@ -17,14 +17,16 @@ _forking = threading.local()
 
 
 def lock() -> "threading.RLock":
-    """For the life of the process. Its holder must not go on to take another of these."""
+    """Make a lock that every fork waits for, and that lasts as long as the process. A thread must
+    not hold two such locks at once."""
     new = threading.RLock()
     _around_fork(new.acquire, new.release)
     return new
 
 
 class cached_property(Generic[T]):
-    """Python 3.11's has one lock for all instances. Here two threads may both work a value out."""
+    """`functools.cached_property` without Python 3.11's lock, which a fork could leave held. Two
+    threads may both compute a value."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
@@ -42,7 +44,7 @@ def _around_fork(before: Callable[[], object], after: Callable[[], object]) -> N
 
 
 def _hold_numba() -> None:
-    """A Numba codelet compiles on a worker, at a time that the program cannot know."""
+    """Take Numba's compiler lock for a fork, since a worker may be compiling a codelet."""
     module = sys.modules.get("numba.core.compiler_lock")
     _forking.compiler = getattr(module, "global_compiler_lock", None)
     if _forking.compiler is not None:

@@ -18,15 +18,15 @@ import numpy as np
 
 _PERIOD_SECONDS = 10.0
 _KEPT_BYTES = range(32 << 20, (1 << 30) + 1)
-"""From the size at which glibc always unmaps."""
+"""The sizes of the blocks that are kept for reuse. glibc always unmaps a block this large."""
 
 _spare: deque[tuple[np.ndarray, float]] = deque(maxlen=1)
-"""The last such block to be freed, and when."""
+"""The last block of such a size to be freed, and the time at which it was freed."""
 _trimmers: WeakSet["Trimmer"] = WeakSet()
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    """`np.empty`, in the memory of the last large one if that has just been freed and fits."""
+    """Like `np.empty`, but a large array reuses the last large block to be freed, if that fits."""
     if (nbytes := math.prod(shape) * dtype.itemsize) not in _KEPT_BYTES:
         return np.empty(shape, dtype)
     block = None
@@ -35,11 +35,12 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     if block is None or block.nbytes != nbytes:
         del block
         block = np.empty(nbytes, np.uint8)
-    return np.asarray(_Loan(block)).view(dtype).reshape(shape)
+    return np.asarray(_BlockOwner(block)).view(dtype).reshape(shape)
 
 
-class _Loan:
-    """Every view of the block keeps this alive."""
+class _BlockOwner:
+    """Owns a block for an array and its views. When they are all gone, the block becomes the
+    spare."""
 
     def __init__(self, block: np.ndarray) -> None:
         self._block, self.__array_interface__ = block, block.__array_interface__
@@ -55,7 +56,8 @@ class Trimmer:
         _trimmers.add(self)
 
     def look(self, progress: int) -> None:
-        """Drop a spare block that is old. Trim if it is time, and any work has ended since."""
+        """Drop the spare block if it is old, and trim the heap if that is due. `progress` is a
+        count that grows whenever work ends, so an idle process is not trimmed twice."""
         now = monotonic()
         if any(now > freed + _PERIOD_SECONDS for _, freed in _spare.copy()):
             _spare.clear()

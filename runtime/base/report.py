@@ -1,4 +1,4 @@
-"""What a task can tell the runtime, when its cost depends on its data."""
+"""What an implementation can tell the runtime about a task whose cost depends on its data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

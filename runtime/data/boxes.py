@@ -67,7 +67,8 @@ def entangled(boxes: Sequence[Box], written: Sequence[bool]) -> list[tuple[Box, 
 
 
 def _overlapping(boxes: Sequence[Box]) -> Iterator[tuple[int, int]]:
-    """By a sweep along the axis on which they differ most."""
+    """The indices of each pair of boxes that meet, by a sweep along the axis where they vary
+    most."""
     by_axis = zip(*boxes, strict=True)
     spans = max(by_axis, key=lambda found: len({*found}), default=((0, 1),) * len(boxes))
     begun: list[int] = []
@@ -101,8 +102,8 @@ def best_frame(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def bounding_box(layout: Layout, frame: tuple[int, ...]) -> Box:
-    """Write the view's first element, and the reach of each of its axes, as digits in `frame`.
-    An axis whose digit carries is taken whole."""
+    """The box around a view. The view's first element, and the reach of each of its axes, are
+    written as digits in `frame`. An axis whose digit carries is taken whole."""
     first, shape, strides = layout
     reach = [0] * len(frame)
     for length, stride in zip(shape, strides, strict=True):

@@ -13,7 +13,7 @@ _IN_CONTIGUOUS_RUNS: dict[str, Any] = {
     "op_flags": ["readonly", "contig"],
     "buffersize": 1 << 14,
 }
-"""Elements that do not lie together are gathered into a buffer that stays in the cache."""
+"""Arguments for `np.nditer` that gather scattered elements in a buffer which fits in the cache."""
 
 
 def checksum(arrays: Iterable[np.ndarray]) -> bytes:

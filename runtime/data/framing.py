@@ -1,4 +1,4 @@
-"""A root in the frame of its first use, which is how whoever tracks its copies addresses it."""
+"""A root with a fixed frame, that of its first use. Its copies are addressed by boxes in it."""
 
 from startile.runtime.base.modes import Mode
 from startile.runtime.data import boxes
@@ -13,7 +13,7 @@ class FramedRoot:
         self.array = None if root.array is None else root.array.reshape(self.frame, copy=False)
         strides = [1] * len(self.frame) if self.array is None else self.array.strides
         self.repeats = [stride == 0 for stride in strides]
-        """Broadcast axes, of which a box has one element."""
+        """For each axis, whether it is broadcast. A box has one element on such an axis."""
         self.whole = self._unexpanded(boxes.whole(self.frame))
 
     def box_of(self, layout: Layout) -> Box:

@@ -17,7 +17,7 @@ from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
 
 
 class Phantom(np.ndarray):
-    """Looking inside one would crash the process."""
+    """A NumPy array at an address in a GPU's memory. Reading its values would crash the process."""
 
     def __repr__(self) -> str:
         return f"<{self.dtype}{list(self.shape)} on a GPU>"
@@ -30,11 +30,11 @@ class GpuArray:
     owner: Any
     phantom: np.ndarray
     stream: Callable[[], int | None]
-    """Gives the stream that may still be using it, if any."""
+    """Returns the CUDA stream that may still be using the array, if any."""
 
     @classmethod
     def of(cls, array: Any) -> "GpuArray | None":
-        """Of a PyTorch CUDA tensor, or of anything that has the CUDA Array Interface."""
+        """Describe a PyTorch CUDA tensor, or anything with the CUDA Array Interface. Else None."""
         if isinstance(array, GpuArray):
             return array
         torch = sys.modules.get("torch")
@@ -79,7 +79,8 @@ class Residence(NamedTuple):
 
 
 def _of_tensor(tensor: Any, torch: Any) -> GpuArray:
-    """PyTorch's own interface refuses bfloat16 and gradients, and names no stream."""
+    """Describe a CUDA tensor without its CUDA Array Interface, which refuses bfloat16 and
+    gradients, and names no stream."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         raise ArgumentTypeError(
             "a CUDA tensor must be dense, and neither a conjugate nor a negation"

@@ -23,8 +23,8 @@ _watching = forks.lock()
 
 
 class Root:
-    """Registered if it has an `array`, else owned: then its memory comes at first use, full of
-    the value in `initial` if there is one."""
+    """One array. A *registered* root is the user's `array`. An *owned* root has none: the runtime
+    allocates it at first use, and fills it with `initial` if that is given."""
 
     def __init__(
         self,
@@ -43,21 +43,26 @@ class Root:
         self.usage = Usage(shape)
         self.spoilage: Spoilage | None = None
         self.unwritten: Unwritten | None = None
-        """For a root from `Runtime.empty`, until every element has been written."""
+        """Which elements have no value yet. Only a root from `Runtime.empty` has this, until it is
+        full."""
         self.neighbourhood: Neighbourhood | None = None
+        """The registered roots whose ranges of addresses touch this one's."""
         self.known_aliases: dict[bool, KnownAliases] = {}
-        self.shared = self.written = False
-        """These four are kept by `overlap`. A root is shared once it has had a neighbour."""
+        self.shared = False
+        """Whether the root has ever had a neighbour, and so may have aliases."""
+        self.written = False
+        """Whether a write to the root has ever been submitted or acquired."""
         self.referenced = True
         """Whether a handle can still submit tasks on it."""
         self.users = 0
-        """Unfinished tasks on an owned root."""
+        """The number of unfinished tasks on the root, if it is owned."""
         self.reserved = False
+        """Whether the budget has admitted the root's memory."""
         self.watches: BoxIndex[Watch] | None = None
         self.residence: Residence | None = None
-        """If its array is on a GPU. Then `array` is a phantom."""
+        """Where the registered array is, if that is on a GPU. Then `array` is a `Phantom`."""
         self.chunks: tuple[tuple[int, ...], ...] | None = None
-        """Of the `dask.array` that it was made of, on a cluster."""
+        """On a cluster, the chunks of the `dask.array` that the root was registered from."""
         self._buffers: list[np.ndarray] = []
 
     def buffer(self) -> np.ndarray:
@@ -83,7 +88,7 @@ fields of the layout, and if the root is broadcast the view's strides in memory.
 
 
 def region_bytes(region: Region) -> int:
-    """A broadcast axis counts once."""
+    """The bytes that a region takes in memory. A broadcast axis counts as one element."""
     (_, _, itemsize, _), _, shape, _, strides = region
     if strides is not None:
         shape = tuple(n if stride else min(n, 1) for n, stride in zip(shape, strides, strict=True))
@@ -119,7 +124,8 @@ class View:
                 watch.written = watch.written or self.overlaps(watch.view)
 
     def ndarray(self, mode: Mode) -> np.ndarray:
-        """A new array object each time, so that no task can alter another's."""
+        """The view as an array for a task. Each call makes a new object, so no task can alter
+        another's."""
         if mode is SCRATCH:
             return np.empty(*self.spec)
         if self.array is None:

@@ -26,7 +26,7 @@ class Spoilage:
 
     @classmethod
     def of(cls, spoiled: np.ndarray, failure: Failure) -> "Spoilage":
-        """From what `elements` gave."""
+        """The spoilage in which `failure` has spoiled the elements where `spoiled` is true."""
         spoilage = cls(spoiled.size)
         spoilage._codes[failure] = 1
         spoilage._causes.append(failure)

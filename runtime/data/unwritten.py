@@ -20,12 +20,12 @@ from startile.runtime.data.layout import Layout
 
 _MOST_KNOWN = 1 << 14
 _MOST_POOLS = 512
-"""Views of one root whose rows are remembered, such as the keys and values of each layer."""
+"""The most views of one root whose complete rows are remembered, such as each layer's keys."""
 
 
 class Unwritten:
-    """Any thread may use it. Writes are only listed until a read needs them, since most data is
-    read through the same views that wrote it."""
+    """The unwritten elements of one root, for any thread to use. Writes are only listed until a
+    read needs them, since most data is read through the same views that wrote it."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
@@ -97,7 +97,8 @@ class Unwritten:
         self._known.add(layout)
 
     def _catch_up(self) -> None:
-        """A write leaves the list only once it is applied, so Ctrl-C can lose none."""
+        """Apply the listed writes. Each leaves the list only afterwards, so Ctrl-C can lose
+        none."""
         while self._pending:
             layout = self._pending[0]
             self._written = self._written or _Written(boxes.best_frame(layout, self._shape))

@@ -15,7 +15,8 @@ from startile.runtime.devices.device import Device
 _CYCLES_PER_SECOND = 2.5e9
 _BYTES_PER_SECOND = 20e9
 _WATTS, _IDLE_WATTS = 8.0, 1.0
-"""Of a core with its share of the package: an assumption, for comparing with a modelled chip."""
+"""The assumed power of one core with its share of the package, busy and idle. It serves only for
+comparing with a modelled chip."""
 
 
 def cpu_device(workers: int, has_power: bool = False) -> Device:

@@ -44,13 +44,13 @@ def read(path: Path, kind: str, version: int, keys: Collection[str]) -> dict[str
 
 
 def _quote(text: str, error: Exception) -> str:
-    """The line at fault, spelled so that a pasted no-break space or curly quote shows."""
+    """Quote the line with the error, escaped so that a no-break space or a curly quote shows."""
     place = re.search(r"at line (\d+)", str(error))
     return ": " + ascii(text.split("\n")[int(place[1]) - 1][:120]) if place else ""
 
 
 def _check_sizes(value: Any, depth: int) -> None:
-    """So that whatever is read can be printed, hashed, and made a float."""
+    """Refuse values that are too large or too deeply nested to print, hash or convert to floats."""
     if depth > _MAX_DEPTH:
         raise ArgumentError("its tables or lists are nested too deeply")
     if isinstance(value, dict | list):
@@ -97,7 +97,7 @@ def suggestion(word: str, known: Collection[str]) -> str:
 
 @contextmanager
 def within(place: str | Path, raises: type[StartileError] = ArgumentError) -> Iterator[None]:
-    """Says where a bad value was found."""
+    """Name `place` in the message of any argument error that the block raises."""
     try:
         yield
     except (ArgumentError, ArgumentTypeError) as error:

@@ -22,7 +22,7 @@ _MAX_DEVICES, _MAX_WORKERS_IN_ALL = 4096, 1 << 16
 _HOST_BYTES = 1 << 62
 
 _BUILT_IN_KINDS = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "photonic": "photonic"}
-"""By what people call them."""
+"""The built-in kind of device for each name that people commonly use for it."""
 
 _MACHINE_KEYS = ("format_version", "nodes", "network", "task_overhead_seconds", "device")
 _LINK_KEYS = ("latency_seconds", "bytes_per_second")
@@ -91,7 +91,8 @@ def _devices(table: Any, folder: Path) -> list[Device]:
 
 
 def _chip(table: dict[str, Any], folder: Path) -> Device:
-    """The keys are `Photonic`'s arguments. A chip's file is looked for beside the machine's."""
+    """Make a photonic device from a table of `Photonic`'s arguments. The chip's file is looked for
+    in `folder`, beside the machine file."""
     if clash := sorted(table.keys() & {*_DEVICE_KEYS} - {"chip", "name", "link"}):
         raise ArgumentError(f"{clash[0]} follows from chip: leave it out")
     chip = checks.text("chip", table.pop("chip"))
@@ -111,7 +112,8 @@ def _on_paper(table: dict[str, Any]) -> Device:
 
 
 def _warn_of_slips(device: Device) -> None:
-    """Any word can be a kind or a feature, so a near miss of a known one is only a warning."""
+    """Warn if the device's kind or a feature looks like a misspelling of a known one. It is no
+    error, since any word is allowed."""
     slips = [(key, getattr(device, key), _nearest_kind) for key in ("kind", "stand_in")]
     slips += [("features", word, _nearest_chip) for word in device.features]
     for key, word, nearest in slips:
@@ -143,7 +145,7 @@ def _link(name: str, table: Any) -> Link:
 
 
 def _on_node(device: Device, index: int, network: Link | None) -> Device:
-    """The first node is the one where the program runs, and its data starts."""
+    """The device as it appears on host number `index`. Host 0 runs the program and has its data."""
     name, host = f"node{index}/{device.name}", f"node{index}" if index else HOST
     if device.link is not None:
         return _changed(device, name=name, node=name, upstream=host)
@@ -155,7 +157,8 @@ def _on_node(device: Device, index: int, network: Link | None) -> Device:
 
 
 def _changed(device: Device, **fields: Any) -> Device:
-    """`dataclasses.replace` would call a chip's constructor, which takes other arguments."""
+    """A copy of the device with some fields changed. `dataclasses.replace` would call a chip's
+    constructor, which takes other arguments."""
     other = object.__new__(type(device))
     vars(other).update(vars(device), **fields)
     other.__post_init__()

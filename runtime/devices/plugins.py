@@ -9,7 +9,7 @@ from startile.runtime.devices.device import Device
 
 
 def installed() -> dict[str, Any]:
-    """The entry points by name. None is loaded."""
+    """The installed devices' entry points by name, without loading any of them."""
     from importlib.metadata import entry_points  # Slow to import.
 
     return {entry.name: entry for entry in entry_points(group="startile.devices")}

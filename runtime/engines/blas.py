@@ -31,7 +31,7 @@ class _Library:
 _lock = forks.lock()
 _imposing: set["BlasLimit"] = set()
 _unlimited: dict[_Library, int] = {}
-"""The thread count that each library had."""
+"""The thread count that each library had before it was limited."""
 _found: tuple[int, list[_Library]] = (-1, [])
 
 
@@ -45,7 +45,7 @@ class BlasLimit:
         modules at that time. An import may have loaded another BLAS."""
 
     def fork(self) -> "BlasLimit":
-        """The same limit, to be imposed and lifted apart from this one."""
+        """A new limit of the same size, which is imposed and lifted independently of this one."""
         twin = BlasLimit(self._threads)
         twin.workers = self.workers
         return twin
@@ -72,7 +72,8 @@ class BlasLimit:
 
 
 def _libraries() -> list[_Library]:
-    """Looking takes milliseconds, so it is done again only after an import."""
+    """The loaded BLAS libraries. The search takes milliseconds, so it is repeated only after an
+    import."""
     global _found
     if _found[0] != len(sys.modules):
         from threadpoolctl import ThreadpoolController

@@ -21,7 +21,7 @@ from startile.runtime.models import Models
 
 _SAVE_SECONDS = 1.0
 _LAST = -(1 << 30)
-"""Among the priorities of `multiprocessing`'s finalizers."""
+"""The priority that makes a finalizer of `multiprocessing` run after the others."""
 _open: set["Lifetime"] = set()
 _has_finalizer = False
 
@@ -31,8 +31,10 @@ class Lifetime:
         self._engine, self._models, self._failures = engine, models, engine.core.failures.unraised
         self._watchdog = None if watchdog_seconds is None else Watchdog(engine, watchdog_seconds)
         self._requests: SimpleQueue[str] = SimpleQueue()
-        self._keeper = threading.Thread(target=self._keep, name="startile keeper", daemon=True)
-        self._keeper.start()
+        self._background = threading.Thread(
+            target=self._run_background, name="startile keeper", daemon=True
+        )
+        self._background.start()
         _open.add(self)
         if (util := sys.modules.get("multiprocessing.util")) is not None:
             self._close_when_child_exits()
@@ -58,17 +60,18 @@ class Lifetime:
                 self._failures.append(Failure(str(error), error.__cause__, error_type=StateError))
         engine.stop()
         engine.join()
-        if threading.current_thread() is self._keeper:
+        if threading.current_thread() is self._background:
             self._models.save()
         else:
             self._requests.put("stop")
-            self._keeper.join()
+            self._background.join()
         _open.discard(self)
         engine.recorder.close()
         return [failure for failure in self._failures if not failure.seen]
 
     def abandon(self) -> None:
-        """The runtime is garbage. That can happen on any thread, so leave closing to the keeper."""
+        """Close the runtime, which has become garbage. Any thread may find that out, so the work is
+        left to the background thread."""
         self._requests.put("close")
 
     def close_unattended(self) -> None:
@@ -88,7 +91,7 @@ class Lifetime:
             _has_finalizer = True
             util.Finalize(None, _close_all_after_threads, exitpriority=_LAST)
 
-    def _keep(self) -> None:
+    def _run_background(self) -> None:
         request, watchdog, trimmer = None, self._watchdog, Trimmer()
         period = _SAVE_SECONDS if watchdog is None else min(_SAVE_SECONDS, watchdog.seconds / 4)
         while request is None:

@@ -28,11 +28,13 @@ class ClusterSettings:
     """A `distributed.Client`, a scheduler's address, or a number of processes to start."""
     timeout_seconds: float
     devices: tuple[Device | str, ...]
-    """That each worker starts, besides its own."""
+    """The devices that each worker starts, besides its own."""
     threads: int = 1
+    """The CPU workers of each process that is started."""
     limit_bytes: int | None = None
+    """The memory limit of each process that is started."""
     spill_dir: Path | None = None
-    """Those three are for each process that is started."""
+    """The folder into which the processes that are started spill."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +100,7 @@ class Settings:
 
     @property
     def cpu(self) -> Device | None:
-        """This machine's own processor, unless it has no workers."""
+        """The device for this machine's processor, or None if the runtime has no CPU workers."""
         first = self.devices[0]
         return first if type(first) is Device and first.name == "cpu" and not first.link else None
 
@@ -108,12 +110,12 @@ class Settings:
 
     @property
     def window(self) -> int:
-        """The unfinished tasks at which submission blocks."""
+        """The number of unfinished tasks at which submission blocks."""
         return max(4096, 512 * self.workers)
 
     @property
     def budget_bytes(self) -> int:
-        """The temporaries that may be allocated ahead of the sequential program."""
+        """The bytes of temporaries that may be allocated ahead of the sequential program."""
         usual = max(64, 16 * self.workers) << 20
         return usual if self.limit_bytes is None else min(usual, self.limit_bytes // 2)
 

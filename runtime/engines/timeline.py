@@ -20,7 +20,8 @@ class Timeline:
         self._order = itertools.count()
 
     def start(self, action: TaskJob | Transfer, is_open: bool = False) -> None:
-        """A task whose end `is_open` comes up at its start, and again once that has been set."""
+        """Schedule the end of a task or transfer that starts now. If `is_open`, the task's duration
+        is not known yet: `advance` returns it at its start, and the caller then uses `end_at`."""
         if isinstance(action, TaskJob):
             action.start = self.now + self.delay(action)
             action.end = action.start + (0.0 if is_open else self.seconds(action))
@@ -36,7 +37,7 @@ class Timeline:
         heappush(self._ends, (end, next(self._order), action))
 
     def delay(self, job: TaskJob) -> float:
-        """From when a worker has the task and its data until it starts."""
+        """Seconds from when a worker has the task and its data until the task starts."""
         return self.overhead_seconds
 
     def seconds(self, action: TaskJob | Transfer) -> float:
@@ -46,7 +47,8 @@ class Timeline:
         return action.option.predict()[0] or 0.0
 
     def advance(self) -> TaskJob | Transfer | None:
-        """Move on to the next end, if there is one."""
+        """Move the clock to the next end, and return what ends then. None if nothing is under
+        way."""
         if not self._ends:
             return None
         self.now, _, action = heappop(self._ends)

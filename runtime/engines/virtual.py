@@ -30,7 +30,8 @@ class VirtualEngine(Engine):
         self._driving = threading.Lock()
         self._priced: set[str] = set()
         self._reported: dict[TaskJob | Transfer, BaseException | None] = {}
-        """They have run, and perhaps declined, and wait for their ends."""
+        """Tasks that ran at their start so as to report their duration, and whose modelled end has
+        not come. Each has the `Declined` that it raised, or None."""
 
     def submit(self, job: TaskJob) -> None:
         name = job.codelet.name

@@ -18,7 +18,7 @@ _OVERDUE = 4
 
 
 class Watchdog:
-    """Warns once for each spell of `seconds` in which jobs are unfinished and none ends."""
+    """Warns once each time that `seconds` pass with jobs unfinished and none of them ending."""
 
     def __init__(self, engine: Engine, seconds: float) -> None:
         self._engine, self.seconds = engine, seconds
@@ -60,7 +60,7 @@ def _is_on_time(job: Job, now: float) -> bool:
 
 
 def _lines(engine: Engine, now: float) -> Iterator[str]:
-    """What is under way comes first, since all else waits for it."""
+    """A line for each unfinished job. Running jobs come first, since the others wait for them."""
     core, in_runs = engine.core, {run.thread for run in engine.runs}
     for run in engine.runs:
         since, running = run.progress()

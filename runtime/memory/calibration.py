@@ -11,12 +11,13 @@ from startile.runtime.devices import Device, Link
 from startile.runtime.memory.disk import SpillFile
 
 Timings = Mapping[int, float]
-"""Seconds for each number of bytes, one way."""
+"""The seconds that a copy in one direction took, by its size in bytes."""
 
 _SIZES = [1 << bits for bits in (8, 12, 16, 20, 22, 24)]
 _REPEATS = 5
 _MISFIT = 5.0
-"""Caches make small copies faster than a line says, but not by this much."""
+"""The most by which a timing may differ from the fitted link. Caches make small copies faster than
+the fit says, but not by this factor."""
 _SURPRISE = 50.0
 _BYTE = np.dtype(np.uint8)
 
@@ -38,7 +39,7 @@ def time_device(device: Device) -> Timings:
 
 
 def time_disk(folder: Path) -> Timings:
-    """As spilling sees it: through the system's cache."""
+    """Time the disk as spilling uses it, through the system's cache."""
     spill = SpillFile(folder)
 
     def there_and_back(host: np.ndarray) -> None:
@@ -53,7 +54,7 @@ def time_disk(folder: Path) -> Timings:
 
 
 def fit(timings: Timings, declared: Link | None) -> Link | str:
-    """The link through the smallest and the largest size, or why the timings are not believed."""
+    """Fit a link to the smallest and the largest timing, or return why they are implausible."""
     (small, quick), (large, slow) = min(timings.items()), max(timings.items())
     if slow <= quick:
         return f"{large:,} bytes took no longer than {small:,}: do its copies wait until they end?"

@@ -17,12 +17,14 @@ from startile.runtime.memory.transfer import Transfer
 class Coherence:
     def __init__(self, topology: Topology) -> None:
         self.started: list[Transfer] = []
-        """For the engine to perform. The core takes them from here."""
+        """Transfers that have just started. The core takes them from here for the engine to
+        perform."""
         self.in_flight = 0
         self._topology, self._extents = topology, Extents()
 
     def bring(self, copy: Copy, box: Box, reason: str, job: int | None) -> Iterator[Transfer]:
-        """The transfers to wait for before asking again. There are none once `box` is valid."""
+        """Start making `box` valid in `copy`, and yield the transfers to wait for before asking
+        again. Yields nothing once the box is valid."""
         directory = copy.directory
         if copy.last_valid == (box, directory.version):
             return
@@ -48,7 +50,7 @@ class Coherence:
                 yield self._start(None, copy, part, reason, job)
 
     def send(self, copy: Copy, box: Box, reason: str, job: int | None) -> None:
-        """`bring`, with nobody waiting."""
+        """Start making `box` valid in `copy`, without waiting for the transfers."""
         for _ in self.bring(copy, box, reason, job):
             pass
 
@@ -67,7 +69,7 @@ class Coherence:
             directory.update(box, lambda s: State(s.valid, s.moving, s.expected | {node}))
 
     def invalidate(self, need: Need) -> None:
-        """A write begins."""
+        """Mark every copy of the box invalid, because a write to it begins."""
         need.directory.update(need.box, lambda _: State())
 
     def written(self, need: Need, copy: Copy) -> None:
@@ -79,7 +81,7 @@ class Coherence:
         )
 
     def trust_only_home(self, directory: Directory) -> None:
-        """Where the home is valid, no other copy is, nor will be by a transfer under way."""
+        """Wherever the home is valid, invalidate the other copies and the transfers to them."""
         home = frozenset((directory.home,))
         for _, state in directory.states.items(directory.whole) if directory.transfers else ():
             for transfer in state.moving:
@@ -93,8 +95,9 @@ class Coherence:
     def _nearest(
         self, valid: frozenset[Copy], coming: dict[Copy, Transfer], node: Node, nbytes: int
     ) -> Copy:
-        """Of the nearest copies within direct reach, one that is valid now and least busy, so that
-        a broadcast fans out. The rest of the key only makes the choice the same in every run."""
+        """The copy to transfer from: the nearest within direct reach, preferring one that is valid
+        now and least busy, so that a broadcast fans out. The rest of the key breaks ties alike in
+        every run."""
 
         def distance(copy: Copy) -> tuple[bool, bool, float, bool, int, str, Box]:
             route = self._topology.route(copy.node, node)

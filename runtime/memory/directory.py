@@ -34,7 +34,7 @@ class State(NamedTuple):
     valid: frozenset["Copy"] = frozenset()
     moving: frozenset["Transfer"] = frozenset()
     expected: frozenset[Node] = frozenset()
-    """Where placed tasks are going to bring it. Only estimates look at this."""
+    """The nodes to which placed tasks will bring the box. Only estimates of transfers use this."""
 
 
 class Directory(FramedRoot):
@@ -42,7 +42,7 @@ class Directory(FramedRoot):
         super().__init__(root, first_use)
         self.home = Copy(self, home, self.whole)
         self.copies: dict[tuple[Node, Box], Copy] = {}
-        """All but the home."""
+        """Every copy other than the home, by its node and box."""
         holders = frozenset(() if root.owned else (self.home,))
         self.states = BoxMap(boxes.lengths(self.whole), State(holders))
         self.version = 0
@@ -51,7 +51,7 @@ class Directory(FramedRoot):
         self._last_holders: tuple[Box, dict[frozenset[Node], int]] | None = None
         self.mapping = None if root.array is None else MappedFile.of(root.array)
         self.extent: int | None = None
-        """Where it starts in the spill file."""
+        """The offset in bytes of the root in the spill file, once it has a place there."""
         self.users = self.transfers = 0
         self.released = False
 
@@ -71,7 +71,7 @@ class Directory(FramedRoot):
         return self._last_holders[1]
 
     def strides(self, box: Box) -> list[int]:
-        """In bytes, of a copy of `box`."""
+        """The strides in bytes of a copy of `box`."""
         itemsize, compact = self.root.dtype.itemsize, Layout.whole(boxes.lengths(box)).strides
         return [0 if same else n * itemsize for n, same in zip(compact, self.repeats, strict=True)]
 
@@ -90,12 +90,12 @@ class Directory(FramedRoot):
                 waiting.append((*key[:axis], half, *key[axis + 1 :]))
 
     def is_home(self) -> bool:
-        """Whether the home lacks nothing that another copy has."""
+        """Whether the home is up to date: it holds every value that some other copy holds."""
         states = (state for _, state in self.states.items(self.whole))
         return all(self.home in state.valid or not state.valid for state in states)
 
-    def dissolve(self) -> None:
-        """Let go of the data at once: the cycles among these objects would keep it for a while."""
+    def free(self) -> None:
+        """Free the root's data now. Reference cycles would keep it until a garbage collection."""
         self.home.free()
         self.states, self._last_holders = BoxMap((), State()), None
         self.version += 1
@@ -105,7 +105,7 @@ class Directory(FramedRoot):
 
 
 class Copy:
-    """Room for a box on a node. Its memory is allocated by the first thread that looks inside."""
+    """A buffer for one box of a root on one node. It is allocated when a thread first uses it."""
 
     __slots__ = (
         "_buffer",
@@ -123,14 +123,15 @@ class Copy:
         self.directory, self.node, self.box = directory, node, box
         self.nbytes = directory.nbytes(box)
         self.users = self.transfers = 0
-        """It is not evicted while it has either."""
+        """The jobs and the transfers that use this copy. It is evicted only if both counts are
+        0."""
         self.last_valid: tuple[Box, int] | None = None
         """The last box that was found valid here, and the directory's version then."""
         self._buffer: Any = None
         self._lock = threading.Lock()
 
     def modified(self) -> list[Box]:
-        """The parts that no other copy holds."""
+        """The boxes that are valid in this copy and in no other."""
         only_here, states = frozenset((self,)), self.directory.states.items(self.box)
         return [box for box, state in states if state.valid == only_here]
 
@@ -143,8 +144,9 @@ class Copy:
         return self._array([low for low, _ in box], boxes.lengths(box), directory.strides(self.box))
 
     def view(self, layout: Layout) -> Any:
-        """A view of the root, as it lies in this copy. Where its digits carry, the box is whole,
-        so the carry means here what it does in the root."""
+        """The array for a view of the root, as the view lies in this copy. An axis of the frame
+        into which the view's strides carry is whole in the box, so they carry here as they do in
+        the root."""
         frame, steps = self.directory.frame, self.directory.strides(self.box)
         strides = [
             _dot(boxes.digits(abs(stride), frame), steps) * (-1 if stride < 0 else 1)
@@ -175,7 +177,8 @@ class Copy:
 
 
 def _host_buffer(nbytes: int) -> Any:
-    """Large buffers bypass `malloc`, which would keep freed memory past the limit."""
+    """Allocate a buffer on the host. A large one bypasses `malloc`, which would keep it after it is
+    freed and so exceed `memory_limit`."""
     if nbytes < _MAPPED_BYTES or not hasattr(mmap, "MAP_PRIVATE"):
         return aligned(nbytes)
     buffer = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)

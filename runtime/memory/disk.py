@@ -20,13 +20,13 @@ from startile.runtime.data.layout import Layout
 
 _SLAB_BYTES = 1 << 18
 _PAGES_BYTES = 1 << 14
-"""Within this much of the file, skipping what lies between the wanted elements saves nothing."""
+"""A range of the file this short is read whole, since skipping its unwanted parts saves nothing."""
 
 Visit = Callable[[Box, np.ndarray], None]
 
 
 class Extents:
-    """First fit, with neighbouring gaps joined."""
+    """Allocates ranges of the spill file by first fit, and joins neighbouring gaps."""
 
     def __init__(self) -> None:
         self._gaps = [(0, 1 << 63)]
@@ -48,7 +48,7 @@ class Extents:
 
 
 class SpillFile:
-    """One thread at a time may read or write."""
+    """The file that holds spilled roots. One thread at a time may read or write it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -58,7 +58,8 @@ class SpillFile:
     def read(
         self, extent: int, frame: tuple[int, ...], box: Box, dtype: np.dtype[Any], take: Visit
     ) -> None:
-        """Show `take` the contents of the box, a part at a time."""
+        """Read `box` of the root that starts at `extent`, and pass it to `take` a part at a
+        time."""
         for part, position, raw, array in self._parts(extent, frame, box, dtype):
             self._read(position, raw)
             take(part, array)
@@ -80,7 +81,9 @@ class SpillFile:
     def _parts(
         self, extent: int, frame: tuple[int, ...], box: Box, dtype: np.dtype[Any]
     ) -> Iterator[tuple[Box, int, memoryview, np.ndarray]]:
-        """Each part, where its span starts in the file, a buffer for that, and the part in it."""
+        """Split `box` into parts that are read or written in one call. For each, yield its box, its
+        first byte's position in the file, a buffer for that range, and the part as a view of the
+        buffer."""
         strides = [stride * dtype.itemsize for stride in Layout.whole(frame).strides]
         shape = boxes.lengths(box)
         span = dtype.itemsize + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
@@ -96,7 +99,7 @@ class SpillFile:
         yield box, position, slab.data, np.ndarray(shape, dtype, slab, 0, strides)
 
     def _read(self, position: int, raw: memoryview) -> None:
-        """What lies past the end of the file was never written, and is left as it is."""
+        """Fill `raw` from the file. Bytes past the end of the file are left as they are."""
         try:
             file = self._at(position)
             while raw and (count := file.readinto(raw)):

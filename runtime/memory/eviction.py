@@ -1,7 +1,8 @@
-"""Eviction on a node: all of a job's copies are reserved together, or none is.
+"""Reserving memory for a job on a node, and evicting other copies to get it.
 
-So jobs cannot evict each other's inputs for ever. What no job holds is evicted least recently used
-first, after its modified parts have gone home.
+All of a job's copies are reserved together, or none is, so jobs cannot evict each other's inputs
+for ever. Copies that no job holds are evicted least recently used first, after their modified parts
+have been written to the home.
 """
 
 import math
@@ -22,7 +23,8 @@ Its views then share one copy, of which only the parts in use are moved."""
 
 
 def choose_copies(request: DataRequest) -> list[Copy] | None:
-    """Copies for the request's needs, old or new. None if they do not fit beside those held."""
+    """Choose an existing or new copy for each of the request's needs. Returns None if they do not
+    fit beside the copies that other jobs hold."""
     node, needs = request.node, request.needs
     request.extra_bytes = needs.scratch_bytes
     if request.writes_back:
@@ -40,8 +42,8 @@ def choose_copies(request: DataRequest) -> list[Copy] | None:
 
 
 def evict_for(request: DataRequest, copies: list[Copy], coherence: Coherence) -> bool:
-    """True if there is now space for `copies`. Otherwise transfers must end first, or, if there
-    will be no space even then, the request gets an error."""
+    """Evict until `copies` fit on the node, and return True if they do now. Otherwise transfers
+    must end first. If they will not fit even then, the request gets an error."""
     node, wanted = request.node, _counted(copies)
     new_bytes = request.extra_bytes + sum(
         [copy.nbytes for copy in wanted if copy not in node.copies]
@@ -64,8 +66,9 @@ def evict_for(request: DataRequest, copies: list[Copy], coherence: Coherence) ->
 
 
 def allocate(request: DataRequest, copies: list[Copy], coherence: Coherence) -> bool:
-    """A device's own memory can run out before our count does: others use it too, and it
-    fragments. So it is taken now, and what is missing is evicted. Returns as `evict_for` does."""
+    """Allocate the new copies on a device, evicting others while it is out of memory. That can
+    happen before our count says so, since other programs use the memory and it fragments. Returns
+    as `evict_for` does."""
     node, wanted = request.node, _counted(copies)
     if node.device is None or holds_ndarrays(node.device):
         return True
@@ -105,7 +108,7 @@ def _evictable(request: DataRequest, wanted: dict[Copy, None]) -> Iterator[Copy]
 
 
 def _evict(copy: Copy, coherence: Coherence, job: int) -> None:
-    """Drop the copy, or first start saving its modified parts."""
+    """Drop the copy if nothing in it is modified. Otherwise start writing those parts home."""
     modified = copy.modified()
     for box in modified:
         coherence.send(copy.directory.home, box, "evict", job)
@@ -164,7 +167,8 @@ def _copy_for(
 def _enclosing(
     directory: Directory, span: Box, node: Node, chosen: dict[tuple[Directory, Box], Copy]
 ) -> Copy | None:
-    """A copy that spans `span`: best, one that already holds its first element."""
+    """A copy on `node` that contains `span`, if there is one or the whole root is worth copying. A
+    copy that already holds the span's first element is preferred."""
     ((_, state),) = directory.states.items(tuple([(low, low + 1) for low, _ in span]))
     holders = [c for c in state.valid if c.node is node and boxes.contains(c.box, span)]
     if holders:

@@ -7,7 +7,8 @@ from startile.runtime.memory.nodes import Node, Topology
 
 
 class Locality:
-    """Data that is on its way to a node, or that tasks placed there will bring, counts as there."""
+    """Where a task's inputs are. Data counts as on a node if it is on its way there, or if a task
+    that is placed there will bring it."""
 
     def __init__(self, needs: Needs, topology: Topology) -> None:
         self._topology = topology
@@ -22,7 +23,7 @@ class Locality:
             self._pieces.append((count, present, by_site, ordered[-1]))
 
     def missing(self, node: Node) -> tuple[int, float]:
-        """The bytes that `node` lacks, and the seconds that they would take."""
+        """The bytes of input that `node` lacks, and the seconds that bringing them would take."""
         nbytes, seconds = 0, 0.0
         for count, present, by_site, anywhere in self._pieces:
             if node not in present:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 _AROUND_BYTES = 2 << 20
-"""A fault may map this much around the page that it was for."""
+"""The system may map this many bytes around the page that a fault was for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,8 @@ class MappedFile:
 
     @classmethod
     def of(cls, array: np.ndarray) -> "MappedFile | None":
-        """The file behind `array`, unless it is copy-on-write: its changes would be lost."""
+        """The mapping behind `array`, or None if it has none. A copy-on-write mapping also gives
+        None, since dropping its pages would lose its changes."""
         base: Any = array
         shared = False
         while isinstance(base, np.ndarray | memoryview):
@@ -33,7 +34,8 @@ class MappedFile:
         return cls(base, everything.ctypes.data)
 
     def drop(self, part: np.ndarray) -> None:
-        """The pages stay in the system's cache, so this is safe while others use them."""
+        """Take the pages of `part` out of this process. They stay in the system's cache, so this is
+        safe while other threads use them."""
         start, end = byte_bounds(part)
         start = max(0, start - start % _AROUND_BYTES - self.address)
         advise(self.pages, "MADV_DONTNEED", start, end + -end % _AROUND_BYTES - self.address)

@@ -22,13 +22,14 @@ class Need:
     reads: bool
     writes: bool
     span: Box
-    """What its copy must span. Views that alias each other have to lie in one copy."""
+    """The box that the copy must contain. It is larger than `box` if the view overlaps another of
+    the job's views and one is written, since those must share a copy."""
 
 
 @dataclass(slots=True)
 class Needs:
     of_views: Sequence[Need | None]
-    """None for scratch, and for a view of no elements."""
+    """The need of each of the job's views. None for scratch, and for a view of no elements."""
     all: Sequence[Need]
     scratch_bytes: int = 0
 
@@ -53,7 +54,7 @@ class Needs:
         return self.scratch_bytes + sum([directory.nbytes(span) for directory, span in spans])
 
     def misfit(self, node: Node) -> str | None:
-        """Why the job can never run on `node`, if it cannot."""
+        """The reason why the job's data can never be on `node`, or None if it fits."""
         if node.device is not None and self._has_objects():
             return "takes Python objects, which cannot leave the host"
         if (nbytes := self.least_bytes(node)) <= node.capacity_bytes:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from startile.runtime.memory.directory import Copy, Directory
 
 DISK_LINK = Link(latency_seconds=1e-4, bytes_per_second=1e9)
-"""Nominal, until `startile calibrate` has measured the disk."""
+"""The disk's assumed speed, until `startile calibrate` has measured it."""
 _HOST_BYTES_PER_SECOND = 10e9
 
 Lane = tuple[str, str]
@@ -28,16 +28,17 @@ class Node:
     link: Link | None = None
     parent: "Node | None" = None
     device: Device | None = None
-    """Whose methods reach this memory. None for the host and the disk."""
+    """The device whose methods allocate and copy this memory. None for the host and the disk."""
     workers: int = 0
     used_bytes: int = 0
     peak_bytes: int = 0
     pinned_bytes: int = 0
-    """Of `used_bytes`, those that jobs have reserved."""
+    """The part of `used_bytes` that jobs have reserved, and that cannot be evicted."""
     copies: OrderedDict["Copy", None] = field(default_factory=OrderedDict)
-    """Least recently used first. A plain dict would be slow to give its oldest after evictions."""
+    """The copies on this node, least recently used first. A plain dict would be slow to give its
+    oldest entry after many evictions."""
     site: "Node" = field(init=False)
-    """The host that it is attached to."""
+    """The host that this node is attached to, or the node itself if it is a host."""
 
     def __post_init__(self) -> None:
         parent = self.parent
@@ -55,17 +56,18 @@ class Node:
 
 class Route(NamedTuple):
     link: Link
-    """The links on the way, as one."""
+    """One link with the total latency and energy of those on the way, and their lowest rate."""
     lanes: tuple[Lane, ...]
     direct: bool
-    """False between two devices that can each only reach the host."""
+    """Whether one copy suffices. False between two devices that can each reach only the host."""
 
 
 class Topology:
     def __init__(
         self, devices: Sequence[Device], limit_bytes: int | None, links: dict[str, Link]
     ) -> None:
-        """`links` are the measured ones, by device model. They replace those declared."""
+        """`links` are the measured links by device model. They replace those that devices
+        declare."""
         self.host = Node(HOST, math.inf if limit_bytes is None else limit_bytes)
         self.disk = Node(DISK, link=links.get(DISK, DISK_LINK), parent=self.host)
         self.nodes = {HOST: self.host}
@@ -93,7 +95,7 @@ class Topology:
         return {node.name: node.peak_bytes for node in counted}
 
     def clear(self) -> None:
-        """Free every copy, for good."""
+        """Free every copy, when the runtime closes."""
         self.directories.clear()
         for node in self.nodes.values():
             while node.copies:

@@ -25,24 +25,24 @@ class DataRequest:
     needs: Needs
     node: Node
     urgent: bool
-    """A worker or a thread is waiting for it. Otherwise it is a prefetch."""
+    """True if a worker or a thread waits for the data, and False for a prefetch."""
     writes_back: bool
-    """The job only waits for the data to be up to date at home, and needs no other copy."""
+    """Whether the job only waits for the data to be up to date at home, and needs no other copy."""
     copies: list[Copy] | None = None
-    """One for each of `needs.all`, once they are reserved."""
+    """The copy for each of `needs.all`, once they are reserved."""
     extra_bytes: int = 0
-    """Reserved for scratch, and for the pages of mapped arrays."""
+    """Bytes reserved besides the copies: for scratch, and for the pages of mapped arrays."""
     waits: int = 0
-    """Transfers that must end before it is looked at again."""
+    """The number of transfers that must end before the request is looked at again."""
     error: BaseException | None = None
     eviction_error: BaseException | None = field(default=None, init=False)
-    """Why modified data could not be evicted to make room for it."""
+    """The error that kept modified data from being evicted for this request, if any."""
     begun: bool = False
     scratch: dict[int, Any] = field(default_factory=dict)
-    """Buffers that were taken ahead on a device, by the view's place."""
+    """Scratch buffers that are already allocated on a device, by the index of their view."""
 
     def arrays(self) -> list[Any]:
-        """One for each of the job's views, in the node's memory."""
+        """The array for each of the job's views, in the node's memory."""
         assert self.copies is not None
         copies = iter(self.copies)
         views = enumerate(zip(self.views, self.modes, self.needs.of_views, strict=True))

@@ -17,7 +17,7 @@ from startile.runtime.memory.nodes import Route
 @dataclass(slots=True, eq=False)
 class Transfer:
     source: Copy | None
-    """None to fill the box with the root's initial value."""
+    """The copy to read from. None to fill the box with the root's initial value."""
     destination: Copy
     box: Box
     route: Route
@@ -25,7 +25,7 @@ class Transfer:
     """"fetch", "prefetch", "evict" or "write back"."""
     job: int | None
     is_stale: bool = False
-    """The user may have changed its source since it was started."""
+    """Whether the user may have changed the source since the transfer started."""
     start: float = 0.0
     end: float = 0.0
 

@@ -18,19 +18,20 @@ from startile.runtime.models.store import Store, StoredModel
 T = TypeVar("T")
 
 _IN_MEMORY = 1 << 14
-"""Past this many, the models that were asked for longest ago are forgotten."""
+"""The most models that are kept in memory. Those that were used longest ago are forgotten first."""
 _LOADED_FOR_A_KEY = 4096
 
 
 class Models:
     def __init__(self, store: Store | None, frozen: bool = False) -> None:
-        """`frozen` models stay as they were stored at this moment."""
+        """If `frozen`, the models stay as they are stored now, and learn nothing."""
         self._store, self.frozen = store, frozen
         self._models: OrderedDict[tuple[ModelKey, str], Model] = OrderedDict()
         self._regressions: WeakValueDictionary[ModelKey, Regression] = WeakValueDictionary()
-        """Each lives as long as one of its models. After that, its key is loaded again."""
+        """A regression lives as long as one of its models does. After that it is loaded again."""
         self.unsaved: set[Model] = set()
-        """Whoever teaches a model adds it here."""
+        """The models that have samples not yet stored. Code that gives a model a sample adds it
+        here."""
         self._lookup = threading.Lock()
         self._warned = False
         if frozen:

@@ -14,7 +14,7 @@ WINDOW = 15
 """A history is the median of this many latest samples: it ignores spikes, and follows change."""
 
 CALIBRATED = 3
-"""The samples that a history needs to outrank the regression."""
+"""The number of samples from which a history is trusted above the regression."""
 
 
 STARVATION = 100
@@ -23,7 +23,7 @@ So trying costs 1% at most."""
 
 
 class ModelKey(NamedTuple):
-    """What the models that share a regression have in common. They differ in footprint."""
+    """The key of a regression. The models that share one differ only in footprint."""
 
     codelet: str
     implementation: str
@@ -40,7 +40,7 @@ class Regression:
         self._n = self._x = self._y = self._xx = self._xy = 0.0
 
     def add(self, size: float, seconds: float, weight: int) -> None:
-        """A weight of -1 takes a point out again."""
+        """Add a point to the regression, or with a weight of -1 remove it again."""
         x, y = math.log(size), math.log(seconds)
         self._n += weight
         self._x += weight * x
@@ -49,7 +49,8 @@ class Regression:
         self._xy += weight * x * y
 
     def predict(self, size: float) -> float | None:
-        """None until there are three footprints, of sizes that differ enough to show a slope."""
+        """The predicted seconds for a task of this size. None until there are three footprints
+        whose sizes differ enough to show a slope."""
         if self._n < 3:
             return None
         x, y = self._x / self._n, self._y / self._n
@@ -71,9 +72,10 @@ class Model:
         self.count = 0
         self.stored_count = 0
         self.in_flight = 0
-        """Tasks that have been given to a worker and will bring a sample."""
+        """The number of tasks that have been given to a worker and will each bring a sample."""
         self.neglected_seconds = 0.0
-        """How long its tasks have run elsewhere since its last sample."""
+        """The seconds for which tasks of this footprint have run elsewhere since the last
+        sample."""
         self.size = self.rate = self.seconds = 0.0
         """A recent task's size, the history's seconds per unit of size, and their product."""
 
@@ -82,7 +84,7 @@ class Model:
         return self.neglected_seconds > STARVATION * self.seconds > 0
 
     def learn(self, size: float, seconds: float, runs: int = 1) -> None:
-        """Take one sample: the mean duration of so many runs."""
+        """Add one sample. `seconds` is the mean duration of `runs` tasks of this size."""
         sample, samples = (seconds or 1e-9) / size, self.samples
         if self.neglected_seconds:
             if self.starved and sample < self.rate / 1.5:  # What it knew no longer holds.

@@ -28,7 +28,7 @@ MAX_MODELS = 50_000
 _APPLICATION_ID = int.from_bytes(b"STIL")
 _BUSY_SECONDS = 5.0
 _LEAST, _MOST = 1e-100, 1e100
-"""Of a size or a sample, so that no product, ratio or logarithm of them overflows."""
+"""The limits on a size or a sample, so that no product, ratio or logarithm of them overflows."""
 _connected = forks.lock()
 _KEY = "codelet, implementation, version, device, dtypes, unit"
 _MARKS = ", ".join("?" * len(ModelKey._fields))
@@ -55,12 +55,12 @@ class StoredModel(NamedTuple):
 
     @property
     def value(self) -> float:
-        """In the key's unit."""
+        """The model's prediction, in the unit that its key names."""
         return median(self.samples) * self.size
 
 
 class Store:
-    """Every method raises `FileError` when the file cannot be used."""
+    """The file of cost models. Every method raises `FileError` when the file cannot be used."""
 
     def __init__(self, home: Path) -> None:
         self.path = home / "models.sqlite"
@@ -74,15 +74,15 @@ class Store:
         self._patiently("write", lambda: self._add(news))
 
     def snapshot(self) -> "Store":
-        """What is stored now, for one thread at a time to read. Copying the file takes a small
-        part of the time that parsing all its models would."""
+        """A copy of the store as it is now, which one thread at a time may read. Copying the file
+        is much quicker than parsing all its models."""
         copy = sqlite3.connect(":memory:", check_same_thread=False)
         snapshot = _Snapshot(self.path.parent, copy)
         self._patiently("read", lambda: self._look(lambda database: database.backup(copy)))
         return snapshot
 
     def read_links(self) -> dict[str, Link]:
-        """By device model."""
+        """The measured links, by device model."""
         query = "SELECT device, latency_seconds, bytes_per_second FROM links"
         return self._patiently(
             "read", lambda: {device: Link(*link) for device, *link in self._rows(query, ())}
@@ -171,7 +171,7 @@ class _Snapshot(Store):
 
 
 def _has_tables(database: sqlite3.Connection) -> bool:
-    """False for an empty file. Raises `ValueError` if the tables are not of the current format."""
+    """Whether the file has its tables yet. Raises `ValueError` if they are of another format."""
     if database.execute("SELECT count(*) FROM sqlite_master").fetchone() == (0,):
         return False
     if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
@@ -199,7 +199,7 @@ def _is_in_range(size: float, samples: list[float]) -> bool:
 
 
 def _parse(row: tuple[Any, ...]) -> StoredModel:
-    """SQLite lets any column hold a value of any type."""
+    """Make a model of a row, checking each type, since SQLite lets a column hold any value."""
     *key, footprint, description, size, text, count = row
     samples = json.loads(text)
     if (

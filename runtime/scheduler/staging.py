@@ -281,7 +281,7 @@ class Staging:
         self.coherence.free_extent(directory)
         self._away.pop(directory, None)
         self.topology.directories.pop(directory.root, None)
-        directory.dissolve()
+        directory.free()
 
     def _vacate(self, directory: Directory) -> None:
         for copy in list(directory.copies.values()):

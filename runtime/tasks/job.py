@@ -18,6 +18,8 @@ from startile.runtime.base.report import Report
 from startile.runtime.data.cells import Turn
 from startile.runtime.data.root import Root, View
 from startile.runtime.devices import Worker
+from startile.runtime.memory.needs import Needs
+from startile.runtime.memory.request import DataRequest
 from startile.runtime.tasks.codelet import Codelet
 from startile.runtime.tasks.option import Option
 from startile.runtime.tasks.signature import Signature
@@ -141,10 +143,10 @@ class Job:
     """When it ended."""
 
     # Set by the submitter and by `scheduler/staging.py`, if there are several memory nodes
-    needs: Any = field(default=None, init=False)
-    """Its `Needs`: the boxes of data that must be on whichever node it runs on."""
-    data_request: Any = field(default=None, init=False)
-    """Its `DataRequest`: the copies of those boxes that it holds on one node."""
+    needs: Needs | None = field(default=None, init=False)
+    """The boxes of data that must be on whichever node it runs on."""
+    data_request: DataRequest | None = field(default=None, init=False)
+    """The copies of those boxes that it holds on one node."""
 
 
 @dataclass(slots=True, eq=False)

@@ -20,7 +20,7 @@ Step = TaskRecord | AcquireRecord
 _STEP = math.log(1.02)
 _MOST_KINDS = 2000
 _NEVER = 1e9
-"""The slowdown of a device that cannot run a task."""
+"""The slowdown that stands for infinity, on a device that cannot run a task."""
 
 
 class Bound(NamedTuple):
@@ -52,7 +52,8 @@ def split(records: Iterable[Record], by: str) -> dict[str | None, list[Step]]:
 def lower_bound(
     records: Iterable[Record], durations: Durations, workers: Mapping[str, int]
 ) -> Bound:
-    """`records` are in order of completion. `workers` counts them by device model."""
+    """The bound for `records`, which are in order of completion. `workers` has the number of
+    workers of each device model."""
     steps = [step for step in records if isinstance(step, (TaskRecord, AcquireRecord))]
     ran = [step for step in steps if isinstance(step, TaskRecord) and step.worker is not None]
     if not ran or not workers:
@@ -67,8 +68,8 @@ def lower_bound(
 
 
 def _by_model(tasks: list[TaskRecord], durations: Durations, models: list[str]) -> np.ndarray:
-    """A row for each task and a column for each model, infinite where it cannot run. Where nothing
-    is known, it is taken to be as fast as it was."""
+    """The seconds of each task (rows) on each device model (columns), infinite where it cannot run.
+    An unknown duration is taken to be the one that the task had."""
     took = [durations.took[task.id] for task in tasks]
     if len(models) == 1:
         return np.array(took)[:, None]

@@ -21,13 +21,13 @@ class Loss:
     "memory", "declined", "recovery" or "placement"."""
     seconds: float
     text: str
-    """A phrase that follows "went to"."""
+    """The cause in words, as a phrase that can follow "the time went to"."""
 
 
 def losses(
     schedule: Schedule, bound: Bound, durations: Durations, workers: int
 ) -> tuple[Loss, ...]:
-    """Largest first."""
+    """The causes of the time by which the run exceeded its work bound, largest first."""
     if not schedule.tasks:
         return ()
     path, least = Path(schedule, durations, workers), 1e-6 * schedule.span

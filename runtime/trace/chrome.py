@@ -53,13 +53,14 @@ _CHUNK = 4096
 _POINTS_IN_A_CHUNK = 512
 _MICROSECONDS = 1e6
 _INSIDE = 0.001
-"""An arrow's end belongs to the slice around it. So it lies this many microseconds inside."""
+"""Perfetto binds an arrow to the slice around its end, so the end lies this many microseconds
+inside."""
 
 
 class Header(Struct, omit_defaults=True):
     format_version: int
     streaming: bool
-    """True until a stream has been closed."""
+    """Whether the file is a stream that has not been closed."""
     run: Run
     totals: list[tuple[TotalKey, Total]] | None = None
     links: list[Traffic] | None = None
@@ -78,7 +79,8 @@ def write(path: Path, contents: Contents) -> None:
 
 
 def opening(header: Header) -> bytes:
-    """Up to and with a first event, so that each later one starts with a comma."""
+    """The start of a file, up to and including a first event, so that each later event starts with
+    a comma."""
     process = {"cat": "row", "ph": "M", "name": "process_name", "pid": 1}
     name = f"Startile, {header.run.policy}, {header.run.marking} times"
     first = _json({**process, "args": {"name": name}})
@@ -94,7 +96,7 @@ class Events:
         self._row_ends: dict[str, float] = {}
         self._counters = Counters()
         self._sources: dict[int, tuple[int, float]] = {}
-        """Where an arrow from each task starts: its row and time."""
+        """The row and time at which an arrow from each task starts, by the task's id."""
         self._arrows = 0
 
     def encode(self, run: Run, records: Sequence[Record]) -> Iterator[bytes]:
@@ -137,8 +139,8 @@ class Events:
                 self._sources = dict(itertools.islice(self._sources.items(), _MOST_ARROWS, None))
 
     def _lane(self, title: str, record: Record) -> str:
-        """Perfetto drops a slice that partly overlaps another on its row. Only a worker's never
-        do, so any other goes to the first of its rows that is free."""
+        """The title of a row that is free for `record`. Perfetto drops a slice that partly overlaps
+        another on its row, which only a worker's slices never do."""
         if type(record) is TaskRecord:
             return title
         titles = itertools.chain([title], (f"{title} ({n})" for n in itertools.count(2)))
@@ -169,7 +171,7 @@ def _name_and_row(record: Record) -> tuple[str, str]:
 
 
 def _plain(value: Any) -> Any:
-    """A policy of the user's may have scored with NumPy's numbers, or labelled with its text."""
+    """Convert NumPy's scalars, which a user's policy may have put in a record, to Python's."""
     return value.item() if isinstance(value, np.generic) else str.__str__(value)
 
 

@@ -17,14 +17,14 @@ from startile.runtime.trace.summary import RunSummary
 
 @dataclass(frozen=True)
 class Comparison(Worded):
-    """Printing it gives a table."""
+    """The summaries of two runs. Printing it gives a table."""
 
     first: RunSummary
     second: RunSummary
 
     @property
     def speed_up(self) -> float | None:
-        """Of the second over the first."""
+        """How many times faster the second run is than the first."""
         return self.first.makespan / self.second.makespan if self.second.makespan else None
 
     def sections(self) -> list[Section]:

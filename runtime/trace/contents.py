@@ -18,23 +18,23 @@ R = TypeVar("R", bound=Record)
 
 
 class Run(Struct, frozen=True):
-    """What belongs to the run as a whole."""
+    """The settings and figures that belong to the run as a whole."""
 
     clock: Literal["wall", "virtual"]
     policy: str
     policy_settings: Mapping[str, int | float | None] | None
-    """The arguments of a built-in policy. None for any other."""
+    """The arguments of the policy if it is built in, and otherwise None."""
     devices: tuple[Device, ...]
     memory_limit: Count | None
     overhead_seconds: Amount
     peak_bytes: dict[str, Count] = {}
     dropped: Count = 0
     horizon: Time | None = None
-    """What ended before this may have been dropped, or cleared."""
+    """Records that ended before this time may have been dropped or cleared."""
 
     @property
     def is_on_cluster(self) -> bool:
-        """A real one, whose workers get their tasks and data in batches."""
+        """Whether the run was on a real cluster, whose workers get tasks and data in batches."""
         return self.clock == "wall" and any(device.upstream == NETWORK for device in self.devices)
 
     @property
@@ -63,7 +63,7 @@ class Contents:
 
     @cached_property
     def tasks(self) -> list[TaskRecord]:
-        """In order of submission."""
+        """The records of tasks, in order of submission."""
         return sorted(self.of_type(TaskRecord), key=attrgetter("id"))
 
     @cached_property

@@ -14,7 +14,7 @@ from startile.runtime.trace.totals import device_name
 
 class Counter(NamedTuple):
     name: str
-    """A memory node, or "energy"."""
+    """The name of a memory node, or "energy"."""
     unit: str
     """"bytes" held, or "joules" so far: those of tasks, links and idle workers."""
     times: np.ndarray
@@ -22,11 +22,12 @@ class Counter(NamedTuple):
 
 
 class Counters:
-    """Takes the records in order of completion, any number at a time."""
+    """Computes the counters from records, which it takes in batches in order of completion."""
 
     def __init__(self) -> None:
         self._joules: float | None = 0.0
-        """Beyond what the workers would use if all were idle. None once a task's is unknown."""
+        """The energy so far beyond what idle workers would use. None once a task's energy is
+        unknown."""
         self._origin = math.inf
 
     def advance(self, run: Run, records: Sequence[Record]) -> list[Counter]:

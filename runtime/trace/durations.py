@@ -25,7 +25,8 @@ class Durations:
                 key = task.codelet, task.footprint, task.implementation, models[task.worker]
                 self.families[key].append(task)
         self.took: dict[int, float] = {}
-        """By id. A task that compiled counts as the quickest of its family."""
+        """The seconds that each task took, by id. A task whose time includes compiling counts as
+        the quickest of its family."""
         for tasks in self.families.values():
             seconds = [task.end - task.start for task in tasks]
             self.took.update(zip([task.id for task in tasks], seconds, strict=True))
@@ -34,7 +35,7 @@ class Durations:
         self._rates: dict[Family, float | None] = {}
 
     def on(self, task: TaskRecord, candidate: Candidate) -> float | None:
-        """None if there is neither a prediction nor a run to go by."""
+        """The seconds that `task` would have taken on `candidate`, or None if nothing is known."""
         if candidate.chosen:
             return self.took[task.id]
         key = task.codelet, task.footprint, candidate.implementation, candidate.device

@@ -12,7 +12,8 @@ from startile.runtime.trace.schedule import NONE, Gate, Schedule
 from startile.runtime.trace.sections import Section, Worded, size
 
 _MOST_THROUGH_ACQUIRES = 128
-"""Or each task after a `commute` round would list the whole round."""
+"""The most ids that an explanation lists from behind joins and acquires. Without a limit, each task
+after a `commute` round would list the whole round."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,28 +24,29 @@ class Wait:
     seconds: float
     text: str
     task: int | None = None
-    """The task that it waited for, if any."""
+    """The id of the task that was waited for, if any."""
 
 
 @dataclass(frozen=True)
 class Explanation(Worded):
-    """Printing it gives all of it in words."""
+    """Why a task ran where and when it did. Printing it gives the explanation in words."""
 
     task: TaskRecord
-    """With its footprint, and the terms of each candidate."""
+    """The task's record, which has its footprint and the terms of each candidate."""
     clock: str
     why: str
-    """Why the winner won, in words."""
+    """Why the chosen device and implementation won, in words."""
     waits: tuple[Wait, ...]
-    """From its submission to its start, in order."""
+    """What the task waited for between its submission and its start, in order."""
     dependencies: tuple[int, ...]
+    """The ids of the tasks that this one waited for. A negative id stands for many tasks."""
     dependants: tuple[int, ...]
-    """Those two are ids of tasks in the trace. An acquire's negative id stands for many more."""
+    """The ids of the tasks that waited for this one. A negative id stands for many tasks."""
     transfers: tuple[TransferRecord, ...] = field(repr=False)
-    """Those that were started for its sake."""
+    """The transfers that were started for this task."""
     is_critical: bool
     since_first: float
-    """Seconds from the start of the trace's first task to its own."""
+    """Seconds from the start of the trace's first task to the start of this one."""
 
     def sections(self) -> list[Section]:
         return sections_of(self)

@@ -54,7 +54,7 @@ def sections_of(explanation: "Explanation") -> list[Section]:
 
 
 def verdict(task: TaskRecord, run: Run) -> str:
-    """Why the winner won."""
+    """Say why the task's chosen candidate won."""
     if task.worker is None:
         return f"It never ran: {task.error}."
     reason = task.reason
@@ -72,7 +72,7 @@ def verdict(task: TaskRecord, run: Run) -> str:
 
 
 def _against(winner: Candidate, rival: Candidate, name: str, run: Run) -> str:
-    """The term that most sets two candidates apart, in favour of the one with the lower fitness."""
+    """Describe the term that most favours `winner` over `rival`."""
     if winner.fitness is None or rival.fitness is None:
         return ""
     margin = rival.fitness - winner.fitness

@@ -15,7 +15,7 @@ _COLUMNS = (
     "group", "tag", "dependencies",
 )  # fmt: skip
 _FILLS = ("#a6cee3", "#fdbf6f", "#b2df8a", "#cab2d6", "#fb9a99", "#ffff99")
-"""From ColorBrewer's Paired scheme. Each node also names its worker."""
+"""The nodes' colours, from ColorBrewer's Paired scheme. A node also names its worker in text."""
 
 
 def as_table(contents: Contents, schedule: Schedule) -> Any:
@@ -66,6 +66,7 @@ def _task_lines(task: TaskRecord) -> list[str]:
 
 
 def _quoted(*lines: str) -> str:
-    """Graphviz reads backslash escapes and HTML entities inside quotes."""
+    """A string literal for Graphviz, which reads backslash escapes and HTML entities inside
+    quotes."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
     return '"' + "\\n".join(printable(line).translate(escapes) for line in lines) + '"'

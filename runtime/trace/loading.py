@@ -1,4 +1,5 @@
-"""Reading a stored trace. Whatever passes is sound enough for everything that a trace can do."""
+"""Reading a stored trace. A file that passes the checks here is safe for every method of
+`Trace`."""
 
 import functools
 import gzip
@@ -41,7 +42,8 @@ _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
 class _Brief(TaskRecord, frozen=True, rename={name: f"-{name}" for name in _NOT_SUMMARISED}):
-    """Under names that no file has, those fields are not read."""
+    """A task's record without the fields that a summary does not use. They are renamed to keys that
+    no file has, so they are not read."""
 
     regions: tuple[RegionRecord, ...] = ()
     tag: str | None = None
@@ -64,13 +66,13 @@ def _document_type(task_type: type) -> type:
 
 
 class _Front(Struct):
-    """What every version of the format has."""
+    """The fields that every version of the format has."""
 
     otherData: dict[str, Any]
 
 
 def read(path: Path, for_summary: bool = False) -> Contents:
-    """`for_summary`, it leaves out the half of each task that a summary does not use."""
+    """Read a stored trace. With `for_summary`, skip the fields that a summary does not use."""
     text = _text(path)
     if _STILL_STREAMING.match(text):
         text = _mended(text)
@@ -141,7 +143,7 @@ def _check_size(path: Path, nbytes: int) -> None:
 
 
 def _mended(text: Text) -> bytes:
-    """A copy of an open stream, less a last line that a write has torn, or is tearing."""
+    """The text of an open stream as whole JSON, without a last line that is only partly written."""
     if (start := text.rfind(b"\n,")) < 0:
         return bytes(text)
     last_line = text[start:].rstrip()
@@ -190,7 +192,7 @@ def _check_version(path: Path, version: Any) -> None:
 
 
 def _flaw(contents: Contents) -> str | None:
-    """What the types alone cannot tell."""
+    """What is wrong with the contents, if anything, beyond what their types have checked."""
     if sum(device.workers for device in contents.run.devices) > _MOST_WORKERS:
         return f"it has over {_MOST_WORKERS:,} workers"
     if any(

@@ -17,7 +17,7 @@ from startile.runtime.trace.schedule import NONE, Gate, Schedule, covered
 from startile.runtime.trace.sections import nicknames
 
 _SUBMIT_SECONDS = 200e-6
-"""Up to this much of the program's time for each task is the cost of submitting it."""
+"""The program's time between two submissions counts as the cost of submitting, up to this much."""
 _CAUSES = {
     Gate.DEPENDENCY: "chain",
     Gate.WORKER: "placement",
@@ -29,7 +29,7 @@ _CAUSES = {
 
 
 class Blame(defaultdict[str, float]):
-    """Seconds, by the name of what is at fault."""
+    """Lost seconds, by the name of what is at fault."""
 
     def __init__(self) -> None:
         super().__init__(float)
@@ -44,7 +44,7 @@ class Blame(defaultdict[str, float]):
 
 
 def lost_seconds(path: "Path", bound: Bound) -> dict[str, float]:
-    """By cause. They add up to the schedule's span less `bound.work_seconds`."""
+    """The lost seconds by cause. They add up to the schedule's span less `bound.work_seconds`."""
     seconds, surplus = Blame(), float(path.took.sum()) - bound.seconds
     seconds.update(path.delays)
     if surplus < 0 and (delayed := seconds.total):  # Some delays were hidden behind work.
@@ -66,7 +66,7 @@ def lost_seconds(path: "Path", bound: Bound) -> dict[str, float]:
 
 
 class Path:
-    """The critical path, with what its tasks have to say."""
+    """The critical path, and the time that its tasks lost."""
 
     def __init__(self, schedule: Schedule, durations: Durations, workers: int) -> None:
         self._workers = workers
@@ -76,12 +76,13 @@ class Path:
         self._regret_seconds = 0.0
         self.links, self.models, self.probes = Blame(), Blame(), Blame()
         self.avoided = Blame()
-        """The links that kept tasks from where they would have ended sooner."""
+        """The seconds lost to each link that kept tasks from a device where they would have ended
+        sooner."""
         for task in self.tasks:
             if len(task.candidates) > 1:
                 self._question_placement(task, durations)
         self.delays = self._delays()
-        """All of the span but what its tasks took."""
+        """The seconds of the span in which no task of the path was running, by reason."""
 
     def _delays(self) -> dict[str, float]:
         schedule, steps = self.schedule, self.steps

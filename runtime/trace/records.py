@@ -14,11 +14,12 @@ Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Id = Annotated[int, Meta(ge=-(1 << 62), le=1 << 62)]
 
 ZERO = 0.0
-"""A field is left out of a file if it is its very default, and not merely equal to it."""
+"""The default of float fields. A field is left out of a file only if it is this very object."""
 
 
 class _Record(Struct, frozen=True, gc=False, omit_defaults=True):
-    """It can be in no cycle, so the garbage collector need not visit a million of them."""
+    """The base of all records. They form no cycles, so the garbage collector does not track
+    them."""
 
 
 class RegionRecord(_Record, frozen=True, array_like=True):
@@ -32,7 +33,7 @@ class RegionRecord(_Record, frozen=True, array_like=True):
     mode: str
     bytes: Count
     owned: bool = False
-    """By the runtime, rather than registered."""
+    """Whether the root is the runtime's own, and not a registered array."""
 
 
 class Candidate(_Record, frozen=True):
@@ -45,17 +46,18 @@ class Candidate(_Record, frozen=True):
     node: str | None
     chosen: bool = False
     ruled_out: str | None = None
-    """Why it could not run the task. It then has no terms."""
+    """Why this candidate could not run the task. If that is set, it has no terms."""
     duration: Amount | None = None
     source: str | None = None
-    """Of the duration: "prior", "regression" or "history"."""
+    """Where the duration came from: "prior", "regression" or "history"."""
     wait: Time | None = None
     transfer: Time | None = None
     group: Time | None = None
-    """What the rest of the task's group would add there."""
+    """The seconds that the rest of the task's group would add on this candidate."""
     energy: Time | None = None
     fitness: float | None = None
-    """Lowest wins. None if the duration is unknown, or the policy computes none."""
+    """The score, of which the lowest wins. None if the duration is unknown, or the policy has
+    none."""
 
 
 class TaskRecord(_Record, frozen=True):
@@ -89,39 +91,41 @@ class TaskRecord(_Record, frozen=True):
     error: str | None = None
     on: str | None = None
     critical_seconds: Amount = ZERO
-    """In a captured graph, the predicted length of the longest chain that starts with it."""
+    """In a captured graph, the predicted seconds of the longest chain that starts with this
+    task."""
     compiled: bool = False
-    """Whether its time includes compiling a Numba function."""
+    """Whether the task's duration includes compiling a Numba function."""
     compile_seconds: Amount = ZERO
-    """Before its start, what its worker spent on loading or compiling the implementation."""
+    """Seconds that the worker spent loading or compiling the implementation, before the start."""
     declined_seconds: Amount = ZERO
-    """Before its start, what the implementations that declined it took."""
+    """Seconds spent before the start by implementations that declined the task."""
     waited_for_memory: bool = False
-    """Whether the budget for temporaries was the last thing to hold it back."""
+    """Whether the budget for temporaries was the last thing that the task waited for."""
     waited_for_room: bool = False
-    """Whether its worker had it, and its memory node had no room for its data."""
+    """Whether a worker had taken the task while its memory node was too full for the data."""
     commutes: bool = False
     awaited: bool = False
     """Whether the program's own thread ran it."""
     held_bytes: Count | None = None
-    """What its memory node held at its end."""
+    """The bytes in use on the task's memory node when the task ended."""
     energy_measured: bool = False
     """Whether `energy` comes from the device's meter. Otherwise it is modelled."""
     candidates_omitted: Count = 0
-    """On a large machine, those that were neither near the best nor the best of their model."""
+    """How many candidates are left out, on a large machine: those that were neither near the best
+    nor the best of their device model."""
     notes: dict[str, int | float | bool | str | None] = {}
-    """From the implementation's `Report`."""
+    """The notes of the implementation's `Report`."""
 
     @property
     def is_replayed(self) -> bool:
-        """From a compiled graph."""
+        """Whether the task ran in a compiled graph."""
         return self.reason is not None and self.reason.startswith("replayed")
 
 
 class AcquireRecord(_Record, frozen=True):
     """A time when the program itself held data, through `acquire`, `read` or `write`.
 
-    One with no regions took no time: it stands for its dependencies, around a `commute` round.
+    A record with no regions is a join: it took no time, and stands for all its dependencies.
     """
 
     id: Id
@@ -139,8 +143,9 @@ class WaitRecord(_Record, frozen=True):
     """A time when the program was blocked, other than by an acquire."""
 
     reason: Literal["tasks", "results", "window", "replay"]
-    """Until its `dependencies` had ended; that, and the registered arrays were up to date; the
-    window of unfinished tasks had room; or a compiled graph had run."""
+    """What the program waited for. "tasks": its `dependencies`. "results": those, and the
+    registered arrays being brought up to date. "window": fewer unfinished tasks. "replay": a
+    compiled graph."""
     start: Time
     end: Time
     dependencies: tuple[Id, ...] = ()
@@ -160,20 +165,21 @@ class ReleaseRecord(_Record, frozen=True):
 class TransferRecord(_Record, frozen=True):
     root: Id
     source: str | None
-    """A memory node. None if the destination was filled with a new handle's initial value."""
+    """The name of a memory node. None if the destination was filled with a new handle's initial
+    value."""
     destination: str
     bytes: Count
     reason: str
     """"fetch", "prefetch", "evict", "write back" or, on a cluster, "checkpoint"."""
     task: Id | None
-    """The task, or with a negative id the thread, for whose sake it was started."""
+    """The id of the task that the transfer was started for. A negative id is a waiting thread."""
     start: Time
     end: Time
     predicted: Amount
     energy: Amount = 0.0
-    """Modelled."""
+    """The modelled joules of the transfer."""
     held_bytes: Count | None = None
-    """What the destination held at its end, if that has a limit."""
+    """The bytes in use on the destination when the transfer ended, if that node has a limit."""
 
     @property
     def link(self) -> str:

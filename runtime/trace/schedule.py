@@ -34,7 +34,7 @@ _COLUMNS = (
 
 
 class Gate(enum.IntEnum):
-    """On a tie the first wins."""
+    """What a task waited for last. If several came at the same time, the first listed counts."""
 
     DEPENDENCY = 0
     PROGRAM = 1
@@ -46,7 +46,8 @@ class Gate(enum.IntEnum):
 
 
 class Schedule:
-    """Each array has an element for each task that ran, in order of their ends."""
+    """What each task waited for. Each array has an element for each task that ran, in order of
+    their ends."""
 
     def __init__(self, contents: Contents) -> None:
         ran = [task for task in contents.of_type(TaskRecord) if task.worker is not None]
@@ -69,16 +70,19 @@ class Schedule:
         self.worker = np.array([numbers[task.worker or ""] for task in self.tasks], np.intp)
         self.blocked = [(one.start, one.end) for one in contents.of_type(WaitRecord)]
         self.blocked += [(one.submitted, one.start) for one in contents.of_type(AcquireRecord)]
-        """When the program waited for the runtime."""
+        """The intervals in which the program waited for the runtime."""
 
         self.previous = self._previous_on_worker()
         self.blocker, self.released = self._blockers(contents)
-        """The dependency that ended last, and when the program let the task go."""
+        """For each task, the index of its last dependency to end, and the time from which the
+        program no longer held it back."""
         self.gate, self.opened, self.opener = self._gates(contents.run.horizon)
-        """The opener's end opened the gate, or was the last before the program did."""
+        """For each task: its `Gate`, the time when that opened, and the index of the task whose end
+        opened it. If the program opened it, that is the last task to end before."""
         self.last_transfer = self._last_transfers(contents)
         self.delays = self._split_delays(contents.of_type(RecoveryRecord))
-        """The seconds from each gate to its start, by reason, in the order in which they pass."""
+        """The seconds from each task's gate to its start, by reason, in the order in which they
+        pass."""
 
     def last_ended_by(self, times: np.ndarray) -> np.ndarray:
         """For each task, the last one before it that had ended by its element of `times`."""
@@ -86,7 +90,7 @@ class Schedule:
 
     @cached_property
     def critical_path(self) -> np.ndarray:
-        """In order of time."""
+        """The indices of the tasks on the critical path, in order of time."""
         opener, path, i = self.opener.tolist(), [], len(self.tasks) - 1
         while i != NONE:
             path.append(i)
@@ -139,8 +143,8 @@ class Schedule:
         return gate, opened, opener
 
     def _last_transfers(self, contents: Contents) -> np.ndarray:
-        """The last one to end between a task's gate and its start, among those that brought data to
-        its node or made room there."""
+        """For each task, the index of the last transfer that ended between its gate and its start,
+        among those that brought data to its node or evicted data from there."""
         moves: dict[str | None, list[int]] = defaultdict(list)
         for i, one in enumerate(self.transfers):
             moves[one.source if one.reason == "evict" else one.destination].append(i)
@@ -156,7 +160,7 @@ class Schedule:
         return found
 
     def busy_seconds(self, times: np.ndarray) -> np.ndarray:
-        """How long all workers together had computed by each of those times."""
+        """The seconds for which all workers together had computed, by each of `times`."""
         total = np.zeros(times.shape)
         for sign, edges in ((1, np.sort(self.start)), (-1, self.end)):
             before = np.searchsorted(edges, times)

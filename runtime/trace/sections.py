@@ -12,17 +12,17 @@ _WIDTH = 100
 
 
 class Section(NamedTuple):
-    """All of it is plain text."""
+    """One part of an answer, all in plain text."""
 
     title: str
     lines: tuple[str, ...] = ()
     header: tuple[str, ...] = ()
-    """Of its table. Empty if it has none."""
+    """The column titles of the section's table. Empty if it has no table."""
     rows: tuple[tuple[str, ...], ...] = ()
 
 
 class Worded(ABC):
-    """An answer that prints in words, and shows so in IPython."""
+    """The base of answers that print as text, in a terminal and in IPython."""
 
     @abstractmethod
     def sections(self) -> list[Section]: ...
@@ -73,7 +73,7 @@ def times(ratio: float) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def brief(footprint_text: str) -> str:
-    """With each of its dtypes once."""
+    """Shorten a footprint's text by naming each of its dtypes once."""
     dtypes, _, rest = footprint_text.partition(" ")
     return " ".join([*dict.fromkeys(re.findall(r"[^,\[\]]+", dtypes)), rest])
 
@@ -86,7 +86,7 @@ def nicknames(devices: Iterable[tuple[str | None, str | None]]) -> dict[str | No
 
 
 def marking_of(clock: str) -> str:
-    """What the times of a run are."""
+    """The word that says whether the times on this clock are measured or modelled."""
     return "modelled" if clock == "virtual" else "measured"
 
 

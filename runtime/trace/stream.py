@@ -23,7 +23,7 @@ _OPEN, _CLOSED = b'"streaming":true ', b'"streaming":false'
 class Stream:
     def __init__(self, path: Path, run: Run) -> None:
         self.lock = threading.Lock()
-        """For whoever appends, from taking the records until they are written."""
+        """A thread that appends holds this from taking its records until they are written."""
         self._path, self._events = path, chrome.Events(run)
         header = chrome.Header(chrome.FORMAT_VERSION, False, run)
         opening = chrome.opening(header).replace(_CLOSED, _OPEN, 1)
@@ -37,7 +37,7 @@ class Stream:
             raise FileError(f"cannot write {path}: {error.strerror}") from error
 
     def append(self, run: Run, records: Sequence[Record]) -> None:
-        """A failure to write ends the stream, and never the run."""
+        """Write more records. A failure to write ends the stream, but never the run."""
         for lines in () if self._error else self._events.encode(run, records):
             self._write(self._tail_at, lines + chrome.TAIL)
             self._tail_at += len(lines)

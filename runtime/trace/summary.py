@@ -23,37 +23,37 @@ _NEGLIGIBLE = 0.1
 @dataclass(frozen=True)
 class Summary:
     tasks: int
-    """Those that ran, dropped records included."""
+    """The number of tasks that ran, including those whose records were dropped."""
     makespan: float
-    """Seconds from the first start to the last end. A whole run's counts transfers too."""
+    """Seconds from the first start to the last end. For a whole run, transfers count too."""
     busy: float
     """Seconds inside tasks, over all workers."""
     lower_bound: float
     """No schedule of these tasks on these workers is shorter. See `bound.py`."""
     energy: float | None
-    """Joules inside tasks. None unless that of every task is known."""
+    """Joules spent inside tasks. None unless every task's energy is known."""
     clock: str
     """"wall": the times are measured. "virtual": they are modelled."""
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerTime:
-    """The four times add up to the makespan."""
+    """How one worker spent the run. The four times add up to the makespan."""
 
     worker: str
     tasks: int
     compute: float
     transfer: float
-    """Its next task could have started, but for data on the way or room being made."""
+    """Seconds for which the worker's next task waited only for transfers or evictions."""
     waiting: float
-    """It had no task whose turn had come."""
+    """Seconds for which the worker had no task that could start."""
     overhead: float
-    """Its next task had all it needed. Loading kernels counts here."""
+    """Seconds for which the worker's next task had all it needed. Loading kernels counts here."""
 
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """Of the tasks that share a cost model. Both times are medians."""
+    """The predicted and actual time of the tasks that share a cost model. Both are medians."""
 
     codelet: str
     footprint: str
@@ -69,15 +69,16 @@ class Prediction:
 
 @dataclass(frozen=True)
 class RunSummary(Summary, Worded):
-    """Of a whole run. Printing it gives all of it in words.
+    """The summary of a whole run. Printing it gives the summary in words.
 
-    From `span` on, its fields are of the tasks whose records were kept.
+    The fields from `span` on count only the tasks whose records were kept.
     """
 
     policy: str
     link_energy: float
+    """The modelled joules of the transfers."""
     idle_energy: float
-    """Those two are modelled: of the transfers, and of the workers while they had no task."""
+    """The modelled joules of the workers while they had no task."""
     total_energy: float | None
     bytes_moved: int
     links: tuple[Traffic, ...] = field(repr=False)
@@ -85,13 +86,15 @@ class RunSummary(Summary, Worded):
     dropped: int
     complete: bool
     span: float
-    """The makespan of those tasks."""
+    """The makespan of the tasks whose records were kept."""
     failed: int
     energy_measured: int
     """How many tasks have their energy from a meter."""
     work_bound: float
+    """Seconds that the tasks would take if their work could be divided freely."""
     chain_bound: float
-    """The lower bound is the larger of those two."""
+    """Seconds of the longest chain of dependencies. `lower_bound` is this or `work_bound`,
+    whichever is larger."""
     cause: str
     """The chief cause of lost time, in a sentence."""
     losses: tuple[Loss, ...] = field(repr=False)
@@ -100,7 +103,7 @@ class RunSummary(Summary, Worded):
     critical_path: tuple[int, ...] = field(repr=False)
     """Ids of the tasks that decided the makespan, in order of time. See `schedule.py`."""
     critical_seconds: dict[str, float] = field(repr=False)
-    """What each codelet took on that path."""
+    """The seconds that each codelet took on the critical path."""
 
     @property
     def energy_is(self) -> str:
@@ -164,7 +167,7 @@ def of_run(contents: Contents, durations: Durations, schedule: Schedule) -> RunS
 
 
 def _workers(contents: Contents, by: str | None = None, part: str | None = None) -> Counter[str]:
-    """Those that a part's tasks could use, by device model."""
+    """The number of workers that a part's tasks could use, by device model."""
     workers: Counter[str] = Counter()
     for device in contents.run.devices:
         if by == "worker" and device_name(str(part)) == device.name:

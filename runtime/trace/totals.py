@@ -17,7 +17,8 @@ class TotalKey(NamedTuple):
 
 
 class Total(Struct, gc=False):
-    """Of the tasks that ran under one `TotalKey`. `joules` is None if any task's is unknown."""
+    """The sums over the tasks that ran under one `TotalKey`. `joules` is None if any task's is
+    unknown."""
 
     tasks: Count = 0
     busy: Amount = 0.0
@@ -43,7 +44,7 @@ class Total(Struct, gc=False):
 
 
 class Traffic(Struct, gc=False):
-    """Of the transfers from one memory node to another."""
+    """The sums over the transfers from one memory node to another."""
 
     source: str | None
     destination: str

@@ -39,7 +39,7 @@ _FIELDS = {field.name: field for group in _GROUPS.values() for field in dataclas
 _BITS = ("input_bits", "weight_bits", "adc_bits")
 _KEYS = ("name", "bits", *_FIELDS)
 _LARGEST, _MOST_LOSS_DB = 1e30, 300
-"""Far beyond any chip, and small enough that no estimate overflows."""
+"""Upper limits on parameters: far beyond any chip, and small enough that no estimate overflows."""
 
 
 def load(preset_or_path: str | os.PathLike[str], /, **overrides: Any) -> Chip:
@@ -59,7 +59,7 @@ def load(preset_or_path: str | os.PathLike[str], /, **overrides: Any) -> Chip:
 
 
 def to_toml(chip: Chip) -> str:
-    """A file that needs no base, and loads as this chip with its sources."""
+    """Write the chip, with its sources, as the text of a chip file that needs no base."""
     lines = [f"format_version = {FORMAT_VERSION}", f"name = {_literal(chip.name)}"]
     for group in _GROUPS:
         lines += ["", f"# {group.capitalize()}"]
@@ -74,7 +74,8 @@ def to_toml(chip: Chip) -> str:
 
 
 def _literal(value: str | float) -> str:
-    """JSON's strings and numbers are TOML's, but for the delete character."""
+    """Write a value in TOML. JSON spells strings and numbers alike, but for the delete
+    character."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 

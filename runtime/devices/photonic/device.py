@@ -1,4 +1,5 @@
-"""`Photonic`. Importing this loads none of the simulator."""
+"""`Photonic`, the device for a simulated chip. Importing this module does not load the
+simulator."""
 
 import functools
 import hashlib
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from startile.kernels.photonic.simulator import Simulator
 
 _MEMORY_BYTES = 16 << 30
-"""Of the DRAM beside a chip that has its own: an assumption."""
+"""The assumed size of the DRAM beside a chip that has memory of its own."""
 _running = threading.local()
 
 
@@ -102,7 +103,8 @@ class Photonic(Device):
     def estimate(
         self, m: int, k: int, n: int, batch: int = 1, *, repeats: int = 1, slices: int = 1
     ) -> "Estimate":
-        """For `batch` products of (m x k)(k x n) on the cores alone, without the host link."""
+        """Estimate the cost of `batch` products of (m x k)(k x n) on the cores, without the
+        link."""
         names = "m", "k", "n", "batch"
         sizes = (checks.integer(*x, 0, 1 << 48) for x in zip(names, (m, k, n, batch), strict=True))
         m, k, n, batch = sizes
@@ -122,7 +124,7 @@ class Photonic(Device):
 
 
 def running_device() -> Photonic:
-    """The one whose task this thread is running."""
+    """The photonic device whose task this thread is running."""
     device: Photonic = _running.device
     return device
 

@@ -17,7 +17,7 @@ _LOOKALIKES = str.maketrans(
     {"\N{GREEK SMALL LETTER MU}": "u", "\N{GREEK CAPITAL LETTER OMEGA}": "ohm", "°": "deg", " ": ""}
 )
 _EXACT = Context(prec=40)
-"""Our own, since a program may have narrowed the thread's."""
+"""A decimal context for exact scaling. The thread's own may have been given less precision."""
 
 _SMALL = {prefix: Decimal(f"1e-{3 * power}") for power, prefix in enumerate("munpfa", 1)}
 _LARGE = {prefix: Decimal(1000**power) for power, prefix in enumerate("kMGTP", 1)}

@@ -21,7 +21,8 @@ class Clock(Timeline):
         super().__init__(overhead_seconds)
         self._start_up_seconds, self._pace = start_up, pace or {}
         self.durations: dict[int, list[float]] = {}
-        """Of each task that has yet to start, on each of its options."""
+        """For each task that has yet to start, by id, the seconds that each of its options
+        takes."""
 
     @classmethod
     def of(cls, analysis: Analysis) -> "Clock":
@@ -32,7 +33,7 @@ class Clock(Timeline):
         return kind(*_overheads(schedule), _pace(schedule.transfers))
 
     def start_up(self) -> float:
-        """The program submits its first task since it last waited for all the others."""
+        """The extra seconds for the first task that the program submits after waiting for all."""
         return self._start_up_seconds
 
     def delay(self, job: TaskJob) -> float:
@@ -67,7 +68,8 @@ class _ClusterClock(Clock):
 
 
 def _overheads(schedule: Schedule) -> tuple[float, float]:
-    """The mean for a task, and the excess of those that found their worker idle since a wait."""
+    """The mean overhead of a task in seconds, and how much more it is for the first task on each
+    worker after the program has waited."""
     overhead = schedule.delays["overhead"]
     ends = [end for start, end in schedule.blocked if end > start]
     resumed = np.sort([-np.inf, *ends, *(task.end for task in schedule.tasks if task.awaited)])
@@ -81,8 +83,9 @@ def _overheads(schedule: Schedule) -> tuple[float, float]:
 
 
 def _pace(transfers: list[TransferRecord]) -> Pace:
-    """A simulated link carries one transfer at a time. A cluster's carry several, so those that
-    overlapped at their source share the time that they took together."""
+    """The measured seconds per byte of each link. A simulated link carries one transfer at a time
+    and a cluster's carries several, so transfers that overlapped at their source share the time
+    that they took together."""
     by_source: dict[str | None, list[TransferRecord]] = defaultdict(list)
     for transfer in transfers:
         if transfer.bytes and transfer.end > transfer.start:

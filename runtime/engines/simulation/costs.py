@@ -21,12 +21,12 @@ from startile.runtime.trace.durations import Durations
 class Priced(NamedTuple):
     signature: Signature
     seconds: list[float]
-    """What each of its options takes."""
+    """The seconds that the task takes on each of its options."""
 
 
 class Costs:
     def __init__(self, recorded: Sequence[Device], durations: Durations, probes: bool) -> None:
-        """With `probes`, a task that was a probe is one again."""
+        """If `probes`, a task that was run to calibrate a model in the recorded run is so again."""
         self._recorded = {device.model: device for device in recorded}
         self._durations, self._probes = durations, probes
         self._models: dict[tuple[str, str, str], Any] = {}
@@ -42,7 +42,7 @@ class Costs:
             kinds = task.on or " or ".join(sorted({one.kind for one in task.candidates}))
             raise ArgumentError(
                 f"nothing on that machine can run task {task.id} ({task.codelet}): it needs a "
-                f"device of kind {kinds}, with room for its data"
+                f"device of kind {kinds}, with enough memory for its data"
             )
         options, seconds = list[Option](), []
         for candidate, device in pairs:
@@ -83,7 +83,8 @@ class Costs:
         return option, scale * seconds
 
     def _candidates(self, task: TaskRecord, device: Device) -> list[Candidate]:
-        """One for each implementation that the device can run: at best, one from its own model."""
+        """A recorded candidate for each implementation that `device` can run, from the same model
+        of device if there is one."""
         able = [c for c in task.candidates if c.ruled_out is None or c.device is None]
         able.sort(key=lambda c: (c.device == device.model, c.chosen))
         for kind in (device.kind, device.stand_in) if task.on in (None, device.kind) else ():

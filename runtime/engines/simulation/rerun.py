@@ -75,7 +75,7 @@ class _Player:
         self._filled = {one.root for one in analysis.schedule.transfers if one.source is None}
         self._roots: dict[int, Root] = {}
         self._blocked: dict[int, Job] = {}
-        """By the identity of the record, for the waits that are under way."""
+        """The job of each wait that is under way, by the `id()` of its record."""
 
     def play(self, steps: list[Step]) -> None:
         core, clock = self._core, self._clock
@@ -178,7 +178,8 @@ class _Player:
 
 
 def _check(region: RegionRecord, root: Root | None) -> None:
-    """Loading a file does not look this deep, since only a simulation needs it."""
+    """Refuse a region that no task could have used. Loading a trace does not check this, since only
+    a simulation depends on it."""
     pairs = [*zip(region.shape, region.strides, strict=False)]
     low, high = (region.offset + sum(end(0, (n - 1) * s) for n, s in pairs) for end in (min, max))
     elements = math.prod(region.root_shape)
@@ -204,8 +205,8 @@ def _is_distinct(axes: list[tuple[int, int]]) -> bool:
 
 
 def _itemsizes(contents: Contents) -> dict[int, int]:
-    """From each root's largest view. Of a broadcast one only the bytes matter, so fewer of them to
-    an element serve as well."""
+    """The bytes per element of each root, judged from its largest view. That is too few for a
+    broadcast root, but gives the right total of bytes."""
     largest: dict[int, tuple[int, int]] = {}
     steps: list[TaskRecord | AcquireRecord] = [*contents.tasks, *contents.of_type(AcquireRecord)]
     for region in (region for step in steps for region in step.regions):

@@ -19,7 +19,7 @@ class Act(enum.Enum):
     SUBMIT = enum.auto()
     BLOCK = enum.auto()
     RESUME = enum.auto()
-    """It takes as long as what the program is blocked on, however long that was in the run."""
+    """The end of a wait. It comes when the awaited work ends in the simulation."""
     GIVE_BACK = enum.auto()
     RELEASE = enum.auto()
 
@@ -27,11 +27,11 @@ class Act(enum.Enum):
 class Step(NamedTuple):
     time: float
     rank: float
-    """Orders the steps of one moment, of which the virtual clock makes many."""
+    """Orders steps that have the same time, as many do on the virtual clock."""
     act: Act
     record: TaskRecord | AcquireRecord | WaitRecord | ReleaseRecord
     lag: float = 0.0
-    """How long after all that it waited for the program resumed."""
+    """Seconds from the end of the awaited work until the program resumed."""
 
 
 def script(contents: Contents) -> list[Step]:
@@ -80,8 +80,9 @@ def script(contents: Contents) -> list[Step]:
 
 
 def _releases(contents: Contents, steps: list[Step]) -> Iterator[Step]:
-    """The core hears of a release a little late. If that was before the root's last task was ready,
-    the program had let go of it at once. So has a compiled graph, which tells of none."""
+    """The steps at which the program lets go of roots. The core hears of a release a little late,
+    so one that it heard of before the root's last task was ready is put right after that task's
+    submission. So is one in a compiled graph, which records no releases."""
     last_uses: dict[int, Step] = {}
     times = {root: one.end for one in contents.of_type(ReleaseRecord) for root in one.roots}
     for step in steps:
