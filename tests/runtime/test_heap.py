@@ -12,7 +12,7 @@ from startile.runtime.base import heap
 def test_holes_in_the_heap_are_given_back():
     result = python("""
         import time, psutil, startile
-        from startile.runtime import heap
+        from startile.runtime.base import heap
         heap._PERIOD_SECONDS, resident = 0.0, lambda: psutil.Process().memory_info().rss >> 20
         blocks = [b"x" * (60_000 + i % 2) for i in range(4000)]
         del blocks[::2]
