@@ -6,6 +6,7 @@ beforehand. Startile gets the lengths. Both take float32 tensors, with heads of 
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,8 +18,11 @@ import startile
 HEADS, SIZE = 8, 64
 MASKS = 16
 """SDPA's time does not depend on the lengths, so it goes round this many."""
-DRAWS = 20_000
+DRAWS = 10_000
 """Startile's sets of lengths, which are more than a run gets through."""
+
+CALLS = 64
+"""Calls that are timed together, so that work which Startile does in batches counts too."""
 
 Sides = tuple[Side, Side]
 
@@ -59,6 +63,11 @@ def packed(sequences: int = 200, longest: int = 48) -> Sides:
     return sides
 
 
+def _repeat(side: Side) -> None:
+    for _ in range(CALLS):
+        side()
+
+
 def _masks(lengths: torch.Tensor, longest: int) -> Iterator[torch.Tensor]:
     return itertools.cycle(torch.arange(longest) < lengths[:MASKS, :, None, None, None])
 
@@ -70,12 +79,13 @@ CASES: dict[str, tuple[Callable[[], Sides], float]] = {
 
 
 def main() -> None:
-    rounds = command_line(__doc__).parse_args().rounds
+    rounds = command_line(__doc__, rounds=5).parse_args().rounds
     begin()
     print_header(f"Call, {HEADS} heads", "Startile, ms", "SDPA, ms", "Over SDPA", "Target")
     for name, (case, target) in CASES.items():
         torch.manual_seed(0)
-        ours, theirs = take_turns(dict(enumerate(case())), rounds).values()
+        sides = {side: partial(_repeat, side) for side in case()}
+        ours, theirs = (seconds / CALLS for seconds in take_turns(sides, rounds).values())
         times = (f"{np.median(seconds) * 1e3:.3g}" for seconds in (ours, theirs))
         print_row(name, *times, ratio(theirs, ours), target)
 

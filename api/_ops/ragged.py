@@ -107,7 +107,8 @@ class RaggedLengths(NamedTuple):
             }
             for name in given.keys() & (graph.tasks[task].args or {}):
                 args[task, name] = first + given[name]
-        return Parameters(self.values, shapes, starts, lengths, args, partial(_tag, head_parts))
+        tag, work = partial(_tag, head_parts), partial(_work, head_parts, self.values)
+        return Parameters(self.values, shapes, starts, lengths, args, tag, work)
 
 
 def _axes_of(operand: str, array: np.ndarray, options: Options) -> _Axes:
@@ -125,6 +126,11 @@ def _axes_of(operand: str, array: np.ndarray, options: Options) -> _Axes:
     batch = {0: _BY_SEQUENCE} if options.grid[0] > 1 else {}
     tokens = array.ndim - (2 if options.layout == "bhld" else 3)
     return batch | {tokens: _BY_KEY} if is_like_keys else batch
+
+
+def _work(head_parts: int, recorded: Values, task: int, values: Values) -> float:
+    pairs = task // head_parts * len(_Own) + _Own.PAIRS
+    return max(1, values[pairs]) / max(1, recorded[pairs])
 
 
 def _tag(head_parts: int, task: int, recorded: str, values: Values) -> str:

@@ -22,6 +22,8 @@ from startile.codelets.tiling.costs import FEW_ROWS, LONGEST_SECONDS, SHORTEST_S
 from startile.codelets.tiling.resources import Resources
 from startile.kernels.tile import OPEN, SequenceRow, Visibility, power_of_two
 
+_SHARED_SECONDS = 0.25e-3
+"""A call this long gets a second task. Short sequences take well over their nominal time."""
 _GRAINS_PER_WORKER = 32
 """Heads are cut until no sequence is more than one part in this many of a worker's work."""
 _DECODED_PAIRS = 256
@@ -77,11 +79,11 @@ def cut_ragged(
     if seconds > costs.MOST_TASKS * LONGEST_SECONDS:
         return None
 
-    is_serial = resources.workers == 1 or seconds < costs.SMALL_SECONDS
-    workers = 1 if is_serial else min(resources.workers, math.ceil(2 * seconds / SHORTEST_SECONDS))
-    grain = LONGEST_SECONDS
-    if workers > 1:
-        grain = min(grain, max(seconds / (_GRAINS_PER_WORKER * workers), SHORTEST_SECONDS / 2))
+    workers, grain = 1, LONGEST_SECONDS
+    if resources.workers > 1 and seconds >= _SHARED_SECONDS:
+        workers = min(resources.workers, max(2, math.ceil(2 * seconds / SHORTEST_SECONDS)))
+        shortest = min(SHORTEST_SECONDS / 2, seconds / 4)
+        grain = min(grain, max(seconds / (_GRAINS_PER_WORKER * workers), shortest))
     limit = max(0 if prunes else min(2 * grain, LONGEST_SECONDS), 1.5 * SHORTEST_SECONDS)
 
     is_edge, left_out = np.zeros(len(table) + 1, bool), []
