@@ -45,8 +45,9 @@ def needs_autograd(*values: Any) -> bool:
     torch = imported_torch()
     if torch is None or not torch.is_grad_enabled():
         return False
+    tensor = torch.Tensor
     for value in values:
-        is_a_tensor = type(value) not in _NEVER_TENSORS and isinstance(value, torch.Tensor)
+        is_a_tensor = type(value) not in _NEVER_TENSORS and isinstance(value, tensor)
         if is_a_tensor and value.requires_grad:
             return True
     return False

@@ -210,6 +210,13 @@ def _broadcast(*shapes: Shape) -> Shape | None:
     return tuple(result)
 
 
+def _broadcasts_to(shape: Shape, target: Shape) -> bool:
+    for axis, length in enumerate(shape, len(target) - len(shape)):
+        if axis < 0 or (length != 1 and length != target[axis]):
+            return False
+    return True
+
+
 def _aligned(q: Tensor, k: Tensor, v: Tensor, leading: Shape) -> tuple[Tensor, ...]:
     """Reshape the inputs to (batch, heads, length, size), with as few key heads as `k` and `v` can
     share."""
@@ -251,7 +258,7 @@ def _mask_options(attn_mask: Any, is_causal: bool, scores: Shape) -> dict[str, A
     if attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
         raise ArgumentTypeError(f"attn_mask must be boolean or floating, not {attn_mask.dtype}")
     (attn_mask,) = autocast(attn_mask)
-    if _broadcast(shape, scores) != scores:
+    if not _broadcasts_to(shape, scores):
         raise ArgumentError(f"attn_mask is {shape}, and must broadcast to the scores' {scores}")
     if len(scores) > 4 and len(shape) > 3:
         shared = math.prod(shape[:-3]) == 1

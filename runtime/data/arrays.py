@@ -47,8 +47,7 @@ _look_for_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def is_tensor(value: Any) -> bool:
     """Whether it is a PyTorch tensor."""
-    torch = imported_torch()
-    return torch is not None and isinstance(value, torch.Tensor)
+    return _look_for_torch() and isinstance(value, _torch.Tensor)
 
 
 def view_tensor(name: str, tensor: Any) -> np.ndarray:
@@ -57,7 +56,8 @@ def view_tensor(name: str, tensor: Any) -> np.ndarray:
         if tensor.requires_grad:
             tensor = tensor.detach()
         if (dtype := _extension_dtype(tensor.dtype)) is None:
-            return np.asarray(tensor.numpy())
+            array: np.ndarray = tensor.numpy()
+            return array
         integers = getattr(imported_torch(), f"int{8 * dtype.itemsize}")
         return np.asarray(tensor.view(integers).numpy()).view(dtype)
     except (RuntimeError, TypeError) as error:
