@@ -18,7 +18,7 @@ def start_engine(
     settings: Settings, models: Models, trace_file: Any = None
 ) -> tuple[Engine, Trace]:
     if settings.cluster is None:
-        core, recorder = observed_core(settings, models)
+        core, recorder = observed_core(settings, models, may_batch=not settings.virtual)
         start: Callable[[], Engine] = partial(local_engine, settings, core, models)
     else:
         from startile.runtime.cluster.engine import ClusterEngine  # Dask is slow to import.

@@ -34,7 +34,9 @@ def new_recorder(settings: Settings, topology: Topology | None = None) -> Record
     return Recorder(run, settings.trace_limit, topology, epoch)
 
 
-def observed_core(settings: Settings, models: Models) -> tuple[Core, Recorder]:
+def observed_core(
+    settings: Settings, models: Models, may_batch: bool = False
+) -> tuple[Core, Recorder]:
     topology = None
     if settings.moves_data:
         links = {} if settings.described else models.links()
@@ -42,8 +44,9 @@ def observed_core(settings: Settings, models: Models) -> tuple[Core, Recorder]:
     recorder = new_recorder(settings, topology)
     budget = Budget(settings.budget_bytes, settings.workers)
     placement = ImmediatePlacement(
-        settings.devices, settings.policy, models, topology, settings.overhead_seconds
-    )
+        settings.devices, settings.policy, models, topology, settings.overhead_seconds,
+        may_batch,
+    )  # fmt: skip
     core = Core(placement, budget, settings.window, recorder.add, joins=True)
     return core, recorder
 

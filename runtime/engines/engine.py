@@ -26,6 +26,7 @@ from startile.runtime.engines.native import NativeRun
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models
+from startile.runtime.scheduler.batches import Batch
 from startile.runtime.scheduler.core import Action, Core
 from startile.runtime.tasks.job import HostJob, Job, TaskJob
 from startile.runtime.tasks.signature import Signatures
@@ -55,6 +56,8 @@ class Engine(ABC):
         """What is left of each run that has ended since the last step."""
         self.report: Callable[[list[Any]], None] = list.clear
         """Tells the trace and the cost models of those. `startup.py` sets it."""
+        self.batches: set[Batch] = set()
+        """Those that workers are running."""
         self.spill = spill
         self.inbox: deque[TaskJob | Root] = deque()
         self.lock = threading.Lock()
@@ -138,8 +141,9 @@ class Engine(ABC):
         uninterrupted(partial(self.step, event))
 
     def catch_up(self) -> None:
-        """Bring the trace and the cost models up to date with the compiled runs that have ended."""
-        if self.unreported and self.stepper != get_ident():
+        """Bring the core, the trace and the cost models up to date with tasks that have ended in
+        compiled runs, or in a batch that is held up."""
+        if (self.unreported or self.batches) and self.stepper != get_ident():
             uninterrupted(self.step)
 
     def cancel(self) -> None:

@@ -6,6 +6,7 @@ the dispatcher, which is woken in case neither comes.
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -22,6 +23,7 @@ from startile.runtime.engines.native import NativeRun
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Lane
 from startile.runtime.memory.transfer import Transfer
+from startile.runtime.scheduler.batches import BATCH_SECONDS, Batch
 from startile.runtime.scheduler.core import Action, Core
 from startile.runtime.tasks.job import HostJob, TaskJob
 
@@ -152,6 +154,9 @@ class ThreadEngine(Engine):
         for action in actions:
             if type(action) is TaskJob and action.worker is not None:
                 self._mailboxes[action.worker].put(action)
+            elif type(action) is Batch:
+                self.batches.add(action)
+                self.send(action.worker, partial(self._run_batch, action))
             elif isinstance(action, Transfer):
                 self._send_transfer(action)
             elif type(action) is HostJob:
@@ -169,6 +174,7 @@ class ThreadEngine(Engine):
         try:  # A signal that another thread catches does not end this wait: look up often.
             job.signal.get(timeout=0.1)
         except Empty:
+            self.catch_up()
             return False
         return True
 
@@ -194,6 +200,18 @@ class ThreadEngine(Engine):
             else:
                 job()
                 del job  # It would keep its data alive.
+
+    def _run_batch(self, batch: Batch) -> None:
+        waiting, finished, cache, blas = batch.waiting, batch.finished, self.cache, self.blas
+        deadline = perf_counter() + BATCH_SECONDS
+        with suppress(IndexError):  # No task is left.
+            while True:
+                finished.append((job := waiting.popleft(), error := execute(job, cache, blas)))
+                if error is not None or job.end > deadline:
+                    break
+        batch.is_over = True
+        self.batches.remove(batch)
+        self.step()
 
     def _carry(self, lane: Lane) -> None:
         while (transfer := self._lanes[lane].get()) is not None:

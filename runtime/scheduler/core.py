@@ -36,7 +36,7 @@ class Core:
         placement: Placement,
         budget: Budget,
         window: int,
-        observe: Callable[[Action | Released], None],
+        observe: Callable[[Job | Transfer | Released], None],
         joins: bool = False,
     ) -> None:
         """`window` is how many jobs may be unfinished before a submitter has to wait. `observe` is

@@ -15,8 +15,10 @@ from startile.runtime.devices import Device, Worker
 from startile.runtime.memory.nodes import Topology
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.models import Models
+from startile.runtime.scheduler.batches import Batch, Batches
 from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.machine_state import MachineState, NodeLocations
+from startile.runtime.scheduler.policies.dmda import Dmdas
 from startile.runtime.scheduler.policies.policy import Policy
 from startile.runtime.scheduler.ready import ReadyTasks
 from startile.runtime.scheduler.staging import Staging
@@ -26,8 +28,8 @@ from startile.runtime.tasks.job import NO_DETAILS, HostJob, Job, TaskJob
 from startile.runtime.tasks.option import Option
 from startile.runtime.tasks.states import RUNNING, STAGING, WAITING
 
-Action = Job | Transfer
-"""A task to start on its worker, a thread to wake, or a transfer to perform."""
+Action = Job | Batch | Transfer
+"""A task or a batch to start on its worker, a thread to wake, or a transfer to perform."""
 
 
 class Placement(Protocol):
@@ -40,8 +42,8 @@ class Placement(Protocol):
     running: int
     """How many jobs are under way, so that an event is sure to come."""
     returned: list[Job]
-    """Jobs that it accepted and no worker is to run: cancelled tasks, and threads whose data has
-    come. The core takes them from here after each `advance`."""
+    """Jobs that it accepted and is through with: cancelled tasks, those of a batch, and threads
+    whose data has come. The core takes them from here after each `advance`."""
 
     def attach(self, graph: Graph, budget: Budget, actions: list[Action]) -> None:
         """Called once, with the core's graph, its budget, and the list that `dispatch` drains."""
@@ -82,8 +84,10 @@ class ImmediatePlacement:
         models: Models,
         topology: Topology | None = None,
         overhead_seconds: float = 0.0,
+        may_batch: bool = False,
     ) -> None:
-        """Without a `topology` there is one memory, and no data ever moves."""
+        """Without a `topology` there is one memory, and no data ever moves. `may_batch` says that
+        the engine can run a `Batch`. That takes the default policy, and one plain device."""
         self.staging = None if topology is None else Staging(topology)
         locations = None if self.staging is None else NodeLocations(self.staging)
         self.view = MachineState(devices, locations, overhead_seconds)
@@ -93,9 +97,14 @@ class ImmediatePlacement:
         self._ready = ReadyTasks(policy, self.returned)
         self._staged = 0
         """How many tasks have a worker, and wait for their data."""
+        is_plain = topology is None and [*map(type, devices)] == [Device]
+        self._batching = policy if may_batch and is_plain and type(policy) is Dmdas else None
+        self._batches: Batches | None = None
 
     def attach(self, graph: Graph, budget: Budget, actions: list[Action]) -> None:
         self._graph, self._budget, self._actions = graph, budget, actions
+        if self._batching is not None:
+            self._batches = Batches(self._batching, self._models, graph)
 
     def add(self, job: Job, after: Sequence[int]) -> None:
         self._graph.add(job, after)
@@ -107,6 +116,10 @@ class ImmediatePlacement:
         if job.failure is not None or (self._graph.ever_spoiled and self._graph.is_doomed(job)):
             return False
         if type(job) is TaskJob:
+            if (batches := self._batches) is not None:
+                if batches.hold(job, self._ready.count):
+                    return True
+                self._queue_held(batches)
             self._ready.push(job, self.view)
         elif self.staging is not None and type(job) is HostJob and self.staging.serve(job):
             job.state = STAGING
@@ -116,7 +129,12 @@ class ImmediatePlacement:
 
     def advance(self, now: float) -> bool:
         ready, view = self._ready, self.view
+        batches = self._batches
+        if batches is not None and batches.running and self._collect(batches):
+            return True
         again = ready.assign(view, self._start) if ready.count and view.idle else False
+        if batches is not None and batches.held and not ready.count:
+            self._start_batches(batches)
         if self.staging is not None:
             self._advance_staging(self.staging)
         return again
@@ -150,6 +168,9 @@ class ImmediatePlacement:
             self.staging.release(root)
 
     def cancel(self) -> None:
+        if self._batches is not None:
+            self._queue_held(self._batches)
+            self._batches.cancel()
         if self.staging is not None:
             self.staging.reconsider()
 
@@ -174,6 +195,30 @@ class ImmediatePlacement:
             self._staged += 1
             self.staging.demand(job, self.staging.topology.nodes[device.node])
         view.busy_until[device][worker.index] = view.now + seconds
+
+    def _queue_held(self, batches: Batches) -> None:
+        while batches.held:
+            self._ready.push(batches.held.popleft(), self.view)
+
+    def _start_batches(self, batches: Batches) -> None:
+        view = self.view
+        while batches.held and view.idle:
+            worker, _ = view.idle.popitem()
+            batch, seconds = batches.start(worker, view.now)
+            view.busy_until[worker.device][worker.index] = view.now + seconds
+            self.running += 1
+            self._actions.append(batch)
+
+    def _collect(self, batches: Batches) -> bool:
+        """Hand the core the tasks that have ended in batches. True if it now has any to see to."""
+        view = self.view
+        for jobs, free_worker in batches.collect(view.now, self._budget.reserved_bytes):
+            self.returned += jobs
+            if free_worker is not None:
+                view.idle[free_worker] = None
+                view.busy_until[free_worker.device][free_worker.index] = 0.0
+                self.running -= 1
+        return bool(self.returned or self._graph.ready)
 
     def _advance_staging(self, staging: Staging) -> None:
         """Run the tasks whose data has come, and start the transfers that are now possible."""

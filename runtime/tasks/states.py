@@ -1,6 +1,7 @@
 """The states of a job, and the table of the transitions between them.
 
     on one machine   NEW -> WAITING -> QUEUED -> STAGING -> RUNNING  -> DONE
+    in a batch       NEW -> WAITING -> PLACED -> DONE
     on a cluster     NEW -> WAITING -> QUEUED -> PLACED  -> REPORTED -> DONE
 
 The runtime changes a state by assigning to `job.state`. After `validate`, which the tests call,
@@ -23,7 +24,7 @@ STAGING: Final = "staging"
 RUNNING: Final = "running"
 """A worker is executing the task, or a user's thread holds the data that it has borrowed."""
 PLACED: Final = "placed"
-"""In a batch for a worker of a cluster, which may not have started it."""
+"""In a batch for a worker, which may not have started it."""
 REPORTED: Final = "reported"
 """Its cluster worker has reported it, and it ends as soon as its dependencies have."""
 DONE: Final = "done"
@@ -34,6 +35,7 @@ TRANSITIONS: Final[dict[tuple[State, State], str]] = {
     (WAITING, QUEUED): "a task is ready, and is pushed to the policy",
     (WAITING, STAGING): "a thread or a write-back needs data brought to the host",
     (WAITING, RUNNING): "a thread borrows data that is on the host",
+    (WAITING, PLACED): "a short task joins a batch on this machine",
     (WAITING, DONE): "it has nothing to run, is cancelled, or would read spoiled data",
     (QUEUED, STAGING): "a worker takes it, on a machine with several memory nodes",
     (QUEUED, RUNNING): "a worker takes it, and no data has to move",
@@ -44,6 +46,8 @@ TRANSITIONS: Final[dict[tuple[State, State], str]] = {
     (STAGING, DONE): "it waited only for the data, is cancelled, or the data could not be moved",
     (RUNNING, WAITING): "its implementation declines it, and it has another",
     (RUNNING, DONE): "it returns or raises, or the thread gives its data back",
+    (PLACED, WAITING): "its batch on this machine stops before it",
+    (PLACED, DONE): "it has run in a batch on this machine",
     (PLACED, REPORTED): "its batch's result arrives",
     (REPORTED, DONE): "all its dependencies have ended",
 }
