@@ -60,7 +60,9 @@ def test_a_batch_gives_the_values_and_the_records_of_single_tasks(sizes):
         pairs = np.random.default_rng(0).permuted(np.tile(np.arange(8), (200, 1)), axis=1)[:, :2]
         with startile.Runtime(cpu=2, devices=[], policy=policy, home=False) as rt:
             step = calibrated(rt, ("r", "rw"))
-            data, _ = all_at_once(rt, lambda x: [rt.submit(step, x[i], x[j]) for i, j in pairs.tolist()])
+            data, _ = all_at_once(
+                rt, lambda x: [rt.submit(step, x[i], x[j]) for i, j in pairs.tolist()]
+            )
             values = data.read()
         tasks = sorted(rt.trace.tasks, key=lambda task: task.id)
         ends = {task.id: task.end for task in tasks}
