@@ -5,10 +5,10 @@ import importlib
 from types import ModuleType
 
 from startile import policies
-from startile._ops.attention import attention
-from startile._ops.matmul import matmul
-from startile._ops.merge import merge_attention
-from startile._ops.vjp import attention_vjp, merge_attention_vjp
+from startile._functions.attention import attention
+from startile._functions.matmul import matmul
+from startile._functions.merge import merge_attention
+from startile._functions.vjp import attention_vjp, merge_attention_vjp
 from startile.runtime import (
     ArgumentError,
     ArgumentTypeError,

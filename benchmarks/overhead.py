@@ -1,10 +1,11 @@
 """Wall time per empty task on all cores, beside Dask's threaded scheduler and StarPU.
 
 Submitted: from the first submit until all are done, under dmdas with the trace on and the models
-stored, in a fresh runtime. Replayed: one `graph.run()` after the first, with the trace on. Dask:
-`dask.threaded.get` on a graph that is already built. StarPU: `tasks_overhead` from Debian's
-starpu-examples, if that is installed. Each figure is a median, with the range beside it, and the
-sides take turns so that a machine's slow spells fall on all.
+stored, in a fresh runtime. The codelet is a Python function, or a Numba one. Replayed: one
+`graph.run()` after the first, with the trace on. Dask: `dask.threaded.get` on a graph that is
+already built. StarPU: `tasks_overhead` from Debian's starpu-examples, if that is installed. Each
+figure is a median, with the range beside it, and the sides take turns so that a machine's slow
+spells fall on all.
 """
 
 import argparse
@@ -52,8 +53,8 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def submitted(mode: str, chains: int, tasks: int) -> float:
-    codelet = startile.codelet((mode,))(nothing)
+def submitted(function: Callable[..., None], mode: str, chains: int, tasks: int) -> float:
+    codelet = startile.codelet((mode,))(function)
     with tempfile.TemporaryDirectory() as home, startile.Runtime(policy="dmdas", home=home) as rt:
         seconds = timed(lambda: (submit_all(rt, codelet, chains, tasks), rt.wait()))
         assert rt.trace.tasks_run == tasks
@@ -101,8 +102,14 @@ def main() -> None:
     parser.add_argument("--only-submitted", action="store_true")
     args = parser.parse_args()
 
-    sides = {"Submitted": submitted, "Replayed": replayed, "Dask, threads": with_dask}
-    sides = {"Submitted": submitted} if args.only_submitted else sides
+    COMPILED(np.zeros(1))
+    COMPILED(np.broadcast_to(0.0, 1))  # A task that only reads gets a read-only array.
+    sides = {
+        "Submitted, Python": partial(submitted, nothing),
+        "Submitted, compiled": partial(submitted, COMPILED),
+    }
+    if not args.only_submitted:
+        sides |= {"Replayed": replayed, "Dask, threads": with_dask}
     print(f"Measured microseconds per task, for {args.tasks:,} tasks on {WORKERS} workers.\n")
     print(f"| Graph | {' | '.join(sides)} |\n{'|---' * (1 + len(sides))}|")
     for name, graph in GRAPHS.items():

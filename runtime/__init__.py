@@ -4,7 +4,7 @@
                 |       ^   ^       |
              handles models memory  +-> trace, models
 
-`runtime.py` is the front door, `core.py` the scheduler, and `engines/` what drives it.
+`runtime.py` is what users call, `scheduler/core.py` the scheduler, and `engines/` what drives it.
 """
 
 from startile.runtime.base.errors import (
@@ -30,8 +30,7 @@ from startile.runtime.devices import Device, Link
 from startile.runtime.devices.cuda import Cuda
 from startile.runtime.devices.photonic.device import Photonic
 from startile.runtime.handle import Handle
-from startile.runtime.runtime import (
-    Runtime,
+from startile.runtime.queries import (
     check_readable,
     incomplete_rows,
     is_capturing,
@@ -45,6 +44,7 @@ from startile.runtime.runtime import (
     spent,
     weights_of,
 )
+from startile.runtime.runtime import Runtime
 from startile.runtime.task import Task
 from startile.runtime.tasks.codelet import Codelet, codelet
 from startile.runtime.tracing import Trace

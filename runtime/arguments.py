@@ -14,10 +14,7 @@ from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.base.footprint import PLAIN
 from startile.runtime.data.arrays import is_tensor, view_tensor
 from startile.runtime.devices import Device
-from startile.runtime.handle import Handle
 from startile.runtime.tasks.codelet import Codelet
-
-_ONLY_HANDLES = {Handle}
 
 
 def as_ndarray(array: Any) -> np.ndarray:
@@ -66,19 +63,6 @@ def check_operands(codelet: Any, handles: tuple[Any, ...]) -> None:
         raise ArgumentTypeError(
             f"{shown(codelet)} takes {len(codelet.modes)} handle(s), not {len(handles)}"
         )
-
-
-def handle_list(argument: Any) -> list[Handle]:
-    if type(argument) is list and _ONLY_HANDLES.issuperset(map(type, argument)):
-        return argument
-    is_grid = isinstance(argument, np.ndarray) and argument.dtype == object
-    items = list(argument.flat) if is_grid else argument
-    if not isinstance(items, list | tuple) or not all(isinstance(item, Handle) for item in items):
-        raise ArgumentTypeError(
-            f"a task takes handles or lists of handles, not this {type(argument).__name__}: "
-            "register arrays first, and pass other values in args="
-        )
-    return list(items)
 
 
 def copy_args(args: Any) -> dict[str, Any]:

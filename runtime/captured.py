@@ -1,7 +1,6 @@
 """`CapturedGraph`: running a recording, in the executor where it can be and otherwise as jobs."""
 
 import threading
-from typing import TYPE_CHECKING
 
 from startile.runtime import reads
 from startile.runtime.arguments import copy_args
@@ -14,16 +13,14 @@ from startile.runtime.graphs.lowering import is_native
 from startile.runtime.graphs.replay import Replayer
 from startile.runtime.graphs.submit import Remainder, submit
 from startile.runtime.recording import Recording
-
-if TYPE_CHECKING:
-    from startile.runtime.runtime import Runtime
+from startile.runtime.state import RuntimeState
 
 
 class CapturedGraph:
     """What `Runtime.capture` gives. Threads that run one graph take turns."""
 
-    def __init__(self, runtime: "Runtime", recording: Recording) -> None:
-        self._runtime, self._recording = runtime, recording
+    def __init__(self, state: RuntimeState, recording: Recording) -> None:
+        self._state, self._recording = state, recording
         self._replayer: Replayer | str | None = None
         """Or why there is none."""
         self._lock = threading.RLock()
@@ -47,10 +44,10 @@ class CapturedGraph:
     def run(self) -> None:
         """Run the tasks on the handles' current contents, and wait for them. Raises the first
         failure among them."""
-        runtime, recording = self._runtime, self._recording
-        runtime._check_may_wait()
+        state, recording = self._state, self._recording
+        state.check_may_wait()
         with self._lock:
-            replayer, label = self._compile(), runtime._label()
+            replayer, label = self._compile(), state.label()
             for check in recording.before_run:
                 check()
             self._check_data()
@@ -62,8 +59,8 @@ class CapturedGraph:
             left = Remainder() if isinstance(replayer, str) else replayer.run(label)
             if left is not None:
                 self._submit(left, label)
-            elif runtime._moves_data:
-                runtime._engine.wait([], takes_all_back=True)
+            elif state.moves_data:
+                state.engine.wait([], takes_all_back=True)
             for callback in recording.after_run:
                 callback()
 
@@ -86,18 +83,18 @@ class CapturedGraph:
 
     def _obstacle(self, graph: TaskGraph) -> str | None:
         """Why the executor cannot run the graph, if that can be seen without compiling anything."""
-        runtime = self._runtime
-        if runtime._cluster is not None:
+        state = self._state
+        if state.cluster is not None:
             return "the runtime has a cluster"
-        if not isinstance(runtime._engine, ThreadEngine):
+        if not isinstance(state.engine, ThreadEngine):
             return "the clock is virtual"
-        if runtime.memory_limit is not None:
+        if state.settings.limit_bytes is not None:
             return "the runtime has a memory_limit"
         if any(root.residence for root in self._recording.leases):
             return "it uses an array that is on a GPU"
         for signature in dict.fromkeys(task.signature for task in graph.tasks):
             name, options = signature.codelet.name, signature.options
-            if any(option.device is not runtime._settings.cpu for option in options):
+            if any(option.device is not state.settings.cpu for option in options):
                 return f"{name} can run on a device other than the CPU"
             implementations = [option.implementation for option in options]
             if not any(x.compiles or is_native(signature, x.function) for x in implementations):
@@ -105,7 +102,7 @@ class CapturedGraph:
         return None if graph.tasks else "it has no tasks"
 
     def _new_replayer(self, graph: TaskGraph) -> Replayer | str:
-        engine, cpu = self._runtime._engine, self._runtime._settings.cpu
+        engine, cpu = self._state.engine, self._state.settings.cpu
         assert isinstance(engine, ThreadEngine)
         assert cpu is not None
         try:
@@ -122,16 +119,16 @@ class CapturedGraph:
                     raise ArgumentError(f"the graph's {root.dtype}{list(root.shape)} {objection}")
 
     def _tell_watches(self) -> None:
-        if self._runtime._watched:
+        if self._state.is_watched:
             for root, views in self._recording.written.items():
                 for view in views if root.watches else ():
                     view.note_write()
 
     def _submit(self, left: Remainder, label: str | None) -> None:
-        engine = self._runtime._engine
+        engine = self._state.engine
         jobs = submit(self._graph, self._recording.views, engine, label, left, copy_args)
         if left.interruption is not None:
             raise left.interruption
-        engine.wait(jobs, takes_all_back=self._runtime._moves_data)
+        engine.wait(jobs, takes_all_back=self._state.moves_data)
         for job in jobs:
             job.raise_failure()

@@ -1,8 +1,7 @@
-"""A thread's open blocks: which runtime a call means when it names none, and under what label."""
+"""A thread's open blocks: which runtime a call means when it names none."""
 
 import os
 import threading
-from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,6 @@ if TYPE_CHECKING:
 _DEFAULT_TRACE_LIMIT = 10_000
 """A program that never asked for a runtime should not pay much memory for its trace."""
 
-labels: ContextVar[Mapping["Runtime", str]] = ContextVar("labels", default={})  # noqa: B039
 _blocks: ContextVar[tuple["Runtime", ...]] = ContextVar("blocks", default=())
 """This thread's open `with` blocks. Tasks see none: a codelet may not use its own runtime."""
 _entered: dict["Runtime", int] = {}

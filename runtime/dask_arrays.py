@@ -12,7 +12,8 @@ from startile.runtime.base.checks import shown
 from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.data.boxes import digits
 from startile.runtime.data.layout import Layout
-from startile.runtime.handle import Handle
+from startile.runtime.handle import Handle, lease_of, view_of, whole_handle
+from startile.runtime.state import RuntimeState
 
 if TYPE_CHECKING:
     from startile.runtime.runtime import Runtime
@@ -30,7 +31,7 @@ def futures_behind(array: Any) -> list[Any]:
     return distributed.futures_of([*map(dict, array.dask.layers.values())]) if distributed else []
 
 
-def register(runtime: "Runtime", array: Any) -> Handle:
+def register(runtime: "Runtime", state: RuntimeState, array: Any) -> Handle:
     if any(map(math.isnan, array.shape)):
         raise ArgumentError(
             "this dask.array has chunks of unknown size: call compute_chunk_sizes()"
@@ -39,23 +40,23 @@ def register(runtime: "Runtime", array: Any) -> Handle:
         raise ArgumentTypeError(f"a dask.array's chunks must be NumPy's, not {type(array._meta)}")
     if 0 in array.shape:
         return runtime.empty(array.shape, array.dtype)
-    if (cluster := runtime._cluster) is None:
+    if (cluster := state.cluster) is None:
         futures = futures_behind(array)
         values = array.compute(scheduler=futures[0].client if futures else None)
         return runtime.register(np.array(values))
     from startile.runtime.cluster import arrays
 
-    root = runtime._new_root(*parse_shape_and_dtype(array.shape, array.dtype))
+    root = state.new_root(*parse_shape_and_dtype(array.shape, array.dtype))
     root.chunks = array.chunks
     arrays.adopt(cluster, root, array, futures_behind(array))
-    return runtime._handle(root)
+    return whole_handle(runtime, state, root)
 
 
 def export(handle: Handle, chunks: Any) -> Any:
     import dask.array
 
-    runtime = handle.runtime
-    runtime._check_may_wait()
+    state = lease_of(handle).state
+    state.check_may_wait()
     handle.check("r")
     try:
         chunks = dask.array.core.normalize_chunks(chunks, handle.shape, dtype=handle.dtype)
@@ -63,18 +64,18 @@ def export(handle: Handle, chunks: Any) -> Any:
         raise ArgumentError(
             f"chunks={shown(chunks)} does not suit {handle!r}: {str(error)[:200]}"
         ) from None
-    if runtime._cluster is None or 0 in handle.shape:
+    if state.cluster is None or 0 in handle.shape:
         return dask.array.from_array(handle.read(), chunks, name=False)
     from startile.runtime.cluster import arrays
 
     handle.wait()
     parts = [handle[(*[slice(*ends) for ends in box], ...)] for box in arrays.boxes_of(chunks)]
-    return arrays.export(runtime._cluster, [part._view for part in parts], chunks, handle.dtype)
+    return arrays.export(state.cluster, [view_of(part) for part in parts], chunks, handle.dtype)
 
 
 def chunk_edges(handle: Handle) -> list[list[int]]:
     """For each axis, where it passes from one chunk into the next, if it is an axis of the root."""
-    root, (offset, shape, strides) = handle._view.root, handle._view.layout
+    root, (offset, shape, strides) = view_of(handle).root, view_of(handle).layout
     if root.chunks is None or 0 in shape:
         return [[] for _ in shape]
     axes = zip(
@@ -93,8 +94,8 @@ def chunk_edges(handle: Handle) -> list[list[int]]:
 
 def holder_of(handle: Handle) -> str | None:
     """The memory node of a cluster that has most of a `dask.array`'s handle."""
-    if (cluster := handle.runtime._cluster) is None or handle._view.root.chunks is None:
+    if (cluster := lease_of(handle).state.cluster) is None or view_of(handle).root.chunks is None:
         return None
     from startile.runtime.cluster import arrays
 
-    return arrays.holder_of(cluster, handle._view)
+    return arrays.holder_of(cluster, view_of(handle))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
@@ -13,53 +13,15 @@ from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.base.modes import MODES, READ, Mode
 from startile.runtime.data.arrays import is_tensor, view_tensor
 from startile.runtime.data.layout import Layout
-from startile.runtime.data.overlap import aliases, overlaps_itself
 from startile.runtime.data.root import Root, View
+from startile.runtime.lease import Lease
 from startile.runtime.memory.needs import Needs
+from startile.runtime.state import RuntimeState
 
 if TYPE_CHECKING:
     from startile.runtime.runtime import Runtime
 
 MAX_TILES = 1 << 22
-
-
-class Lease:
-    """Shared by all the handles of a root, and by nothing else: it ends when they are gone."""
-
-    __slots__ = ("__weakref__", "read_only", "root", "runtime")
-
-    def __init__(self, runtime: "Runtime", root: Root) -> None:
-        self.runtime, self.root = runtime, root
-        array = root.array
-        self.read_only = array is not None and (not array.flags.writeable or overlaps_itself(array))
-
-    def end(self) -> None:
-        root = self.root
-        if root.referenced:
-            root.referenced = False
-            if root.owned or self.runtime._moves_data:
-                self.runtime._release(root)
-
-    def __del__(self) -> None:
-        if hasattr(self, "root"):  # Ctrl-C may have cut `__init__` short.
-            self.end()
-
-    def objection(self, mode: Mode) -> str | None:
-        """Why the root cannot be used in this mode, if it cannot."""
-        root = self.root
-        if not root.referenced:
-            return "was discarded"
-        if mode.writes and self.read_only:
-            return (
-                "is of a read-only or broadcast array, or of a tensor that requires gradients, "
-                "and cannot be written"
-            )
-        if mode.writes and root.shared and any(a.referenced for a in aliases(root, writes=True)):
-            return (
-                "shares memory with another registered array, so both may only be read: "
-                "register the array once and slice its handle, or discard the other"
-            )
-        return None
 
 
 class Handle:
@@ -72,7 +34,7 @@ class Handle:
 
     @property
     def runtime(self) -> "Runtime":
-        return self._lease.runtime
+        return cast("Runtime", self._lease.runtime)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -144,25 +106,25 @@ class Handle:
         """Raise now what submitting a task that uses this handle in `mode` would raise."""
         if mode not in ("r", "w", "rw"):
             raise ArgumentError(f"mode must be 'r', 'w' or 'rw', not {shown(mode)}")
-        view = self._use(self.runtime, MODES[mode])
-        if MODES[mode].reads and self.runtime._recording() is None:
+        view = use(self, self._lease.state, MODES[mode])
+        if MODES[mode].reads and self._lease.state.recording() is None:
             reads.check([reads.Access(view, "this", writes=False)])
 
     @contextmanager
     def acquire(self, mode: str = "r") -> Iterator[np.ndarray]:
         """Borrow the data, ordered like a task with this mode. Use the array only in the block."""
         self.check(mode)
-        with self.runtime._borrow(self._view, MODES[mode]) as array:
+        with self._lease.state.borrow(self._view, MODES[mode]) as array:
             yield array
 
     def wait(self) -> None:
         """Wait for the tasks that write this data. Raises if one of them failed."""
-        self.runtime._wait_for(self._use(self.runtime, READ))
+        self._lease.state.wait_for(use(self, self._lease.state, READ))
 
     def read(self) -> np.ndarray:
         """Wait for the tasks that write this data, and return a copy of it."""
         values = np.empty(self.shape, self.dtype)
-        for key in self._slabs():
+        for key in slabs_of(self):
             with self[key].acquire("r") as array:
                 values[key] = array
         return values
@@ -181,7 +143,7 @@ class Handle:
             raise ArgumentTypeError(
                 f"cannot write {values.dtype} values to {self!r}: cast them first"
             )
-        for key in self._slabs():
+        for key in slabs_of(self):
             with self[key].acquire("w") as destination:
                 destination[...] = values[key]
 
@@ -198,31 +160,6 @@ class Handle:
             raise ArgumentError(f"{self!r} is part of a larger handle: discard that one")
         self._lease.end()
 
-    def _use(self, runtime: "Runtime", mode: Mode) -> View:
-        """The view, once it is clear that `runtime` may use it in this mode."""
-        lease = self._lease
-        root = lease.root
-        if lease.runtime is not runtime:
-            raise ArgumentError(
-                f"{self!r} belongs to another runtime: register the data with this one"
-            )
-        in_doubt = not root.referenced or lease.read_only or root.shared
-        if in_doubt and (objection := lease.objection(mode)):
-            raise ArgumentError(f"{self!r} {objection}")
-        if mode.writes and not root.written:
-            runtime._registrations.note_write(root)
-        return self._view
-
-    def _slabs(self) -> Iterator[tuple[Any, ...]]:
-        """Indices that cover the handle, in parts that fit easily under `memory_limit`."""
-        limit, view = self.runtime.memory_limit, self._use(self.runtime, READ)
-        needs = None if limit is None else Needs.of([view], [READ], self.runtime._topology)
-        if limit is None or not needs or not needs.all:
-            return iter([(...,)])
-        directory = needs.all[0].directory
-        counts = view.root.owned or directory.mapping is not None
-        return directory.slabs(view.layout, limit // 4) if counts else iter([(...,)])
-
     def _derive(self, layout: Layout, same_view: Callable[[np.ndarray], np.ndarray]) -> "Handle":
         array = self._view.array
         view = View(self._view.root, layout, None if array is None else same_view(array))
@@ -236,3 +173,60 @@ class Handle:
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError(f"{self!r} cannot be copied: pass handles to submit by position")
+
+
+_ONLY_HANDLES = {Handle}
+
+
+def whole_handle(runtime: "Runtime", state: RuntimeState, root: Root) -> Handle:
+    """The first handle of a new root."""
+    return Handle(Lease(runtime, state, root), View(root, Layout.whole(root.shape), root.array))
+
+
+def view_of(handle: Handle) -> View:
+    return handle._view
+
+
+def lease_of(handle: Handle) -> Lease:
+    return handle._lease
+
+
+def use(handle: Handle, state: RuntimeState, mode: Mode) -> View:
+    """The handle's view. Raises unless the runtime with this state may use it in this mode."""
+    lease = handle._lease
+    root = lease.root
+    if lease.state is not state:
+        raise ArgumentError(
+            f"{handle!r} belongs to another runtime: register the data with this one"
+        )
+    in_doubt = not root.referenced or lease.read_only or root.shared
+    if in_doubt and (objection := lease.objection(mode)):
+        raise ArgumentError(f"{handle!r} {objection}")
+    if mode.writes and not root.written:
+        state.registrations.note_write(root)
+    return handle._view
+
+
+def slabs_of(handle: Handle) -> Iterator[tuple[Any, ...]]:
+    """Indices that cover the handle, in parts that fit easily under `memory_limit`."""
+    state = handle._lease.state
+    limit, view = state.settings.limit_bytes, use(handle, state, READ)
+    needs = None if limit is None else Needs.of([view], [READ], state.topology)
+    if limit is None or not needs or not needs.all:
+        return iter([(...,)])
+    directory = needs.all[0].directory
+    counts = view.root.owned or directory.mapping is not None
+    return directory.slabs(view.layout, limit // 4) if counts else iter([(...,)])
+
+
+def handle_list(argument: Any) -> list[Handle]:
+    if type(argument) is list and _ONLY_HANDLES.issuperset(map(type, argument)):
+        return argument
+    is_grid = isinstance(argument, np.ndarray) and argument.dtype == object
+    items = list(argument.flat) if is_grid else argument
+    if not isinstance(items, list | tuple) or not all(isinstance(item, Handle) for item in items):
+        raise ArgumentTypeError(
+            f"a task takes handles or lists of handles, not this {type(argument).__name__}: "
+            "register arrays first, and pass other values in args="
+        )
+    return list(items)

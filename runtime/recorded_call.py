@@ -15,8 +15,8 @@ from startile.runtime.graphs.frames import NotCompilable
 from startile.runtime.graphs.graph import TaskGraph, graph_of
 from startile.runtime.graphs.parameters import Parameters, Values
 from startile.runtime.graphs.run import GraphRun, Team
-from startile.runtime.handle import Handle
-from startile.runtime.runtime import Runtime
+from startile.runtime.handle import Handle, whole_handle
+from startile.runtime.runtime import Runtime, state_of
 from startile.runtime.scheduler.policies import Dmdas
 from startile.runtime.submission import Request, make_job
 from startile.runtime.tasks.codelet import Codelet
@@ -32,9 +32,10 @@ def can_record_calls(runtime: Runtime) -> bool:
     It needs one memory, the wall clock, and workers that any thread can stand in for. Every policy
     but the default must see each task.
     """
-    is_local = isinstance(runtime._engine, ThreadEngine) and not runtime._moves_data
+    state = state_of(runtime)
+    is_local = isinstance(state.engine, ThreadEngine) and not state.moves_data
     is_plain = all(type(device) is Device for device in runtime.devices)
-    return is_local and is_plain and type(runtime._settings.policy) is Dmdas
+    return is_local and is_plain and type(state.settings.policy) is Dmdas
 
 
 def record_call(
@@ -48,14 +49,14 @@ def record_call(
     get the graph's first slots.
     """
     jobs: list[TaskJob] = []
-    ids = count()
+    state, ids = state_of(runtime), count()
 
     def submit(codelet: Codelet, *handles: Any, **how: Any) -> None:
-        jobs.append(job := make_job(runtime, ids, *Request(codelet, handles, **how)))
+        jobs.append(job := make_job(state, ids, *Request(codelet, handles, **how)))
         job.label = None  # Each run has its own.
 
     roots = [placeholder(slot, array) for slot, array in enumerate(arrays)]
-    submit_all([*map(runtime._handle, roots)], submit)
+    submit_all([whole_handle(runtime, state, root) for root in roots], submit)
     return with_axes(*graph_of(jobs, lambda root: root.owned, roots), arrays)
 
 
@@ -76,7 +77,7 @@ class RecordedCall:
         self._compiled: CompiledGraph | None = None
         """None if the policy has a choice to make, or the executor cannot call some task."""
         if len(devices) == 1 and all(len(choices) == 1 for choices in options):
-            engine = runtime._engine
+            engine = state_of(runtime).engine
             assert isinstance(engine, ThreadEngine)
             with suppress(NotCompilable):
                 self._compiled = CompiledGraph(graph, engine, devices.pop(), None, parameters)
@@ -97,12 +98,13 @@ class RecordedCall:
         if (compiled := self._compiled) is None:
             return False
         compiled.engine.check_usable()
-        if runtime._recordings and runtime._recording():
+        state = state_of(runtime)
+        if state.recordings and state.recording():
             return False
         for codelet, implementations in self._codelets:
             if codelet.implementations is not implementations:
                 return False
-        run = GraphRun(compiled, label or runtime._label(), values)
+        run = GraphRun(compiled, label or state.label(), values)
         if not run.execute(arrays, team):
             return False
         if run.failure is not None:

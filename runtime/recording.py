@@ -5,14 +5,12 @@ end. The graph keeps all its other data alive.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
-from startile.runtime.arguments import handle_list
 from startile.runtime.base.modes import SCRATCH
 from startile.runtime.data.root import Root, View
 from startile.runtime.graphs.graph import TaskGraph, graph_of
-from startile.runtime.handle import Handle, Lease
+from startile.runtime.lease import Lease
 from startile.runtime.reads import Access
 from startile.runtime.tasks.job import TaskJob
 
@@ -38,17 +36,16 @@ class Recording:
         self._jobs: list[TaskJob] = []
         self._created: dict[Root, weakref.ref[Lease]] = {}
 
-    def created(self, handle: Handle) -> None:
-        self._created[handle._lease.root] = weakref.ref(handle._lease)
+    def created(self, lease: Lease) -> None:
+        self._created[lease.root] = weakref.ref(lease)
 
-    def add(self, job: TaskJob, arguments: Sequence[Any]) -> None:
+    def add(self, job: TaskJob, leases: Iterable[Lease]) -> None:
         job.id, job.needs, job.context = self.tasks, None, None
         self._jobs.append(job)
         self.tasks += 1
-        for argument in arguments:
-            for handle in [argument] if type(argument) is Handle else handle_list(argument):
-                if (root := handle._lease.root) not in self._created:
-                    self.leases[root] = handle._lease
+        for lease in leases:
+            if lease.root not in self._created:
+                self.leases[lease.root] = lease
 
     def finish(self) -> None:
         for root, reference in self._created.items():

@@ -5,11 +5,11 @@ import os
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -21,18 +21,14 @@ from startile.runtime.arguments import (
 )
 from startile.runtime.base.checks import shown
 from startile.runtime.base.errors import (
-    ArgumentError,
     ArgumentTypeError,
     StartileWarning,
     StateError,
 )
-from startile.runtime.base.modes import READ, READ_WRITE, Mode
 from startile.runtime.captured import CapturedGraph
 from startile.runtime.dask_arrays import is_dask_array
-from startile.runtime.data.layout import Layout
-from startile.runtime.data.overlap import Registrations
 from startile.runtime.data.resident import GpuArray
-from startile.runtime.data.root import Root, View
+from startile.runtime.data.root import Root
 from startile.runtime.data.unwritten import Unwritten
 from startile.runtime.devices import Device, cuda
 from startile.runtime.devices.device import SIMULATED
@@ -40,19 +36,16 @@ from startile.runtime.engines import watchdog as stalls
 from startile.runtime.engines.interrupts import DeferredCtrlC
 from startile.runtime.engines.lifetime import Lifetime
 from startile.runtime.engines.settings import Settings
-from startile.runtime.handle import Handle, Lease
-from startile.runtime.memory.needs import Needs
+from startile.runtime.handle import Handle, lease_of, slabs_of, whole_handle
 from startile.runtime.models import Models, Store
 from startile.runtime.recording import Recording
 from startile.runtime.scheduler.policies import Policy
 from startile.runtime.startup import start_engine
+from startile.runtime.state import RuntimeState, labels
 from startile.runtime.submission import Request, make_job, submit_or_record
 from startile.runtime.task import Task
 from startile.runtime.tasks import builtin
 from startile.runtime.tasks.codelet import Codelet
-
-if TYPE_CHECKING:
-    from startile.runtime.cluster.engine import ClusterEngine
 
 
 class Runtime:
@@ -96,7 +89,7 @@ class Runtime:
         watchdog: float | None = 60.0,
         cluster_timeout: float = 20.0,
     ) -> None:
-        self._settings = settings = Settings.parse(
+        settings = Settings.parse(
             cpu, devices, cluster, policy, clock, machine, compute, memory_limit, spill_dir, home,
             trace_limit, watchdog, cluster_timeout,
         )  # fmt: skip
@@ -116,15 +109,10 @@ class Runtime:
         # Ctrl-C must not fall between starting the threads and arranging for their end.
         with nullcontext() if settings.cluster else DeferredCtrlC():
             self._engine, self.trace = start_engine(settings, models, trace_file)
+            self._state = RuntimeState(settings, self._engine)
             self._lifetime = Lifetime(self._engine, models, settings.watchdog_seconds)
-            weakref.finalize(self, self._lifetime.abandon).atexit = False
+            weakref.finalize(self._state, self._lifetime.abandon).atexit = False
         self._failures = self._engine.core.failures.unraised
-        self._topology, self._moves_data = self._engine.core.topology, settings.moves_data
-        self._recordings: dict[int, Recording] = {}
-        """Of the threads that are inside `capture`."""
-        self._registrations = Registrations()
-        self._watched = False
-        """Until a `Watch` sets this, there is no need to note writes."""
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -134,7 +122,8 @@ class Runtime:
     @property
     def client(self) -> Any:
         """The `distributed.Client` of its cluster, or None."""
-        return self._cluster.connection.client if self._cluster else None
+        cluster = self._state.cluster
+        return cluster.connection.client if cluster else None
 
     # Data
 
@@ -147,16 +136,16 @@ class Runtime:
         """
         self._engine.check_usable()
         if type(array) is not np.ndarray and is_dask_array(array):
-            return dask_arrays.register(self, array)
+            return dask_arrays.register(self, self._state, array)
         on_gpu = None if isinstance(array, np.ndarray) else GpuArray.of(array)
         view = as_ndarray(array) if on_gpu is None else on_gpu.phantom
-        if view.dtype.hasobject and self._cluster:
+        if view.dtype.hasobject and self._state.cluster:
             raise ArgumentTypeError("an array of Python objects cannot be sent to a cluster")
         root = Root(next(self._engine.root_ids), view.shape, view.dtype, view)
         if on_gpu is not None and view.size:
-            root.residence = cuda.residence_of(on_gpu, self._settings.devices)
-        self._registrations.add(root, view)
-        return self._handle(root)
+            root.residence = cuda.residence_of(on_gpu, self._state.settings.devices)
+        self._state.registrations.add(root, view)
+        return whole_handle(self, self._state, root)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = np.float64) -> Handle:
         """A handle with no values yet: reading an element before it is written raises. Memory
@@ -194,14 +183,14 @@ class Runtime:
             tag: text that the trace keeps with the task.
             why_not: for devices that cannot run it, the reasons that the trace is to give.
         """
-        engine = self._engine
+        state, engine = self._state, self._engine
         engine.check_usable()
         if type(codelet) is not Codelet or len(handles) != len(codelet.modes):
             check_operands(codelet, handles)
-        if codelet.reduces or self._recordings:
+        if codelet.reduces or state.recordings:
             request = Request(codelet, handles, args, priority, on, group, tag, why_not)
-            return submit_or_record(self, request)
-        job = make_job(self, engine.ids, codelet, handles, args, priority, on, group, tag, why_not)
+            return submit_or_record(self._state, request, self._own)
+        job = make_job(state, engine.ids, codelet, handles, args, priority, on, group, tag, why_not)
         if accesses := reads.accesses_of(job):
             reads.check(accesses)
             engine.submit(job)
@@ -222,13 +211,13 @@ class Runtime:
         why_not: Mapping[Device, str] | None = None,
     ) -> Task:
         """`submit` and wait, on the calling thread if the task is ready and a worker is idle."""
-        self._check_may_wait()
+        self._state.check_may_wait()
         check_operands(codelet, handles)
         request = Request(codelet, handles, args, priority, on, group, tag, why_not)
         if codelet.reduces:
-            task = submit_or_record(self, request)
+            task = submit_or_record(self._state, request, self._own)
         else:
-            job = make_job(self, self._engine.ids, *request)
+            job = make_job(self._state, self._engine.ids, *request)
             reads.check(accesses := reads.accesses_of(job))
             self._engine.run(job)
             reads.note_writes(accesses)
@@ -240,32 +229,32 @@ class Runtime:
     def capture(self) -> Iterator[CapturedGraph]:
         """Record, and do not run, the tasks that this thread submits inside the block."""
         self._engine.check_usable()
-        if self._recording() is not None:
+        if self._state.recording() is not None:
             raise StateError("this thread is already inside capture()")
         thread, recording = get_ident(), Recording()
-        self._recordings[thread] = recording
+        self._state.recordings[thread] = recording
         try:
-            yield CapturedGraph(self, recording)
+            yield CapturedGraph(self._state, recording)
             recording.finish()
         finally:
-            del self._recordings[thread]
+            del self._state.recordings[thread]
 
     @contextmanager
     def label(self, text: str) -> Iterator[None]:
         """Label, in the trace, the tasks that this thread submits inside the block."""
         if not isinstance(text, str):
             raise ArgumentTypeError(f"a label must be text, not {shown(text)}")
-        outer = current.labels.get()
+        outer = labels.get()
         try:
-            current.labels.set({**outer, self: text})
+            labels.set({**outer, self._state: text})
             yield
         finally:
-            current.labels.set(outer)
+            labels.set(outer)
 
     def wait(self) -> None:
         """Wait for every task submitted so far, and bring the registered arrays up to date.
         Raises each failure once, one to a call."""
-        self._check_may_wait()
+        self._state.check_may_wait()
         self._engine.wait_for_all()
         try:
             error = self._failures.popleft().exception()
@@ -319,141 +308,19 @@ class Runtime:
         workers = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
         return f"<Runtime {workers}, {self.trace.policy}{', closed' * self.closed}>"
 
-    @property
-    def _cluster(self) -> "ClusterEngine | None":
-        return cast("ClusterEngine", self._engine) if self._settings.cluster else None
-
-    def _label(self) -> str | None:
-        return current.labels.get().get(self)
-
-    def _recording(self) -> Recording | None:
-        return self._recordings.get(get_ident())
-
-    def _check_may_wait(self) -> None:
-        self._engine.check_usable()
-        if self._recordings and self._recording() is not None:
-            raise StateError("nothing runs inside capture(), so there is nothing to wait for")
-
     def _own(self, shape: tuple[int, ...], dtype: Any, initial: np.ndarray | None) -> Handle:
-        recording = self._recording() if self._recordings else None
-        root = self._new_root(shape, dtype, initial)
+        recording = self._state.recording()
+        root = self._state.new_root(shape, dtype, initial)
         if initial is None and self.compute and root.size:
             root.unwritten = Unwritten(shape)
-        handle = self._handle(root)
+        handle = whole_handle(self, self._state, root)
         if recording is not None:
-            recording.created(handle)
+            recording.created(lease_of(handle))
         if recording is not None and initial is not None:  # Each run starts from that value.
-            for key in handle._slabs():
+            for key in slabs_of(handle):
                 self.submit(builtin.fill, handle[key], args={"value": initial.tobytes()})
         return handle
 
-    def _new_root(self, shape: tuple[int, ...], dtype: Any, initial: Any = None) -> Root:
-        return Root(next(self._engine.root_ids), shape, dtype, initial=initial)
 
-    def _handle(self, root: Root) -> Handle:
-        return Handle(Lease(self, root), View(root, Layout.whole(root.shape), root.array))
-
-    @contextmanager
-    def _borrow(self, view: View, mode: Mode) -> Iterator[np.ndarray]:
-        self._check_may_wait()
-        if mode.reads and not self.compute:
-            raise StateError("this runtime has compute=False, so there are no values to read")
-        # What the block leaves unwritten, as when it raises, must keep its value.
-        needs = Needs.of([view], [READ_WRITE if mode.writes else READ], self._topology)
-        if needs and self._topology and (reason := needs.misfit(self._topology.host)):
-            raise ArgumentError(f"this acquire {reason}: acquire it in parts, or read() it")
-        if mode.writes:
-            view.note_write()
-        with (
-            reads.acquiring(view, mode) as is_first_write,
-            self._engine.borrow([view], [mode], self._label(), needs) as job,
-        ):
-            job.must_finish = is_first_write
-            if job.data_request:
-                yield job.data_request.arrays()[0]
-                job.data_request.drop_mapped_pages()
-            else:
-                yield view.ndarray(mode) if job.array is None else job.array
-
-    def _wait_for(self, view: View) -> None:
-        self._check_may_wait()
-        needs = Needs.of([view], [READ], self._topology)
-        self._engine.wait_for_data(view, self._label(), None if view.root.owned else needs)
-
-    def _release(self, root: Root) -> None:
-        if not self.closed:
-            self._engine.release(root)
-
-
-def label_of(runtime: Runtime) -> str | None:
-    """The text of this thread's innermost `runtime.label` block."""
-    return runtime._label()
-
-
-def is_capturing(runtime: Runtime) -> bool:
-    """Whether this thread is inside `runtime.capture()`."""
-    return runtime._recording() is not None
-
-
-def recording_of(runtime: Runtime) -> Recording | None:
-    """What this thread's `runtime.capture()` block has recorded so far, if it is in one."""
-    return runtime._recording()
-
-
-def check_readable(
-    handle: Handle, reader: str, parts: Callable[[Handle], Iterable[Handle]] | None = None
-) -> None:
-    """Raise unless tasks may read the handle, or the `parts` of it that this function gives.
-    Inside `capture()`, whether they have been written is checked when the graph runs."""
-    runtime = handle.runtime
-    if handle._use(runtime, READ).root.unwritten is not None:
-        read = [handle] if parts is None else parts(handle)
-        accesses = [reads.Access(part._view, reader, writes=False) for part in read]
-        if (recording := runtime._recording()) is None:
-            reads.check(accesses)
-        else:
-            recording.accesses += accesses
-
-
-def incomplete_rows(handle: Handle, rows: np.ndarray) -> np.ndarray:
-    """Those of these indices into its first axis at which some element has not been written."""
-    unwritten = handle._view.root.unwritten
-    return rows[:0] if unwritten is None else unwritten.incomplete_rows(handle._view.layout, rows)
-
-
-def settle(runtime: Runtime) -> None:
-    """Wait for every task submitted so far, and leave their failures for `wait` to raise."""
-    runtime._engine.check_usable()
-    runtime._engine.wait_for_all()
-
-
-def spent(runtime: Runtime) -> tuple[float, float | None]:
-    """The seconds on its clock, and the joules so far with those of links and idle workers."""
-    recorder = runtime._engine.recorder
-    seconds = runtime._engine.now() - recorder.epoch
-    return seconds, recorder.joules_by(seconds)
-
-
-def policy_of(runtime: Runtime) -> Policy:
-    return runtime._settings.policy
-
-
-def weights_of(runtime: Runtime) -> tuple[float, float]:
-    """What its policy makes of a second and of a joule. One that does not say minds only time."""
-    policy = runtime._settings.policy
-    return getattr(policy, "time", 1.0), getattr(policy, "energy", 0.0)
-
-
-def is_owned(handle: Handle) -> bool:
-    """Whether its memory is the runtime's, and so counts against `memory_limit`."""
-    return handle._view.root.owned
-
-
-def is_on_gpu(handle: Handle) -> bool:
-    """Whether it is of an array that was registered where it lay, in a GPU's memory."""
-    return handle._view.root.residence is not None
-
-
-def moves_data(runtime: Runtime) -> bool:
-    """Whether it has more than one memory node."""
-    return runtime._moves_data
+def state_of(runtime: Runtime) -> RuntimeState:
+    return runtime._state

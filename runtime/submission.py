@@ -1,25 +1,22 @@
 """From the arguments of `submit` to jobs. Every mistake is raised before any job is handed over."""
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from startile.runtime import reads
-from startile.runtime.arguments import check_hints, check_reasons, copy_args, handle_list
+from startile.runtime.arguments import check_hints, check_reasons, copy_args
 from startile.runtime.base.modes import Mode
-from startile.runtime.current import labels
 from startile.runtime.devices import Device
-from startile.runtime.handle import Handle
+from startile.runtime.handle import Handle, handle_list, lease_of, use
 from startile.runtime.memory.needs import Needs
+from startile.runtime.state import RuntimeState, labels
 from startile.runtime.task import Task
 from startile.runtime.tasks import builtin
 from startile.runtime.tasks.codelet import Codelet
 from startile.runtime.tasks.context import task_context
 from startile.runtime.tasks.job import TaskJob
 from startile.runtime.tasks.signature import SpecList
-
-if TYPE_CHECKING:
-    from startile.runtime.runtime import Runtime
 
 
 class Request(NamedTuple):
@@ -34,7 +31,7 @@ class Request(NamedTuple):
 
 
 def make_job(
-    runtime: "Runtime",
+    state: RuntimeState,
     ids: Iterator[int],
     codelet: Codelet,
     handles: tuple[Any, ...],
@@ -49,10 +46,10 @@ def make_job(
     views, specs = [], []
     for handle, mode in zip(handles, codelet.modes):  # noqa: B905, since the keyword is slow.
         if type(handle) is Handle:
-            views.append(view := handle._use(runtime, mode))
+            views.append(view := use(handle, state, mode))
             specs.append(view.spec)
         else:
-            listed = [item._use(runtime, mode) for item in handle_list(handle)]
+            listed = [use(item, state, mode) for item in handle_list(handle)]
             views += listed
             specs.append(SpecList([view.spec for view in listed]))  # type: ignore[arg-type]
 
@@ -60,35 +57,38 @@ def make_job(
         args = copy_args(args)
     if type(priority) is not int or on is not None or group is not None or tag is not None:
         priority = check_hints(priority, on, group, tag)
-    signatures = runtime._engine.signatures
+    signatures = state.engine.signatures
     signature, needs = signatures.get(codelet, specs, args, on), None
-    if (topology := runtime._topology) is not None:
+    if (topology := state.topology) is not None:
         needs = Needs.of(views, signature.modes, topology)
         if needs and (misfits := needs.misfits(topology)):
             signature = signatures.get(codelet, specs, args, on, misfits)
     if why_not is not None:
         signature = signatures.explained(signature, check_reasons(why_not))
-    if runtime._watched:
+    if state.is_watched:
         for view, mode in zip(views, signature.modes, strict=True):
             if mode.writes:
                 view.note_write()
     job = TaskJob(
-        next(ids), views, signature.modes, labels.get().get(runtime), runtime._engine.now(),
+        next(ids), views, signature.modes, labels.get().get(state), state.engine.now(),
         signature, args, priority, group, tag,
     )  # fmt: skip
     job.needs, job.context = needs, task_context()
     return job
 
 
-def submit_or_record(runtime: "Runtime", request: Request) -> Task:
-    """For a task that reduces, and so brings others with it, or that may be captured."""
+def submit_or_record(state: RuntimeState, request: Request, own: Callable[..., Handle]) -> Task:
+    """For a task that reduces, and so brings others with it, or that may be captured.
+
+    `own(shape, dtype, initial)` makes a handle of runtime-owned data.
+    """
     folds: list[Request] = []
 
     def part_of(total: Handle, mode: Mode) -> Handle:
         assert mode.reduction is not None
-        total._use(runtime, mode)
+        use(total, state, mode)
         identity = builtin.identity_for(mode.reduction, total.dtype)
-        part = runtime._own(total.shape, total.dtype, identity)
+        part = own(total.shape, total.dtype, identity)
         folds.append(Request(builtin.folding(mode), (part, total), priority=request.priority))
         return part
 
@@ -99,15 +99,16 @@ def submit_or_record(runtime: "Runtime", request: Request) -> Task:
         elif mode.reduction is not None:
             handles[i] = [part_of(total, mode) for total in handle_list(handles[i])]
 
-    recording, engine = runtime._recording(), runtime._engine
+    recording, engine = state.recording(), state.engine
     requests = [request._replace(handles=tuple(handles)), *folds]
     ids = engine.ids if recording is None else itertools.repeat(0)
-    jobs = [make_job(runtime, ids, *one) for one in requests]
+    jobs = [make_job(state, ids, *one) for one in requests]
     accesses = [access for job in jobs for access in reads.accesses_of(job)]
     if recording is not None:
         recording.accesses += accesses
         for job, one in zip(jobs, requests, strict=True):
-            recording.add(job, one.handles)
+            lists = [[x] if type(x) is Handle else handle_list(x) for x in one.handles]
+            recording.add(job, map(lease_of, itertools.chain(*lists)))
         return Task(jobs[0], None, tuple(jobs[1:]))
     reads.check(accesses)
     for job in jobs:

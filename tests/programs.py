@@ -221,7 +221,7 @@ def check_memory(rt, made):
             handle.discard()
         rt.wait()
         assert rt._engine.placement.replica_maps.of == {}
-    elif (topology := rt._topology) is not None:
+    elif (topology := rt._state.topology) is not None:
         for handle in (*made.handles, made.constant_handle):
             handle.discard()
         rt.wait()

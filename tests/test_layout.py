@@ -1,7 +1,5 @@
 """The shape of the package: who may import whom, and what an import costs."""
 
-# ruff: noqa: E501
-
 import os
 import tomllib
 
@@ -33,8 +31,11 @@ LAYERS = [
     "codelets/cuda/ codelets/photonic/",
     "codelets/",
     "api/_io/ api/_ops/",
+    "api/torch/ api/jax/",
+    "api/_functions/",
     "api/",
-    "api/torch/ api/jax/ api/page/",
+    "api/torch/__init__.py api/torch/_module.py api/torch/_steps.py api/torch/_meter.py",
+    "api/jax/__init__.py api/jax/_mesh.py api/page/",
     "api/transformers/ api/cli/ api/__main__.py",
 ]
 RANKS = {prefix: rank for rank, layer in enumerate(LAYERS) for prefix in layer.split()}
@@ -44,36 +45,6 @@ KERNELS_FOR_RUNTIME = {
     "runtime/graphs/": ("kernels/abi.py", "kernels/cache.py", "kernels/codegen/"),
 }
 MOST_FILES_IN_A_CYCLE = 5
-
-# What breaks the rules today. These lists may only shrink.
-UPWARD_IMPORTS = {
-    "api/_ops/attention.py": "api/torch/",
-    "api/_ops/merge.py": "api/jax/ api/torch/",
-    "kernels/codegen/jit.py": "kernels/cpu/",
-    "runtime/data/resident.py": "runtime/devices/",
-    "runtime/data/root.py": "runtime/ runtime/memory/",
-    "runtime/data/spoilage.py": "runtime/tasks/",
-    "runtime/data/usage.py": "runtime/tasks/",
-    "runtime/devices/cuda.py": "runtime/tasks/",
-    "runtime/devices/device.py": "runtime/tasks/",
-    "runtime/devices/photonic/device.py": "runtime/engines/",
-    "runtime/engines/simulation/rerun.py": "runtime/",
-    "runtime/graphs/captured.py": "runtime/",
-    "runtime/graphs/recording.py": "runtime/",
-    "runtime/tracing.py": "runtime/engines/",
-}
-PRIVATE_USES = {
-    "runtime/captured.py": "_check_may_wait _cluster _engine _label _moves_data _settings _watched",
-    "runtime/dask_arrays.py": "_check_may_wait _cluster _handle _new_root _view",
-    "runtime/handle.py": "_borrow _moves_data _recording _registrations _release _topology _wait_for",
-    "runtime/recorded_call.py": "_engine _handle _label _moves_data _recording _recordings _settings",
-    "runtime/recording.py": "_lease",
-    "runtime/runtime.py": "_slabs _use _view",
-    "runtime/submission.py": "_engine _own _recording _topology _use _watched",
-    "runtime/watch.py": "_view _watched",
-}
-LONG_CYCLES = ("runtime/",)
-"""The folders within which a longer cycle may lie."""
 
 
 @pytest.fixture(scope="module")
@@ -93,23 +64,17 @@ def may_import(path, imported):
     return RANKS[prefix_of(imported)] <= RANKS[prefix_of(path)]
 
 
-def listed(exceptions):
-    return {(path, word) for path, words in exceptions.items() for word in words.split()}
-
-
 def test_files_import_only_from_earlier_layers(tree):
     imports = {(path, imported) for path in tree.imports for imported in tree.imports[path]}
-    upward = {(path, prefix_of(other)) for path, other in imports if not may_import(path, other)}
-    assert sorted(upward - listed(UPWARD_IMPORTS)) == []
+    assert sorted(pair for pair in imports if not may_import(*pair)) == []
 
 
 def test_import_cycles_are_short(tree):
-    long = [sorted(cycle) for cycle in tree.cycles() if len(cycle) > MOST_FILES_IN_A_CYCLE]
-    assert [c for c in long if not all(path.startswith(LONG_CYCLES) for path in c)] == []
+    assert [sorted(cycle) for cycle in tree.cycles() if len(cycle) > MOST_FILES_IN_A_CYCLE] == []
 
 
 def test_no_module_uses_a_private_name_of_another(tree):
-    assert sorted(tree.private_uses() - listed(PRIVATE_USES)) == []
+    assert sorted(tree.private_uses()) == []
 
 
 def test_the_scan_sees_every_kind_of_import():

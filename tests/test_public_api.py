@@ -24,7 +24,9 @@ ANSWERS = (
     comparison.Comparison,
 )  # fmt: skip
 """Users get these from a trace, and do not make them."""
-RUNTIMES_OWN = {"Option": {"history", "size", "energy_history", "function", "overloads", "prepare"}}
+RUNTIMES_OWN = {
+    "Option": {"history", "size", "energy_history", "function", "overloads", "prepare", "correct"}
+}
 """Members that only the runtime's other modules use."""
 
 

@@ -1,1 +1,1 @@
-"""The operations that users call: attention, merging, matrix products and their gradients."""
+"""Running attention, merges and meshes on the arrays' own memory, unseen by any framework."""

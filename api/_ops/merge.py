@@ -1,52 +1,18 @@
-"""`merge_attention`: join attentions of the same queries over different keys, by their lse."""
+"""One merge of attentions: checked once, then run forward or backward."""
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from startile._io.arrays import Data, as_input, as_kind_of, new_like, on_runtime
-from startile._io.pytorch import (
-    is_being_compiled,
-    is_traced,
-    needs_autograd,
-    profiled,
-    uncompiled,
-)
 from startile._ops.call import like_result
 from startile._ops.registered import RegisteredArrays, runtime_of
 from startile.codelets.merging import submit_merge, submit_merge_gradients
 from startile.codelets.options.shapes import check_float
 from startile.kernels.tile import MAX_HEAD_SIZE, state_dtype
-from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime, UnsupportedError
+from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime
 
 _SMALL_ELEMENTS = 1 << 18
-
-
-def merge_attention(
-    parts: Sequence[tuple[Any, Any]], *, runtime: Runtime | None = None
-) -> tuple[Any, Any]:
-    """The (out, lse) of some queries over all keys, from their (out, lse) over each part of them.
-
-    The parts are as `attention(..., return_lse=True)` returns them, in any one layout, and are
-    joined in the order given. A row whose lse is -inf saw no key in that part, and adds nothing.
-    It has gradients in PyTorch and JAX.
-    """
-    given = [x for part in _pairs(parts) for x in part]
-    if is_traced(*given) or needs_autograd(*given):
-        from startile.torch._merge import differentiable_merge
-
-        return differentiable_merge(parts, runtime)
-    if is_being_compiled():
-        return uncompiled(merge_attention)(parts, runtime=runtime)  # type: ignore[no-any-return]
-    if (jax := sys.modules.get("jax")) is not None and isinstance(given[0], jax.Array):
-        if runtime is not None:
-            raise UnsupportedError("JAX arrays take no runtime=: use a `with Runtime()` block")
-        from startile.jax import merge_attention as merge_in_jax
-
-        return merge_in_jax(parts)
-    with profiled("merge_attention"):
-        return Merge(parts, runtime).forward()
 
 
 class Merge:
@@ -91,7 +57,7 @@ def _handles(handle_of: Callable[[str, Data], Handle], pair: Sequence[Data]) -> 
     return [handle_of("out", pair[0]), *(handle_of("lse", x)[..., None] for x in pair[1:])]
 
 
-def _pairs(parts: Any) -> Sequence[Sequence[Any]]:
+def pairs_of(parts: Any) -> Sequence[Sequence[Any]]:
     if not isinstance(parts, list | tuple) or not all(
         isinstance(part, list | tuple) and len(part) == 2 for part in parts
     ):
@@ -102,7 +68,7 @@ def _pairs(parts: Any) -> Sequence[Sequence[Any]]:
 
 
 def _parse(parts: Any) -> list[list[Data]]:
-    pairs = [[as_input("out", out), as_input("lse", lse)] for out, lse in _pairs(parts)]
+    pairs = [[as_input("out", out), as_input("lse", lse)] for out, lse in pairs_of(parts)]
     first = pairs[0][0]
     if not 1 <= len(first.shape) <= 4 or first.shape[-1] > MAX_HEAD_SIZE:
         raise ArgumentError(

@@ -1,6 +1,5 @@
 """Startile in JAX: a drop-in for `jax.nn.dot_product_attention`, merging, and a photonic mesh."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from startile._ops.merge import Merge
 from startile.codelets.options.attention import flag
 from startile.jax._attention import Operands, Settings, attention
-from startile.jax._merge import merge
+from startile.jax._host import as_array, stand_in
+from startile.jax._merge import merge_attention
 from startile.jax._mesh import propagate
 from startile.jax._origin import Origin
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError, get_runtime
@@ -55,7 +54,7 @@ def dot_product_attention(
             f"implementation={implementation!r} is JAX's own: leave it out to run on Startile"
         )
     wants_lse = flag("return_residual", return_residual)
-    rows = _array("query", query).shape[:-1]
+    rows = as_array("query", query).shape[:-1]
     q, k, v = _four_axes("query", query), _four_axes("key", key), _four_axes("value", value)
     if bias is not None:
         bias = _four_axes("bias", bias)
@@ -72,7 +71,7 @@ def dot_product_attention(
     settings = Settings(scale, causal, window, Origin.here())
     operands = Operands(q, k, v, bias, mask, kv_lens)
     # Check with stand-ins now: an error raised in a compiled call would reach the caller as XLA's.
-    settings.call(jax.tree.map(_stand_in, operands), get_runtime())
+    settings.call(jax.tree.map(stand_in, operands), get_runtime())
     out, lse = attention(settings, operands)
 
     if q_lens is not None:
@@ -84,26 +83,8 @@ def dot_product_attention(
     return out, lse.astype(dtype).reshape(rows)
 
 
-def merge_attention(parts: Sequence[tuple[ArrayLike, ArrayLike]]) -> tuple[jax.Array, jax.Array]:
-    """The (out, lse) of some queries over all keys, from their (out, lse) over each part of them.
-
-    The parts are as `dot_product_attention(..., return_residual=True)` returns them. The merged
-    lse is float32, or float64 for float64 parts. Gradients reach every out and every lse.
-    """
-    arrays = jax.tree.map(lambda x: _array("each out and lse in parts", x), parts)
-    Merge(jax.tree.map(_stand_in, arrays), None)
-    return merge(Origin.here(), [(out, lse) for out, lse in arrays])
-
-
-def _array(name: str, x: Any) -> jax.Array:
-    try:
-        return jnp.asarray(x)
-    except (TypeError, ValueError) as error:
-        raise ArgumentTypeError(f"{name} must be an array: {error}") from None
-
-
 def _four_axes(name: str, x: Any) -> jax.Array:
-    array = _array(name, x)
+    array = as_array(name, x)
     if array.ndim > 4:
         raise ArgumentError(f"{name} is {array.shape}, and may have 4 axes: vmap over the rest")
     return array.reshape((1,) * (4 - array.ndim) + array.shape)
@@ -126,7 +107,7 @@ def _with_scale(
 def _lengths(name: str, lengths: Any, sequences: jax.Array) -> jax.Array | None:
     if lengths is None:
         return None
-    array, (batch, length) = _array(name, lengths), sequences.shape[:2]
+    array, (batch, length) = as_array(name, lengths), sequences.shape[:2]
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise ArgumentTypeError(f"{name} must be integers, not {array.dtype}")
     if array.shape != (batch,):
@@ -143,7 +124,3 @@ def _window(size: Any) -> tuple[int, ...] | None:
     if len(sides) != 2:
         raise ArgumentError(f"local_window_size must be a number or (left, right), not {size!r}")
     return sides
-
-
-def _stand_in(x: jax.Array) -> np.ndarray:
-    return np.broadcast_to(np.zeros((), x.dtype), x.shape)

@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
@@ -25,7 +26,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from startile.jax._partition import lower_partitioned
-from startile.runtime import UnsupportedError
+from startile.runtime import ArgumentTypeError, UnsupportedError
 
 _log = logging.getLogger("startile.jax")
 
@@ -272,3 +273,15 @@ _run_compiled = jax.jit(_primitive.bind, static_argnames="call")
 batching.primitive_batchers[_primitive] = _map
 ad.primitive_jvps[_primitive] = _refuse_derivative
 mlir.register_lowering(_primitive, _lower, cacheable=False)
+
+
+def as_array(name: str, x: Any) -> jax.Array:
+    try:
+        return jnp.asarray(x)
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"{name} must be an array: {error}") from None
+
+
+def stand_in(x: jax.Array) -> np.ndarray:
+    """A NumPy array of this shape and dtype that takes no memory, for checking a traced call."""
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape)

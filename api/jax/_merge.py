@@ -1,15 +1,25 @@
 """`merge_attention` as a function that JAX can compile, map, shard and differentiate once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from startile._ops.merge import Merge
 from startile._ops.sites import Site
-from startile.jax._host import Result, Shape, on_host, row_subscripts, varying_alike
+from startile.jax._host import (
+    Result,
+    Shape,
+    as_array,
+    on_host,
+    row_subscripts,
+    stand_in,
+    varying_alike,
+)
 from startile.jax._origin import Origin
 from startile.kernels.tile import state_dtype
 
@@ -17,8 +27,15 @@ Pair = tuple[Any, Any]
 """An output and its lse, or their gradients."""
 
 
-def merge(origin: Origin, parts: list[Pair]) -> Pair:
-    out, lse = _merge(origin, varying_alike(parts))
+def merge_attention(parts: Sequence[tuple[ArrayLike, ArrayLike]]) -> tuple[jax.Array, jax.Array]:
+    """The (out, lse) of some queries over all keys, from their (out, lse) over each part of them.
+
+    The parts are as `dot_product_attention(..., return_residual=True)` returns them. The merged
+    lse is float32, or float64 for float64 parts. Gradients reach every out and every lse.
+    """
+    arrays = jax.tree.map(lambda x: as_array("each out and lse in parts", x), parts)
+    Merge(jax.tree.map(stand_in, arrays), None)
+    out, lse = _merge(Origin.here(), varying_alike([(out, lse) for out, lse in arrays]))
     return out, lse
 
 
@@ -91,7 +108,6 @@ def _subscripts(pair: Pair) -> Pair:
 def _as_rows(pair: Pair) -> Pair:
     """Rows merge independently, so all leading axes become one, however many `vmap` has added."""
     out, lse = pair
-
     return out.reshape(lse.size, out.shape[-1]), lse.reshape(lse.size)
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import startile.torch._merge  # noqa: F401, for its operator, which an exported program may call.
+from startile._functions.attention import attend
 from startile._io.pytorch import is_traced, needs_autograd
-from startile._ops.attention import attend
 from startile.codelets.options.attention import flag
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
 from startile.torch._module import PhotonicFlashAttention

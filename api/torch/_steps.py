@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from startile._functions.attention import attention
+from startile._functions.matmul import matmul
 from startile._io.arrays import as_kind_of, as_operand
 from startile._io.pytorch import (
     is_traced,
 )
-from startile._ops.attention import attention
-from startile._ops.matmul import matmul
 from startile._ops.registered import RegisteredArrays
 from startile.codelets.matmul import add_bias
 from startile.runtime import Codelet, Runtime, UnsupportedError, Work

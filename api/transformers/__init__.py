@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, GenerationConfig
 
-from startile._ops.attention import attend
+from startile._functions.attention import attend
 from startile._ops.call import Call
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
 from startile.torch._operator import autocast

@@ -6,7 +6,6 @@ models choose between the two.
 """
 
 import math
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +16,8 @@ from typing import Any
 from startile.codelets.contract import Args, Contract, Dtypes, Shapes
 from startile.kernels.cache import source_version
 from startile.kernels.cuda import dispatch
-from startile.runtime import Codelet, Device, StartileWarning, Work
+from startile.runtime import Codelet, Device, Work
+from startile.runtime.base.errors import warn_caller
 
 SPEEDUPS = {"float16": 8.0, "bfloat16": 8.0, "tf32": 4.0, "float32": 1.0, "float64": 0.5}
 """The nominal rate of products in each type, over the device's float32 rate."""
@@ -71,8 +71,7 @@ def warn_if_slow(devices: Sequence[Device], precision: str) -> None:
             continue
         if precision not in (said := _warned.setdefault(device, set())):
             said.add(precision)
-            message = f"{device.name} ({device.model}) multiplies {problem}"
-            warnings.warn(message, StartileWarning, stacklevel=6)
+            warn_caller(f"{device.name} ({device.model}) multiplies {problem}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,8 @@
 """Startile's exceptions. Each derives from `StartileError`, and from the built-in that fits."""
 
+import sys
+import warnings
+
 
 class StartileError(Exception):
     """The base of every error that Startile raises."""
@@ -49,3 +52,11 @@ class Disabled(Declined):
 
 class StartileWarning(RuntimeWarning):
     """Something is amiss that does not change any result."""
+
+
+def warn_caller(message: str) -> None:
+    """Give a `StartileWarning` that points at the line which called into Startile."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "startile":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, StartileWarning, stacklevel=level)

@@ -3,12 +3,11 @@ that waits runs each task and transfer at its modelled end, or at its start if i
 how long it took. So every run is the same."""
 
 import threading
-import warnings
 from functools import partial
 from pathlib import Path
 from queue import Empty
 
-from startile.runtime.base.errors import Declined, StartileWarning
+from startile.runtime.base.errors import Declined, warn_caller
 from startile.runtime.base.report import Report
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.execution import execute_detached, move
@@ -37,11 +36,9 @@ class VirtualEngine(Engine):
         name = job.codelet.name
         if name not in self._priced and any(o.predict()[1] == "guess" for o in job.options):
             self._priced.add(name)
-            warnings.warn(
+            warn_caller(
                 f"{name} declares no cost and has not been measured on every device that can run "
-                "it, so the virtual clock charges it for the bytes that it touches",
-                StartileWarning,
-                stacklevel=3,
+                "it, so the virtual clock charges it for the bytes that it touches"
             )
         super().submit(job)
 

@@ -150,6 +150,10 @@ class Recorder:
 
     @property
     def totals(self) -> dict[TotalKey, Total]:
+        self.catch_up()
+        return self._copy_totals()
+
+    def _copy_totals(self) -> dict[TotalKey, Total]:
         return {TotalKey(*key): copy.copy(total) for key, total in self._totals.copy().items()}
 
     def peak_bytes(self) -> dict[str, int]:
@@ -158,8 +162,8 @@ class Recorder:
 
     def _peak_bytes(self) -> dict[str, int]:
         peaks = {} if self._topology is None else self._topology.peak_bytes()
-        totals, nodes = self.totals, {device.name: device.node for device in self.run.devices}
-        for key, total in totals.items():
+        nodes = {device.name: device.node for device in self.run.devices}
+        for key, total in self._copy_totals().items():
             if total.peak_bytes is not None:
                 node = nodes[device_name(key.worker)]
                 peaks[node] = max(peaks.get(node, 0), total.peak_bytes)
@@ -173,12 +177,11 @@ class Recorder:
             dropped = max(0, added - self._limit)
             horizon = records[0].end if dropped and records else self._horizon
             run = replace(self.run, peak_bytes=self._peak_bytes(), dropped=dropped, horizon=horizon)
-            known = self._contents = added, Contents(run, records, self.totals, links)
+            known = self._contents = added, Contents(run, records, self._copy_totals(), links)
         return known[1]
 
     def joules_by(self, seconds: float) -> float | None:
         """All that has been used by then, if it is known. Far quicker than a summary."""
-        self.catch_up()
         totals = self.totals
         known = [total.joules for total in totals.values() if total.joules is not None]
         if len(known) < len(totals):

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import startile
 from harness import ROOT, python
-from startile._ops import attention as attention_module
+from startile._functions import attention as attention_module
 from startile.torch import scaled_dot_product_attention as ours
 
 

@@ -453,3 +453,9 @@ def test_new_lengths_and_pages_reuse_a_ragged_calls_graph(monkeypatch, kind, rat
             assert found == as_submitted(monkeypatch, rt, make)
     passes = 1 if "pages" in kind else 3
     assert len(recorded) <= passes * (1 if rate == 1e11 else 3)
+
+
+def test_every_call_is_counted_as_soon_as_it_returns(rt):
+    for calls in range(1, 20):
+        startile.attention(*SMALL)
+        assert rt.trace.tasks_run == rt.trace.tasks_by_kind["cpu"] == calls

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
+from startile._functions.attention import KEYWORDS, as_returned, call_for, seed_from_torch
 from startile._io.arrays import as_kind_of, copy_of
 from startile._io.pytorch import (
     is_being_compiled,
@@ -11,7 +12,6 @@ from startile._io.pytorch import (
     profiled,
     uncompiled,
 )
-from startile._ops.attention import KEYWORDS, as_returned, call_for, seed_from_torch
 from startile._ops.call import Gradients, refuse_unknown
 from startile._ops.merge import Merge
 from startile._ops.saved import SavedInputs
