@@ -2,10 +2,9 @@
 
 import os
 import threading
-from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from startile.runtime.tasks.context import NotInherited
+from startile.runtime.tasks.context import open_blocks
 
 if TYPE_CHECKING:
     from startile.runtime.runtime import Runtime
@@ -13,8 +12,6 @@ if TYPE_CHECKING:
 _DEFAULT_TRACE_LIMIT = 10_000
 """A program that never asked for a runtime should not pay much memory for its trace."""
 
-_blocks: ContextVar[tuple["Runtime", ...]] = ContextVar("blocks", default=())
-"""This thread's open `with` blocks. Tasks see none: a codelet may not use its own runtime."""
 _entered: dict["Runtime", int] = {}
 """The open `with` blocks of all threads, oldest first, and which thread entered each."""
 _default: "Runtime | None" = None
@@ -24,8 +21,8 @@ _default_lock = threading.Lock()
 def get_runtime() -> "Runtime":
     """This thread's innermost `with Runtime()` block, else the default, started on first use."""
     global _default
-    if blocks := _blocks.get():
-        return blocks[-1]
+    if blocks := open_blocks.get():
+        return blocks[-1]  # type: ignore[no-any-return]
     if (default := _default) is not None and not default.closed:
         return default
     with _default_lock:
@@ -42,19 +39,19 @@ def block_of(thread: int) -> "Runtime | None":
 
 
 def enter(runtime: "Runtime") -> None:
-    _blocks.set(NotInherited((*_blocks.get(), runtime)))
+    open_blocks.set((*open_blocks.get(), runtime))
     _entered[runtime] = threading.get_ident()
 
 
 def leave(runtime: "Runtime") -> None:
     _entered.pop(runtime, None)
-    _blocks.set(NotInherited(other for other in _blocks.get() if other is not runtime))
+    open_blocks.set(tuple(other for other in open_blocks.get() if other is not runtime))
 
 
 def _forget_parents_runtimes() -> None:
     global _default_lock
     _default_lock = threading.Lock()
-    _blocks.set(())
+    open_blocks.set(())
     _entered.clear()
 
 

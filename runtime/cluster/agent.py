@@ -49,10 +49,10 @@ from startile.runtime.memory.transfer import Transfer
 from startile.runtime.models import Models
 from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.core import Core
-from startile.runtime.scheduler.placement import Action, ImmediatePlacement
+from startile.runtime.scheduler.placement import ImmediatePlacement
 from startile.runtime.scheduler.policies import Dmdas
 from startile.runtime.tasks.failure import describe
-from startile.runtime.tasks.job import Released, TaskJob
+from startile.runtime.tasks.job import TaskJob
 from startile.runtime.tasks.states import RUNNING
 
 TOPIC = "startile"
@@ -121,7 +121,7 @@ class Agent:
         bundles = batch.bundles()
         return (*bundles[0], result) if call.is_inline else (*bundles, (result,))
 
-    def _observe(self, ended: Action | Released) -> None:
+    def _observe(self, ended: object) -> None:
         if type(ended) is Transfer and (
             batch := self._batch_of.get(ended.destination.directory.root)
         ):

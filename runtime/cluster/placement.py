@@ -31,7 +31,7 @@ from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.machine_state import MachineState
 from startile.runtime.scheduler.placement import Action, learn
 from startile.runtime.scheduler.policies import Policy
-from startile.runtime.scheduler.ready import ReadyTasks
+from startile.runtime.scheduler.ready import ReadyTasks, Returned
 from startile.runtime.scheduler.staging import Staging
 from startile.runtime.tasks.dependencies import Graph
 from startile.runtime.tasks.failure import describe
@@ -81,7 +81,7 @@ class ClusterPlacement:
     def __init__(self, policy: Policy, models: Models) -> None:
         self.instructions: list[Instruction] = []
         """What Dask is to be asked to do. The engine takes them from here."""
-        self.returned: list[Job] = []
+        self.returned: Returned = []
         self.running = 0
         self.unplaced = 0
         """How many tasks have been submitted, and neither placed nor ended."""

@@ -33,8 +33,9 @@ from startile.runtime.tasks.signature import Signatures
 from startile.runtime.tasks.states import DONE
 from startile.runtime.trace.recorder import Recorder
 
-_BATCH = 192
-"""Short tasks go to the core this many at a time: few enough to still be in the cache."""
+_BATCH = 128
+"""Short tasks go to the core this many at a time. With more, their objects would set off Python's
+garbage collector, which starts after 700 allocations."""
 
 
 class Engine(ABC):

@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from threading import get_ident
 from time import perf_counter
@@ -13,6 +14,7 @@ from startile.runtime.devices import Device
 from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.transfer import Transfer
+from startile.runtime.tasks.context import open_blocks
 from startile.runtime.tasks.job import TaskJob
 from startile.runtime.tasks.signature import nest
 
@@ -36,7 +38,12 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
             arrays = nest(arrays, signature.list_lengths)
         # A Numba function compiles inside its first call with each set of types.
         overloads, device = option.overloads, option.device
-        known, run = len(overloads), operator.call if job.context is None else job.context.run
+        known = len(overloads)
+        if job.context is None:
+            run: Callable[..., Any] = operator.call
+        else:
+            run = job.context.run
+            run(open_blocks.set, ())
         if type(device) is Device:
             job.start = perf_counter()
             result = run(function, *arrays, **job.args) if job.args else run(function, *arrays)

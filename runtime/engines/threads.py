@@ -29,6 +29,7 @@ from startile.runtime.tasks.job import HostJob, TaskJob
 
 _MOST_UNREPORTED = 256
 """Compiled runs are reported this many at a time, which is quicker than one by one."""
+_MOST_YIELDED_SECONDS = 5 * BATCH_SECONDS
 
 
 class ThreadEngine(Engine):
@@ -179,8 +180,16 @@ class ThreadEngine(Engine):
         return True
 
     def drain_inbox(self) -> None:
-        """Hand out what is ready, and let go of the GIL until the workers have taken it."""
+        """Hand out what is ready, and let go of the GIL until the workers have taken it. Batches
+        are waited for briefly, since their worker needs the GIL again after each task."""
         super().drain_inbox()
+        deadline = perf_counter() + _MOST_YIELDED_SECONDS
+        while unseen := [batch for batch in [*self.batches] if not batch.was_awaited]:
+            if (seconds := deadline - perf_counter()) <= 0:
+                break
+            unseen[0].was_awaited = True
+            with suppress(Empty):
+                unseen[0].collected.get(timeout=seconds)
         while not all(map(SimpleQueue.empty, self._mailboxes.values())) and not self.stopped:
             sleep(0)
 
@@ -210,8 +219,9 @@ class ThreadEngine(Engine):
                 if error is not None or job.end > deadline:
                     break
         batch.is_over = True
-        self.batches.remove(batch)
         self.step()
+        self.batches.remove(batch)
+        batch.collected.put(None)
 
     def _carry(self, lane: Lane) -> None:
         while (transfer := self._lanes[lane].get()) is not None:

@@ -87,7 +87,7 @@ def _report(setting: Setting, runs: list[RunLog]) -> None:
         described.planned(values), runs, root_ids, label, workers, predictions, held_bytes,
         compile_seconds, failure,
     )  # fmt: skip
-    recorder.add_replay(replay, records)
+    recorder.add_together(replay, records)
     if isinstance(root_ids, int) and len(tables.tasks) > 1:
         for record in _records_of_call(compiled, runs[0], root_ids, recorder.epoch):
             recorder.keep(record)

@@ -82,9 +82,10 @@ def plan(graph: TaskGraph, seconds: Sequence[float], device: Device) -> list[lis
         return [[0]]
     lists: list[list[int]] = [[] for _ in range(device.workers)]
 
-    def observe(job: TaskJob) -> None:
-        assert job.worker is not None
-        lists[job.worker.index].append(job.id)
+    def observe(jobs: list[TaskJob]) -> None:
+        for job in jobs:
+            assert job.worker is not None
+            lists[job.worker.index].append(job.id)
 
     placement = ImmediatePlacement([device], Dmdas(), Models(None, frozen=True))
     core = Core(placement, Budget(0, 0), len(seconds), observe)  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 from statistics import median_low
 from typing import Any
 
@@ -46,6 +47,10 @@ class Batch:
     """Each with what it raised."""
     is_over: bool = False
     """Set by the worker when it will start no more."""
+    collected: SimpleQueue[None] = field(default_factory=SimpleQueue)
+    """The worker puts to this once the core has ended the tasks."""
+    was_awaited: bool = False
+    """Whether a submitter has waited for that. None waits twice, in case a task is stuck."""
 
 
 class Batches:
@@ -72,6 +77,10 @@ class Batches:
         self._newest_queued = max(newest, self._newest_queued) if queued else newest
         self._scores.clear()
         return False
+
+    def may_start(self, now: float) -> bool:
+        """Whether a batch is due. Two at once would spend their time passing the GIL to and fro."""
+        return bool(self.held) and all(now > x.began + _OVERDUE_SECONDS for x in self.running)
 
     def start(self, worker: Worker, now: float) -> tuple[Batch, float]:
         """A batch of tasks that are held and of their successors, and its predicted seconds."""

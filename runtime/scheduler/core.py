@@ -10,6 +10,7 @@ task, and how its data gets there, is up to the core's `Placement`.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from startile.runtime.base.errors import Disabled, StateError
 from startile.runtime.base.failure import Failure
@@ -36,12 +37,13 @@ class Core:
         placement: Placement,
         budget: Budget,
         window: int,
-        observe: Callable[[Job | Transfer | Released], None],
+        observe: Callable[[list[TaskJob] | Job | Transfer | Released], None],
         joins: bool = False,
     ) -> None:
         """`window` is how many jobs may be unfinished before a submitter has to wait. `observe` is
-        called with each job and transfer as it ends. `joins` is as in `Graph`. It does not suit a
-        placement that plans ahead, which cannot plan past a join until that has ended."""
+        called with each list of tasks that end together, and with each other job and transfer as it
+        ends. `joins` is as in `Graph`. It does not suit a placement that plans ahead, which cannot
+        plan past a join until that has ended."""
         self.placement, self.budget, self.window = placement, budget, window
         self.graph = Graph(joins)
         self.failures, self.staging = self.graph.failures, placement.staging
@@ -158,7 +160,7 @@ class Core:
         if error is not None and isinstance(error, Disabled) and job.option is not None:
             self.bar(job.option, str(error))
         if self.placement.finish(job, error):
-            self._complete(job)
+            self._complete([job])
 
     def arrive(self, transfer: Transfer, error: BaseException | None) -> None:
         assert self.staging is not None
@@ -179,7 +181,7 @@ class Core:
             if job.failure is not None and job.must_finish:
                 self.graph.spoil_outputs(job, job.failure)
             self.progress += 1
-            self._complete(job)
+            self._complete([job])
         elif job.state is STAGING and self.staging is not None:
             self.staging.reconsider()
 
@@ -239,9 +241,12 @@ class Core:
             job.note(waited_for_memory=True)
 
     def _conclude_returned(self, now: float) -> None:
-        for job in self.placement.returned:
+        for item in self.placement.returned:
             self.progress += 1
-            self._conclude(job, now)
+            if isinstance(item, list):
+                self._complete(item)
+            else:
+                self._conclude(item, now)
         self.placement.returned.clear()
 
     def _conclude(self, job: Job, now: float) -> None:
@@ -256,7 +261,7 @@ class Core:
                 job.state = RUNNING
                 self.borrowers[job] = None
                 return
-        self._complete(job)
+        self._complete([job])
 
     def _break_stall(self) -> bool:
         """Nothing runs. If some job or thread would wait for ever, act, and return True."""
@@ -291,34 +296,41 @@ class Core:
         waiting = self.sleepers.keys() - self._throttled
         return bool(waiting and waiting - self.graph.downstream(self.borrowers))
 
-    def _complete(self, job: Job) -> None:
-        graph = self.graph
-        if type(job) is TaskJob:
-            job.args = job.context = None
-            if job.failure is not None:
-                graph.spoil_outputs(job, job.failure)
-            if job.group is not None:
-                if not job.group.remove(job.signature):
-                    del self._groups[job.group_key]
-                job.group = None
-        if graph.ever_spoiled and job.failure is None:
-            graph.mend_outputs(job)
-        if self._moves_data:
-            self.placement.retire(job)
-        if job.owned:
-            self.budget.retire(job)
-        self._observe(job)
-        job.views = job.owned = ()  # The user may keep the task, which must not keep the data.
-        job.state = DONE
-        del graph.unfinished[job.id]
-        if job.turns:
-            graph.pass_turns(job)
-        if job.successors is not None:
-            for successor in job.successors:
-                successor.blockers -= 1
-                if not successor.blockers:
-                    graph.ready.append(successor)
-            job.successors = None
+    def _complete(self, jobs: list[Any]) -> None:
+        """End some tasks, in this order, or one job of another kind."""
+        graph, are_tasks = self.graph, type(jobs[0]) is TaskJob
+        unfinished, moves_data = graph.unfinished, self._moves_data
+        for job in jobs:
+            if are_tasks:
+                job.args = job.context = None
+                if job.failure is not None:
+                    graph.spoil_outputs(job, job.failure)
+                if job.group is not None:
+                    self._leave_group(job)
+            if graph.ever_spoiled and job.failure is None:
+                graph.mend_outputs(job)
+            if moves_data:
+                self.placement.retire(job)
+            if job.owned:
+                self.budget.retire(job)
+        self._observe(jobs if are_tasks else jobs[0])
+        for job in jobs:
+            job.views = job.owned = ()  # The user may keep the task, which must not keep the data.
+            job.state = DONE
+            del unfinished[job.id]
+            if job.turns:
+                graph.pass_turns(job)
+            if job.successors is not None:
+                for successor in job.successors:
+                    successor.blockers -= 1
+                    if not successor.blockers:
+                        graph.ready.append(successor)
+                job.successors = None
+
+    def _leave_group(self, job: TaskJob) -> None:
+        if job.group is not None and not job.group.remove(job.signature):
+            del self._groups[job.group_key]
+        job.group = None
 
     def _wake(self, job: HostJob, failure: Failure | None = None) -> None:
         if job in self.sleepers:

@@ -20,7 +20,7 @@ from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.machine_state import MachineState, NodeLocations
 from startile.runtime.scheduler.policies.dmda import Dmdas
 from startile.runtime.scheduler.policies.policy import Policy
-from startile.runtime.scheduler.ready import ReadyTasks
+from startile.runtime.scheduler.ready import ReadyTasks, Returned
 from startile.runtime.scheduler.staging import Staging
 from startile.runtime.tasks.dependencies import Graph
 from startile.runtime.tasks.failure import describe
@@ -41,9 +41,9 @@ class Placement(Protocol):
     """Moves data between this process's memory nodes. None if it has only one."""
     running: int
     """How many jobs are under way, so that an event is sure to come."""
-    returned: list[Job]
-    """Jobs that it accepted and is through with: cancelled tasks, those of a batch, and threads
-    whose data has come. The core takes them from here after each `advance`."""
+    returned: Returned
+    """Jobs that it accepted and is through with: cancelled tasks, threads whose data has come, and
+    lists of tasks that have run in a batch. The core takes them from here after each `advance`."""
 
     def attach(self, graph: Graph, budget: Budget, actions: list[Action]) -> None:
         """Called once, with the core's graph, its budget, and the list that `dispatch` drains."""
@@ -92,7 +92,7 @@ class ImmediatePlacement:
         locations = None if self.staging is None else NodeLocations(self.staging)
         self.view = MachineState(devices, locations, overhead_seconds)
         self.running = 0
-        self.returned: list[Job] = []
+        self.returned: Returned = []
         self._models = models
         self._ready = ReadyTasks(policy, self.returned)
         self._staged = 0
@@ -134,7 +134,7 @@ class ImmediatePlacement:
             return True
         again = ready.assign(view, self._start) if ready.count and view.idle else False
         if batches is not None and batches.held and not ready.count:
-            self._start_batches(batches)
+            self._start_batch(batches)
         if self.staging is not None:
             self._advance_staging(self.staging)
         return again
@@ -200,9 +200,9 @@ class ImmediatePlacement:
         while batches.held:
             self._ready.push(batches.held.popleft(), self.view)
 
-    def _start_batches(self, batches: Batches) -> None:
+    def _start_batch(self, batches: Batches) -> None:
         view = self.view
-        while batches.held and view.idle:
+        if view.idle and batches.may_start(view.now):
             worker, _ = view.idle.popitem()
             batch, seconds = batches.start(worker, view.now)
             view.busy_until[worker.device][worker.index] = view.now + seconds
@@ -213,7 +213,8 @@ class ImmediatePlacement:
         """Hand the core the tasks that have ended in batches. True if it now has any to see to."""
         view = self.view
         for jobs, free_worker in batches.collect(view.now, self._budget.reserved_bytes):
-            self.returned += jobs
+            if jobs:
+                self.returned.append(jobs)
             if free_worker is not None:
                 view.idle[free_worker] = None
                 view.busy_until[free_worker.device][free_worker.index] = 0.0

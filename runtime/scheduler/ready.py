@@ -11,9 +11,11 @@ from startile.runtime.tasks.job import Job, TaskJob
 from startile.runtime.tasks.option import Option
 from startile.runtime.tasks.states import QUEUED, WAITING
 
+Returned = list[Job | list[TaskJob]]
+
 
 class ReadyTasks:
-    def __init__(self, policy: Policy, cancelled: list[Job]) -> None:
+    def __init__(self, policy: Policy, cancelled: Returned) -> None:
         """A task that was cancelled while the policy held it is appended to `cancelled`."""
         self._policy, self._cancelled = policy, cancelled
         self.count = 0

@@ -1,24 +1,27 @@
 """The context variables that a task's implementation sees."""
 
 import decimal
-from contextvars import Context, copy_context
-from typing import TypeVar
+from contextvars import Context, ContextVar, copy_context
+from typing import Any
 
-T = TypeVar("T")
+open_blocks: ContextVar[tuple[Any, ...]] = ContextVar("open_blocks", default=())
+"""The runtimes of this thread's open `with` blocks. The engine empties it for each task, since a
+codelet may not use the runtime that runs it."""
 
 
-class NotInherited(tuple[T, ...]):
-    """A value of a context variable that tasks do not inherit. They see an empty tuple."""
+def _decimal_variable() -> ContextVar[decimal.Context]:
+    """Where `decimal` keeps its context. It is the one standard value that changes in place."""
+    (context := Context()).run(decimal.getcontext)
+    (variable,) = context
+    return variable
 
-    __slots__ = ()
+
+_DECIMAL = _decimal_variable()
 
 
 def task_context() -> Context:
     """A copy of this thread's context variables as they are now, for a task to run in."""
     context = copy_context()
-    for variable, value in context.items():
-        if type(value) is NotInherited:
-            context.run(variable.set, ())
-        elif type(value) is decimal.Context:  # The one standard variable that changes in place.
-            context.run(variable.set, value.copy())
+    if _DECIMAL in context:
+        context.run(_DECIMAL.set, context[_DECIMAL].copy())
     return context

@@ -1,20 +1,22 @@
 """Entries: finished tasks in the form that is cheapest to keep, and records made from them.
 
-An entry is a tuple of numbers, text, and shared tuples of them. It keeps no data or exception
-alive, and Python's garbage collector stops visiting it, so a full trace does not slow the program.
+An entry is a row of numbers, text, and shared tuples of them, so it keeps no data or exception
+alive. The entries of tasks that end together lie end to end in one tuple: an object for each task
+would set off Python's garbage collector, which then costs a short task more than tracing does.
 Whatever else the core reports is rarer, and becomes a record at once.
 """
 
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
 from startile.runtime.base.modes import COMMUTE
 from startile.runtime.data.root import Region, region_bytes
 from startile.runtime.memory.transfer import Transfer
-from startile.runtime.tasks.job import HostJob, Job, TaskJob
+from startile.runtime.tasks.job import NO_DETAILS, HostJob, Job, RunDetails, TaskJob
 from startile.runtime.tasks.signature import Place
 from startile.runtime.trace.records import (
     ZERO,
@@ -31,31 +33,49 @@ Entry = tuple[Any, ...]
 _region = attrgetter("region")
 _MOST_CANDIDATES = 32
 _TERMS = 7
+_FIXED_FIELDS = 22
+"""Those before an entry's dependencies and regions. The last two count them."""
+_NO_DETAILS = None, False, 0.0, 0.0, False, False, None
 
 
-def task_entry(job: TaskJob, joules: float | None) -> Entry:
+def add_entry(fields: list[Any], job: TaskJob, joules: float | None) -> None:
+    """Append the fields of a task's entry."""
     option, worker, failure, group = job.option, job.worker, job.failure, job.group_key
-    details = job.details
-    scores = job.scores if len(job.scores) <= _MOST_CANDIDATES else _short_list(job)
-    return (
+    fields += (
         job.signature.outline, job.id, job.label, job.submitted, job.ready, job.start, job.end,
         option and option.index, worker and worker.name, job.reason, job.priority,
         group if group is None or type(group) is int else str(group), job.tag,
-        failure and (failure.task, failure.message), joules, details.metered_joules, scores,
-        job.critical_seconds, details.compiled, details.compile_seconds, details.declined_seconds,
-        details.waited_for_memory, details.waited_for_room, job.awaited, job.held_bytes,
-        details.report and details.report.notes, job.dependencies,
-        *map(_region, job.views),
+        failure and (failure.task, failure.message), joules,
+        job.scores if len(job.scores) <= _MOST_CANDIDATES else _short_list(job),
+        job.critical_seconds, job.awaited, job.held_bytes,
+        None if job.details is NO_DETAILS else _details(job.details),
+        len(job.dependencies), len(job.views),
     )  # fmt: skip
+    fields += job.dependencies
+    for view in job.views:
+        fields.append(view.region)
+
+
+def entries_in(fields: tuple[Any, ...]) -> Iterator[Entry]:
+    """The entries that `add_entry` has laid end to end."""
+    start = 0
+    while start < len(fields):
+        middle = start + _FIXED_FIELDS
+        end = middle + fields[middle - 2] + fields[middle - 1]
+        yield fields[start:end]
+        start = end
 
 
 def task_record(entry: Entry, epoch: float) -> TaskRecord:
     (
         outline, id, label, submitted, ready, start, end,
-        chosen, worker, reason, priority, group, tag, failure, joules, metered, scores,
-        critical_seconds, compiled, compile_seconds, declined_seconds,
-        for_memory, for_room, awaited, held_bytes, notes, dependencies, *regions,
+        chosen, worker, reason, priority, group, tag, failure, joules, scores,
+        critical_seconds, awaited, held_bytes, details, count, _, *rest,
     ) = entry  # fmt: skip
+    dependencies, regions = rest[:count], rest[count:]
+    metered, compiled, compile_seconds, declined_seconds, for_memory, for_room, notes = (
+        details or _NO_DETAILS
+    )
     codelet, footprint, footprint_text, modes, cost, places, refusals, on = outline
     candidates, winner = [], None
     for index, score in enumerate(scores):  # A skipped task may never have been scored.
@@ -111,6 +131,18 @@ def transfer_record(transfer: Transfer, epoch: float) -> TransferRecord:
         node.name, nbytes, transfer.reason, transfer.job, transfer.start - epoch,
         transfer.end - epoch, link.seconds(nbytes), nbytes * link.joules_per_byte,
         node.used_bytes if node.capacity_bytes < math.inf else None,
+    )  # fmt: skip
+
+
+def compiled_for(seconds: float) -> tuple[Any, ...]:
+    """The details of an entry whose task had to wait so long for the compiler."""
+    return _details(RunDetails(compile_seconds=seconds))
+
+
+def _details(run: RunDetails) -> tuple[Any, ...]:
+    return (
+        run.metered_joules, run.compiled, run.compile_seconds, run.declined_seconds,
+        run.waited_for_memory, run.waited_for_room, run.report and run.report.notes,
     )  # fmt: skip
 
 

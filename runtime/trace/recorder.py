@@ -16,7 +16,8 @@ from startile.runtime.devices import Device, Worker
 from startile.runtime.devices.device import description
 from startile.runtime.memory.nodes import Topology
 from startile.runtime.memory.transfer import Transfer
-from startile.runtime.tasks.job import Job, Released, TaskJob
+from startile.runtime.tasks.job import NO_DETAILS, Job, Released, RunDetails, TaskJob
+from startile.runtime.tasks.option import Option
 from startile.runtime.trace import entries
 from startile.runtime.trace.contents import Contents, Run
 from startile.runtime.trace.records import Record, RecoveryRecord, ReleaseRecord, TransferRecord
@@ -64,32 +65,35 @@ class Recorder:
 
     # Observing
 
-    def add(self, job: Job | Transfer | Released) -> None:
-        if type(job) is not TaskJob:
-            if isinstance(job, Transfer):
-                self.keep(entries.transfer_record(job, self.epoch))
-            elif isinstance(job, Released):
-                self.keep(ReleaseRecord(job.roots, job.time - self.epoch))
-            elif (record := entries.program_record(job, self.epoch)) is not None:
-                self.keep(record)
-            return
-        details = job.details
-        joules = details.metered_joules
-        if (worker := job.worker) is not None and job.option is not None:
-            start, seconds = job.start - self.epoch, job.end - job.start
-            if joules is None and details.report is not None:
-                joules = details.report.joules
-            if joules is None:
-                joules = job.option.joules(seconds)
-            if joules is not None:
-                joules += details.declined_joules
-            key = (job.label, job.signature.codelet.name, worker.name, worker.device.kind)
-            total = self._totals.get(key) or self._new_total(key, start)
-            total.add(1, seconds, joules, start, job.end - self.epoch, job.held_bytes)
-        self._entries.append(entry := entries.task_entry(job, joules))
-        self.added += 1
-        if self._stream is not None:
-            self._pass_on([entry])
+    def add(self, ended: list[TaskJob] | Job | Transfer | Released) -> None:
+        if isinstance(ended, list):
+            self._add_tasks(ended)
+        elif isinstance(ended, Transfer):
+            self.keep(entries.transfer_record(ended, self.epoch))
+        elif isinstance(ended, Released):
+            self.keep(ReleaseRecord(ended.roots, ended.time - self.epoch))
+        elif (record := entries.program_record(ended, self.epoch)) is not None:
+            self.keep(record)
+
+    def _add_tasks(self, jobs: list[TaskJob]) -> None:
+        fields: list[Any] = []
+        epoch, add_entry, option, worker, label = self.epoch, entries.add_entry, None, None, None
+        for job in jobs:
+            if job.worker is None or job.option is None:
+                add_entry(fields, job, job.details.metered_joules)
+                continue
+            start = job.start - epoch
+            if job.option is not option or job.worker is not worker or job.label is not label:
+                option, worker, label = job.option, job.worker, job.label
+                key = (label, job.signature.codelet.name, worker.name, worker.device.kind)
+                total = self._totals.get(key) or self._new_total(key, start)
+                has_energy = option.joules(0.0) is not None
+            seconds = job.end - job.start
+            is_known = has_energy or job.details is not NO_DETAILS
+            joules = _joules(job.details, job.option, seconds) if is_known else None
+            total.add(1, seconds, joules, start, job.end - epoch, job.held_bytes)
+            add_entry(fields, job, joules)
+        self.add_together(tuple(fields), len(jobs))
 
     def add_record(self, record: TransferRecord | RecoveryRecord) -> None:
         """Its times are as the engine's clock gave them."""
@@ -103,17 +107,18 @@ class Recorder:
         self, label: str | None, codelet: str, worker: Worker, tasks: int, seconds: float,
         joules: float | None, start: float, end: float, held_bytes: int,
     ) -> None:  # fmt: skip
-        """Count some tasks of a compiled run. `add_replay` keeps their records."""
+        """Count some tasks of a compiled run. `add_together` keeps their records."""
         key, start = (label, codelet, worker.name, worker.device.kind), start - self.epoch
         total = self._totals.get(key) or self._new_total(key, start)
         total.add(tasks, seconds, joules, start, end - self.epoch, held_bytes)
 
-    def add_replay(self, replay: Replay, tasks: int) -> None:
-        """It stands among the entries once for each of its tasks, so it is dropped as they are."""
-        self._entries.extend(itertools.repeat(replay, min(tasks, self._limit)))
+    def add_together(self, kept: Replay | tuple[Any, ...], tasks: int) -> None:
+        """Keep what several tasks' records are made from. It stands among the entries once for
+        each of them, so that `limit` counts tasks."""
+        self._entries += [kept] * min(tasks, self._limit)
         self.added += tasks
         if self._stream is not None:
-            self._pass_on(itertools.repeat(replay, tasks))
+            self._pass_on(itertools.repeat(kept, tasks))
 
     # Streaming
 
@@ -212,7 +217,10 @@ class Recorder:
         records: list[Record] = []
         for type_, alike in itertools.groupby(kept, type):
             if type_ is tuple:
-                records += map(entries.task_record, alike, itertools.repeat(self.epoch))
+                for _, repeats in itertools.groupby(alike, id):
+                    fields, *others = repeats
+                    latest = [*entries.entries_in(fields)][-1 - len(others) :]
+                    records += map(entries.task_record, latest, itertools.repeat(self.epoch))
             elif type_ is Replay:
                 settings: Any = self.run.policy_settings or {}
                 weights = settings.get("time", 1.0), settings.get("energy", 0.0)
@@ -222,3 +230,13 @@ class Recorder:
             else:
                 records += alike
         return records
+
+
+def _joules(details: RunDetails, option: Option, seconds: float) -> float | None:
+    """A task's energy: as metered, else as it reported, else as predicted."""
+    joules = details.metered_joules
+    if joules is None and details.report is not None:
+        joules = details.report.joules
+    if joules is None:
+        joules = option.joules(seconds)
+    return None if joules is None else joules + details.declined_joules

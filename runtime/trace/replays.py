@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from startile.runtime.devices import Worker
-from startile.runtime.trace.entries import Entry, task_record
+from startile.runtime.trace.entries import Entry, compiled_for, task_record
 from startile.runtime.trace.records import TaskRecord
 
 
@@ -79,7 +79,7 @@ class Replay(NamedTuple):
     def _entries(
         self, graph: PlannedGraph, run: int, latest: int, weights: tuple[float, float]
     ) -> Iterator[Entry]:
-        """As `entries.task_entry` would give them, for the last tasks of one run."""
+        """As `entries.add_entry` would give them, for the last tasks of one run."""
         (first_id, submitted, ended, log), root_ids = self.runs[run], self.root_ids
         if is_call := isinstance(root_ids, int):
             root_ids = range(root_ids + run * len(graph.roots), sys.maxsize)
@@ -116,10 +116,11 @@ class Replay(NamedTuple):
                 task.outline, first_id + index, task.label or self.label, submitted, ready, start,
                 end, *((task.option, worker.name, reason) if has_run else (None, None, None)),
                 task.priority, group, task.tag, None if has_run and not status else self.failure,
-                joules if has_run else None, None, scores if has_run else (),
-                0.0, False, compile_seconds.get(index, 0.0), 0.0, False, False,
-                is_call and len(rows) == 1, self.held_bytes, None,
-                [first_id + n for n in task.dependencies],
+                joules if has_run else None, scores if has_run else (),
+                0.0, is_call and len(rows) == 1, self.held_bytes,
+                compiled_for(compile_seconds[index]) if index in compile_seconds else None,
+                len(task.dependencies), len(task.regions),
+                *[first_id + n for n in task.dependencies],
                 *[(roots[slot], *rest) for slot, *rest in task.regions],
             )  # fmt: skip
 

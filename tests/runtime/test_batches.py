@@ -129,7 +129,7 @@ def test_priorities_hold_among_short_tasks(priority):
         _, tasks = all_at_once(
             rt, lambda x: [rt.submit(step, x[n], priority=priority * (n == 3)) for n in range(8)]
         )
-    order = [task.id - tasks[0].id for task in rt.trace.tasks]
+    order = [task.id - tasks[0].id for task in sorted(rt.trace.tasks, key=lambda t: t.start)]
     assert order == ([3, 0, 1, 2, 4, 5, 6, 7] if priority > 0 else [0, 1, 2, 4, 5, 6, 7, 3])
 
 
@@ -138,3 +138,25 @@ def test_the_model_learns_from_every_task_of_a_batch(rt):
     _, tasks = all_at_once(rt, lambda data: [rt.submit(step, data[0]) for _ in range(50)])
     rt.wait()
     assert tasks[0]._job.option.history.count == 6 + 50
+
+
+def test_the_trace_limit_cuts_a_batch_between_its_tasks(sizes):
+    with startile.Runtime(cpu=2, devices=[], home=False, trace_limit=8) as rt:
+        step = calibrated(rt, ("r", "rw"))
+        _, tasks = all_at_once(rt, lambda x: [rt.submit(step, x[0], x[1]) for _ in range(50)])
+    kept = rt.trace.tasks
+    assert (sizes, rt.trace.tasks_run) == ([50], 50)
+    assert 0 < len(kept) <= 8
+    assert [task.id for task in kept] == [task.id for task in tasks[-len(kept) :]]
+    assert all(task.id - 1 in task.dependencies and len(task.regions) == 2 for task in kept)
+
+
+def test_a_task_may_wait_for_a_later_one_while_the_program_waits_for_neither(rt):
+    step, opened, passed = calibrated(rt), threading.Event(), threading.Event()
+
+    def submit(data):
+        rt.submit(step, data[0], args={"first": lambda: (opened.wait(), passed.set())})
+        rt.submit(step, data[1], args={"first": lambda: opened.set()})
+
+    all_at_once(rt, submit)
+    assert passed.wait(timeout=60)
