@@ -79,10 +79,9 @@ def _attend(
                         products.add(n, rows.count, fetched, scores, statistics[n, RESCALE])
 
                     with when(ends):
-                        partial = products.partial(n, rows.count)
                         with when(ir.value(stats.shape[3]) < STATS):
-                            stages.finish(partial, statistics[n])
-                        store_block(partial, rows.of(out))
+                            products.finish(n, rows.count, statistics[n])
+                        products.store(n, rows.of(out))
                         store_block(statistics[n], rows.of(stats))
 
         for batch in sequences.batches(q):

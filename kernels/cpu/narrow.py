@@ -18,9 +18,10 @@ from startile.kernels.cpu.formats import FORMATS
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import PIECE_BYTES, Lookahead
 from startile.kernels.cpu.products import is_hidden, padded
-from startile.kernels.cpu.stages import SPARE_ROWS
+from startile.kernels.cpu.stages import SPARE_ROWS, divide, divisor_for, finish_stats
 from startile.kernels.cpu.sweep import Sweep, length
 from startile.kernels.cpu.workspace import CACHE_LINE_BYTES, Workspace
+from startile.kernels.tile import SUM
 
 LANES = 4
 KEY_BLOCK = 32
@@ -78,8 +79,6 @@ class Products:
         self._sums, self._carries = (
             space.array(blocking.most_blocks, LANES, self._v.size) for _ in range(2)
         )
-        self._block = space.array(v.shape[3], LANES)
-        self._block.fill(0.0)
         self._width = self._k.width
         self._vector_bytes = self._width * k.format.itemsize
         self._zero = ir.constant(0.0, ir.vector(space.format.stored, self._width))
@@ -142,9 +141,16 @@ class Products:
                     for d in loop(whole, size, self._width):
                         self._add(*operands, height, d, 1, selecting)
 
-    def partial(self, n: Value, count: Value) -> Array:
-        copy(self._sums[n, :count, : self._block.shape[0]].T, self._block)
-        return self._block
+    def finish(self, n: Value, count: Value, stats: Array) -> None:
+        for r in loop(0, count):
+            divisor = ir.broadcast(divisor_for(stats[SUM, r].load()), self._width)
+            for d in loop(0, self._v.size, self._width):
+                vector = self._sums[n, r, d]
+                vector.store(divide(vector.load(self._width), divisor))
+        finish_stats(stats)
+
+    def store(self, n: Value, out: Array) -> None:
+        copy(self._sums[n, : out.shape[0], : out.shape[1]], out)
 
     def _add(
         self,

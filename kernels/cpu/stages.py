@@ -88,10 +88,19 @@ def join(partial: Array, stats: Array, other_partial: Array, other_stats: Array)
 
 def finish(partial: Array, stats: Array) -> None:
     """Divide the partial output by SUM, and turn `stats` into those of a finished row."""
-    largest, total = stats[MAX].load(), stats[SUM].load()
-    divisor = where(total.equals(0.0), 1.0, total)
+    divisor = divisor_for(stats[SUM].load())
     for d in loop(0, partial.shape[0]):
-        partial[d].store(_divide(partial[d].load(), divisor))
+        partial[d].store(divide(partial[d].load(), divisor))
+    finish_stats(stats)
+
+
+def divisor_for(total: Value) -> Value:
+    """What to divide a partial output by. A row that has seen no key stays zero."""
+    return where(total.equals(0.0), 1.0, total)
+
+
+def finish_stats(stats: Array) -> None:
+    largest, total = stats[MAX].load(), stats[SUM].load()
     for row, value in ((LSE, largest + log(total)), (FINAL_MAX, largest), (FINAL_SUM, total)):
         stats[row].store(value)
 
@@ -107,7 +116,7 @@ def _filling_vectors(scores: Array) -> Array:
     return Array(scores.data, ((rows * lanes + whole - 1) // whole, whole), strides, scores.format)
 
 
-def _divide(x: Value, divisor: Value) -> Value:
+def divide(x: Value, divisor: Value) -> Value:
     """x / divisor, for a divisor that a loop repeats. Correcting x * (1 / divisor) by its exact
     remainder is as accurate as dividing, and much quicker, but needs a multiply-add that rounds
     once."""

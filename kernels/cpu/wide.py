@@ -9,8 +9,9 @@ from dataclasses import replace
 from startile.kernels.codegen import ir
 from startile.kernels.codegen.control import either
 from startile.kernels.codegen.ir import Operand, Value, Variable, where
+from startile.kernels.cpu import stages
 from startile.kernels.cpu.arrays import Array
-from startile.kernels.cpu.blocks import Blocking, load_block, scale_block
+from startile.kernels.cpu.blocks import Blocking, load_block, scale_block, store_block
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.products import all_finite, multiply, multiply_visible
@@ -125,5 +126,10 @@ class Products:
     def add(self, n: Value, count: Value, keys: slice, weights: Array, rescale: Array) -> None:
         self._sums.add(n, keys, weights, rescale.load())
 
-    def partial(self, n: Value, count: Value) -> Array:
-        return self._sums.blocks[n]
+    def finish(self, n: Value, count: Value, stats: Array) -> None:
+        """Divide a block's sums by those of its weights, and finish its `stats`."""
+        stages.finish(self._sums.blocks[n], stats)
+
+    def store(self, n: Value, out: Array) -> None:
+        """Write a block's sums to a matrix of (queries, value size)."""
+        store_block(self._sums.blocks[n], out)
