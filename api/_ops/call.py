@@ -75,7 +75,8 @@ class Call:
     def __init__(self, q: Any, k: Any, v: Any, **options: Any) -> None:
         refuse_unknown(options, _OPTIONS)
         self._given = dict(options)
-        self._settings = settings_of(options)
+        self._team = team_for(q)
+        self._settings = settings_of(options, self._team is not None)
         """The options' part of a key in the graph cache, taken before they can be changed."""
         on, tolerance, runtime = (options.pop(x, None) for x in ("on", "tolerance", "runtime"))
         self.inputs = {"q": as_input("q", q), "k": as_input("k", k), "v": as_input("v", v)}
@@ -108,7 +109,8 @@ class Call:
         for name, x in self.inputs.items():
             self.inputs[name] = on_runtime(self.runtime, x)
         self._route, self._why_not = routing.priced(self.runtime, self._options, self._submit_to)
-        self._team = team_for(q)
+        if self._team is not None and can_record_calls(self.runtime):
+            self._resources = self._resources._replace(has_team=True)
         self._model = self.inputs["q"]
         """The results are of its kind, and in its memory."""
 

@@ -31,13 +31,14 @@ def _repeat(
     """Run the graph of an earlier call like this one. None if there is none, or it cannot run now.
     It raises nothing about the arguments: that is left to `Call`."""
     arrays: dict[str, Any] = {"q": on_host(q), "k": on_host(k), "v": on_host(v)}
-    for name in OPTIONAL_OPERANDS:
+    for name in OPTIONAL_OPERANDS if options else ():
         if (operand := options.get(name)) is not None:
             arrays[name] = on_host(operand)
     for array in arrays.values():
         if array is None:
             return None
-    settings, runtime = settings_of(options), options.get("runtime")
+    team = team_for(q)
+    settings, runtime = settings_of(options, team is not None), options.get("runtime")
     if runtime is None:
         runtime = get_runtime()
     if settings is None or type(runtime) is not Runtime:
@@ -56,4 +57,4 @@ def _repeat(
         tables = {**tables, "seed": seed_table(options.get("seed"))}
     results = heap.empty(*out), np.empty(*stats)
     bound = (*arrays.values(), *tables.values(), *results)
-    return results if call.run(runtime, bound, values, label, team_for(q)) else None
+    return results if call.run(runtime, bound, values, label, team) else None

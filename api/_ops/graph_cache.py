@@ -25,7 +25,7 @@ _MOST_NUMBERS = 4096
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 Settings = dict[str, Any]
-"""For each option that is no operand, a key."""
+"""For each option that is no operand, a key. "team" is there if `Resources.has_team` may be."""
 
 
 class Entry(NamedTuple):
@@ -50,7 +50,10 @@ graphs: Memos[Entry] = Memos(_CACHE_BYTES)
 
 
 def key_of(settings: Settings, arrays: Mapping[str, np.ndarray]) -> Hashable:
-    return (*settings.items(), *arrays, *map(spec_of, arrays.values()))
+    key = [*settings.items(), *arrays]
+    for array in arrays.values():
+        key += spec_of(array)
+    return (*key,)
 
 
 def key_bytes(settings: Settings) -> int:
@@ -64,10 +67,10 @@ def spec_of(array: np.ndarray) -> tuple[Hashable, ...]:
     return array.shape, array.dtype, 0 in strides and tuple(map(bool, strides))
 
 
-def settings_of(options: Mapping[str, Any]) -> Settings | None:
+def settings_of(options: Mapping[str, Any], has_team: bool) -> Settings | None:
     """None if no key can stand for some option. A key has the types too, since 1 equals True and
     1.0, and an option may refuse one of them. Any integer will do as a seed, so it is left out."""
-    settings: Settings = {}
+    settings: Settings = {"team": True} if has_team else {}
     for name, value in options.items():
         if (kind := type(value)) in _SCALARS:
             settings[name] = kind if kind is int and name == "seed" else (kind, value)

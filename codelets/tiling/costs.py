@@ -14,6 +14,8 @@ SHORTEST_SECONDS = 1e-3
 """Tasks are not cut much shorter than this, or scheduling them would cost too much."""
 SMALL_SECONDS = 0.75e-3
 """A shorter call is quicker as one task on the calling thread than shared among workers."""
+TEAM_SECONDS = 20e-6
+"""The shortest part of a small call that is worth giving to a thread that is already spinning."""
 LONGEST_SECONDS = 0.1
 """Tasks are cut shorter than this, so that Ctrl-C and other work do not wait long."""
 MOST_TASKS = 1 << 25

@@ -24,6 +24,7 @@ from startile.codelets.tiling.costs import (
     MOST_TASKS,
     SHORTEST_SECONDS,
     SMALL_SECONDS,
+    TEAM_SECONDS,
     Form,
     effective_pairs,
     pair_seconds,
@@ -104,6 +105,11 @@ class QueryCutter:
         self.is_small = (
             form is not Form.STAGED and self.seconds < SMALL_SECONDS and not options.tile
         )
+        self._small_parts = 1
+        """Into how many parts a small call goes. Each has whole units, so the bits are the same."""
+        if resources.has_team and form is Form.FUSED and len(self._sequences) == 1:
+            units = self._units * len(self._sequences[0].batch)
+            self._small_parts = max(1, min(self.workers, units, int(self.seconds / TEAM_SECONDS)))
         is_cut_finely = options.tile or options.dilation or resources.task_bytes < math.inf
         may_be_many = is_cut_finely or self.seconds > LONGEST_SECONDS
         if may_be_many and (tasks := self.least_tasks()) > MOST_TASKS:
@@ -219,7 +225,8 @@ class QueryCutter:
         if self._options.tile:
             return min(SHORTEST_SECONDS, self.seconds / (2 * workers))
         if self.is_small:
-            return LONGEST_SECONDS
+            parts = self._small_parts
+            return LONGEST_SECONDS if parts == 1 else 1.001 * self.seconds / parts
         # Staged, a block costs four tasks and three temporaries: ever smaller ones do not pay.
         half = (self.seconds if self._form is Form.STAGED else left) / 2
         is_last = workers == 1 or half >= left or half < workers * self._shortest

@@ -15,3 +15,6 @@ class Resources(NamedTuple):
     takes_ragged: bool = False
     """Whether a task may serve sequences of unequal lengths. Only the CPU's kernels can do that,
     and only in one memory, since such a task's views include what lies between its sequences."""
+    has_team: bool = False
+    """Whether threads of the caller's framework stand ready to run the tasks. They need no waking,
+    so even a small call is worth sharing."""

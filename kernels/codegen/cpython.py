@@ -16,7 +16,7 @@ VERSION = sys.version_info[:2], tuple.__basicsize__
 
 _CLOCK = "PyTime_PerfCounterRaw" if sys.version_info >= (3, 13) else "_PyTime_GetPerfCounter"
 _FUNCTIONS = (
-    _CLOCK, "PyErr_CheckSignals", "PyEval_RestoreThread", "PyEval_SaveThread",
+    _CLOCK, "PyErr_CheckSignals", "PyEval_RestoreThread", "PyEval_SaveThread", "PyLong_AsLongLong",
     "PyThread_acquire_lock_timed", "PyThread_allocate_lock", "PyThread_free_lock",
     "PyThread_get_thread_ident", "PyThread_release_lock",
 )  # fmt: skip
@@ -31,6 +31,15 @@ def link() -> None:
 def item(of_tuple: Value, index: Index) -> Value:
     """A pointer to one of the objects in a tuple."""
     return ir.load(ir.advance(of_tuple, tuple.__basicsize__ + 8 * index), ir.POINTER)
+
+
+def length(of_tuple: Value) -> Value:
+    return ir.load(ir.advance(of_tuple, object.__basicsize__), ir.I64)
+
+
+def integer(python_int: Value) -> Value:
+    """The GIL must be held, and the number must fit in 64 bits."""
+    return ir.call("PyLong_AsLongLong", ir.I64, python_int)
 
 
 def nanoseconds() -> Value:

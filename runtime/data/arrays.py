@@ -9,6 +9,7 @@ import numpy as np
 from startile.runtime.base.errors import ArgumentTypeError
 
 _torch: Any = None
+_tensor: Any = None
 
 
 def raw_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -35,8 +36,9 @@ def imported_torch() -> Any:
 
 
 def _look_for_torch() -> bool:
-    global _torch
-    _torch = sys.modules.get("torch")
+    global _torch, _tensor
+    if (torch := sys.modules.get("torch")) is not _torch or _tensor is None:
+        _torch, _tensor = torch, getattr(torch, "Tensor", None)
     return _torch is not None
 
 
@@ -47,7 +49,7 @@ _look_for_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def is_tensor(value: Any) -> bool:
     """Whether it is a PyTorch tensor."""
-    return _look_for_torch() and isinstance(value, _torch.Tensor)
+    return type(value) is _tensor or (_look_for_torch() and isinstance(value, _torch.Tensor))
 
 
 def view_tensor(name: str, tensor: Any) -> np.ndarray:

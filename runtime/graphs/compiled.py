@@ -30,8 +30,8 @@ class Tables:
     tasks: np.ndarray
     """The index of each row's task."""
     threads: int
-    parameters: slice
-    """Where their values go in the state."""
+    parameters: int
+    """How many there are."""
     scratch: Sequence[np.ndarray]
     description: Description
 
@@ -86,7 +86,7 @@ class CompiledGraph:
         state[State.VALUES] = values = len(state)
         state += [0] * FIRST_PARAMETER
         state[values + ONE] = 1
-        parameters = slice(len(state), len(state) + len(self._parameters.recorded))
+        parameters = len(self._parameters.recorded)
         state += self._parameters.recorded
         state[State.ARRAY_VALUES] = len(state)
         state += [0] * (len(lowering.ranks) + sum(lowering.ranks) + LINE)

@@ -20,7 +20,16 @@ from startile.kernels.codegen import atomics, cpython, ir, jit, ndarrays, target
 from startile.kernels.codegen.control import Function, leave, loop, when, while_
 from startile.kernels.codegen.ir import Index, Value, Variable, Words, where
 from startile.runtime.graphs import tables
-from startile.runtime.graphs.tables import LINE, Bound, Log, Relocation, Row, State, Thread
+from startile.runtime.graphs.tables import (
+    FIRST_PARAMETER,
+    LINE,
+    Bound,
+    Log,
+    Relocation,
+    Row,
+    State,
+    Thread,
+)
 
 _SIGNALS_NANOSECONDS = 50_000_000
 """How often the caller runs signal handlers, which is when Ctrl-C is noticed."""
@@ -37,8 +46,8 @@ task has started."""
 
 
 class Executor:
-    """The loaded functions. `bind` and `lead` take the tuple (state, log, *arrays), and the others
-    the state."""
+    """The loaded functions. `bind` and `lead` take the tuple (state, log, values of the
+    parameters, *arrays), and the others the state."""
 
     def __init__(self, cache: Path | None) -> None:
         cpython.link()
@@ -66,12 +75,16 @@ class Executor:
 
 
 def _bind(objects: Value) -> None:
-    """Note in the state where the log and the arrays lie. Returns `OUT_OF_BOUNDS` or 0."""
+    """Note the parameters in the state, and where the log and the arrays lie. Returns
+    `OUT_OF_BOUNDS` or 0."""
     run = _Run.of(cpython.item(objects, 0))
     run.state[State.LOG] = ndarrays.address(cpython.item(objects, 1))
+    values = cpython.item(objects, 2)
+    for n in loop(0, cpython.length(values)):
+        run.values[n + FIRST_PARAMETER] = cpython.integer(cpython.item(values, n))
     first, position = run.state[State.RANKS], Variable(run.state[State.ARRAY_VALUES])
     for offset in loop(first, run.state[State.BOUNDS]):
-        array, rank = cpython.item(objects, offset - first + 2), run.tables[offset]
+        array, rank = cpython.item(objects, offset - first + 3), run.tables[offset]
         run.state[position] = ndarrays.address(array)
         for axis in loop(0, rank):
             run.state[position + 1 + axis] = ndarrays.stride(array, axis)
@@ -79,7 +92,7 @@ def _bind(objects: Value) -> None:
 
     for offset in loop(run.state[State.BOUNDS], run.state[State.BOUNDS_END], len(Bound)):
         bound = run.tables.after(offset)
-        whole = ndarrays.length(cpython.item(objects, bound[Bound.ARRAY] + 2), bound[Bound.AXIS])
+        whole = ndarrays.length(cpython.item(objects, bound[Bound.ARRAY] + 3), bound[Bound.AXIS])
         start = bound[Bound.START] + run.values[bound[Bound.START_VALUE]]
         length = bound[Bound.LENGTH] + run.values[bound[Bound.LENGTH_VALUE]]
         with when((start < 0) | (length < 0) | (length > whole - start)):

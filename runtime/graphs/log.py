@@ -1,11 +1,12 @@
 """Telling the trace and the cost models of compiled runs, from the logs that the executor wrote.
 
-That takes longer than a short task does. So runs wait to be reported, and those of one task that
-follow each other alike are added up together.
+That takes longer than a short task does. So runs wait to be reported, and those that follow each
+other alike are added up together.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from collections.abc import Iterable
+from functools import partial
+from itertools import count, groupby, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ def report(runs: Iterable[tuple[Any, RunLog]]) -> None:
     """Each run has the fields of a `Setting`, and its log. No other thread may be in the core."""
     for fields, alike in groupby(runs, itemgetter(0)):
         setting, logs = Setting(*fields), [log for _, log in alike]
-        if len(setting.tables.tasks) == 1 and setting.failure is None:
+        if setting.failure is None and setting.compiled.root_ids is None:
             _report(setting, logs)
         else:
             for log in logs:
@@ -63,34 +64,44 @@ def _report(setting: Setting, runs: list[RunLog]) -> None:
 
     log, row_kinds = runs[0][-1], described.row_kinds
     if len(runs) > 1:
-        log, row_kinds = np.concatenate([run[-1] for run in runs]), row_kinds.repeat(len(runs))
-    for kind, thread, tasks, busy, start, end in _sums(log, row_kinds, len(workers)):
+        log, row_kinds = np.concatenate([run[-1] for run in runs]), np.tile(row_kinds, len(runs))
+    for kind, thread, ran, busy, start, end in _sums(log, row_kinds, len(workers)):
         (own_label, codelet, option, _), seconds = kinds[kind], 1e-9 * busy
-        option.history.learn(option.size * shares[kind], seconds / tasks, tasks)
+        option.history.learn(option.size * shares[kind], seconds / ran, ran)
         engine.models.unsaved.add(option.history)
-        each = option.joules(seconds / tasks)
+        each = option.joules(seconds / ran)
         recorder.add_total(
-            own_label or label, codelet, workers[thread], tasks, seconds, each and each * tasks,
+            own_label or label, codelet, workers[thread], ran, seconds, each and each * ran,
             1e-9 * start, 1e-9 * end, held_bytes,
         )  # fmt: skip
-        succeeded_tasks += tasks
+        succeeded_tasks += ran
     compiled.is_calibrated = all(kind.option.history.calibrated for kind in kinds)
 
     compile_seconds, compiled.lowering.compile_seconds = compiled.lowering.compile_seconds, None
-    if compiled.root_ids is not None:  # The core takes over what a captured graph has left.
-        root_ids: Sequence[int] | int = compiled.root_ids
-        failure, records = None, succeeded_tasks
-    else:
-        later = len(compiled.graph.slots) * len(runs) - 1
-        root_ids, records = next(islice(engine.root_ids, later, None)) - later, len(log)
-    replay = Replay(
-        described.planned(values), runs, root_ids, label, workers, predictions, held_bytes,
-        compile_seconds, failure,
+    replay = partial(
+        Replay, described.planned(values), label=label, workers=workers, predictions=predictions,
+        held_bytes=held_bytes, compile_seconds=compile_seconds,
     )  # fmt: skip
-    recorder.add_together(replay, records)
-    if isinstance(root_ids, int) and len(tables.tasks) > 1:
-        for record in _records_of_call(compiled, runs[0], root_ids, recorder.epoch):
-            recorder.keep(record)
+    if compiled.root_ids is not None:  # The core takes over what a captured graph has left.
+        recorder.add_together(replay(runs, compiled.root_ids, failure=None), succeeded_tasks)
+        return
+    slots, tasks = len(compiled.graph.slots), compiled.graph.tasks
+    later = slots * len(runs) - 1
+    first_root = next(islice(engine.root_ids, later, None)) - later
+    if len(tasks) == 1:
+        recorder.add_together(replay(runs, first_root, failure=failure), len(runs))
+        return
+    # A call of several tasks also lets go of its temporaries, and waits for its last tasks.
+    temporaries, epoch = sorted(compiled.arena.offsets), recorder.epoch
+    last = sorted({*range(len(tasks))}.difference(*[task.dependencies for task in tasks]))
+    for root, run in zip(count(first_root, slots), runs):
+        recorder.add_together(replay([run], root, failure=failure), len(tasks))
+        first_id, submitted, ended, _ = run
+        if temporaries:
+            recorder.keep(ReleaseRecord(tuple([root + n for n in temporaries]), submitted - epoch))
+        ids = tuple([first_id + n for n in last])
+        recorder.keep(WaitRecord("tasks", submitted - epoch, ended - epoch, ids))
+        replay.keywords["compile_seconds"] = None
 
 
 def _sums(
@@ -119,15 +130,3 @@ def _sums(
     used = np.flatnonzero(counts)
     columns = *divmod(used, threads), counts[used], busy[used], first[used], last[used]
     return zip(*(column.tolist() for column in columns), strict=True)
-
-
-def _records_of_call(
-    compiled: CompiledGraph, run: RunLog, first_root: int, epoch: float
-) -> Iterator[ReleaseRecord | WaitRecord]:
-    """What a call of several tasks did besides: it let go of its temporaries, and waited."""
-    (first_id, submitted, ended, _), tasks = run, compiled.graph.tasks
-    if temporaries := tuple([first_root + slot for slot in sorted(compiled.arena.offsets)]):
-        yield ReleaseRecord(temporaries, submitted - epoch)
-    last = {*range(len(tasks))}.difference(*[task.dependencies for task in tasks])
-    ids = tuple([first_id + index for index in sorted(last)])
-    yield WaitRecord("tasks", submitted - epoch, ended - epoch, ids)

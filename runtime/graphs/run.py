@@ -49,8 +49,8 @@ class GraphRun(NativeRun):
         self._compiled, self._label, self._values = compiled, label, values
         self._tables = tables = compiled.tables
         self._state, self._log = tables.initial_state.copy(), tables.empty_log.copy()
-        if values:
-            self._state[tables.parameters] = values
+        if values and (type(values) is not tuple or len(values) != tables.parameters):
+            raise ValueError(f"the graph has {tables.parameters} parameters, and got {values}")
         self._submitted = perf_counter()
         self.first_id = -1
         """The id of the graph's first task, once the run has begun."""
@@ -60,7 +60,7 @@ class GraphRun(NativeRun):
         nothing done, if the runtime is busy or the parameters do not fit the arrays."""
         compiled, tables = self._compiled, self._tables
         engine, is_captured = compiled.engine, compiled.root_ids is not None
-        objects = (self._state, self._log, *arrays)
+        objects = (self._state, self._log, self._values, *arrays)
         if compiled.arena.offsets and not is_captured:
             objects += (arena := aligned(compiled.arena.nbytes),)
             arena[: compiled.arena.zeroed_bytes] = 0

@@ -120,8 +120,11 @@ class Core:
     def end_reservation(self, reservation: Reservation) -> None:
         """It does nothing a second time. If any job is unfinished, it must not be interrupted."""
         if reservation in self.reservations:
+            workers = reservation.workers
+            if len(workers) > 1:  # The next run then gets them in the same order.
+                workers = dict.fromkeys(reversed(workers))
             del self.reservations[reservation]
-            self.placement.view.idle |= reservation.workers
+            self.placement.view.idle |= workers
             self.progress += 1
             for job in reservation.blocked:
                 self.graph.unblock(job)

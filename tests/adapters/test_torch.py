@@ -512,3 +512,14 @@ def test_a_child_forked_after_a_call_can_use_pytorchs_threads():
             print(total, in_a_child(parallel_operator_and_fork), flush=True)
     """)
     assert (result.stdout, result.stderr) == ("512.0 2\n512.0 2\n", "")
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 384), (48, 64)])
+def test_a_small_call_on_tensors_is_shared_and_has_the_bits_of_one_task(queries, keys):
+    q, (k, v) = torch.randn(1, 8, queries, 64), torch.randn(2, 1, 8, keys, 64)
+    with startile.Runtime(cpu=2, devices=[], home=False) as rt:
+        whole = startile.attention(q.numpy(), k.numpy(), v.numpy())
+        for _ in range(10):
+            assert np.array_equal(startile.attention(q, k, v), whole)
+    assert (rt.trace.tasks_run, len(rt.trace.waits)) == (21, 10)
+    assert [wait.dependencies for wait in rt.trace.waits] == [(n, n + 1) for n in range(1, 21, 2)]
