@@ -20,6 +20,7 @@ from startile._ops.graph_cache import (
     settings_of,
 )
 from startile._ops.lengths import Lengths
+from startile._ops.plan_cache import keep_plan, plan_for
 from startile._ops.ragged import RaggedLengths
 from startile._ops.registered import Parts, RegisteredArrays, naming, runtime_of
 from startile._ops.routing import Routing
@@ -32,7 +33,7 @@ from startile.codelets.options.sequences import host_array
 from startile.codelets.photonic.route import Route
 from startile.codelets.regions import parts_read
 from startile.codelets.tiling.costs import Form
-from startile.codelets.tiling.plan import Plan, plan
+from startile.codelets.tiling.plan import Plan
 from startile.codelets.tiling.ragged import cut_ragged
 from startile.codelets.tiling.ring import RingPlan, is_sharded
 from startile.codelets.workers import resources_of
@@ -258,6 +259,7 @@ class Call:
             handles |= {name: self.runtime.register(x) for name, x in self.tables.items()}
             submit = registered.submitter(planned.is_small, on=self._on, why_not=self._why_not)
             submit_all(planned, handles, submit)
+            keep_plan(self.runtime, planned)
             registered.wait_for([handles[name] for name in awaited])
 
     def _plan(self, backward: bool, inputs: dict[str, Any]) -> Plan:
@@ -265,7 +267,7 @@ class Call:
         given = self._options, form, self._resources, mask
         if moves_data(self.runtime) and is_sharded(inputs["q"], inputs["k"]):
             return RingPlan(*given, inputs["q"], inputs["k"], "table" in self.tables)
-        return plan(*given)
+        return plan_for(self.runtime, *given)
 
     def _form_and_mask(self, backward: bool) -> tuple[Form, np.ndarray | None]:
         """The form of a pass, and the mask if that is to prune its tiles."""

@@ -4,7 +4,7 @@ This reads `cu_seqlens`, `kv_lens`, `page_table` and `q_offset`, which decide wh
 kernels touch. It copies whatever it keeps, and checks all sequences at once with NumPy.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -79,10 +79,16 @@ class Sequences:
     def __hash__(self) -> int:
         return hash(self._key())
 
-    def _key(self) -> Any:
-        return (
-            (self._lengths.batch, self.columns) if self.table is None else self.table.tobytes("F")
-        )
+    def _key(self) -> Hashable:
+        if self.table is None:
+            return self._lengths.batch, self.columns
+        return self.table.tobytes("F"), self.page_table is not None and self.page_table.tobytes()
+
+    @property
+    def nbytes(self) -> int:
+        """At most how much its arrays take. The columns exist apart from the table too."""
+        table, pages = (0 if x is None else x.nbytes for x in (self.table, self.page_table))
+        return 2 * table + pages
 
 
 def _sequence(batch: range, row: SequenceRow) -> Sequence:

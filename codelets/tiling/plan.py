@@ -35,8 +35,9 @@ from startile.codelets.tiling.resources import Resources
 from startile.codelets.tiling.tiles import KeyTile, KVSplit, QueryTile
 from startile.kernels.tile import Origin, Visibility
 
-_MOST_RECORDED_TILES = 512
+_MOST_KEPT_TILES = 512
 """A plan with more tiles is made as it is submitted. That costs little beside running it."""
+_BYTES_PER_TILE = 1500
 _MASKED_KEYS = 512
 """A fused split is broken where a mask hides this many keys together."""
 _PIPELINE_DEPTH = 4
@@ -53,7 +54,7 @@ class Plan:
         resources: Resources,
         mask: np.ndarray | None = None,
     ) -> None:
-        self.options, self.form = options, form
+        self.options, self.form, self.resources = options, form, resources
         self.ragged = cut_ragged(options, form, resources, prunes=mask is not None)
         sequences = options.sequences
         others = sequences if self.ragged is None else sequences.at(self.ragged.left_out)
@@ -61,6 +62,7 @@ class Plan:
         self.is_brief = self.ragged.seconds < SMALL_SECONDS if self.ragged else self.cutter.is_small
         """Whether the whole call is too short to be worth sharing among workers."""
         is_all_ragged = self.ragged is not None and not self.ragged.left_out
+        self._has_mask = mask is not None
         self._coverage = None if mask is None or is_all_ragged else Coverage(mask)
         self._tiles: list[QueryTile] | None = None
         self.workers = self.cutter.workers
@@ -70,18 +72,30 @@ class Plan:
 
     def can_be_recorded(self) -> bool:
         """Whether its tasks can serve later calls: no mask prunes them, and they are few."""
-        if self._coverage is not None or self.cutter.least_tasks() > 3 * _MOST_RECORDED_TILES:
+        if self._coverage is not None or self.cutter.least_tasks() > 3 * _MOST_KEPT_TILES:
             return False
-        tiles, size = [], 0
-        for tile in self:
-            tiles.append(tile)
-            if (size := size + _size(tile)) > _MOST_RECORDED_TILES:
-                return False
-        self._tiles = tiles
-        return True
+        return all(size <= _MOST_KEPT_TILES for size in itertools.accumulate(map(_size, self)))
+
+    @property
+    def kept_bytes(self) -> int | None:
+        """About how much memory it takes with its options, once it has been iterated over and has
+        kept its tiles. None before that, and if it cannot serve later calls."""
+        if self._tiles is None or self._has_mask:
+            return None
+        tiles = 1 + sum(map(_size, self._tiles))
+        return _BYTES_PER_TILE * tiles + self.options.sequences.nbytes
 
     def __iter__(self) -> Iterator[QueryTile]:
-        return _with_first_marked(self.cut()) if self._tiles is None else iter(self._tiles)
+        if self._tiles is not None:
+            yield from self._tiles
+            return
+        kept, size = [], 0
+        for tile in _with_first_marked(self.cut()):
+            yield tile
+            if (size := size + _size(tile)) <= _MOST_KEPT_TILES:
+                kept.append(tile)
+        if size <= _MOST_KEPT_TILES:
+            self._tiles = kept
 
     def count_tasks(self) -> int:
         stages = 3 if self.form is Form.STAGED else 1
@@ -229,13 +243,6 @@ class Plan:
         """A tile's own args with those of the call, less any that have their default values."""
         args = own | self.options.scoring._asdict() | {"precision": self.options.precision}
         return {name: value for name, value in args.items() if value != TILE_ARGS[name]}
-
-
-def plan(options: Options, form: Form, resources: Resources, mask: np.ndarray | None) -> Plan:
-    """The plan of a call. A brief call ignores its mask, since looking at it would take longer than
-    pruning could save."""
-    made = Plan(options, form, resources, mask)
-    return Plan(options, form, resources) if mask is not None and made.is_brief else made
 
 
 def _with_first_marked(tiles: Iterator[QueryTile]) -> Iterator[QueryTile]:

@@ -1,5 +1,7 @@
 """One task serves many sequences of unequal lengths."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -98,3 +100,23 @@ def test_offsets_and_windows_beyond_64_bits_still_cancel(rt):
     far = startile.attention(q, k, v, q_offset=[2**70 + 1, 2**70 + 3], window=(2**70, None))
     near = startile.attention(q, k, v, q_offset=[1, 3], window=(0, None))
     np.testing.assert_array_equal(far, near)
+
+
+def test_a_kept_plan_serves_only_calls_with_the_same_pages(rt):
+    q, pool = RNG.standard_normal((2, 1, 1, 8), "f4"), RNG.standard_normal((9, 1, 4, 8), "f4")
+    for table in ([[0], [1]], [[7], [5]], [[0], [1]]):
+        meaning = {"page_table": table, "kv_lens": [4, 2]}
+        out, lse = startile.attention(rt.register(q), pool, pool, return_lse=True, **meaning)
+        assert_accurate(out.read(), lse.read(), q, pool, pool, **meaning)
+
+
+def test_kept_plans_are_bounded_in_bytes_with_their_page_tables(rt):
+    q, pool = rt.zeros((2, 1, 1, 1), "f4"), rt.zeros((40, 1, 1, 1), "f4")
+    tracemalloc.start()
+    try:
+        for page in range(40):
+            table = np.full((2, 1 << 15), page)  # Half a MiB.
+            startile.attention(q, pool, pool, page_table=table, kv_lens=[1 << 15, 1]).read()
+        assert tracemalloc.get_traced_memory()[0] < 8 << 20
+    finally:
+        tracemalloc.stop()
