@@ -17,6 +17,8 @@ from clusters import Cluster
 from gpus import shared_gpu
 from harness import SETTING, Gate, Knobs, copy, fill, increment, read_setting, scale_by_knob
 from oracle import assert_gradients_accurate, random_qkv
+from startile.runtime.cluster.context import ContextPickler
+from startile.runtime.tasks.context import task_context
 
 ENGINES = ["threads", "virtual", "device", "limit", "cluster"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*declares no cost")
@@ -122,6 +124,16 @@ def test_a_task_has_the_decimal_context_and_numpys_print_options(rt):
     with decimal.localcontext(prec=50), np.printoptions(precision=3):
         rt.submit(digits, x := rt.empty(2))
     assert x.read().tolist() == [50, 3]
+
+
+def test_tasks_with_equal_decimal_contexts_share_one_pickle():
+    pickler = ContextPickler()
+    with decimal.localcontext(prec=50) as own:
+        first, second = (pickler.dumps(task_context()) for _ in range(2))
+        own.prec = 9
+        third = pickler.dumps(task_context())
+    assert first is second
+    assert third != first
 
 
 def test_a_task_shares_no_decimal_context(rt):

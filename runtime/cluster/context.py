@@ -37,13 +37,20 @@ class ContextPickler:
 
     def dumps(self, context: Context) -> bytes:
         items, last = (*context.keys(), *context.values()), self._last
-        if last is None or len(last[0]) != len(items) or not all(map(operator.is_, last[0], items)):
+        if last is None or len(last[0]) != len(items) or not all(map(_is_same, last[0], items)):
             last = self._last = items, context.run(_dump_current, dict(context))
         return last[1]
 
     def forget(self) -> None:
         """Look at the values again, in case one was changed in place."""
         self._last = None
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Each task has a copy of the decimal context, so those are compared by value."""
+    if one is other:
+        return True
+    return type(one) is type(other) is decimal.Context and repr(one) == repr(other)
 
 
 def load_context(data: bytes) -> Context:
