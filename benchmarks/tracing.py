@@ -23,6 +23,7 @@ from unittest import mock
 import numpy as np
 
 import startile
+from startile.runtime.graphs import log
 from startile.runtime.trace.recorder import Recorder
 
 Program = Callable[[startile.Runtime], Any]
@@ -34,27 +35,32 @@ def attention(shape: tuple[int, ...], **options: Any) -> Callable[[], Any]:
 
 
 @contextmanager
-def clocked(method: str) -> Iterator[list[float]]:
-    original, seconds = getattr(Recorder, method), [0.0]
+def clocked(owner: Any, method: str) -> Iterator[list[float]]:
+    original, seconds = getattr(owner, method), [0.0]
 
     def timed(*args: Any) -> None:
         start = time.perf_counter()
         original(*args)
         seconds[0] += time.perf_counter() - start
 
-    with mock.patch.object(Recorder, method, timed):
+    with mock.patch.object(owner, method, timed):
         yield seconds
 
 
 def cost(folder: Path, args: argparse.Namespace) -> None:
     def share(call: Callable[[], Any], **settings: Any) -> str:
-        with clocked("add") as adding, clocked("flush") as writing:
+        with (
+            clocked(Recorder, "add") as adding,
+            clocked(log, "report") as reporting,
+            clocked(Recorder, "flush") as writing,
+        ):
             with startile.Runtime(**settings):
                 call()
-                adding[0], writing[0], start = 0.0, 0.0, time.perf_counter()
+                adding[0] = reporting[0] = writing[0] = 0.0
+                start = time.perf_counter()
                 while (seconds := time.perf_counter() - start) < 4.0:
                     call()
-            return f"{(adding[0] + writing[0]) / seconds:.2%}"
+            return f"{(adding[0] + reporting[0] + writing[0]) / seconds:.2%}"
 
     print("\n| Call | In memory | With `trace_file` |\n|---|---|---|")
     for title, call in {
