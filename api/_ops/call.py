@@ -230,6 +230,7 @@ class Call:
                 entry = Entry(RecordedCall(runtime, graph, parameters), parameters.recorded, *own)
                 if family and parameters is not NO_PARAMETERS:
                     cache.keep(family.key, entry, entry.nbytes)
+                    entry = entry._replace(shares_graph=True)
             if key is not None:
                 cache.keep(key, entry, entry.nbytes)
         return entry.call.run(runtime, [*arrays.values()], entry.values, None, self._team)

@@ -49,7 +49,7 @@ def _repeat(
         lengths = Lengths.of(arrays, options, settings)
         if lengths is None or (entry := cache.get(lengths.key)) is None:
             return None
-        entry = entry._replace(values=lengths.values)
+        entry = entry._replace(values=lengths.values, shares_graph=True)
         cache.keep(key, entry, entry.nbytes)  # A model's other layers make the same call.
 
     call, values, tables, (out, stats), _, _ = entry

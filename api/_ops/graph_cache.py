@@ -21,7 +21,7 @@ _KEY_BYTES = 2000
 """About what an entry and its key take, besides the numbers that options list."""
 _BYTES_PER_NUMBER = 48
 _MOST_NUMBERS = 4096
-"""In one option. A call that lists more is recorded each time."""
+"""In one option. A call that lists more has no key, and is checked each time."""
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 Settings = dict[str, Any]
@@ -50,7 +50,7 @@ graphs: Memos[Entry] = Memos(_CACHE_BYTES)
 
 
 def key_of(settings: Settings, arrays: Mapping[str, np.ndarray]) -> Hashable:
-    key = [*settings.items(), *arrays]
+    key: list[Hashable] = [*settings.items(), *arrays]
     for array in arrays.values():
         key += spec_of(array)
     return (*key,)

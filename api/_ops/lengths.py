@@ -1,8 +1,8 @@
 """Which numbers of a call may change without recording its graph again.
 
-In a step of decoding one query sees all the keys, and only their number changes. Plans cut all the
-numbers in a band alike (`band_of`), so one graph serves the band, with two parameters: the length
-of the cache, and how many of its keys are valid.
+In a step of decoding one query sees all the keys, or the last few in a window, and only their place
+and number change. Plans cut all the numbers in a band alike (`band_of`), so one graph serves the
+band.
 """
 
 import json
@@ -17,15 +17,19 @@ from startile.codelets.tiling.query_blocks import band_of
 from startile.runtime.graphs.graph import TaskGraph
 from startile.runtime.graphs.parameters import Parameters, Values
 
-_SEQLEN_CACHE, _CACHE_SEQLENS = range(2)
-"""The parameters."""
-_ARGS_THAT_STAY = {"queries", "keys", "scale", "softcap", "precision"}
+_SEQLEN_CACHE, _CACHE_SEQLENS, _FIRST_SEEN, _SEEN = range(4)
+"""The parameters: the length of the cache, how many of its keys are valid, the first that the query
+sees, and how many it sees."""
+_KNOWN_ARGS = {
+    "queries", "keys", "scale", "softcap", "precision", "dropout", "batch", "head", "key",
+    "q_offset",
+}  # fmt: skip
 """Not "first", which marks a staged call: its temporaries would have to grow too."""
 _STEADY = frozenset({
     "causal", "scale", "q_offset", "window", "mask", "bias", "kv_lens", "softcap", "sinks",
-    "dropout", "seed", "layout", "fuse", "on", "precision", "tolerance", "runtime",
+    "dropout", "seed", "layout", "fuse", "on", "precision", "tolerance", "runtime", "alibi",
 })  # fmt: skip
-"""The options with which only the length of a task's keys depends on their number."""
+"""The options with which only the range of a task's keys depends on their number."""
 
 
 class Lengths(NamedTuple):
@@ -34,6 +38,8 @@ class Lengths(NamedTuple):
     values: Values
     key_axes: Mapping[int, int]
     """By slot, the axis of its array that runs along the keys."""
+    is_last: bool
+    """Whether `q_offset` puts the query at the last key."""
 
     @classmethod
     def of(
@@ -42,11 +48,13 @@ class Lengths(NamedTuple):
         """Of a call that has not been checked. None unless it is a step of decoding."""
         q, k = arrays["q"], arrays["k"]
         tokens = -2 if settings.get("layout", (str, "bhld")) == (str, "bhld") else -3
-        if min(q.ndim, k.ndim) < -tokens or q.shape[tokens] != 1 or not _is_last_query(options):
+        if min(q.ndim, k.ndim) < -tokens or q.shape[tokens] != 1 or not _is_steady(options):
             return None
         seqlen_cache = k.shape[tokens]
         keys, sequences = _valid_keys(options.get("kv_lens"), seqlen_cache)
-        if not 1 < keys <= min(seqlen_cache, _reach(options.get("window"), seqlen_cache)):
+        seen = min(keys, _reach(options.get("window"), seqlen_cache))
+        is_last = _is_at(options.get("q_offset"), keys - 1)
+        if seen < 2 or keys > seqlen_cache or (not is_last and _needs_positions(options)):
             return None
         specs, key_axes = [], {}
         for slot, (name, array) in enumerate(arrays.items()):
@@ -54,46 +62,58 @@ class Lengths(NamedTuple):
             if name not in ("q", "sinks") and axis >= 0 and shape[axis] == seqlen_cache:
                 shape[axis], key_axes[slot] = -1, axis
             specs.append((name, (*shape,), *spec_of(array)[1:]))
-        key = band_of(keys), *{**settings, "kv_lens": sequences}.items(), *specs
-        return cls(key, (seqlen_cache, keys), key_axes)
+        settings = {**settings, "kv_lens": sequences}
+        if is_last:
+            settings["q_offset"] = "last"
+        # A task has no arg for its first key while that is 0.
+        key = band_of(seen), seen < keys, *settings.items(), *specs
+        return cls(key, (seqlen_cache, keys, keys - seen, seen), key_axes, is_last)
 
     def parameters(self, graph: TaskGraph) -> Parameters | None:
-        """For this call's graph. None unless each of its tasks that takes keys takes them all, and
-        has nothing else that depends on their number."""
-        lengths, args = {}, {}
+        """For this call's graph. None unless each of its tasks that takes keys takes all that the
+        query sees, and has nothing else that depends on their number."""
+        followed = {"keys": _SEEN, "key": _FIRST_SEEN}
+        if self.is_last:
+            followed["q_offset"] = _CACHE_SEQLENS
+        starts, lengths, args = {}, {}, {}
         for index, task in enumerate(graph.tasks):
             if task.args:
-                has_all_keys = task.args["keys"] == self.values[_CACHE_SEQLENS]
-                if not has_all_keys or not _ARGS_THAT_STAY.issuperset(task.args):
+                if task.args["keys"] != self.values[_SEEN] or not _KNOWN_ARGS.issuperset(task.args):
                     return None
-                args[index, "keys"] = _CACHE_SEQLENS
+                for name in followed.keys() & task.args:
+                    args[index, name] = followed[name]
                 for slot, axis in self.key_axes.items():
-                    lengths[index, slot, axis] = _CACHE_SEQLENS
+                    starts[index, slot, axis], lengths[index, slot, axis] = _FIRST_SEEN, _SEEN
         shapes = dict.fromkeys(self.key_axes.items(), _SEQLEN_CACHE)
-        work = partial(_work, {index for index, _ in args}, self.values[_CACHE_SEQLENS])
-        return Parameters(self.values, shapes, {}, lengths, args, _tag, work)
+        work = partial(_work, {index for index, _ in args}, self.values[_SEEN])
+        return Parameters(self.values, shapes, starts, lengths, args, _tag, work)
 
 
 def _work(tasks_with_keys: set[int], recorded_keys: int, task: int, values: Values) -> float:
-    return values[_CACHE_SEQLENS] / recorded_keys if task in tasks_with_keys else 1.0
+    return values[_SEEN] / recorded_keys if task in tasks_with_keys else 1.0
 
 
 def _tag(task: int, recorded: str, values: Values) -> str:
     where = json.loads(recorded)
     where["grid"][3] = values[_SEQLEN_CACHE]
     if "keys" in where:
-        where["keys"][1] = values[_CACHE_SEQLENS]
+        where["keys"] = values[_FIRST_SEEN], values[_CACHE_SEQLENS]
     return json.dumps(where)
 
 
-def _is_last_query(options: Mapping[str, Any]) -> bool:
-    """Whether the query stands at the last key, or nothing asks where it stands."""
-    if any(options[name] is not None for name in options.keys() - _STEADY):
-        return False
-    offset = options.get("q_offset")
-    if isinstance(offset, str) and offset == "bottom_right":
-        return True
-    return options.get("causal", False) is False and options.get("window") is None
+def _is_steady(options: Mapping[str, Any]) -> bool:
+    return not any(options[name] is not None for name in options.keys() - _STEADY)
+
+
+def _is_at(q_offset: Any, last_key: int) -> bool:
+    if type(q_offset) is str:
+        return q_offset == "bottom_right"
+    return type(q_offset) is int and q_offset == last_key
+
+
+def _needs_positions(options: Mapping[str, Any]) -> bool:
+    is_causal = options.get("causal", False) is not False
+    return is_causal or options.get("window") is not None or options.get("alibi") is not None
 
 
 def _valid_keys(kv_lens: Any, seqlen_cache: int) -> tuple[int, int | None]:

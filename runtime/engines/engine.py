@@ -33,7 +33,7 @@ from startile.runtime.tasks.signature import Signatures
 from startile.runtime.tasks.states import DONE
 from startile.runtime.trace.recorder import Recorder
 
-_BATCH = 128
+_FULL_INBOX = 128
 """Short tasks go to the core this many at a time. With more, their objects would set off Python's
 garbage collector, which starts after 700 allocations."""
 
@@ -84,7 +84,7 @@ class Engine(ABC):
             waiter = self.host_job()
             self.block(waiter, partial(core.throttle, waiter))
         inbox.append(job)
-        if waiting >= _BATCH:
+        if waiting >= _FULL_INBOX:
             self.drain_inbox()
         elif self.wakeup.locked():
             self.wake_dispatcher()

@@ -23,7 +23,7 @@ from startile.runtime.engines.native import NativeRun
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.nodes import Lane
 from startile.runtime.memory.transfer import Transfer
-from startile.runtime.scheduler.batches import BATCH_SECONDS, Batch
+from startile.runtime.scheduler.batches import BATCH_SECONDS, OVERDUE_SECONDS, Batch
 from startile.runtime.scheduler.core import Action, Core
 from startile.runtime.tasks.job import HostJob, TaskJob
 
@@ -44,6 +44,8 @@ class ThreadEngine(Engine):
         }
         self._lanes: dict[Lane, SimpleQueue[Transfer | None]] = {}
         """A lane's thread starts with its first transfer."""
+        self._is_timing = False
+        """Whether the dispatcher wakes by itself, to see if a batch is overdue."""
         self._threads: list[threading.Thread] = []
         try:
             self._start("dispatcher", self._dispatch)
@@ -158,6 +160,9 @@ class ThreadEngine(Engine):
             elif type(action) is Batch:
                 self.batches.add(action)
                 self.send(action.worker, partial(self._run_batch, action))
+                if not self._is_timing:
+                    self._is_timing = True
+                    self.wake_dispatcher()
             elif isinstance(action, Transfer):
                 self._send_transfer(action)
             elif type(action) is HostJob:
@@ -175,7 +180,6 @@ class ThreadEngine(Engine):
         try:  # A signal that another thread catches does not end this wait: look up often.
             job.signal.get(timeout=0.1)
         except Empty:
-            self.catch_up()
             return False
         return True
 
@@ -190,7 +194,9 @@ class ThreadEngine(Engine):
             unseen[0].was_awaited = True
             with suppress(Empty):
                 unseen[0].collected.get(timeout=seconds)
-        while not all(map(SimpleQueue.empty, self._mailboxes.values())) and not self.stopped:
+        mailboxes, deadline = self._mailboxes.values(), perf_counter() + BATCH_SECONDS
+        # A worker that is in a long task may have mail too.
+        while not all(map(SimpleQueue.empty, mailboxes)) and perf_counter() < deadline:
             sleep(0)
 
     # The engine's own threads
@@ -218,7 +224,7 @@ class ThreadEngine(Engine):
                 finished.append((job := waiting.popleft(), error := execute(job, cache, blas)))
                 if error is not None or job.end > deadline:
                     break
-        batch.is_over = True
+        batch.ended = perf_counter()
         self.step()
         self.batches.remove(batch)
         batch.collected.put(None)
@@ -229,5 +235,10 @@ class ThreadEngine(Engine):
             del transfer
 
     def _dispatch(self) -> None:
-        while self.wakeup.acquire() and not self.stopped:
-            self.step()
+        while not self.stopped:
+            if not self.wakeup.acquire(timeout=OVERDUE_SECONDS / 2 if self._is_timing else -1):
+                self._is_timing = False  # First, or a batch that starts now could be missed.
+                if self.batches:
+                    self._is_timing = True
+            if not self.stopped:
+                self.step()

@@ -96,9 +96,9 @@ def _thread_name(ident: int) -> str:
 
 
 def _doing(job: Job, core: Core, now: float) -> str:
-    if isinstance(job, TaskJob) and job.state is PLACED and job.worker:
+    if isinstance(job, TaskJob) and job.state is PLACED and job.worker and not job.start:
         return f"has been sent to {job.worker.name}, which has yet to report"
-    if job.state is RUNNING:
+    if job.state in (RUNNING, PLACED):
         worker = job.worker if isinstance(job, TaskJob) else None
         spent = f"for {now - (job.start or job.ready):.3g} s"
         return f"has run on {worker.name} {spent}" if worker else f"has held its data {spent}"

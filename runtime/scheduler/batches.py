@@ -6,7 +6,8 @@ they make ready, and runs it in order. They stay ordinary jobs, with their own d
 failures and records.
 
 The default policy would take these tasks in order of submission too. Whenever it could prefer
-another task to one of them, it is given them all.
+another task to one of them, it is given them all. So it is for a while after a batch whose tasks
+turned out to be long, since one worker has then run what several could have shared.
 """
 
 import math
@@ -30,9 +31,11 @@ SHORT_SECONDS = 20e-6
 """A task is short if its measured history predicts less than this."""
 BATCH_SECONDS = 2e-3
 """A worker starts no more of a batch's tasks after this long. Batches are planned to take half."""
-_OVERDUE_SECONDS = 20e-3
+OVERDUE_SECONDS = 20e-3
 """After this long, a batch's other tasks stop waiting for the one that is running."""
 _MOST_TASKS = 512
+_PAUSE = 10
+"""After a batch of long tasks, there is none for this many times as long as it took."""
 
 
 @dataclass(slots=True, eq=False)
@@ -45,8 +48,8 @@ class Batch:
     """The worker takes these from the left. The core may take them back from the right."""
     finished: deque[tuple[TaskJob, BaseException | None]] = field(default_factory=deque)
     """Each with what it raised."""
-    is_over: bool = False
-    """Set by the worker when it will start no more."""
+    ended: float = math.inf
+    """When the worker stopped taking tasks."""
     collected: SimpleQueue[None] = field(default_factory=SimpleQueue)
     """The worker puts to this once the core has ended the tasks."""
     was_awaited: bool = False
@@ -61,6 +64,7 @@ class Batches:
         self.running: list[Batch] = []
         self._newest_queued: float = -1
         """The highest id among the policy's tasks. It would take any later one after them."""
+        self._paused_until = 0.0
         self._scores: dict[Signature, tuple[Score, ...]] = {}
         """Empty for a signature that is not short. They are forgotten as the models learn."""
         self._after: dict[Job, TaskJob] = {}
@@ -70,7 +74,7 @@ class Batches:
         """Take a ready task if it is short, and comes after all the `queued` tasks of the policy.
         Otherwise the policy must get all that are `held`, and then this one."""
         is_last = not queued or (job.id > self._newest_queued and not job.critical_seconds)
-        if is_last and self._score(job):
+        if is_last and job.ready >= self._paused_until and self._score(job):
             self.held.append(job)
             return True
         newest = math.inf if job.priority < 0 else max([job.id, *[x.id for x in self.held]])
@@ -78,9 +82,13 @@ class Batches:
         self._scores.clear()
         return False
 
+    def is_paused(self, now: float) -> bool:
+        """If so, the policy must get all the tasks that are `held`."""
+        return now < self._paused_until
+
     def may_start(self, now: float) -> bool:
         """Whether a batch is due. Two at once would spend their time passing the GIL to and fro."""
-        return bool(self.held) and all(now > x.began + _OVERDUE_SECONDS for x in self.running)
+        return bool(self.held) and all(now > x.began + OVERDUE_SECONDS for x in self.running)
 
     def start(self, worker: Worker, now: float) -> tuple[Batch, float]:
         """A batch of tasks that are held and of their successors, and its predicted seconds."""
@@ -113,11 +121,15 @@ class Batches:
         """For each batch that is over or overdue: the tasks that have ended, and its worker if that
         is free. The tasks that have not started go back to the graph."""
         for batch in [*self.running]:
-            if (is_over := batch.is_over) or now > batch.began + _OVERDUE_SECONDS:
+            if (is_over := batch.ended <= now) or now > batch.began + OVERDUE_SECONDS:
                 self._take_back(batch, is_cancelled=False)
                 if is_over:
                     self.running.remove(batch)
-                yield self._finished(batch, held_bytes), batch.worker if is_over else None
+                jobs, seconds = self._finished(batch, now, held_bytes)
+                if not is_over or seconds > SHORT_SECONDS * len(jobs):
+                    wasted = min(seconds, OVERDUE_SECONDS) if is_over else OVERDUE_SECONDS
+                    self._paused_until = now + _PAUSE * wasted
+                yield jobs, batch.worker if is_over else None
 
     def cancel(self) -> None:
         for batch in self.running:
@@ -156,11 +168,14 @@ class Batches:
             self._after.pop(job, None)
             self._graph.unblock(job)
 
-    def _finished(self, batch: Batch, held_bytes: int) -> list[TaskJob]:
+    def _finished(self, batch: Batch, now: float, held_bytes: int) -> tuple[list[TaskJob], float]:
+        """The tasks that had ended by `now`, and the seconds that they took in all. The core would
+        date the successors of a later one too early."""
         jobs, after = [], self._after
         samples: dict[Any, list[float]] = defaultdict(list)
-        for _ in range(len(batch.finished)):
-            job, error = batch.finished.popleft()
+        finished = batch.finished
+        while finished and finished[0][0].end <= now:
+            job, error = finished.popleft()
             jobs.append(job)
             job.held_bytes = held_bytes
             if job in after:
@@ -173,4 +188,4 @@ class Batches:
             option.history.learn(option.size, median_low(durations), len(durations))
             self._models.unsaved.add(option.history)
         self._scores.clear()
-        return jobs
+        return jobs, sum(map(sum, samples.values()))

@@ -132,6 +132,8 @@ class ImmediatePlacement:
         batches = self._batches
         if batches is not None and batches.running and self._collect(batches):
             return True
+        if batches is not None and batches.held and batches.is_paused(view.now):
+            self._queue_held(batches)
         again = ready.assign(view, self._start) if ready.count and view.idle else False
         if batches is not None and batches.held and not ready.count:
             self._start_batch(batches)

@@ -223,8 +223,19 @@ STEPS = {
         {"sinks": Q[0, :, 0, 0], "bias": K[0, 0, :n, 0]},
     ),
     "a window": lambda n: ((K[:, :, :n], V[:, :, :n]), {"window": (526, 0), **LAST}),
+    "an offset": lambda n: ((K[:, :, :n], V[:, :, :n]), {"causal": True, "q_offset": n - 1}),
+    "dropout": lambda n: ((K[:, :, :n], V[:, :, :n]), {"dropout": 0.3, "seed": n, "q_offset": 7}),
+    "a sliding window with everything": lambda n: (
+        (K, V),
+        {"kv_lens": [n], "window": (99, 0), "mask": MASK, "alibi": [1e-2] * 4, **LAST}
+        | {"dropout": 0.3, "seed": n},
+    ),
+    "a window that starts to slide": lambda n: (
+        (K[:, :, :n], V[:, :, :n]),
+        {"window": (519, None), "alibi": [1e-2] * 4, "q_offset": n - 1},
+    ),
 }
-UNSTEADY = {"causal": True, "q_offset": 515}, {"alibi": [1, 2, 3, 4], **LAST}, {"fuse": False}
+UNSTEADY = {"causal": True, "q_offset": 515}, {"fuse": False}
 
 
 @pytest.mark.parametrize("rate", [1e11, 1e9], ids=["one task", "several"])

@@ -1,6 +1,7 @@
 """Short tasks go to a worker in batches, and nobody can tell but by the clock."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -160,3 +161,29 @@ def test_a_task_may_wait_for_a_later_one_while_the_program_waits_for_neither(rt)
 
     all_at_once(rt, submit)
     assert passed.wait(timeout=60)
+
+
+def test_tasks_that_turn_out_long_are_shared_among_the_workers(rt, sizes, monkeypatch):
+    monkeypatch.setattr(batches, "_PAUSE", 1e6)
+    step, both = calibrated(rt), threading.Barrier(2)
+
+    def submit(data):
+        for n in range(2):
+            rt.submit(step, data[n], args={"first": lambda: both.wait(60)})
+
+    for _ in range(2):  # The first round's batch becomes overdue, and the second has none.
+        all_at_once(rt, submit)
+        rt.wait()
+    assert sizes == [2]
+
+
+def test_a_batch_whose_mean_task_is_long_pauses_batching(rt, sizes, monkeypatch):
+    monkeypatch.setattr(batches, "_PAUSE", 1e6)
+    monkeypatch.setattr(batches, "OVERDUE_SECONDS", 60)
+    monkeypatch.setattr(batches, "SHORT_SECONDS", 0.01)
+    step = calibrated(rt)
+    delays = [{"first": None}] * 4 + [{"first": lambda: time.sleep(0.06)}]
+    for _ in range(2):
+        all_at_once(rt, lambda data: [rt.submit(step, data[0], args=args) for args in delays])
+        rt.wait()
+    assert sizes == [5]

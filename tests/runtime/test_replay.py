@@ -360,3 +360,24 @@ def test_args_and_new_zeros_are_as_in_an_ordinary_run(rt):
     with rt.capture() as graph:
         rt.submit(bump, rt.empty(1, np.float16))
     assert "bump" in graph.why_not_compiled
+
+
+def test_submitting_does_not_wait_for_busy_workers_that_a_run_asked_for_help(rt):
+    q, begun, go = rt.register(np.ones((64, 8))), threading.Semaphore(0), threading.Event()
+    with rt.capture() as graph:
+        startile.attention(q, q, q, tile=(8, 64))
+    assert graph.compiled
+
+    @startile.codelet(())
+    def block():
+        begun.release()
+        assert go.wait(60)
+
+    for _ in range(2):
+        rt.submit(block)
+        begun.acquire()
+    graph.run()
+    nothing = startile.codelet((), name="nothing")(lambda: None)
+    tasks = [rt.submit(nothing) for _ in range(1000)]
+    assert not any(task.done for task in tasks)
+    go.set()
