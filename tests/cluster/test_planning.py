@@ -45,10 +45,13 @@ class Planner:
         self.now, self.ended, self.woken = 0.0, [], []
         self.models, self._ids, self._run_specs = Models(None), itertools.count(), RunSpecs()
         self.placement = ClusterPlacement(Dmdas(), self.models)
-        self.core = Core(self.placement, Budget(0, 0), 1 << 20, self.ended.append)
+        self.core = Core(self.placement, Budget(0, 0), 1 << 20, self._observe)
         self.devices = tuple(remote(f"w{i}") for i in range(workers))
         self._signatures = signatures_for(self.devices, self.models)
         self.placement.set_workers(self.devices)
+
+    def _observe(self, ended):
+        self.ended += ended if type(ended) is list else [ended]
 
     def data(self, nbytes=8):
         array = np.zeros(nbytes, np.uint8)
