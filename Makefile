@@ -5,6 +5,9 @@ SOURCES := $(sort $(shell find api codelets kernels runtime -name '*.py' -o -nam
 STAMP := $(firstword $(shell echo $(SOURCES) | cat - pyproject.toml | cksum))
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
 
+# Tests and benchmarks start many processes, and each would compile the whole package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test architectures lint bench gpu clean
 
 demo: .venv/core-$(STAMP)

@@ -28,6 +28,7 @@ from startile.runtime.graphs.tables import (
     Relocation,
     Row,
     State,
+    Sum,
     Thread,
 )
 
@@ -47,7 +48,7 @@ task has started."""
 
 class Executor:
     """The loaded functions. `bind` and `lead` take the tuple (state, log, values of the
-    parameters, *arrays), and the others the state."""
+    parameters, *arrays), `add_up` its own tuple, and the others the state."""
 
     def __init__(self, cache: Path | None) -> None:
         cpython.link()
@@ -59,6 +60,7 @@ class Executor:
         self.help = self._function(_help, releasing_gil, word)
         self.stop = self._function(_stop, holding_gil)
         self.join = self._function(_join, releasing_gil)
+        self.add_up = self._function(_add_up, holding_gil)
         self.fill_address = self._library.address(_fill.__name__)
 
     @classmethod
@@ -144,6 +146,25 @@ def _join(state: Value) -> None:
             run.sleep(0, is_busy)
 
 
+def _add_up(objects: Value) -> None:
+    """Add the tasks that succeeded to `sums`, given the tuple (log, row_kinds, sums). That has the
+    shape (kinds, threads, len(Sum)), and the log may be that of several runs."""
+    arrays = [cpython.item(objects, n) for n in range(3)]
+    log, row_kinds, sums = (Words(ndarrays.address(array)) for array in arrays)
+    rows, threads = ndarrays.length(arrays[1], 0), ndarrays.length(arrays[2], 1)
+    for first in loop(0, ndarrays.length(arrays[0], 0), rows):
+        for row in loop(0, rows):
+            task = log.after(len(Log) * (first + row))
+            start, end = task[Log.START], task[Log.END]
+            with when(~end.equals(0) & task[Log.STATUS].equals(0)):
+                total = sums.after(len(Sum) * (row_kinds[row] * threads + task[Log.THREAD]))
+                earliest = where(total[Sum.TASKS].equals(0), start, total[Sum.START])
+                total[Sum.START] = ir.minimum(earliest, start)
+                total[Sum.END] = ir.maximum(total[Sum.END], end)
+                total[Sum.BUSY] += end - start
+                total[Sum.TASKS] += 1
+
+
 # The functions that only generated code calls
 
 
@@ -201,7 +222,7 @@ _FUNCTIONS = [
     Function(generator.__name__, [ir.POINTER, *[ir.I64] * integers], generator)
     for generator, integers in (
         (_work, 1), (_work_in_team, 0), (_join, 0), (_bind, 0), (_lead, 0), (_help, 1), (_stop, 0),
-        (_fill, 0),
+        (_fill, 0), (_add_up, 0),
     )
 ]  # fmt: skip
 

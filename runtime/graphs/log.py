@@ -15,12 +15,9 @@ import numpy as np
 from startile.runtime.devices import Worker
 from startile.runtime.graphs.compiled import CompiledGraph, Tables
 from startile.runtime.graphs.parameters import Values
-from startile.runtime.graphs.tables import Log
+from startile.runtime.graphs.tables import Log, Sum
 from startile.runtime.trace.records import ReleaseRecord, WaitRecord
 from startile.runtime.trace.replays import Replay, RunLog
-
-_FEW_ROWS = 32
-"""Up to this many, Python adds up a log sooner than NumPy does."""
 
 
 class Setting(NamedTuple):
@@ -62,10 +59,13 @@ def _report(setting: Setting, runs: list[RunLog]) -> None:
         predictions = [(x and x * n, how) for (x, how), n in zip(predictions, shares, strict=True)]
     held_bytes, succeeded_tasks = engine.core.budget.reserved_bytes + compiled.arena.nbytes, 0
 
-    log, row_kinds = runs[0][-1], described.row_kinds
-    if len(runs) > 1:
-        log, row_kinds = np.concatenate([run[-1] for run in runs]), np.tile(row_kinds, len(runs))
-    for kind, thread, ran, busy, start, end in _sums(log, row_kinds, len(workers)):
+    log = runs[0][-1] if len(runs) == 1 else np.concatenate([run[-1] for run in runs])
+    sums = np.zeros((len(kinds), len(workers), len(Sum)), np.int64)
+    compiled.executor.add_up((log, described.row_kinds, sums))
+    used = sums[..., Sum.TASKS].nonzero()
+    for kind, thread, (ran, busy, start, end) in zip(
+        *map(np.ndarray.tolist, (*used, sums[used])), strict=True
+    ):
         (own_label, codelet, option, _), seconds = kinds[kind], 1e-9 * busy
         option.history.learn(option.size * shares[kind], seconds / ran, ran)
         engine.models.unsaved.add(option.history)
@@ -102,31 +102,3 @@ def _report(setting: Setting, runs: list[RunLog]) -> None:
         ids = tuple([first_id + n for n in last])
         recorder.keep(WaitRecord("tasks", submitted - epoch, ended - epoch, ids))
         replay.keywords["compile_seconds"] = None
-
-
-def _sums(
-    log: np.ndarray, row_kinds: np.ndarray, threads: int
-) -> Iterable[tuple[int, int, int, int, int, int]]:
-    """The tasks that succeeded, added up: (kind, thread, tasks, their nanoseconds, the first start,
-    the last end). A kind and a thread may come up more than once."""
-    if len(log) <= _FEW_ROWS:
-        rows = zip(row_kinds.tolist(), log.tolist(), strict=True)
-        return [
-            (kind, thread, 1, end - start, start, end)
-            for kind, (thread, start, end, status) in rows
-            if end and not status
-        ]
-    keys, starts, ends = (
-        row_kinds * threads + log[:, Log.THREAD],
-        log[:, Log.START],
-        log[:, Log.END],
-    )
-    if not (done := succeeded(log)).all():
-        keys, starts, ends = keys[done], starts[done], ends[done]
-    counts, busy = np.bincount(keys), np.bincount(keys, ends - starts)
-    first, last = np.full(len(counts), np.iinfo(np.int64).max), np.zeros(len(counts), np.int64)
-    np.minimum.at(first, keys, starts)
-    np.maximum.at(last, keys, ends)
-    used = np.flatnonzero(counts)
-    columns = *divmod(used, threads), counts[used], busy[used], first[used], last[used]
-    return zip(*(column.tolist() for column in columns), strict=True)

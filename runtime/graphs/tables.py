@@ -103,3 +103,12 @@ class Log(IntEnum):
     START = 1
     END = 2
     STATUS = 3
+
+
+class Sum(IntEnum):
+    """What the rows of a log add up to, for one kind of task on one thread. In nanoseconds."""
+
+    TASKS = 0
+    BUSY = 1
+    START = 2
+    END = 3
