@@ -149,6 +149,11 @@ class Watch:
 
 
 def aligned(nbytes: int, zeroed: bool = False) -> np.ndarray:
-    raw = (np.zeros if zeroed else np.empty)(nbytes + ALIGNMENT_BYTES, np.uint8)
+    return aligned_part((np.zeros if zeroed else np.empty)(nbytes + ALIGNMENT_BYTES, np.uint8))
+
+
+def aligned_part(raw: np.ndarray) -> np.ndarray:
+    """All but `ALIGNMENT_BYTES` of some bytes, from the first aligned one on."""
+    nbytes = len(raw) - ALIGNMENT_BYTES
     start = -raw.ctypes.data % ALIGNMENT_BYTES
     return raw[start : start + nbytes]

@@ -15,8 +15,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from startile.runtime.base import heap
 from startile.runtime.base.failure import Failure
-from startile.runtime.data.root import aligned
+from startile.runtime.data.root import ALIGNMENT_BYTES, aligned_part
 from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.engines.interrupts import uninterrupted
 from startile.runtime.engines.native import NativeRun
@@ -62,7 +63,8 @@ class GraphRun(NativeRun):
         engine, is_captured = compiled.engine, compiled.root_ids is not None
         objects = (self._state, self._log, self._values, *arrays)
         if compiled.arena.offsets and not is_captured:
-            objects += (arena := aligned(compiled.arena.nbytes),)
+            block = heap.empty((compiled.arena.nbytes + ALIGNMENT_BYTES,), np.dtype(np.uint8))
+            objects += (arena := aligned_part(block),)
             arena[: compiled.arena.zeroed_bytes] = 0
         try:
             if not engine.begin_run(self, compiled.device, tables.threads, is_captured):
