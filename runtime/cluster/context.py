@@ -11,6 +11,7 @@ import itertools
 import operator
 import pickle
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import Context, ContextVar
 from types import ModuleType
@@ -117,17 +118,23 @@ def _name_of(variable: ContextVar[Any]) -> _Name | None:
     one."""
     modules = [(name, x) for name, x in list(sys.modules.items()) if type(x) is ModuleType]
     direct = ((module, path, x) for module, one in modules for path, x in _attributes(one))
-    nested = (
-        (module, f"{outer}.{inner}", x)
-        for module, one in modules
-        for outer, holder in _attributes(one)
-        if type(holder) is not ModuleType
-        for inner, x in _attributes(holder)
-    )
-    for module, path, value in itertools.chain(direct, nested):
+    for module, path, value in itertools.chain(direct, _nested(modules)):
         if value is variable:
             return None if module.partition(".")[0] in _OWN_PACKAGES else (module, path)
     return None
+
+
+def _nested(modules: list[tuple[str, ModuleType]]) -> Iterator[tuple[str, str, Any]]:
+    """The context variables among the attributes of modules' globals, each with its module and
+    path. A global that many modules import is looked at once."""
+    seen: dict[int, Any] = {}
+    for module, one in modules:
+        for outer, holder in _attributes(one):
+            if id(holder) not in seen and type(holder) is not ModuleType:
+                seen[id(holder)] = holder
+                for inner, x in _attributes(holder):
+                    if type(x) is ContextVar:
+                        yield module, f"{outer}.{inner}", x
 
 
 def _attributes(holder: Any) -> list[tuple[str, Any]]:
