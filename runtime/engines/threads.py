@@ -30,6 +30,7 @@ from startile.runtime.tasks.job import HostJob, TaskJob
 _MOST_UNREPORTED = 256
 """Compiled runs are reported this many at a time, which is quicker than one by one."""
 _MOST_YIELDED_SECONDS = 5 * BATCH_SECONDS
+"""The longest that a submitter waits for running batches, each time that the inbox is full."""
 
 
 class ThreadEngine(Engine):

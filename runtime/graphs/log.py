@@ -80,25 +80,28 @@ def _report(setting: Setting, runs: list[RunLog]) -> None:
     compile_seconds, compiled.lowering.compile_seconds = compiled.lowering.compile_seconds, None
     replay = partial(
         Replay, described.planned(values), label=label, workers=workers, predictions=predictions,
-        held_bytes=held_bytes, compile_seconds=compile_seconds,
+        held_bytes=held_bytes,
     )  # fmt: skip
     if compiled.root_ids is not None:  # The core takes over what a captured graph has left.
-        recorder.add_together(replay(runs, compiled.root_ids, failure=None), succeeded_tasks)
+        kept = replay(runs, compiled.root_ids, compile_seconds=compile_seconds, failure=None)
+        recorder.add_together(kept, succeeded_tasks)
         return
     slots, tasks = len(compiled.graph.slots), compiled.graph.tasks
     later = slots * len(runs) - 1
     first_root = next(islice(engine.root_ids, later, None)) - later
     if len(tasks) == 1:
-        recorder.add_together(replay(runs, first_root, failure=failure), len(runs))
+        kept = replay(runs, first_root, compile_seconds=compile_seconds, failure=failure)
+        recorder.add_together(kept, len(runs))
         return
     # A call of several tasks also lets go of its temporaries, and waits for its last tasks.
     temporaries, epoch = sorted(compiled.arena.offsets), recorder.epoch
     last = sorted({*range(len(tasks))}.difference(*[task.dependencies for task in tasks]))
     for root, run in zip(count(first_root, slots), runs):
-        recorder.add_together(replay([run], root, failure=failure), len(tasks))
+        kept = replay([run], root, compile_seconds=compile_seconds, failure=failure)
+        recorder.add_together(kept, len(tasks))
         first_id, submitted, ended, _ = run
         if temporaries:
             recorder.keep(ReleaseRecord(tuple([root + n for n in temporaries]), submitted - epoch))
         ids = tuple([first_id + n for n in last])
         recorder.keep(WaitRecord("tasks", submitted - epoch, ended - epoch, ids))
-        replay.keywords["compile_seconds"] = None
+        compile_seconds = None  # Only the first run waited for the compiler.

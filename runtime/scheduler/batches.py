@@ -6,8 +6,8 @@ they make ready, and runs it in order. They stay ordinary jobs, with their own d
 failures and records.
 
 The default policy would take these tasks in order of submission too. Whenever it could prefer
-another task to one of them, it is given them all. So it is for a while after a batch whose tasks
-turned out to be long, since one worker has then run what several could have shared.
+another task to one of them, the policy is given them all. Batching also pauses after a batch whose
+tasks turned out to be long, since one worker has then run what several could have shared.
 """
 
 import math
@@ -74,7 +74,7 @@ class Batches:
         """Take a ready task if it is short, and comes after all the `queued` tasks of the policy.
         Otherwise the policy must get all that are `held`, and then this one."""
         is_last = not queued or (job.id > self._newest_queued and not job.critical_seconds)
-        if is_last and job.ready >= self._paused_until and self._score(job):
+        if is_last and not self.is_paused(job.ready) and self._score(job):
             self.held.append(job)
             return True
         newest = math.inf if job.priority < 0 else max([job.id, *[x.id for x in self.held]])
@@ -83,7 +83,7 @@ class Batches:
         return False
 
     def is_paused(self, now: float) -> bool:
-        """If so, the policy must get all the tasks that are `held`."""
+        """Whether batching has paused. The policy must then get all the tasks that are `held`."""
         return now < self._paused_until
 
     def may_start(self, now: float) -> bool:

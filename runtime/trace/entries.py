@@ -34,8 +34,8 @@ _region = attrgetter("region")
 _MOST_CANDIDATES = 32
 _TERMS = 7
 _FIXED_FIELDS = 22
-"""Those before an entry's dependencies and regions. The last two count them."""
-_NO_DETAILS = None, False, 0.0, 0.0, False, False, None
+"""How many fields every entry starts with. The last two of them say how many dependencies and how
+many regions follow."""
 
 
 def add_entry(fields: list[Any], job: TaskJob, joules: float | None) -> None:
@@ -144,6 +144,9 @@ def _details(run: RunDetails) -> tuple[Any, ...]:
         run.metered_joules, run.compiled, run.compile_seconds, run.declined_seconds,
         run.waited_for_memory, run.waited_for_room, run.report and run.report.notes,
     )  # fmt: skip
+
+
+_NO_DETAILS = _details(NO_DETAILS)
 
 
 def _short_list(job: TaskJob) -> tuple[Any, ...]:
