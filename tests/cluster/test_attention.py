@@ -14,6 +14,7 @@ from harness import increment
 from oracle import assert_accurate, assert_gradients_accurate
 from startile.codelets.tiling import query_blocks
 from startile.codelets.tiling.ring import balance
+from startile.policies import Dmda
 
 CLUSTER = {"workers": 3, "limit_bytes": 24 << 20}
 
@@ -68,14 +69,15 @@ def sharded(cluster, arrays, shard):
     return [persisted(cluster, x, (-1, -1, shard, -1), lambda i: i[2] % 3) for x in arrays]
 
 
-def test_queries_stay_put_and_each_shard_visits_each_worker_once(cluster, rt, compute):
+def test_queries_stay_put_and_each_shard_visits_each_worker_once(cluster, rt, compute, monkeypatch):
+    # Whether a tile is stolen follows from how fast each worker has been, which is chance here.
+    monkeypatch.setattr(Dmda, "_steal", lambda *_: None)
     q, k, v = normal(3, 1, 2, 1536, 64)
     out = startile.attention(*sharded(cluster, (q, k, v), 512), runtime=rt)
     assert out.chunks == ((1,), (2,), (512,) * 3, (64,))
     np.testing.assert_allclose(compute(out), startile.attention(q, k, v), atol=1e-5)
     assert moved(rt.trace, "host") == moved(rt.trace, destination="host") == 0
-    # An idle worker may steal a tile at the end.
-    assert 2 * (k.nbytes + v.nbytes) <= moved(rt.trace) <= 2.6 * (k.nbytes + v.nbytes)
+    assert moved(rt.trace) == 2 * (k.nbytes + v.nbytes)
     first = {}
     for task in rt.trace.tasks:
         if task.codelet == "flash":
