@@ -11,7 +11,8 @@ import time
 from typing import NamedTuple
 
 from startile.codelets.contract import CONTRACTS
-from startile.kernels.cuda import compiler, dispatch
+from startile.kernels.cuda import dispatch
+from startile.kernels.cuda.compiling import compiler
 from startile.kernels.cuda.launches import operand_names
 from startile.kernels.cuda.variant import Variant
 

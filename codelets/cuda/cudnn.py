@@ -18,7 +18,7 @@ from startile.codelets.contract import Args, Contract, Dtypes, Shapes
 from startile.codelets.cuda import self_check
 from startile.codelets.cuda.running import OwnKernels, redone
 from startile.kernels.cuda import cudnn, dispatch
-from startile.kernels.cuda.gpu import Gpu
+from startile.kernels.cuda.driver.gpu import Gpu
 from startile.kernels.cuda.parameters import Tile
 from startile.kernels.scoring import SCORE_OPERANDS, Scoring
 from startile.kernels.tile import FINAL_MAX, FINAL_STATS, FINAL_SUM, LSE, OPEN, Visibility

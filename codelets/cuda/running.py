@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from startile.codelets.cuda import self_check
-from startile.kernels.cuda.gpu import Gpu, current
+from startile.kernels.cuda.driver.gpu import Gpu, current
 from startile.kernels.cuda.operations import Args, Operations
 from startile.kernels.cuda.variant import Variant
 from startile.runtime import Declined, Disabled, Report, StartileWarning

@@ -14,7 +14,7 @@ import numpy as np
 
 from startile.codelets.contract import CONTRACTS, Operand
 from startile.kernels.cuda import dispatch
-from startile.kernels.cuda.gpu import Gpu
+from startile.kernels.cuda.driver.gpu import Gpu
 from startile.kernels.cuda.launches import Launch, operand_names
 from startile.kernels.cuda.parameters import Tile
 from startile.kernels.cuda.variant import Variant

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from startile.kernels.cuda.dispatch import MAX_INDEX
-from startile.kernels.cuda.gpu import Gpu
+from startile.kernels.cuda.driver.gpu import Gpu
 from startile.kernels.cuda.launches import Launch
 from startile.kernels.cuda.operations import Args
 from startile.kernels.cuda.parameters import Tile

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from startile.kernels.cuda.gpu import Gpu
+from startile.kernels.cuda.driver.gpu import Gpu
 from startile.kernels.cuda.launches import Launch
 from startile.kernels.cuda.parameters import NO_SUCH_PAGE, NOT_FINITE
 from startile.kernels.cuda.variant import Variant

@@ -19,7 +19,7 @@ from startile.kernels.cuda.variant import THREADS, V
 from startile.kernels.tile import Number
 
 if TYPE_CHECKING:
-    from startile.kernels.cuda.hazards import SharedMemory
+    from startile.kernels.cuda.emulation.hazards import SharedMemory
 
 
 class _Running(threading.local):

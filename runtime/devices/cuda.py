@@ -18,7 +18,7 @@ from startile.runtime.data.resident import GpuArray, Residence
 from startile.runtime.devices.device import Device, Link
 
 if TYPE_CHECKING:
-    from startile.kernels.cuda.gpu import Gpu
+    from startile.kernels.cuda.driver.gpu import Gpu
 
 # Nominal figures, until tasks have been timed and `startile calibrate` has measured the link.
 _LINK = Link(latency_seconds=30e-6, bytes_per_second=10e9)
@@ -153,8 +153,8 @@ def _real(index: int) -> "Gpu":
         raise unusable(f"this process sees {count} GPU(s), numbered from 0")
     import cupy
 
-    from startile.kernels.cuda import cubins
-    from startile.kernels.cuda.gpu import Gpu
+    from startile.kernels.cuda.compiling import cubins
+    from startile.kernels.cuda.driver.gpu import Gpu
 
     try:
         gpu = Gpu(cupy, index, cubins.build)
@@ -166,8 +166,8 @@ def _real(index: int) -> "Gpu":
 
 
 def _emulated(index: int, capability: Any) -> "Gpu":
-    from startile.kernels.cuda import emulated_cupy
-    from startile.kernels.cuda.gpu import Gpu
+    from startile.kernels.cuda.driver.gpu import Gpu
+    from startile.kernels.cuda.emulation import emulated_cupy
 
     chip = 80 if capability is None else checks.integer("capability", capability, OLDEST, 999)
     return Gpu(emulated_cupy.EmulatedCupy(index, chip), index, emulated_cupy.build)

@@ -10,7 +10,8 @@ import runpy
 import pytest
 
 from harness import ROOT
-from startile.kernels.cuda import compiler, cubins, dispatch
+from startile.kernels.cuda import dispatch
+from startile.kernels.cuda.compiling import compiler, cubins
 from startile.kernels.cuda.primitives import load, registers, store, thread
 from startile.kernels.cuda.variant import ENTRY, THREADS, Variant
 

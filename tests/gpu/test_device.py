@@ -16,7 +16,8 @@ from calls import STRIDINGS
 from gpus import ON_HARDWARE, needs_emulation, new_gpu, shared_gpu
 from harness import ROOT, python
 from startile import Cuda
-from startile.kernels.cuda import copies, emulated_cupy
+from startile.kernels.cuda.driver import copies
+from startile.kernels.cuda.emulation import emulated_cupy
 from startile.runtime.devices import cuda
 
 KIB = 1 << 10
@@ -145,7 +146,7 @@ def test_all_that_the_driver_code_asks_of_cupy_is_in_the_real_one():
     asked = {
         (getattr(node.value, "id", None) or getattr(node.value, "attr", None), node.attr)
         for name in ("gpu", "copies")
-        for node in ast.walk(ast.parse((ROOT / f"kernels/cuda/{name}.py").read_text()))
+        for node in ast.walk(ast.parse((ROOT / f"kernels/cuda/driver/{name}.py").read_text()))
         if isinstance(node, ast.Attribute)
     }
     asked = {(root, name) for root, name in asked if root in roots}
@@ -334,7 +335,7 @@ def test_scratch_evicts_too():
 def test_idle_blocks_go_back_to_the_driver_when_the_runtime_holds_nothing(monkeypatch):
     device, freed = new_gpu(), []
     pool = device._gpu._context.pool
-    monkeypatch.setattr("startile.kernels.cuda.gpu.KEPT_BYTES", -1)
+    monkeypatch.setattr("startile.kernels.cuda.driver.gpu.KEPT_BYTES", -1)
     if not ON_HARDWARE:
         pool.free_all_blocks, pool.total_bytes = lambda: freed.append(1), lambda: not freed
     with only(device) as runtime:

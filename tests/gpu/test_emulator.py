@@ -12,7 +12,7 @@ import startile
 from oracle import random_qkv
 from startile import Cuda
 from startile.codelets.declarations import absorb
-from startile.kernels.cuda.hazards import KernelFault
+from startile.kernels.cuda.emulation.hazards import KernelFault
 from startile.kernels.cuda.source import (
     backward,
     forward,

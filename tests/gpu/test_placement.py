@@ -12,7 +12,8 @@ from gpus import needs_emulation, new_gpu, shared_gpu
 from harness import ROOT
 from oracle import assert_accurate, dense, random_qkv
 from startile import Cuda
-from startile.kernels.cuda import emulated_cupy, primitives
+from startile.kernels.cuda import primitives
+from startile.kernels.cuda.emulation import emulated_cupy
 from startile.kernels.cuda.source import tensor_cores
 from startile.runtime.devices import cuda
 

@@ -9,7 +9,7 @@ import startile
 from ptx.block import Block, meaning
 from ptx.memory import Spaces
 from ptx.parsing import PtxError, parse
-from startile.kernels.cuda import emulated_cupy
+from startile.kernels.cuda.emulation import emulated_cupy
 
 _SLOT_BYTES = 8
 
@@ -31,7 +31,9 @@ def interpreted_gpu(capability=80, edit=lambda text: text):
 
 @functools.cache
 def compiled(variant, capability):
-    from startile.kernels.cuda.compiler import to_ptx  # Collecting tests should not load Numba.
+    from startile.kernels.cuda.compiling.compiler import (
+        to_ptx,  # Collecting tests should not load Numba.
+    )
 
     return to_ptx(variant, capability)
 

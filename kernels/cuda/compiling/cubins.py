@@ -12,7 +12,7 @@ _TOOLS = ("numba-cuda", "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink", "nvi
 
 def build(variant: Variant, capability: int, cache: Path | None) -> bytes:
     def compile() -> bytes:
-        from startile.kernels.cuda import compiler  # Numba is slow to import.
+        from startile.kernels.cuda.compiling import compiler  # Numba is slow to import.
 
         return compiler.to_cubin(compiler.to_ptx(variant, capability), capability).code
 

@@ -21,7 +21,8 @@ from typing import Any
 
 from numba import cuda
 
-from startile.kernels.cuda import intrinsics, primitives
+from startile.kernels.cuda import primitives
+from startile.kernels.cuda.compiling import intrinsics
 from startile.kernels.cuda.variant import Variant
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from startile.kernels.cuda import parameters, primitives, source
-from startile.kernels.cuda.hazards import GlobalMemory, SharedMemory
+from startile.kernels.cuda.emulation.hazards import GlobalMemory, SharedMemory
 from startile.kernels.cuda.parameters import Tensor
 from startile.kernels.cuda.variant import V, Variant
 

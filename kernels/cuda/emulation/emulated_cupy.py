@@ -21,8 +21,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from startile.kernels.cuda import emulator, parameters
-from startile.kernels.cuda.hazards import KernelFault
+from startile.kernels.cuda import parameters
+from startile.kernels.cuda.emulation import emulator
+from startile.kernels.cuda.emulation.hazards import KernelFault
 from startile.kernels.cuda.variant import Variant
 
 TOTAL_BYTES = 4 << 30

@@ -15,8 +15,9 @@ from numba.cuda.compiler import compile_cuda
 from numba.cuda.dispatcher import CUDADispatcher
 
 from cuda.bindings import nvjitlink
-from startile.kernels.cuda import intrinsics, parameters, source
-from startile.kernels.cuda.specialise import Specialiser
+from startile.kernels.cuda import parameters, source
+from startile.kernels.cuda.compiling import intrinsics
+from startile.kernels.cuda.compiling.specialise import Specialiser
 from startile.kernels.cuda.variant import ENTRY, THREADS, Variant
 
 _REGISTER_USAGE_LEVELS = (5, 7, 3)

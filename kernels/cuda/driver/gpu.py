@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from startile.kernels.cuda.copies import Conveyor
+from startile.kernels.cuda.driver.copies import Conveyor
 from startile.kernels.cuda.parameters import ALARMS, SLOT_BYTES
 from startile.kernels.cuda.variant import ENTRY, THREADS, Variant
 

@@ -1,0 +1,6 @@
+"""Driving a GPU, through CuPy and the CUDA driver.
+
+- `context` has what a process keeps for each GPU: its CUDA context and its loaded kernels.
+- `launcher` is the native function that puts kernels on a stream.
+- `gpu` has a device's memory and streams, and `copies` moves data to and from the host.
+"""
