@@ -48,10 +48,11 @@ bench: .venv/dev-$(STAMP)
 	$(BIN)/python benchmarks/photonic.py
 	$(BIN)/python benchmarks/photonic_tolerance.py
 	$(BIN)/python benchmarks/cuda_resources.py
+	$(BIN)/python benchmarks/cuda_host.py
 
 # This one installs nothing: it uses the CuPy, numba-cuda and PyTorch that the machine has.
 gpu:
-	$(PYTHON) tests/on_gpu.py
+	$(PYTHON) tests/on_gpu.py $(PARTS)
 
 clean:
 	rm -rf .venv build dist *.egg-info

@@ -1,14 +1,15 @@
 """Attention on a GPU, beside PyTorch's flash and cuDNN back ends, in float16.
 
 Shapes follow FlashAttention's benchmarks: 16,384 tokens in a batch, and heads that add up to 2,048
-columns. A causal call counts half the flops. The target is FlashAttention-2's published 370 TFLOP/s
-on an H100, at 16,384 tokens and head size 128.
+columns. A causal call counts half the flops, and the backward pass 2.5 times the forward one's. The
+targets on an H100, at 16,384 tokens and head size 128, are to be above cuDNN forward and above
+PyTorch's flash back end, which is FlashAttention-2, backward.
 
-"Kernel" times launches that follow each other with no wait. "Call" times one whole call, from CUDA
-tensors to a finished result, so Startile's includes its scheduler and whichever implementation that
-chose. The sides take turns as in method.py.
+Each figure is of whole calls that follow each other, with one wait after the last. The sides take
+turns as in method.py.
 """
 
+import itertools
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -20,74 +21,63 @@ from method import Side, command_line, print_header, print_row, take_turns
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import startile
-from startile.kernels.cuda import dispatch
-from startile.kernels.cuda.launches import Launch
 
-TOKENS, COLUMNS, LAUNCHES = 16384, 2048, 10
+TOKENS, COLUMNS, CALLS = 16384, 2048, 10
 BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 
 
 class Bench:
     def __init__(self, runtime: startile.Runtime, rounds: int, emulated: bool) -> None:
         self._runtime, self._rounds, self._emulated = runtime, rounds, emulated
-        self._gpu = runtime.devices[0]._gpu
-        self._launches = 1 if emulated else LAUNCHES
+        self._calls = 1 if emulated else CALLS
         self._backend: Any = None
         self._choice = ExitStack()
 
     def forward(self, length: int, size: int, causal: bool) -> None:
         q, k, v = self._inputs(length, size)
-        ours = partial(startile.attention, q, k, v, causal=causal)
-        theirs = self._backends(partial(_pytorch, q, k, v, causal))
-        _check(ours(), _pytorch(q, k, v, causal))
-        with self._gpu.running():
-            kernels = {"ours": self._own_kernel(q, k, v, causal)}
-            kernels |= {name: self._finished(side, self._launches) for name, side in theirs.items()}
-            kernel_seconds = self._seconds(kernels) / self._launches
-        calls = {"ours": ours} | {name: self._finished(side) for name, side in theirs.items()}
-        seconds = [*kernel_seconds, *self._seconds(calls)]
-        flops = 4 * q.numel() * length / (1 + causal)
-        chosen = self._runtime.trace.tasks[-1].implementation
-        print_row(length, size, causal, *(_figure(flops / x / 1e12) for x in seconds), chosen)
+        ours, theirs = (partial(x, q, k, v, causal=causal) for x in (startile.attention, _pytorch))
+        _check(ours(), theirs())
+        seconds = self._seconds(ours, self._backends(lambda: theirs))
+        self._print_rates("forward", q, causal, 2, seconds)
 
-    def training(self, length: int, size: int) -> None:
+    def backward(self, length: int, size: int, causal: bool) -> None:
         inputs = [x.requires_grad_() for x in self._inputs(length, size)]
 
-        def step(attend: Callable[..., Any]) -> Any:
-            return torch.autograd.grad(attend(*inputs, causal=True), inputs, inputs[0].detach())
+        def pass_of(attend: Callable[..., Any]) -> Side:
+            out = attend(*inputs, causal=causal)
+            return partial(torch.autograd.grad, out, inputs, inputs[0].detach(), retain_graph=True)
 
-        _check(step(startile.attention)[0], step(_pytorch)[0])
-        self._print_calls(f"both passes, {length} causal", size, step)
+        for pair in zip((ours := pass_of(startile.attention))(), pass_of(_pytorch)(), strict=True):
+            _check(*pair)
+        seconds = self._seconds(ours, self._backends(partial(pass_of, _pytorch)))
+        self._print_rates("backward", inputs[0], causal, 5, seconds)
 
     def decoding(self, length: int, size: int) -> None:
         q, k, v = self._inputs(length, size)
+        ours, theirs = (partial(x, q[:, :, :1], k, v, causal=False) for x in (startile.attention, _pytorch))
+        _check(ours(), theirs())
+        seconds = self._seconds(ours, self._backends(lambda: theirs))
+        print_row(length, size, *(_figure(1e6 * x) for x in seconds))
 
-        def step(attend: Callable[..., Any]) -> Any:
-            return attend(q[:, :, :1], k, v, causal=False)
-
-        _check(step(startile.attention), step(_pytorch))
-        self._print_calls(f"decoding over {length}", size, step)
-
-    def _print_calls(self, name: str, size: int, step: Callable[..., Any]) -> None:
-        sides = {"ours": partial(step, startile.attention)} | self._backends(
-            partial(step, _pytorch)
-        )
-        seconds = self._seconds({key: self._finished(side) for key, side in sides.items()})
-        print_row(name, size, *(_figure(1e3 * x) for x in seconds))
+    def _print_rates(self, name: str, q: Any, causal: bool, products: int, seconds: Any) -> None:
+        length, size = q.shape[2:]
+        flops = 2 * products * q.numel() * length / (1 + causal)
+        tasks = (task for task in reversed(self._runtime.trace.tasks) if task.codelet != "total")
+        rates = (_figure(flops / x / 1e12) for x in seconds)
+        print_row(name, length, size, causal, *rates, next(tasks).implementation)
 
     def _inputs(self, length: int, size: int) -> list[torch.Tensor]:
         shape = (1, 1) if self._emulated else (TOKENS // length, COLUMNS // size)
         where = {"device": "cpu" if self._emulated else "cuda", "dtype": torch.float16}
         return [torch.randn(*shape, length, size, **where) for _ in range(3)]
 
-    def _backends(self, side: Side) -> dict[str, Side]:
-        """Those that PyTorch can run here."""
+    def _backends(self, prepare: Callable[[], Side]) -> dict[str, Side]:
+        """Those that PyTorch can run here. A backward pass keeps its forward pass's back end."""
         found = {}
         for name, backend in BACKENDS.items():
-            with suppress(RuntimeError):
-                self._under(backend, side)
+            with suppress(RuntimeError), sdpa_kernel(backend):
+                (side := prepare())()
                 found[name] = partial(self._under, backend, side)
-        self._choose_freely()
         return found
 
     def _under(self, backend: Any, side: Side) -> None:
@@ -102,43 +92,18 @@ class Bench:
         self._choice.close()
         self._backend = None
 
-    def _own_kernel(self, q: Any, k: Any, v: Any, causal: bool) -> Side:
-        gpu, (*rows, size) = self._gpu, q.shape
-        arrays = [gpu.scratch(tuple(q.shape), np.float16) for _ in range(4)]
-        for array, tensor in zip(arrays, (q, k, v), strict=False):
-            gpu.copy_in(array, tensor.cpu().numpy())
-        operands = (*arrays, gpu.scratch((*rows, 1), np.float32), [], [], [], [], [])
-        args = {"queries": rows[2], "keys": rows[2], "scale": size**-0.5}
-        products = dispatch.products("flash", gpu.capability, "float16", "auto", size)
-        launch = Launch.of(
-            "flash", products, gpu.capability, operands, args | {"high": 0} if causal else args
-        )
-        gpu.load(launch.variant, self._runtime.home / "kernels")
+    def _finished(self, side: Side) -> None:
+        for _ in range(self._calls):
+            side()
+        if not self._emulated:
+            torch.cuda.synchronize()
 
-        def side() -> None:
-            for _ in range(self._launches):
-                gpu.launch(launch)
-            gpu.stream.synchronize()
-
-        side()
-        gpu.copy_out(found := np.empty(q.shape, np.float16), arrays[3])
-        _check(torch.from_numpy(found), _pytorch(q, k, v, causal))
-        return side
-
-    def _finished(self, side: Side, repeats: int = 1) -> Side:
-        def finished() -> None:
-            for _ in range(repeats):
-                side()
-            if not self._emulated:
-                torch.cuda.synchronize()
-
-        return finished
-
-    def _seconds(self, sides: dict[str, Side]) -> np.ndarray:
-        """Ours, and then each back end's or NaN."""
+    def _seconds(self, ours: Side, theirs: dict[str, Side]) -> np.ndarray:
+        """Of one call: ours, and then each back end's or NaN."""
+        sides = {name: partial(self._finished, x) for name, x in ({"ours": ours} | theirs).items()}
         taken = take_turns(sides, self._rounds)
         self._choose_freely()
-        return np.array([np.median(taken.get(name, np.nan)) for name in ("ours", *BACKENDS)])
+        return np.array([np.median(taken.get(x, np.nan)) for x in ("ours", *BACKENDS)]) / self._calls
 
 
 def _pytorch(q: Any, k: Any, v: Any, causal: bool) -> Any:
@@ -158,9 +123,9 @@ def main() -> None:
     parser = command_line(__doc__, rounds=3)
     parser.add_argument("--emulated", action="store_true", help="rehearse on tiny shapes")
     options = parser.parse_args()
-    lengths, sizes = ((128,), (32,)) if options.emulated else ((2048, TOKENS), (64, 128))
+    lengths, sizes = ((128,), (64,)) if options.emulated else ((TOKENS, 2048), (128, 64, 256))
     try:
-        device = startile.Cuda(emulated=options.emulated)
+        device = startile.Cuda(emulated=True, capability=90) if options.emulated else startile.Cuda()
     except startile.ArgumentError as error:
         parser.exit(2, f"{error}\n")
     if options.emulated:
@@ -169,16 +134,14 @@ def main() -> None:
 
     with startile.Runtime(cpu=0, devices=[device]) as runtime:
         bench, names = Bench(runtime, options.rounds, options.emulated), ("Startile", *BACKENDS)
-        columns = [f"{name} {what}, TFLOP/s" for what in ("kernel", "call") for name in names]
-        print_header("tokens", "head size", "causal", *columns, "Startile's call ran")
-        for size in sizes:
-            for length in lengths:
-                for causal in (False, True):
-                    bench.forward(length, size, causal)
-        print_header("", "head size", *(f"{name}, ms" for name in names))
-        for size in sizes:
-            bench.training(lengths[0], size)
-            bench.decoding(lengths[-1], size)
+        rates = [f"{name}, TFLOP/s" for name in names]
+        print_header("pass", "tokens", "head size", "causal", *rates, "Startile ran")
+        for size, length, causal in itertools.product(sizes, lengths, (False, True)):
+            bench.forward(length, size, causal)
+            bench.backward(length, size, causal)
+        print_header("one query on keys", "head size", *(f"{name}, µs" for name in names))
+        for size, length in itertools.product(sizes, lengths):
+            bench.decoding(length, size)
 
 
 if __name__ == "__main__":

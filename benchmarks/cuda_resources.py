@@ -10,15 +10,23 @@ import itertools
 import time
 from typing import NamedTuple
 
-from startile.codelets.contract import CONTRACTS
+from startile.codelets.contract import CONTRACTS, Operand
 from startile.kernels.cuda import dispatch
 from startile.kernels.cuda.compiling import compiler
 from startile.kernels.cuda.launches import operand_names
 from startile.kernels.cuda.variant import Variant
 
-CHIPS = (75, 80, 90)
+CHIPS = (75, 80, 86, 90)
 SIZES = (64, 128, 256)
 SIZE_WITH_OPTIONS = 128
+_CODELETS = {"hopper_flash": "flash", "survey": "backward", "copy_views": "total"}
+"""Those whose operands describe the other operations' too."""
+_SCRATCH = (
+    Operand("terms", "r", "bhqs", "state"),
+    Operand("peaks", "r", "bgs", "state"),
+    Operand("source", "r", "bhqc", "float"),
+    Operand("addresses", "r", "rc", "int64"),
+)
 
 
 class Case(NamedTuple):
@@ -40,17 +48,25 @@ class Case(NamedTuple):
 
     @property
     def variant(self) -> Variant:
+        return dispatch.variant(self.task, self.capability)
+
+    @property
+    def task(self) -> dispatch.Task:
         real = "float64" if self.products == "float64" else "float32"
         given = self.dtype or (real if self.products == "tf32" else self.products)
         dtypes = {"input": given, "float": given, "state": real, "bool": "bool", "int64": "int64"}
-        contract, names = CONTRACTS[self.operation], operand_names(self.operation)
-        operands = dict(zip(names, contract.operands, strict=False))
+        contract, names = CONTRACTS[_CODELETS.get(self.operation, self.operation)], operand_names(self.operation)
+        known = {x.name: x for x in (*_SCRATCH, *contract.operands)}
+        in_order = zip(names, contract.operands, strict=False)
+        operands = {x: known[x] for x in names} if known.keys() >= {*names} else dict(in_order)
         options = {name for name, operand in operands.items() if operand.optional}
-        options |= {"segments"} if contract.records else set()
-        options |= {"softcap"} if "q" in names else set()
-        if "v" in names and self.products not in dispatch.REALS:
+        options |= {"segments"} if contract.records and self.operation != "survey" else set()
+        options |= {"softcap"} if "mask" in names else set()
+        if self.operation == "hopper_flash":
+            options = set()
+        if "v" in names and "dout" not in names and self.products not in dispatch.REALS:
             options.add("split_weights")
-        task = dispatch.Task(
+        return dispatch.Task(
             self.operation,
             self.products,
             {name: (dtypes[x.kind], len(x.axes)) for name, x in operands.items()},
@@ -60,7 +76,6 @@ class Case(NamedTuple):
             rows=4096 if self.is_wide else 1,
             is_aligned=self.is_aligned,
         )
-        return dispatch.variant(task, self.capability)
 
 
 def cases(capability: int) -> list[Case]:
@@ -69,10 +84,12 @@ def cases(capability: int) -> list[Case]:
     for entry in dispatch.TABLE:
         is_wide = entry.warp_tiles == 2
         for products, size in itertools.product(entry.products, SIZES):
-            if capability < entry.least_capability or size > entry.most_size:
+            if entry not in dispatch.entries(entry.operation, capability, products, size):
                 continue
             group = [plain := Case(entry.operation, products, size, capability, is_wide)]
-            if size == SIZE_WITH_OPTIONS and not is_wide:
+            if entry.operation == "hopper_flash":
+                group.append(plain._replace(has_options=True))
+            elif size == SIZE_WITH_OPTIONS and not is_wide:
                 narrower = "bfloat16" if products == "float32" else None
                 group.append(plain._replace(has_options=True))
                 group.append(plain._replace(has_options=True, is_aligned=False, dtype=narrower))
@@ -89,7 +106,7 @@ def main() -> None:
     for capability in parser.parse_args().chips:
         for case in cases(capability):
             start = time.process_time()
-            cubin = compiler.to_cubin(compiler.to_ptx(case.variant, capability), capability)
+            cubin = compiler.to_cubin(case.variant, capability)
             print(
                 f"| {case} | {cubin.registers} | {cubin.spilled_bytes} | {cubin.local_bytes} "
                 f"| {case.variant.shared_bytes} | {time.process_time() - start:.1f} |",

@@ -18,7 +18,7 @@ from startile.codelets.options.layouts import as_bhld, four_axes
 from startile.codelets.paging import add_back
 from startile.codelets.row_boxes import row_boxes
 from startile.codelets.tiling.plan import Plan
-from startile.codelets.workers import resources_of
+from startile.codelets.tiling.resources import Resources
 from startile.kernels.tile import state_dtype
 from startile.runtime import Handle
 
@@ -101,24 +101,24 @@ def submit_backward(
         for box in (
             ()
             if is_direct
-            else row_boxes(result.shape[:3], parts.shape[0] * result.shape[3], dq.runtime)
+            else row_boxes(result.shape[:3], parts.shape[0] * result.shape[3], plan.resources)
         ):
             if not of_keys or (used_matrices[box[0]].any() and used_rows[box[2]].any()):
                 submit(total, parts[:, *box], result[box])
     if dsinks and given.sinks:
-        _submit_sinks(submit, saved, given.sinks, dsinks[None, :, None, None])
+        _submit_sinks(submit, saved, given.sinks, dsinks[None, :, None, None], plan.resources)
 
 
-def _submit_sinks(submit: Submit, saved: Saved, sinks: Handle, dsinks: Handle) -> None:
+def _submit_sinks(submit: Submit, saved: Saved, sinks: Handle, dsinks: Handle, resources: Resources) -> None:
     (batch, heads, queries, size), runtime = saved.out.shape, dsinks.runtime
     read = saved.out, saved.dout, saved.stats, *saved.dlse
     head_bytes = sum(batch * queries * x.shape[3] * x.dtype.itemsize for x in read)
-    fits = head_bytes <= resources_of(runtime).task_bytes
-    for (some,) in row_boxes((heads,), batch * queries * size, runtime):
+    fits = head_bytes <= resources.task_bytes
+    for (some,) in row_boxes((heads,), batch * queries * size, resources):
         if fits:
             submit(sink_gradient, *saved.at(slice(None), some), sinks[:, some], dsinks[:, some])
             continue
-        cuts = list(row_boxes((batch, queries), size, runtime))
+        cuts = list(row_boxes((batch, queries), size, resources))
         parts = runtime.empty((len(cuts), *dsinks[:, some].shape), saved.stats.dtype)
         for part, (sequences, rows) in zip(parts, cuts, strict=True):  # type: ignore[call-overload]
             submit(sink_gradient, *saved.at(sequences, some, rows), sinks[:, some], part)

@@ -162,9 +162,10 @@ class Contract:
         return Work(self.pairs(lengths, args) * (flops or _FLOPS_PER_ELEMENT), nbytes)
 
     def factor_dtype(self, dtypes: Dtypes) -> str:
-        """The narrowest dtype that holds those of q, k and v that the kernel takes. If it takes
-        none of them, the state's dtype."""
-        names = {dtype_name(dtype) for o, dtype in self._given(dtypes) if o.name in ("q", "k", "v")}
+        """The narrowest dtype that holds those of q, k, v and dout, in a kernel that has products.
+        In another, the state's dtype."""
+        factors = ("q", "k", "v", "dout") if any(self.products) else ()
+        names = {dtype_name(dtype) for o, dtype in self._given(dtypes) if o.name in factors}
         return names.pop() if len(names) == 1 else dtype_name(state_dtype(dtypes[0]))
 
     def _given(self, column: tuple[Any, ...]) -> Iterator[tuple[Operand, Any]]:

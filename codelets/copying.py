@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from startile.codelets.cuda.implementations import attach_view_copies
 from startile.codelets.row_boxes import box_elements
+from startile.codelets.workers import resources_near
 from startile.kernels.cutting import boxes
 from startile.runtime import Bucket, Handle, Work, codelet
 
@@ -28,7 +30,7 @@ def copy(sources: list[np.ndarray], destinations: list[np.ndarray]) -> None:
         destination[...] = source
 
 
-copy.implementation("cuda", name="cupy")(copy.implementations[0].function)
+attach_view_copies(copy, source=0)
 
 
 def submit_copies(submit: Callable[..., Any], pairs: Iterable[tuple[Handle, Handle]]) -> None:
@@ -37,7 +39,7 @@ def submit_copies(submit: Callable[..., Any], pairs: Iterable[tuple[Handle, Hand
     by_shape: dict[tuple[int, ...], list[tuple[Handle, Handle]]] = defaultdict(list)
     most = 1
     for source, destination in pairs:
-        for box in boxes(source.shape, most := box_elements(source.runtime)):
+        for box in boxes(source.shape, most := box_elements(resources_near(source))):
             by_shape[(part := source[box]).shape].append((part, destination[box]))
     for shape, alike in by_shape.items():
         count = max(1, min(_MOST_VIEWS, most // math.prod(shape)))

@@ -71,7 +71,7 @@ class Forward:
             else:
                 self._fused(tile, tile.splits[0], out[rows], stats[rows])
         if out is not self.out:
-            for box in row_boxes(out.shape[:3], out.shape[3], out.runtime):
+            for box in row_boxes(out.shape[:3], out.shape[3], plan.resources):
                 submit(total, out[None, *box], self.out[box])
 
     def _ring_step(

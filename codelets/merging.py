@@ -9,6 +9,7 @@ from startile.codelets.declarations import merge, merge_gradient, reopen
 from startile.codelets.forward import Submit, new_state
 from startile.codelets.options.layouts import four_axes
 from startile.codelets.row_boxes import row_boxes
+from startile.codelets.workers import resources_near
 from startile.kernels.tile import FINAL_STATS, STATS, state_dtype
 from startile.runtime import Handle
 
@@ -41,7 +42,7 @@ def _in_boxes(groups: Sequence[Part], parts: int) -> Iterator[list[list[Handle]]
     `parts`."""
     groups = [[four_axes(x) for x in group] for group in groups]
     first = groups[0][0]
-    for box in row_boxes(first.shape[:3], parts * (first.shape[3] + STATS), first.runtime):
+    for box in row_boxes(first.shape[:3], parts * (first.shape[3] + STATS), resources_near(first)):
         yield [[x[box] for x in group] for group in groups]
 
 

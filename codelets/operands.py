@@ -16,7 +16,7 @@ from startile.codelets.options.sequences import entries_in_use
 from startile.codelets.paging import gathered
 from startile.codelets.tiling.tiles import KeyTile, KVSplit, QueryTile
 from startile.kernels.scoring import SCORE_OPERANDS
-from startile.runtime import Handle, is_on_gpu, moves_data
+from startile.runtime import Handle
 
 _ALL = slice(None)
 
@@ -49,6 +49,8 @@ class Operands:
     slopes: Handle | None
     seed: Handle | None
     sequences: Handle | None
+    keys_travel: bool
+    """Whether a task may run in another memory than that of k and v."""
 
     def __post_init__(self) -> None:
         self.q = as_bhld(self.q, self.options.layout)
@@ -85,8 +87,7 @@ class Operands:
         used, runtime = self.pages_of(tile, span), self.table.runtime
         where = (slice(int(used.min()), int(used.max()) + 1), tile.kv_heads)
         args = span.args | {"first_slot": span.keys.start % self.options.shapes.keys}
-        travels = moves_data(runtime) and not (is_on_gpu(self.k) and is_on_gpu(self.v))
-        if travels and len(pages := np.unique(used)) < where[0].stop - where[0].start:
+        if self.keys_travel and len(pages := np.unique(used)) < where[0].stop - where[0].start:
             k, v = (gathered(x, pages.tolist(), tile.kv_heads) for x in (self.k, self.v))
             table = runtime.register(np.searchsorted(pages, used).astype(np.int64))
             return Keys(k, v, [table], args, where, pages.tolist())

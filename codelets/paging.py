@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from startile.codelets.cuda.implementations import attach_view_copies
 from startile.runtime import Bucket, Handle, Work, codelet
 
 
@@ -26,7 +27,7 @@ def gather(pages: list[np.ndarray], pool: np.ndarray) -> None:
         place[...] = page
 
 
-gather.implementation("cuda", name="cupy")(gather.implementations[0].function)
+attach_view_copies(gather, source=0)
 gather.skips_unwritten = True  # A sequence's last page may be partly filled.
 
 
@@ -36,7 +37,7 @@ def scatter(pages: list[np.ndarray], pool: np.ndarray) -> None:
         page += addend
 
 
-scatter.implementation("cuda", name="cupy")(scatter.implementations[0].function)
+attach_view_copies(scatter, source=1, adds=True)
 
 
 def gathered(pool: Handle, pages: list[int], heads: slice) -> Handle:

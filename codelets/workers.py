@@ -8,7 +8,7 @@ from startile.codelets.declarations import flash
 from startile.codelets.options.attention import Options
 from startile.codelets.tiling.resources import Resources
 from startile.kernels.cuda import dispatch
-from startile.runtime import ArgumentError, Device, Runtime, moves_data
+from startile.runtime import ArgumentError, Device, Handle, Runtime, is_on_gpu, moves_data
 from startile.runtime.tasks.codelet import kind_for
 
 _OUTCLASSED = 16
@@ -19,12 +19,13 @@ def resources_of(
     runtime: Runtime,
     on: str | None = None,
     options: Options | None = None,
-    is_on_gpu: bool = False,
+    is_resident: bool = False,
+    only: Device | None = None,
 ) -> Resources:
     """The resources of the workers of kind `on`, or of all that can run attention. With a call's
-    `options`, a GPU's rate is the one for that call. `is_on_gpu` says that the data is there
-    already."""
-    able = [d for d in runtime.devices if on in (None, d.kind) and kind_for(flash, d)]
+    `options`, a GPU's rate is the one for that call. `is_resident` says that the data is there
+    already, and `only` that one device runs all the tasks."""
+    able = [d for d in ([only] if only else runtime.devices) if on in (None, d.kind) and kind_for(flash, d)]
     if not able:
         kinds = sorted({device.kind for device in runtime.devices if kind_for(flash, device)})
         wanted = "no worker" if on is None else f"on={on!r}, but no such worker"
@@ -39,7 +40,7 @@ def resources_of(
 
     groups = [_WorkerGroup(d, d.workers, d.flops_per_second) for d in able]
     if options is not None and any(device.kind == "cuda" for device in able):
-        groups = _beside_gpus(groups, options, is_on_gpu)
+        groups = _beside_gpus(groups, options, is_resident)
     speeds: dict[str, float] = {}
     for device, count, rate in groups:
         speeds[device.node] = speeds.get(device.node, 0.0) + count * rate
@@ -47,7 +48,15 @@ def resources_of(
     rate = sum([group.workers / workers * group.flops_per_second for group in groups])
     takes_ragged = not moves_data(runtime) and all(kind_for(flash, d) == "cpu" for d in able)
     takes_ragged &= min(task_bytes) == math.inf
-    return Resources(workers, rate, min(task_bytes), (*speeds.items(),), takes_ragged)
+    has_only_gpus = all(group.device.kind == "cuda" for group in groups)
+    return Resources(
+        workers, rate, min(task_bytes), (*speeds.items(),), takes_ragged, False, has_only_gpus
+    )
+
+
+def resources_near(data: Handle) -> Resources:
+    """For work that costs less than moving its data would."""
+    return resources_of(data.runtime, "cuda" if is_on_gpu(data) else None)
 
 
 class _WorkerGroup(NamedTuple):
@@ -57,14 +66,14 @@ class _WorkerGroup(NamedTuple):
 
 
 def _beside_gpus(
-    groups: list[_WorkerGroup], options: Options, is_on_gpu: bool
+    groups: list[_WorkerGroup], options: Options, is_resident: bool
 ) -> list[_WorkerGroup]:
     """The groups to plan for on a runtime with GPUs, which leaves out workers that are far slower.
 
     A GPU that has to fetch its data counts as two workers, so that the next task's data can travel
     while one task runs.
     """
-    size, split = max(options.shapes.size, options.shapes.value_size), 1 if is_on_gpu else 2
+    size, split = max(options.shapes.size, options.shapes.value_size), 1 if is_resident else 2
     gpus = []
     for device, workers, rate in groups:
         given = implementations.capability_of(device), options.dtype.name, options.precision, size

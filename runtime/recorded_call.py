@@ -1,17 +1,20 @@
 """The tasks that some code submits on a few arrays, recorded once to run on others like them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Any
 
 import numpy as np
 
+from startile.runtime.data.resident import GpuArray
 from startile.runtime.devices import Device
+from startile.runtime.devices.cuda import Cuda, device_holding, refuse_capture
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.graphs.arguments import placeholder, with_axes
 from startile.runtime.graphs.compiled import NO_PARAMETERS, CompiledGraph
 from startile.runtime.graphs.frames import NotCompilable
+from startile.runtime.graphs.gpu_lowering import GpuLowering
 from startile.runtime.graphs.graph import TaskGraph, graph_of
 from startile.runtime.graphs.parameters import Parameters, Values
 from startile.runtime.graphs.run import GraphRun, Team
@@ -22,6 +25,7 @@ from startile.runtime.submission import Request, make_job
 from startile.runtime.tasks.codelet import Codelet
 from startile.runtime.tasks.job import TaskJob
 
+_BYTES = np.dtype(np.uint8)
 _BYTES_PER_TASK = 12_000
 """About what a task of ten operands takes in the graph, its frame, its tables and the trace."""
 
@@ -36,6 +40,17 @@ def can_record_calls(runtime: Runtime) -> bool:
     is_local = isinstance(state.engine, ThreadEngine) and not state.moves_data
     is_plain = all(type(device) is Device for device in runtime.devices)
     return is_local and is_plain and type(state.settings.policy) is Dmdas
+
+
+def gpu_for_calls(runtime: Runtime, arrays: Iterable[Any]) -> Cuda | None:
+    """The GPU on which the executor may launch a call, if all these arrays are one library's there.
+    As for `can_record_calls`, it needs the wall clock and the default policy."""
+    state, (first, *others) = state_of(runtime), arrays
+    is_local = isinstance(state.engine, ThreadEngine) and type(state.settings.policy) is Dmdas
+    if not (is_local and isinstance(first, GpuArray) and first.library.has_one_stream):
+        return None
+    is_together = all(isinstance(x, GpuArray) and x.library is first.library for x in others)
+    return device_holding(first, runtime.devices) if is_together else None
 
 
 def record_call(
@@ -66,8 +81,15 @@ class RecordedCall:
     __slots__ = ("_codelets", "_compiled", "nbytes")
 
     def __init__(
-        self, runtime: Runtime, graph: TaskGraph, parameters: Parameters = NO_PARAMETERS
+        self,
+        runtime: Runtime,
+        graph: TaskGraph,
+        parameters: Parameters = NO_PARAMETERS,
+        gpu: Cuda | None = None,
+        arrays: Sequence[np.ndarray] = (),
     ) -> None:
+        """With a `gpu`, all the tasks run there, on arrays like these: `Phantom`s that are aligned
+        as they are, and compact tables on the host."""
         options = {task.signature.options for task in graph.tasks}
         devices = {option.device for choices in options for option in choices}
         codelets = {task.signature.codelet for task in graph.tasks}
@@ -76,11 +98,13 @@ class RecordedCall:
         self.nbytes = _BYTES_PER_TASK * len(graph.tasks)
         self._compiled: CompiledGraph | None = None
         """None if the policy has a choice to make, or the executor cannot call some task."""
-        if len(devices) == 1 and all(len(choices) == 1 for choices in options):
+        has_no_choice = len(devices) == 1 and all(len(choices) == 1 for choices in options)
+        if graph.tasks and (gpu is not None or has_no_choice):
             engine = state_of(runtime).engine
             assert isinstance(engine, ThreadEngine)
             with suppress(NotCompilable):
-                self._compiled = CompiledGraph(graph, engine, devices.pop(), None, parameters)
+                device = gpu or devices.pop()
+                self._compiled = CompiledGraph(graph, engine, device, None, parameters, arrays)
 
     def run(
         self,
@@ -89,8 +113,10 @@ class RecordedCall:
         values: Values = (),
         label: str | None = None,
         team: Team | None = None,
+        beside: GpuArray | None = None,
     ) -> bool:
-        """Run the tasks and wait for them, or return False if they must be submitted instead.
+        """Run the tasks and wait for them, or return False if they must be submitted instead. On a
+        GPU they are only put on the stream of `beside`, whose library allocates their temporaries.
 
         The arrays have the recorded dtypes and shapes, but for the parameters, which have these
         `values`. Nothing else may refer to the arrays that the tasks write.
@@ -104,8 +130,22 @@ class RecordedCall:
         for codelet, implementations in self._codelets:
             if codelet.implementations is not implementations:
                 return False
+        stream = None
+        if beside is not None:
+            lowering, gpu, stream = compiled.lowering, compiled.device, beside.stream
+            assert isinstance(lowering, GpuLowering)
+            assert isinstance(gpu, Cuda)
+            # The core must order a call with the tasks that may use its arrays.
+            if state.on_gpus and any(map(state.registrations.touch, arrays)):
+                return False
+            if (nbytes := lowering.arena_bytes) > (gpu.memory_bytes or 0):
+                return False
+            if lowering.uploads:
+                refuse_capture(gpu, stream, "dropout, alibi and page_table come from the host")
+            arena = beside.new((nbytes,), _BYTES) if nbytes else beside
+            arrays = *arrays, arena.phantom
         run = GraphRun(compiled, label or state.label(), values)
-        if not run.execute(arrays, team):
+        if not run.execute(arrays, team, stream):
             return False
         if run.failure is not None:
             raise run.failure.exception()

@@ -144,6 +144,7 @@ class Runtime:
         root = Root(next(self._engine.root_ids), view.shape, view.dtype, view)
         if on_gpu is not None and view.size:
             root.residence = cuda.residence_of(on_gpu, self._state.settings.devices)
+            self._state.on_gpus.add(root)
         self._state.registrations.add(root, view)
         return whole_handle(self, self._state, root)
 

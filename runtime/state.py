@@ -1,5 +1,6 @@
 """What a `Runtime` shares with its handles and captured graphs. Users never see it."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -35,6 +36,8 @@ class RuntimeState:
         self.recordings: dict[int, Recording] = {}
         """By thread, for those that are inside `capture`."""
         self.registrations = Registrations()
+        self.on_gpus: weakref.WeakSet[Root] = weakref.WeakSet()
+        """The registered arrays that are in a GPU's memory."""
         self.is_watched = False
         """Whether any data has had a `Watch`. Until then, there is no need to note writes."""
 

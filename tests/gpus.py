@@ -1,8 +1,10 @@
 """The GPU that tests use: an emulated one, or with STARTILE_TEST_GPU=1 the real one."""
 
-import contextlib
 import functools
+import math
 import os
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -26,53 +28,61 @@ shared_gpu = functools.cache(new_gpu)
 """For tests that leave it as it was. Its kernels check themselves only once."""
 
 
-def to_gpu(device, values):
-    """A user's own array in the device's memory: CuPy's, or as like one as can be."""
-    if not ON_HARDWARE:
-        return CupyLike.of(device._gpu.cupy, values)
-    import cupy
-
-    return cupy.asarray(values)
+def to_gpu(values):
+    """A user's own array on the shared GPU. It needs the `cupy` fixture."""
+    return sys.modules["cupy"].asarray(values)
 
 
 def address(array):
     return array.__cuda_array_interface__["data"][0]
 
 
-class CupyLike:
-    """What Startile asks of a `cupy.ndarray`, and no more. NumPy cannot read it."""
+def cupy_for(device):
+    """What Startile and its tests ask of CuPy, for users' arrays on an emulated GPU."""
+    context = device._gpu.context
+    cuda = context.cupy.cuda
 
-    device, stream = contextlib.nullcontext(), None
-    device.synchronize = lambda: None
+    class ndarray:
+        """NumPy cannot read it."""
 
-    def __init__(self, cupy, inside):
-        self.cupy, self.inside = cupy, inside
-        self.shape, self.dtype = inside.shape, inside.dtype
+        def __init__(self, inside):
+            self.inside = inside
+            self.shape, self.strides, self.dtype = inside.shape, inside.strides, inside.dtype
+            self.data = types.SimpleNamespace(ptr=inside.ctypes.data, device_id=context.index)
 
-    @classmethod
-    def of(cls, cupy, values):
-        memory = cupy.cuda.MemoryPool().malloc(values.nbytes)
-        inside = cupy.ndarray(values.shape, values.dtype, memory)
-        inside[...] = values
-        return cls(cupy, inside)
+        @property
+        def __cuda_array_interface__(self):
+            return self.inside.__array_interface__ | {"stream": cuda.get_current_stream().ptr or 1}
 
-    @property
-    def __cuda_array_interface__(self):
-        stream = self.stream and self.stream.ptr
-        return self.inside.__array_interface__ | {"stream": stream}
+        def __array__(self, *args, **kwargs):
+            raise TypeError("implicit conversion to a NumPy array is not allowed")
 
-    def __array_function__(self, function, types, args, kwargs):
-        filling = {np.empty_like: np.nan, np.zeros_like: 0}[function]
-        return self.of(self.cupy, np.full(kwargs["shape"], filling, args[1]))
+        def __getitem__(self, key):
+            return ndarray(self.inside[key])
 
-    def __array__(self, *args, **kwargs):
-        raise TypeError("implicit conversion to a NumPy array is not allowed")
+        def transpose(self, *axes):
+            return ndarray(self.inside.transpose(*axes))
 
-    def __getitem__(self, key):
-        return CupyLike(self.cupy, self.inside[key])
+        def copy(self):
+            copyto(made := empty(self.shape, self.dtype), self)
+            return made
 
-    def copy(self):
-        return self.of(self.cupy, self.inside)
+        def get(self):
+            cuda.get_current_stream().synchronize()
+            return np.array(self.inside)
 
-    def get(self):
-        return np.array(self.inside)
+    def empty(shape, dtype):
+        memory = cuda.Memory(math.prod(shape) * np.dtype(dtype).itemsize)
+        return ndarray(context.cupy.ndarray(shape, dtype, cuda.MemoryPointer(memory, 0)))
+
+    def asarray(values):
+        (made := empty(values.shape, values.dtype)).inside[...] = values
+        return made
+
+    def copyto(destination, source):
+        context.cupy.copyto(destination.inside, source.inside)
+
+    module = types.ModuleType("cupy")
+    vars(module).update(ndarray=ndarray, empty=empty, asarray=asarray, copyto=copyto, cuda=cuda)
+    module.zeros = lambda shape, dtype: asarray(np.zeros(shape, dtype))
+    return module

@@ -1,36 +1,63 @@
-"""Run the GPU tests on real hardware, and then the benchmark.
+"""Check and time the CUDA back end on real hardware.
 
-    python3 tests/on_gpu.py [--only tests|benchmark] [--emulated] [pytest's options]
+    python3 tests/on_gpu.py [PART ...] [--emulated] [pytest's options]
+
+It prints the toolchain's versions, and runs the parts, the most telling first. A part is stopped
+before ten minutes, and the next runs whether or not it failed. Compiled kernels are kept in
+build/gpu for the next run.
 
 It installs nothing and does not need Dask. It needs NumPy, ml_dtypes, threadpoolctl, llvmlite,
-xxhash, CuPy, numba-cuda, pytest and Hypothesis, and for the benchmark PyTorch. Without
+xxhash, CuPy, numba-cuda, pytest and Hypothesis, and for the part "speed" PyTorch. Without
 nvidia-cudnn-frontend the cuDNN tests are skipped, and it says so. With pytest-xdist, the kernels
 are compiled on several cores. Without msgspec, a stand-in holds the traces.
 """
 
 import argparse
 import os
+import platform
+import re
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import time
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTS = [
-    "tests/gpu", "tests/kernels/test_conformance.py", "-m", "not cpu_only",
-    "--ignore=tests/gpu/test_compiled.py", "--ignore=tests/gpu/test_ptx.py",
-    "--ignore=tests/gpu/test_emulator.py",
-]  # fmt: skip
-"""What is left out does not depend on the GPU."""
+PARTS = {
+    "primitives": ["tests/gpu/test_primitives.py"],
+    "kernels": [f"tests/gpu/test_{name}.py" for name in ("hopper", "backward", "kernels")],
+    "speed": ["benchmarks/cuda_attention.py"],
+    "calls": [f"tests/gpu/test_{name}.py" for name in ("recorded", "resident", "device")],
+    "tiles": ["benchmarks/cuda_tiles.py"],
+    "conformance": ["tests/kernels/test_conformance.py"],
+    "choices": ["tests/gpu/test_placement.py", "tests/gpu/test_cudnn.py"],
+}
+"""The other files in tests/gpu do not depend on the GPU."""
+PART_SECONDS = 560
 MOST_PROCESSES = 12
+TOOLS = re.compile(r"(nvidia|cuda|cupy|numba|llvmlite|numpy|torch)\b", re.IGNORECASE)
 FIND_GPU = """
 import sys, startile
 try:
-    print("On", startile.Cuda(0).model)
+    device = startile.Cuda(0)
 except startile.ArgumentError as error:
     sys.exit(str(error))
+runtime = device._gpu.cupy.cuda.runtime
+print("On", device.model, *device.features)
+print("CUDA driver", runtime.driverGetVersion(), "and runtime", runtime.runtimeGetVersion())
 """
+
+
+def print_versions():
+    found = {f"{one.name} {one.version}" for one in metadata.distributions()}
+    print(f"Python {platform.python_version()}", *sorted(filter(TOOLS.match, found)), sep=", ")
+    if shutil.which("nvidia-smi"):
+        query = "--query-gpu=name,driver_version,clocks.max.sm,power.limit"
+        subprocess.run(["nvidia-smi", query, "--format=csv,noheader"], check=False)
 
 
 def link_package(folder):
@@ -47,34 +74,58 @@ def link_package(folder):
         (folder / "msgspec").symlink_to(ROOT / "tests" / "stand_ins" / "msgspec")
 
 
-def main():
+def arguments_of(part, is_emulated, for_pytest):
+    if (files := PARTS[part])[0].startswith("benchmarks/"):
+        return [*files, *["--emulated"] * is_emulated]
+    processes = [f"--numprocesses={min(os.cpu_count() or 1, MOST_PROCESSES)}"]
+    options = ["-p", "no:cacheprovider", "-rfEs", "--tb=short", "-m", "not cpu_only"]
+    return ["-m", "pytest", *options, *processes * bool(find_spec("xdist")), *files, *for_pytest]
+
+
+def outcome_of(arguments, environment, seconds=PART_SECONDS):
+    """Run Python. If that takes too long, end it and whatever it has started."""
+    command = [sys.executable, *arguments]
+    with subprocess.Popen(command, cwd=ROOT, env=environment, process_group=0) as process:
+        try:
+            return "failed" if process.wait(seconds) else "passed"
+        except subprocess.TimeoutExpired:
+            return "ran out of time"
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def main(arguments=None):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", choices=("tests", "benchmark"))
     parser.add_argument("--emulated", action="store_true", help="rehearse it all with no GPU")
-    options, for_pytest = parser.parse_known_args()
-    if find_spec("xdist") is not None:
-        for_pytest.insert(0, f"--numprocesses={min(os.cpu_count() or 1, MOST_PROCESSES)}")
-    steps = {
-        "tests": ["-m", "pytest", "-p", "no:cacheprovider", "-rfEs", *TESTS, *for_pytest],
-        "benchmark": ["benchmarks/cuda_attention.py", *["--emulated"] * options.emulated],
-    }
+    parser.epilog = f"The parts: {', '.join(PARTS)}."
+    options, rest = parser.parse_known_args(arguments)
+    parts = []
+    while rest and not rest[0].startswith("-"):
+        if (part := rest.pop(0)) not in PARTS:
+            parser.error(f"{part!r} is not a part. {parser.epilog}")
+        parts.append(part)
 
+    sys.stdout.reconfigure(line_buffering=True)
+    print_versions()
     with tempfile.TemporaryDirectory() as folder:
         link_package(Path(folder))
         paths = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
-        environment = {"STARTILE_HOME": folder} | dict(os.environ) | {"PYTHONPATH": paths}
+        environment = {"STARTILE_HOME": str(ROOT / "build" / "gpu")} | dict(os.environ)
+        environment |= {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1"}
         environment["STARTILE_TEST_GPU"] = "" if options.emulated else "1"
-
-        def fails(arguments):
-            command = [sys.executable, *arguments]
-            return subprocess.run(command, cwd=ROOT, env=environment).returncode != 0
-
-        if not options.emulated and fails(["-c", FIND_GPU]):
+        if not options.emulated and outcome_of(["-c", FIND_GPU], environment) != "passed":
             return 2
-        failed = [name for name in steps if options.only in (None, name) and fails(steps[name])]
-    return f"Failed: {' and '.join(failed)}" if failed else 0
+        outcomes = []
+        for part in parts or PARTS:
+            print(f"\n## {part}\n")
+            start = time.monotonic()
+            outcome = outcome_of(arguments_of(part, options.emulated, rest), environment)
+            outcomes.append((part, outcome, time.monotonic() - start))
+    print("", *(f"{part} {how}, after {seconds:.0f} s" for part, how, seconds in outcomes), sep="\n")
+    return int(any(how != "passed" for _, how, _ in outcomes))
 
 
 if __name__ == "__main__":

@@ -30,8 +30,8 @@ def as_operand(name: str, value: Any) -> Data:
     """Return a handle as it is, and view an array or a tensor as a NumPy or GPU array."""
     if isinstance(value, Handle) or (isinstance(value, np.ndarray) and not hasattr(value, "mask")):
         return value
-    if (on_gpu := GpuArray.of(value)) is not None:
-        return on_gpu
+    if (resident := GpuArray.of(value)) is not None:
+        return resident
     if is_tensor(value):
         return view_tensor(name, value)
     if is_dask_array(value):
@@ -83,6 +83,14 @@ def on_host(value: Any) -> np.ndarray | None:
         return None
 
 
+def on_gpu(value: Any) -> GpuArray | None:
+    """Describe an array on a GPU, and otherwise return None."""
+    try:
+        return GpuArray.of(value)
+    except (ArgumentError, ArgumentTypeError):  # `as_input` is to say what is wrong with it.
+        return None
+
+
 def new_like(
     model: Data, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False
 ) -> Data:
@@ -91,31 +99,14 @@ def new_like(
         return (np.zeros if zeroed else np.empty)(shape, dtype)
     if isinstance(model, Handle):
         return (model.runtime.zeros if zeroed else model.runtime.empty)(shape, dtype)
-    if is_tensor(owner := model.owner):
-        make = owner.new_zeros if zeroed else owner.new_empty
-        return as_operand("a result", make(shape, dtype=getattr(imported_torch(), dtype.name)))
-    if not hasattr(owner, "__array_function__"):
-        raise ArgumentTypeError(
-            f"cannot make a result like this {type(owner).__name__}: pass cupy.asarray() of it"
-        )
-    with owner.device:
-        made = (np.zeros_like if zeroed else np.empty_like)(owner, dtype, "C", shape=shape)
-    return as_operand("a result", made)
+    return model.new(shape, dtype, zeroed)
 
 
 def copy_of(data: Data, key: Any = ...) -> Data:
     """Copy `data[key]`. For a handle, return a view, since writes to it can be watched."""
-    if not isinstance(data, GpuArray):
-        return data[key] if isinstance(data, Handle) else data[key].copy()
-    part = data.owner[key]
-    if is_tensor(part):
-        made = part.clone()
-        imported_torch().cuda.current_stream(part.device).synchronize()
-    else:
-        with part.device:
-            made = part.copy()
-        part.device.synchronize()
-    return as_operand("a result", made)
+    if isinstance(data, GpuArray):
+        return data.library.copy(data.owner[key])
+    return data[key] if isinstance(data, Handle) else data[key].copy()
 
 
 def as_kind_of(original: Any, result: Data, like: Any = None) -> Any:

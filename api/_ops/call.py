@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from startile._io.arrays import Data, as_host, as_input, as_operand, new_like, on_runtime, team_for
+from startile._io.arrays import Data, as_host, as_input, as_operand, new_like, on_gpu, on_runtime, team_for
 from startile._ops.graph_cache import (
     OPTIONAL_OPERANDS,
     Entry,
+    gpu_key,
     graphs,
     key_bytes,
     key_of,
@@ -35,6 +36,7 @@ from startile.codelets.regions import parts_read
 from startile.codelets.tiling.costs import Form
 from startile.codelets.tiling.plan import Plan
 from startile.codelets.tiling.ragged import cut_ragged
+from startile.codelets.tiling.resources import Resources
 from startile.codelets.tiling.ring import RingPlan, is_sharded
 from startile.codelets.workers import resources_of
 from startile.kernels.tile import state_dtype
@@ -50,8 +52,9 @@ from startile.runtime import (
 )
 from startile.runtime.base.checks import shown
 from startile.runtime.data.resident import GpuArray
+from startile.runtime.devices.cuda import refuse_capture
 from startile.runtime.graphs.compiled import NO_PARAMETERS
-from startile.runtime.recorded_call import RecordedCall, can_record_calls, record_call
+from startile.runtime.recorded_call import RecordedCall, can_record_calls, gpu_for_calls, record_call
 
 _OPTIONS = {*inspect.signature(parse).parameters, "on", "tolerance", "runtime"}
 _GRADIENTS = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
@@ -76,7 +79,7 @@ class Call:
     def __init__(self, q: Any, k: Any, v: Any, **options: Any) -> None:
         refuse_unknown(options, _OPTIONS)
         self._given = dict(options)
-        self._team = team_for(q)
+        self._team = None if on_gpu(q) else team_for(q)
         self._settings = settings_of(options, self._team is not None)
         """The options' part of a key in the graph cache, taken before they can be changed."""
         on, tolerance, runtime = (options.pop(x, None) for x in ("on", "tolerance", "runtime"))
@@ -102,9 +105,8 @@ class Call:
         if routing.route and any(_is_owned(self.inputs[name]) for name in "kv"):
             routing = routing.fitted(self.runtime, self._options)
         on = None if routing.route else on  # Only the stages of the forward pass can go optical.
-        keys = self.inputs["k"]
-        on_gpu = isinstance(keys, GpuArray) or (isinstance(keys, Handle) and is_on_gpu(keys))
-        self._on, self._resources = on, resources_of(self.runtime, on, self._options, on_gpu)
+        is_resident = _is_resident(self.inputs["k"])
+        self._on, self._resources = on, resources_of(self.runtime, on, self._options, is_resident)
         if self._options.precision != "auto" and on in (None, "cuda"):
             warn_if_slow(self.runtime.devices, self._options.precision)
         for name, x in self.inputs.items():
@@ -130,7 +132,7 @@ class Call:
         return partial(parts_read, self._options, table, name, unless_written=unless_written)
 
     def count_tasks(self) -> int:
-        planned = self._plan(False, self.inputs)
+        planned = self._plan(False, self.inputs, self._resources)
         is_checked = self._route is not None and self._route.is_checked
         return planned.count_tasks() + is_checked * sum(bool(tile.splits) for tile in planned)
 
@@ -198,11 +200,21 @@ class Call:
     ) -> bool:
         """Run the pass of this name as a recorded graph, on its inputs, tables and `more` arrays.
         Returns False if it has to be submitted."""
-        runtime, data = self.runtime, self.inputs | self.tables | more
-        arrays = {n: np.asarray(x) for n, x in data.items() if isinstance(x, np.ndarray) and x.size}
-        if len(arrays) < len(data) or not can_record_calls(runtime):
+        runtime, given, gpu = self.runtime, self.inputs | more, None
+        if self._on in (None, "cuda") and self._route is None:
+            gpu = gpu_for_calls(runtime, given.values())
+        tables = {n: np.ascontiguousarray(x) for n, x in self.tables.items()}
+        data = self.inputs | tables | more
+        arrays = {n: x for n in data if (x := _bound(data[n], gpu)) is not None and x.size}
+        if len(arrays) < len(data) or not (gpu or can_record_calls(runtime)):
             return False
         settings, cache, key, lengths = self._settings, graphs[runtime], None, None
+        resources, beside = self._resources, None
+        if gpu is not None:
+            resources = resources_of(runtime, "cuda", self._options, True, gpu)
+            beside, keyed = cast(GpuArray, self._model), self.inputs if name == "forward" else given
+            if settings is not None:
+                settings = {**settings, "gpu": gpu_key(cast(Any, keyed.values()))}
         if settings is not None and name == "forward":  # The keys that `forward.py` looks for.
             inputs = {n: arrays[n] for n in self.inputs}
             key, lengths = key_of(settings, inputs), Lengths.of(inputs, self._given, settings)
@@ -212,28 +224,31 @@ class Call:
         if (entry := cache.get(key)) is None:
             ragged = self._ragged_lengths(name, arrays)
             results = tuple([(x.shape, x.dtype) for x in more.values()])
-            own = self.tables, results, key_bytes(settings or {})
+            own = tables, results, key_bytes(settings or {})
             if ragged and (like := cache.get(ragged.key)):
                 entry = Entry(like.call, ragged.values, *own, shares_graph=True)
             else:
                 family = ragged or lengths
-                planned = self._plan(name == "backward", self.inputs)
+                planned = self._plan(name == "backward", self.inputs, resources)
                 if (key is None and family is None) or not planned.can_be_recorded():
                     return False
+                if gpu is not None and beside is not None:
+                    refuse_capture(gpu, beside.stream, "make the same call once before capturing")
 
                 def submit_named(handles: list[Handle], submit: Submit) -> None:
                     named = dict(zip(data, handles, strict=True))
-                    submit_all(planned, named, partial(submit, on=self._on))
+                    submit_all(planned, named, partial(submit, on=gpu.kind if gpu else self._on))
 
                 graph = record_call(runtime, [*arrays.values()], submit_named)
                 parameters = (family and family.parameters(graph)) or NO_PARAMETERS
-                entry = Entry(RecordedCall(runtime, graph, parameters), parameters.recorded, *own)
+                recorded = RecordedCall(runtime, graph, parameters, gpu, [*arrays.values()])
+                entry = Entry(recorded, parameters.recorded, *own)
                 if family and parameters is not NO_PARAMETERS:
                     cache.keep(family.key, entry, entry.nbytes)
                     entry = entry._replace(shares_graph=True)
             if key is not None:
                 cache.keep(key, entry, entry.nbytes)
-        return entry.call.run(runtime, [*arrays.values()], entry.values, None, self._team)
+        return entry.call.run(runtime, [*arrays.values()], entry.values, None, self._team, beside)
 
     def _ragged_lengths(self, name: str, arrays: dict[str, np.ndarray]) -> RaggedLengths | None:
         form, mask = self._form_and_mask(name == "backward")
@@ -255,7 +270,7 @@ class Call:
                 for name, x in self.inputs.items()
             }
             handles |= {name: registered.handle(name, x) for name, x in saved.items()}
-            planned = self._plan(backward, handles)
+            planned = self._plan(backward, handles, self._resources)
             handles |= {name: registered.result(name, x) for name, x in results.items()}
             handles |= {name: self.runtime.register(x) for name, x in self.tables.items()}
             submit = registered.submitter(planned.is_small, on=self._on, why_not=self._why_not)
@@ -263,9 +278,9 @@ class Call:
             keep_plan(self.runtime, planned)
             registered.wait_for([handles[name] for name in awaited])
 
-    def _plan(self, backward: bool, inputs: dict[str, Any]) -> Plan:
+    def _plan(self, backward: bool, inputs: dict[str, Any], resources: Resources) -> Plan:
         form, mask = self._form_and_mask(backward)
-        given = self._options, form, self._resources, mask
+        given = self._options, form, resources, mask
         if moves_data(self.runtime) and is_sharded(inputs["q"], inputs["k"]):
             return RingPlan(*given, inputs["q"], inputs["k"], "table" in self.tables)
         return plan_for(self.runtime, *given)
@@ -283,7 +298,9 @@ class Call:
 
     def _operands(self, handles: Handles) -> Operands:
         names = "q", "k", "v", *OPTIONAL_OPERANDS, "table", "slopes", "seed", "sequences"
-        return Operands(self._options, *cast(Any, map(handles.get, names)))
+        stays = all(_is_resident(self.inputs[name]) for name in "kv")
+        given = cast(Any, (*map(handles.get, names), moves_data(self.runtime) and not stays))
+        return Operands(self._options, *given)
 
     def _check_out(self, handles: Handles) -> None:
         for name in self.inputs:
@@ -330,6 +347,17 @@ def refuse_unknown(options: dict[str, Any], known: Collection[str]) -> None:
     for name in options.keys() - known:
         hints = [f": did you mean {m!r}?" for m in difflib.get_close_matches(name, known, n=1)]
         raise ArgumentTypeError(f"attention has no option {name!r}{''.join(hints)}")
+
+
+def _bound(data: Data, gpu: Any) -> np.ndarray | None:
+    """What the executor takes for an array, in a run on the CPU or on this GPU."""
+    if isinstance(data, GpuArray):
+        return data.phantom if gpu else None
+    return np.asarray(data) if isinstance(data, np.ndarray) else None
+
+
+def _is_resident(data: Any) -> bool:
+    return isinstance(data, GpuArray) or (isinstance(data, Handle) and is_on_gpu(data))
 
 
 def _is_owned(data: Any) -> bool:

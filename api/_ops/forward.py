@@ -1,12 +1,13 @@
 """The forward pass of a call: from the graph cache if it can be, and otherwise checked anew."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from startile._io.arrays import on_host, team_for
+from startile._io.arrays import on_gpu, on_host, team_for
 from startile._ops.call import Call
-from startile._ops.graph_cache import OPTIONAL_OPERANDS, graphs, key_of, settings_of
+from startile._ops.graph_cache import OPTIONAL_OPERANDS, gpu_key, graphs, key_of, settings_of
 from startile._ops.lengths import Lengths
 from startile._ops.sites import Site
 from startile.codelets.options.attention import seed_table
@@ -30,19 +31,29 @@ def _repeat(
 ) -> tuple[Any, Any] | None:
     """Run the graph of an earlier call like this one. None if there is none, or it cannot run now.
     It raises nothing about the arguments: that is left to `Call`."""
-    arrays: dict[str, Any] = {"q": on_host(q), "k": on_host(k), "v": on_host(v)}
+    view: Callable[[Any], Any]
+    first, team = on_host(q), None
+    if first is not None:
+        view, beside, team = on_host, None, team_for(q)
+    elif (beside := on_gpu(q)) is not None:
+        view = on_gpu
+    else:
+        return None
+    arrays: dict[str, Any] = {"q": beside or first, "k": view(k), "v": view(v)}
     for name in OPTIONAL_OPERANDS if options else ():
         if (operand := options.get(name)) is not None:
-            arrays[name] = on_host(operand)
+            arrays[name] = view(operand)
     for array in arrays.values():
         if array is None:
             return None
-    team = team_for(q)
     settings, runtime = settings_of(options, team is not None), options.get("runtime")
     if runtime is None:
         runtime = get_runtime()
     if settings is None or type(runtime) is not Runtime:
         return None
+    if beside is not None:
+        settings["gpu"] = gpu_key(arrays.values())
+        arrays = {name: x.phantom for name, x in arrays.items()}
 
     cache, key = graphs[runtime], key_of(settings, arrays)
     if (entry := cache.get(key)) is None:
@@ -55,6 +66,11 @@ def _repeat(
     call, values, tables, (out, stats), _, _ = entry
     if "seed" in tables:
         tables = {**tables, "seed": seed_table(options.get("seed"))}
-    results = heap.empty(*out), np.empty(*stats)
-    bound = (*arrays.values(), *tables.values(), *results)
-    return results if call.run(runtime, bound, values, label, team) else None
+    results: tuple[Any, Any]
+    if beside is None:
+        written = results = heap.empty(*out), np.empty(*stats)
+    else:
+        results = beside.new(*out), beside.new(*stats)
+        written = results[0].phantom, results[1].phantom
+    bound = (*arrays.values(), *tables.values(), *written)
+    return results if call.run(runtime, bound, values, label, team, beside) else None

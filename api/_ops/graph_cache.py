@@ -4,13 +4,15 @@ Whether a call is valid, and what tasks it makes, follows from its options and f
 dtypes of its arrays. Those are the key. So a call whose key is found needs no checking or planning.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from startile._io.arrays import on_host
 from startile._ops.memo import Memos
+from startile.kernels.abi import has_aligned_rows
+from startile.runtime.data.resident import GpuArray
 from startile.runtime.graphs.parameters import Values
 from startile.runtime.recorded_call import RecordedCall
 
@@ -25,7 +27,8 @@ _MOST_NUMBERS = 4096
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 Settings = dict[str, Any]
-"""For each option that is no operand, a key. "team" is there if `Resources.has_team` may be."""
+"""For each option that is no operand, a key. "team" is there if `Resources.has_team` may be, and
+"gpu" has the `gpu_key` of a call on a GPU."""
 
 
 class Entry(NamedTuple):
@@ -53,6 +56,15 @@ def key_of(settings: Settings, arrays: Mapping[str, np.ndarray]) -> Hashable:
     key: list[Hashable] = [*settings.items(), *arrays]
     for array in arrays.values():
         key += spec_of(array)
+    return (*key,)
+
+
+def gpu_key(arrays: Iterable[GpuArray]) -> Hashable:
+    """All else that a graph on a GPU depends on: which GPU, and which arrays have aligned rows."""
+    key: list[Hashable] = []
+    for array in arrays:
+        view = array.phantom
+        key += array.library, view.ndim and has_aligned_rows(array.address, view.shape, view.strides, view.dtype)
     return (*key,)
 
 

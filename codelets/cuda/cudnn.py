@@ -6,7 +6,7 @@ be such that cuDNN's result cannot be trusted, our own kernel does the task agai
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ import numpy as np
 
 from startile.codelets.contract import Args, Contract, Dtypes, Shapes
 from startile.codelets.cuda import self_check
-from startile.codelets.cuda.running import OwnKernels, redone
+from startile.codelets.cuda.running import OnGpu, OwnKernels, redone
 from startile.kernels.cuda import cudnn, dispatch
 from startile.kernels.cuda.driver.gpu import Gpu
 from startile.kernels.cuda.parameters import Tile
@@ -134,38 +134,39 @@ class _Kind(NamedTuple):
         return [q, k, v, out, dout, stats, None, *gradients, *[None] * 6], args
 
 
-class Cudnn(OwnKernels):
+class Cudnn(OnGpu):
     """Runs a task with cuDNN. If the result cannot be trusted, our float32 kernel does the task
     again, since it never multiplies a hidden key."""
 
     def __init__(self, codelet: str, cache: Path | None) -> None:
-        super().__init__(codelet, "cudnn", cache, "float32")
+        super().__init__(codelet, "cudnn", cache)
+        self._own = OwnKernels(codelet, "cudnn", cache, codelet, "float32")
         self._pass = cudnn.Passes.backward if codelet == "backward" else cudnn.Passes.forward
 
-    def run_on(self, gpu: Gpu, operands: tuple[Any, ...], args: Args) -> Report | None:
-        passes = cudnn.Passes(gpu, partial(self.prepare, gpu), partial(self._building, gpu))
+    def run_on(self, gpu: Gpu, operands: Sequence[Any], args: Args) -> Report | None:
+        passes = cudnn.Passes(gpu, partial(self.prepared, gpu), partial(self._building, gpu))
         try:
             if self._pass(passes, operands, args):
                 return None
             reason = "cuDNN met a NaN, an infinity or scores too large for its lse"
         except MemoryError:  # Our own kernels need neither.
             reason = "the GPU had no memory for cuDNN's copies or its workspace"
-        super().run_on(gpu, operands, args)
+        self._own.run_on(gpu, operands, args)
         return redone(reason)
 
     @contextmanager
     def _building(self, gpu: Gpu, problem: cudnn.Problem) -> Iterator[None]:
         kind, _builds[gpu] = _Kind.of(problem), _builds.get(gpu, 0) + 1
-        if kind not in gpu.checked or _builds[gpu] <= _UNTIMED_BUILDS:
+        if kind not in gpu.context.checked or _builds[gpu] <= _UNTIMED_BUILDS:
             self.overloads.append(problem)
         with self.disabling_on_error(gpu, str(problem)):
-            if kind not in gpu.checked:
+            if kind not in gpu.context.checked:
                 self._check(gpu, kind)
-                gpu.checked.add(kind)
+                gpu.context.checked.add(kind)
             yield
 
     def _check(self, gpu: Gpu, kind: _Kind) -> None:
-        passes = cudnn.Passes(gpu, partial(self.prepare, gpu), lambda problem: nullcontext())
+        passes = cudnn.Passes(gpu, partial(self.prepared, gpu), lambda problem: nullcontext())
         sample, args = kind.sample()
 
         def run(arrays: list[Any]) -> None:

@@ -1,13 +1,13 @@
 """The CUDA implementations of a codelet: one for each type that its products can be taken in.
 
 The dispatch table gives a task exactly one of them on each GPU. So the trace names the type, says
-why not the others, and each has cost models of its own. The fused passes also have cuDNN, and the
-models choose between the two.
+why not the others, and each has cost models of its own. The fused passes also have cuDNN, and `flash`
+has a kernel for Hopper. The models choose among those.
 """
 
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any
 from startile.codelets.contract import Args, Contract, Dtypes, Shapes
 from startile.kernels.cache import source_version
 from startile.kernels.cuda import dispatch
+from startile.kernels.tile import DTYPES, dtype_name
 from startile.runtime import Codelet, Device, Work
 from startile.runtime.base.errors import warn_caller
 
@@ -24,6 +25,8 @@ SPEEDUPS = {"float16": 8.0, "bfloat16": 8.0, "tf32": 4.0, "float32": 1.0, "float
 
 _CUDNN_SPEEDUP = 12.0
 """cuDNN's nominal speed-up. It is above our own kernels', but near enough for them to be probed."""
+_HOPPER_SPEEDUP = 13.0
+"""What the design is meant to reach: FlashAttention-3's published rate is a little above cuDNN's."""
 _CUDNN_CODELETS = ("flash", "backward")
 """Not `decode`: a graph is slow to build and serves one length, which changes with every token."""
 _OPERATIONS = {"decode": "flash", "absorb": "merge"}
@@ -42,7 +45,14 @@ def attach(codelet: Codelet, contract: Contract) -> None:
             "cuda", name=name, can_run=one.can_run, cost=one.cost,
             version=source_version("cuda"), compiles=True, reports=is_narrow,
         )  # fmt: skip
-        add(partial(_start, codelet.name, name, products))
+        add(partial(_start, codelet.name, name, operation, products))
+    for products in dispatch.product_types("hopper_flash") if codelet.name == "flash" else ():
+        hopper, name = _HopperImplementation(contract, products), f"hopper-{products}"
+        add = codelet.implementation(
+            "cuda", name=name, can_run=hopper.can_run, cost=hopper.cost,
+            version=source_version("cuda"), compiles=True, reports=True,
+        )  # fmt: skip
+        add(partial(_start, codelet.name, name, "hopper_flash", products))
     if codelet.name in _CUDNN_CODELETS:
         other = _CudnnImplementation(contract)
         add = codelet.implementation(
@@ -50,6 +60,15 @@ def attach(codelet: Codelet, contract: Contract) -> None:
             version=source_version("cuda"), compiles=True, reports=True,
         )  # fmt: skip
         add(partial(_start_cudnn, codelet.name))
+
+
+def attach_view_copies(codelet: Codelet, source: int, adds: bool = False) -> None:
+    """Add a CUDA implementation to a codelet that copies, or adds, its operand number `source` to
+    its other one."""
+    add = codelet.implementation(
+        "cuda", name="views", can_run=_can_copy, version=source_version("cuda"), compiles=True
+    )
+    add(partial(_start_view_copies, codelet.name, source, adds))
 
 
 def capability_of(device: Device) -> int:
@@ -91,7 +110,9 @@ class _Implementation:
             return _too_long(lengths) or True
         if chosen is None:
             return f"head sizes on a GPU go up to {dispatch.MAX_HEAD_SIZE}"
-        if self.products != dispatch.wanted(dtype, precision):
+        if self.products != dispatch.wanted(dtype, precision) or (
+            self.operation == "backward" and self.products != dtype
+        ):
             return f"with precision={precision!r}, {dtype} is multiplied in {chosen} here"
         if capability < dispatch.TENSOR_CORES:
             return f"it needs sm_{dispatch.TENSOR_CORES}, and this is sm_{capability}"
@@ -100,6 +121,38 @@ class _Implementation:
     def cost(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> Work:
         work = self.contract.cost(shapes, dtypes, args)
         return Work(work.flops / SPEEDUPS[self.products], work.bytes)
+
+
+@dataclass(frozen=True, slots=True)
+class _HopperImplementation:
+    contract: Contract
+    products: str
+
+    def can_run(self, shapes: Shapes, dtypes: Dtypes, args: Args, device: Device) -> Any:
+        return next(self._refusals(shapes, dtypes, args, capability_of(device)), True)
+
+    def cost(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> Work:
+        work = self.contract.cost(shapes, dtypes, args)
+        return Work(work.flops / _HOPPER_SPEEDUP, work.bytes)
+
+    def _refusals(self, shapes: Shapes, dtypes: Dtypes, args: Args, chip: int) -> Iterator[str]:
+        if chip != dispatch.HOPPER:
+            yield f"it needs sm_{dispatch.HOPPER}, and this is sm_{chip}"
+        dtype, precision = self.contract.factor_dtype(dtypes), args.get("precision", "auto")
+        if not dtype == dispatch.wanted(dtype, precision) == self.products:
+            yield f"it needs q, k and v in {self.products}, and a precision that allows that"
+        for operand, given in zip(self.contract.operands, dtypes, strict=True):
+            if operand.optional and given:
+                yield f"it takes no {operand.name}"
+        yield from (f"it takes no {x}" for x in ("softcap", "segment", "key_phase") if args.get(x))
+        if not args.get("scale", 1.0) > dispatch.LEAST_SCALE:
+            yield "it needs a positive scale"
+        lengths = self.contract.lengths(shapes, args)
+        if any(n % 8 or not 32 < n <= dispatch.MAX_HEAD_SIZE for n in map(lengths.__getitem__, "de")):
+            yield f"its head sizes are multiples of 8 from 40 to {dispatch.MAX_HEAD_SIZE}"
+        if lengths["q"] <= 64 or not lengths["k"]:
+            yield "it needs over 64 queries, and a key"
+        yield from filter(None, [_too_long(lengths)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +171,14 @@ class _CudnnImplementation:
         return Work(work.flops / _CUDNN_SPEEDUP, work.bytes)
 
 
+def _can_copy(shapes: Shapes, dtypes: Dtypes, args: Args) -> Any:
+    """The first operand is a list of views."""
+    if not {dtype_name(dtype) for dtype in dtypes[0]} <= {*DTYPES, "bool", "int64"}:
+        return "it copies only floats, bool and int64"
+    is_small = all(len(x) <= 4 and math.prod(x) <= dispatch.MAX_INDEX for x in shapes[0])
+    return is_small or f"a view has up to 4 axes and {dispatch.MAX_INDEX:,} elements"
+
+
 def _too_long(lengths: Mapping[str, int]) -> str | None:
     rows, slots = (math.prod(lengths.get(axis, 1) for axis in axes) for axes in ("bhq", "tn"))
     if max(rows, slots, lengths.get("k", 0)) > dispatch.MAX_INDEX:
@@ -126,11 +187,19 @@ def _too_long(lengths: Mapping[str, int]) -> str | None:
 
 
 def _start(
-    codelet: str, implementation: str, products: str, dtypes: Dtypes, cache: Path | None
+    codelet: str, name: str, operation: str, products: str, dtypes: Dtypes, cache: Path | None
 ) -> Callable[..., Any]:
     from startile.codelets.cuda.running import OwnKernels  # Most processes never need it.
 
-    return OwnKernels(codelet, implementation, cache, products)
+    return OwnKernels(codelet, name, cache, operation, products)
+
+
+def _start_view_copies(
+    codelet: str, source: int, adds: bool, dtypes: Dtypes, cache: Path | None
+) -> Callable[..., Any]:
+    from startile.codelets.cuda.running import ViewCopies
+
+    return ViewCopies(codelet, source, adds, cache)
 
 
 def _start_cudnn(codelet: str, dtypes: Dtypes, cache: Path | None) -> Callable[..., Any]:

@@ -1,10 +1,11 @@
 """A kernel's first run on a GPU: a small ragged tile, beside the CPU's kernel in float64.
 
 Emulation cannot see a mistake in the compiler, the launch or the hardware. This can. The tile has
-the variant's dtypes and features, and more rows and keys than one block takes at a time.
+the variant's dtypes and features, and more rows and keys than one block takes at a time. A wait
+that would never end gives up, so a mistake cannot hang the GPU.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,21 @@ import ml_dtypes  # noqa: F401, since it gives NumPy the name "bfloat16".
 import numpy as np
 
 from startile.codelets.contract import CONTRACTS, Operand
+from startile.kernels.abi import DeviceArray
 from startile.kernels.cuda import dispatch
 from startile.kernels.cuda.driver.gpu import Gpu
-from startile.kernels.cuda.launches import Launch, operand_names
-from startile.kernels.cuda.parameters import Tile
-from startile.kernels.cuda.variant import Variant
+from startile.kernels.cuda.launches import Command, Launch, named
+from startile.kernels.cuda.operations import Operations
+from startile.kernels.cuda.parameters import TIMED_OUT, Tile
+from startile.kernels.cuda.variant import STAGES, Variant
 from startile.kernels.tile import CARRY, FINAL_MAX, FINAL_STATS, STATS
 
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 1e-2, "tf32": 1e-2, "float32": 1e-4, "float64": 1e-11}
 """As a share of an output's largest element. A wrong kernel is off by about all of that."""
 _PAGE_SLOTS = 16
 _ABOVE_EVERY_SCORE = 8.0
+_PATIENCE_NANOSECONDS = 200_000_000
+"""For each wait. It is far more than another process's slice of the GPU's time."""
 
 
 class Mismatch(ArithmeticError):
@@ -31,14 +36,45 @@ class Mismatch(ArithmeticError):
 
 
 def check_variant(gpu: Gpu, variant: Variant, cache: Path | None) -> None:
+    """Load a variant, and raise unless it gives the right results."""
+    gpu.context.load(variant, cache)
     operation = next(e.operation for e in dispatch.TABLE if e.kernel == variant.kernel)
-    operands = CONTRACTS[operation].operands[: len(operand_names(operation))]
+    if operation == "copy_views":
+        _check_copy(gpu, variant)
+    elif operation != "survey":  # That is checked with the kernel that reads its results.
+        _check_codelet(gpu, variant, operation, cache)
+
+
+def _check_copy(gpu: Gpu, variant: Variant) -> None:
+    """Two views change places."""
+    values = np.random.default_rng(0).integers(0, 2, (2, 1, 2, 9, variant.value_size - 3))
+    sample = values.astype(variant.tensors[0][0])
+    source, destination = (gpu.scratch(sample.shape, sample.dtype) for _ in range(2))
+    gpu.copy_in(source, sample)
+    pairs = [(DeviceArray.of(source[n]), DeviceArray.of(destination[1 - n])) for n in range(2)]
+    commands, _tables = _operations(gpu).copy_views(pairs, adds=False)
+    gpu.start(commands)
+    gpu.stream.synchronize()
+    gpu.copy_out(found := np.empty_like(sample), destination)
+    if not np.array_equal(found, sample[::-1]):
+        raise Mismatch("its copy differs from the original")
+
+
+def _operations(gpu: Gpu) -> Operations:
+    return Operations(gpu.context.capability, gpu.context.multiprocessors, gpu.scratch_array)
+
+
+def _check_codelet(gpu: Gpu, variant: Variant, operation: str, cache: Path | None) -> None:
+    codelet = operation.removeprefix("hopper_")
+    operands = [x for x in CONTRACTS[codelet].operands if x.name != "sequences"]
     ragged = 8 if variant.aligned else 3
-    queries, keys = variant.rows // 2 + 3, variant.keys + 9
+    queries, keys = variant.rows // 2 + 3, variant.block_keys + 9
+    if variant.is_hopper:  # Its heads do not share a block, and every stage is to be used twice.
+        queries, keys = variant.rows + 3, (2 * STAGES - 1) * variant.keys + 9
     lengths = {
         "1": 1, "r": 3, "b": 1, "h": 2, "g": 1, "q": queries, "k": keys, "f": FINAL_STATS,
         "d": variant.size - ragged, **dict.fromkeys("ec", variant.value_size - ragged),
-        "s": FINAL_STATS if FINAL_STATS in CONTRACTS[operation].stats_columns else STATS,
+        "s": FINAL_STATS if FINAL_STATS in CONTRACTS[codelet].stats_columns else STATS,
         "n": _PAGE_SLOTS, **dict.fromkeys("pt", keys // _PAGE_SLOTS + 1),
     }  # fmt: skip
     args: dict[str, Any] = {"queries": queries, "keys": keys, "high": keys - queries + 2}
@@ -54,10 +90,16 @@ def check_variant(gpu: Gpu, variant: Variant, cache: Path | None) -> None:
         sample.append(_values(operand, shape, rng).astype(dtype) if is_given else None)
 
     def run(arrays: list[Any]) -> None:
-        named = dict(zip(operand_names(operation), arrays, strict=True))
-        gpu.launch(Launch(variant, named, Tile.of(args)))
+        tile = Tile.of(args)._replace(patience=_PATIENCE_NANOSECONDS)
+        commands: Sequence[Command] = [launch := Launch.using(variant, named(operation, arrays), tile)]
+        if operation == "backward" and variant.on_tensor_cores:
+            _, survey, _ = commands = _operations(gpu).surveyed(launch)
+            gpu.context.load(survey.variant, cache)
+        gpu.start(commands)
+        if gpu.wait_for_alarms()[TIMED_OUT]:
+            raise Mismatch("it would have waited for ever at an mbarrier")
 
-    compare(gpu, operation, sample, args, variant.products, run, cache)
+    compare(gpu, codelet, sample, args, variant.products, run, cache)
 
 
 def compare(

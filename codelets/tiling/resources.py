@@ -18,3 +18,5 @@ class Resources(NamedTuple):
     has_team: bool = False
     """Whether threads of the caller's framework stand ready to run the tasks. They need no waking,
     so even a small call is worth sharing."""
+    has_only_gpus: bool = False
+    """Whether no other worker is worth planning for."""

@@ -18,7 +18,6 @@ from startile.kernels.cuda.driver.gpu import Gpu
 from startile.kernels.cuda.launches import Launch
 from startile.kernels.cuda.operations import Args
 from startile.kernels.cuda.parameters import Tile
-from startile.kernels.cuda.variant import Variant
 from startile.kernels.tile import LSE, OPEN, STATS, Visibility
 
 OLDEST_VERSION = 91801
@@ -155,14 +154,14 @@ _libraries: weakref.WeakKeyDictionary[Gpu, _Library] = weakref.WeakKeyDictionary
 class Passes:
     """For one task. A pass takes its codelet's operands, and returns whether it is to be trusted.
 
-    `prepare` is as for `Operations`. `building` gives the block in which a new graph is built and
+    `prepare` loads and checks the kernels of some launches. `building` gives the block in which a new graph is built and
     first run.
     """
 
     def __init__(
         self,
         gpu: Gpu,
-        prepare: Callable[[Variant], None],
+        prepare: Callable[[list[Launch]], object],
         building: Callable[[Problem], AbstractContextManager[None]],
     ) -> None:
         self._gpu, self._prepare, self._building = gpu, prepare, building
@@ -204,8 +203,7 @@ class Passes:
         # All are made ready first, since a task that has begun to add cannot be run again.
         pairs = zip(parts, (dq, *_seen(tile, dk, dv)), strict=True)
         additions = [self._ready("total", (part[None], sums), first=False) for part, sums in pairs]
-        for addition in additions:
-            gpu.launch(addition)
+        gpu.start(additions)
         return True
 
     def _run(self, is_backward: bool, arrays: Sequence[Any], tile: Tile) -> None:
@@ -257,11 +255,11 @@ class Passes:
         return found
 
     def _launch(self, operation: str, operands: tuple[Any, ...]) -> None:
-        self._gpu.launch(self._ready(operation, operands, first=True))
+        self._gpu.start([self._ready(operation, operands, first=True)])
 
     def _ready(self, operation: str, operands: tuple[Any, ...], first: bool) -> Launch:
-        launch = Launch.of(operation, "float32", self._gpu.capability, operands, {"first": first})
-        self._prepare(launch.variant)
+        capability = self._gpu.context.capability
+        self._prepare([launch := Launch.of(operation, "float32", capability, operands, {"first": first})])
         return launch
 
 

@@ -1,20 +1,22 @@
 """Which kernel runs a task: one table, of which the first row that fits is taken.
 
-A compute capability is written as in sm_80. Shared memory limits the head sizes: no variant takes
-more than the 99 KB that the smallest chips from sm_80 on give a block.
+A compute capability is written as in sm_80. A row fits only if the chip has the shared memory for
+it. `benchmarks/cuda_tiles.py` times other tile sizes on a GPU, and prints the best as such rows.
 """
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from startile.kernels.cuda.variant import WIDTH, Variant
+from startile.kernels.cuda.variant import PANEL_COLUMNS, WIDTH, Variant, shared_limit
 from startile.kernels.scoring import SCORE_OPERANDS
 
 MAX_HEAD_SIZE = 256
 MAX_INDEX = (1 << 31) - 1024
 """Of a task's rows, keys and slots. A block's step past the last still fits in 32 bits."""
-OLDEST, TENSOR_CORES = 60, 80
-"""The least capability for any kernel, and for those on tensor cores."""
+LEAST_SCALE = 1e-30
+"""That counts as positive. Less could be zero in float32."""
+OLDEST, TENSOR_CORES, HOPPER = 60, 80, 90
+"""The least capability for any kernel and for those on tensor cores, and the only one with wgmma."""
 
 _ANY_SIZE = 1 << 62
 _WIDE_ROWS = 128
@@ -30,11 +32,19 @@ class Entry(NamedTuple):
     keys: int = WIDTH
     warp_tiles: int = 1
     """With two, the entry is only for long tasks whose operands and options need no registers."""
+    warp_groups: int = 1
+    splits_weights: bool = True
+    """Whether it has the registers for a forward pass whose gradients will be wanted."""
 
 
 HALVES, _TF32, REALS = ("float16", "bfloat16"), ("tf32",), ("float32", "float64")
+_BACKWARD = "tensor_backward.backward"
 
 TABLE = (
+    Entry("hopper_flash", HALVES, HOPPER, 64, "hopper.flash", 128, 1, 3, splits_weights=False),
+    Entry("hopper_flash", HALVES, HOPPER, 128, "hopper.flash", keys=128, warp_groups=2),
+    Entry("hopper_flash", HALVES, HOPPER, 256, "hopper.flash", 80, 1, 2, splits_weights=False),
+    Entry("hopper_flash", HALVES, HOPPER, 256, "hopper.flash", keys=64, warp_groups=2),
     Entry("flash", HALVES, TENSOR_CORES, 64, "forward.tensor_flash", keys=128, warp_tiles=2),
     Entry("flash", HALVES, TENSOR_CORES, 128, "forward.tensor_flash", keys=64, warp_tiles=2),
     Entry("flash", HALVES, TENSOR_CORES, 128, "forward.tensor_flash", keys=64),
@@ -48,12 +58,19 @@ TABLE = (
     Entry("pv", HALVES, TENSOR_CORES, 256, "forward.pv"),
     Entry("pv", _TF32, TENSOR_CORES, 128, "forward.pv"),
     Entry("pv", REALS, OLDEST, 256, "forward.pv"),
+    Entry("backward", HALVES, TENSOR_CORES, 128, _BACKWARD, keys=64, warp_groups=2),
+    Entry("backward", HALVES, TENSOR_CORES, 128, _BACKWARD, keys=64),
+    Entry("backward", HALVES, TENSOR_CORES, 256, _BACKWARD, warp_groups=2),
+    Entry("backward", HALVES, TENSOR_CORES, 256, _BACKWARD),
+    Entry("backward", HALVES, TENSOR_CORES, 256, _BACKWARD, keys=16),
+    Entry("survey", ("float32",), TENSOR_CORES, 256, "tensor_backward.survey"),
     Entry("backward", REALS, OLDEST, 256, "backward.backward"),
     Entry("sink_gradient", REALS, OLDEST, _ANY_SIZE, "backward.sink_gradient"),
     Entry("merge", REALS, OLDEST, _ANY_SIZE, "merging.merge"),
     Entry("reopen", REALS, OLDEST, _ANY_SIZE, "merging.reopen"),
     Entry("merge_gradient", REALS, OLDEST, _ANY_SIZE, "merging.merge_gradient"),
     Entry("total", REALS, OLDEST, _ANY_SIZE, "merging.total"),
+    Entry("copy_views", REALS, OLDEST, _ANY_SIZE, "merging.copy_views"),
 )
 
 
@@ -79,6 +96,8 @@ def products(operation: str, capability: int, dtype: str, precision: str, size: 
     """The wanted type, else the real one. None if no kernel has either."""
     real = "float64" if dtype == "float64" else "float32"
     choices = wanted(dtype, precision), real
+    if operation == "backward" and choices[0] != dtype:  # It narrows no input.
+        choices = real, real
     return next((p for p in choices if entries(operation, capability, p, size)), None)
 
 
@@ -89,6 +108,7 @@ def entries(operation: str, capability: int, products: str, size: int) -> list[E
         if entry.operation == operation
         and products in entry.products
         and capability >= entry.least_capability
+        and (capability == HOPPER or entry.least_capability != HOPPER)
         and size <= entry.most_size
     ]
 
@@ -111,32 +131,48 @@ class Task(NamedTuple):
 
 
 _CHANGES = frozenset((*SCORE_OPERANDS, "softcap"))
-_MOST_WITH_MORE_KEYS = 2
-"""Of the options that take registers for each score. With more, a block takes the fewest keys."""
+_MOST_WITH_MORE_KEYS = {"flash": 2, "backward": 0}
+"""Of the options that take registers for each score. With more, a block takes few keys."""
 
 
 def variant(task: Task, capability: int) -> Variant:
+    fitting = entries(task.operation, capability, task.products, max(task.size, task.value_size))
+    options = task.features & (_CHANGES | {"seed"})
+    if len(options) > _MOST_WITH_MORE_KEYS.get(task.operation, len(options)):
+        fitting = [entry for entry in fitting if entry.keys <= WIDTH]
+    if "split_weights" in task.features:
+        fitting = [entry for entry in fitting if entry.splits_weights]
+    is_long = task.has_positive_scale and not task.features and task.rows >= _WIDE_ROWS
+    return next(
+        one
+        for one in (variant_from(entry, task) for entry in fitting)
+        if one.shared_bytes <= shared_limit(capability)
+        and (one.warp_tiles == 1 or (is_long and one.aligned))
+    )
+
+
+def variant_from(entry: Entry, task: Task) -> Variant:
     """Whatever a kernel does not depend on is left at its default, to keep the variants few."""
     stored = "float32" if task.products == "tf32" else task.products
     on_tensor_cores = task.products not in REALS
     aligned = task.is_aligned and on_tensor_cores
-    aligned &= all(task.tensors[name][0] == stored for name in "qkv" if name in task.tensors)
+    aligned &= all(task.tensors[x][0] == stored for x in task.tensors.keys() & {*"qkv", "dout"})
     is_plain = task.has_positive_scale and not task.features & _CHANGES
-    may_be_wide = aligned and is_plain and not task.features and task.rows >= _WIDE_ROWS
-    fitting = entries(task.operation, capability, task.products, max(task.size, task.value_size))
-    if len(task.features & (_CHANGES | {"seed"})) > _MOST_WITH_MORE_KEYS:
-        fitting = [entry for entry in fitting if entry.keys == WIDTH]
-    entry = next(entry for entry in fitting if may_be_wide or entry.warp_tiles == 1)
+    scales_last = is_plain and entry.kernel in ("forward.tensor_flash", "hopper.flash")
 
-    size, value_size = (max(1, -(-n // WIDTH)) * WIDTH for n in (task.size, task.value_size))
-    if task.operation in ROW_WISE:
+    step = PANEL_COLUMNS if entry.kernel in (_BACKWARD, "hopper.flash") else WIDTH
+    size, value_size = (max(1, -(-n // step)) * step for n in (task.size, task.value_size))
+    if entry.kernel == _BACKWARD:
+        size = value_size = max(size, value_size)
+    elif task.operation in ROW_WISE:
         value_size = WIDTH if value_size == WIDTH else 4 * WIDTH
-    elif task.operation in ("backward", "sink_gradient"):
+    elif task.operation in ("backward", "survey", "sink_gradient"):
         value_size = WIDTH
     if not on_tensor_cores and task.operation != "backward":
         size = WIDTH
     return Variant(
         entry.kernel, (*task.tensors.values(), ("int64", 1)), task.products, size, value_size,
-        entry.keys, entry.warp_tiles, **{f"has_{name}": True for name in task.features},
-        scales_first=not (is_plain and entry.kernel == "forward.tensor_flash"), aligned=aligned,
+        entry.keys, entry.warp_tiles, entry.warp_groups,
+        **{f"has_{name}": True for name in task.features}, scales_first=not scales_last,
+        aligned=aligned,
     )  # fmt: skip

@@ -1,35 +1,47 @@
-"""From a task's arrays and args to a launch: its variant, its grid and its parameters."""
+"""The commands that a stream takes. A launch has a kernel's variant, its grid and its operands."""
 
 import functools
 import inspect
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from startile.kernels.cuda import dispatch, parameters, source
-from startile.kernels.cuda.parameters import Tensor, Tile
+from startile.kernels.abi import DeviceArray
+from startile.kernels.cuda import dispatch, source
+from startile.kernels.cuda.parameters import Tile
 from startile.kernels.cuda.variant import THREADS, Variant
 from startile.kernels.scoring import SCORE_OPERANDS
 from startile.kernels.tile import OPEN, dtype_name
 
-_ABSENT = {
+_OPTIONAL = {
     **{name: ("bool" if x.kind == "bool" else "float32", 4) for name, x in SCORE_OPERANDS.items()},
     **dict.fromkeys(("sinks", "dbias", "dlse"), ("float32", 4)),
     "table": ("int64", 2),
     "seed": ("int64", 1),
 }
-"""The optional operands, and what each is compiled as when it is not there."""
+"""The operands that a variant has or lacks, and what each is compiled as when it is not there."""
+_ABSENT = _OPTIONAL | {"terms": ("float32", 4), "peaks": ("float32", 3)}
 
-_COPY_BYTES = 16
+
+class Zero(NamedTuple):
+    address: int
+    nbytes: int
+
+
+class Upload(NamedTuple):
+    """The host's bytes are read before the launcher returns."""
+
+    address: int
+    nbytes: int
+    host_address: int
 
 
 class Launch(NamedTuple):
     variant: Variant
-    arrays: Mapping[str, Any]
-    """By the names of the kernel's parameters. None where absent."""
+    arrays: Mapping[str, DeviceArray | None]
+    """By the names of the kernel's parameters, in their order. None where absent."""
     tile: Tile
+    blocks: int
 
     @classmethod
     def of(
@@ -37,17 +49,18 @@ class Launch(NamedTuple):
         operation: str,
         products: str,
         capability: int,
-        operands: tuple[Any, ...],
+        operands: Sequence[Any],
         args: Mapping[str, Any],
+        parts: int = 1,
     ) -> "Launch":
-        """An optional operand is a list of one array or none."""
-        given = (x if type(x) is not list else x[0] if x else None for x in operands)
-        arrays, tile = dict(zip(operand_names(operation), given, strict=True)), Tile.of(args)
-        features = {name for name in _ABSENT if arrays.get(name) is not None}
-        features |= {"softcap"} if tile.softcap and "q" in arrays else set()
+        """An operand is a `DeviceArray` or a CuPy array. An optional one is a list of one or none,
+        and those at the end may be left out."""
+        arrays, tile = named(operation, operands), Tile.of(args)._replace(parts=parts)
+        features = {name for name in _OPTIONAL if arrays.get(name) is not None}
+        features |= {"softcap"} if tile.softcap and "mask" in arrays else set()
         if "queries" in args and (tile.visible.segment != OPEN or tile.visible.key_phase):
             features.add("segments")
-        q, k, v = map(arrays.get, "qkv")
+        q, k, v, dout = map(arrays.get, ("q", "k", "v", "dout"))
         if args.get("for_backward") and v is not None and products not in dispatch.REALS:
             features.add("split_weights")
         values = arrays.get("out") if operation in dispatch.ROW_WISE else v
@@ -55,35 +68,33 @@ class Launch(NamedTuple):
             operation,
             products,
             {
-                n: _ABSENT[n] if x is None else (dtype_name(x.dtype), x.ndim)
+                n: _ABSENT[n] if x is None else (dtype_name(x.dtype), len(x.shape))
                 for n, x in arrays.items()
             },
             size=0 if q is None else q.shape[3],
             value_size=0 if values is None else values.shape[3],
             features=frozenset(features),
             rows=0 if q is None or k is None else q.shape[1] // k.shape[1] * q.shape[2],
-            has_positive_scale=tile.scale > 1e-30,  # Less could be zero in float32.
-            is_aligned=all(_is_aligned(x) for x in (q, k, v) if x is not None),
+            has_positive_scale=tile.scale > dispatch.LEAST_SCALE,
+            is_aligned=all(x.is_aligned for x in (q, k, v, dout) if x is not None),
         )
-        return cls(dispatch.variant(task, capability), arrays, tile)
+        return cls.using(dispatch.variant(task, capability), arrays, tile)
 
-    @property
-    def blocks(self) -> int:
-        arrays, variant = self.arrays, self.variant
-        batch, heads, queries = next(iter(arrays.values())).shape[-4:-1]
-        if variant.kernel.startswith("merging."):
-            return int(-(-batch * heads * queries // (THREADS // variant.row_lanes)))
-        if variant.kernel == "backward.sink_gradient":
-            return int(heads)
-        kv_heads = next((arrays[name].shape[1] for name in "kv" if name in arrays), heads)
-        rows = heads // max(1, kv_heads) * queries
-        return int(batch * kv_heads * self.tile.parts * -(-rows // variant.rows))
+    @classmethod
+    def using(
+        cls, variant: Variant, arrays: Mapping[str, DeviceArray | None], tile: Tile
+    ) -> "Launch":
+        shapes = {name: x.shape for name, x in arrays.items() if x is not None}
+        return cls(variant, arrays, tile, _blocks(variant, shapes, tile))
 
-    def slots(self, alarms: np.ndarray) -> bytes:
-        pairs = zip(self.arrays.values(), self.variant.tensors, strict=False)
-        tensors = [Tensor.absent(ndim) if x is None else _tensor(x) for x, (_, ndim) in pairs]
-        tensors.append(Tensor(alarms.ctypes.data, alarms.shape, (1,)))
-        return parameters.pack(self.variant, tensors, self.tile)
+
+Command = Zero | Upload | Launch
+
+
+def named(operation: str, operands: Sequence[Any]) -> dict[str, DeviceArray | None]:
+    given = (x if type(x) is not list else x[0] if x else None for x in operands)
+    arrays = (None if x is None else DeviceArray.of(x) for x in given)
+    return dict(zip_longest(operand_names(operation), arrays))
 
 
 @functools.cache
@@ -92,13 +103,22 @@ def operand_names(operation: str) -> tuple[str, ...]:
     return tuple(inspect.signature(source.kernel(entry.kernel)).parameters)[:-2]
 
 
-def _tensor(array: Any) -> Tensor:
-    shape, itemsize = array.shape, array.itemsize
-    strides = [s // itemsize if n > 1 else 0 for n, s in zip(shape, array.strides, strict=True)]
-    return Tensor(array.data.ptr, shape, tuple(strides))
+def _blocks(variant: Variant, shapes: Mapping[str, tuple[int, ...]], tile: Tile) -> int:
+    batch, heads, queries = next(iter(shapes.values()))[-4:-1]
+    if variant.kernel.startswith("merging."):
+        views = shapes.get("addresses", (1,))[0]
+        return views * _covering(batch * heads * queries, THREADS // variant.row_lanes)
+    if variant.kernel == "backward.sink_gradient":
+        return heads
+    kv_heads = next((shapes[name][1] for name in "kv" if name in shapes), heads)
+    kv_heads = heads if variant.is_hopper else kv_heads
+    count = _covering(heads // max(1, kv_heads) * queries, variant.rows)
+    if variant.kernel == "tensor_backward.survey":
+        count = max(count, _covering(tile.visible.keys, variant.rows))
+    elif variant.kernel == "tensor_backward.backward":
+        count = _covering(tile.visible.keys, variant.block_keys) if count else 0
+    return int(batch * kv_heads * tile.parts * count)
 
 
-def _is_aligned(array: Any) -> bool:
-    *outer, (size, stride) = zip(array.shape, array.strides, strict=True)
-    starts = math.gcd(array.data.ptr, size * array.itemsize, *(s for n, s in outer if n > 1))
-    return bool(stride == array.itemsize and starts % _COPY_BYTES == 0)
+def _covering(length: int, step: int) -> int:
+    return -(-length // step)

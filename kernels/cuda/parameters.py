@@ -1,10 +1,9 @@
 """What a kernel takes: its tensors, and then a `Tile`.
 
-Numba passes each number in them as a parameter of its own, in order. A launch holds them as
-8-byte slots, and both the driver and the emulator read them from there.
+Numba passes each number in them as a parameter of its own, in order. The launcher gives the driver
+eight bytes for each, of which a float32 takes the first four. A tensor map has `MAP_BYTES`.
 """
 
-import functools
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,22 +12,27 @@ from startile.kernels.cuda.variant import Variant
 from startile.kernels.scoring import DRAWS, Scoring
 from startile.kernels.tile import Chain, Number, Origin, Paging, Visibility, record_of
 
-SLOT_BYTES = 8
+MAP_BYTES = 128
+FOR_EVER = 0xFFFFFFFF
+"""The patience of a kernel that has passed its self-check."""
 
-NOT_FINITE, NO_SUCH_PAGE = range(ALARMS := 2)
+REPAIRED, NO_SUCH_PAGE, TIMED_OUT = range(ALARMS := 3)
 """Every kernel's last tensor is the alarms: words in the host's memory that it may set."""
+
+LARGEST, INVERSE, DELTA = range(TERMS := 3)
+"""What the backward pass needs of a row: its largest score, 1 / its sum, and rowsum(dout * out)."""
+PEAK_OF_DOUT, PEAK_OF_V, PEAK_OF_DELTA = range(PEAKS := 3)
+"""Bounds for all the rows of a key head: on the norms of dout and v, and on the size of DELTA. They
+are not finite if anything that the backward pass reads for the head is not."""
 
 
 class Tensor(NamedTuple):
     """Strides count elements. That of an axis of length 1 is zero, so it broadcasts."""
 
     data: Any
+    """A pointer to its first element, or to its tensor map."""
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-
-    @classmethod
-    def absent(cls, ndim: int) -> "Tensor":
-        return cls(0, (0,) * ndim, (0,) * ndim)
 
 
 class Tile(NamedTuple):
@@ -38,7 +42,12 @@ class Tile(NamedTuple):
     first: Number
     """Whether the state that it would add to is to be ignored."""
     parts: Number
-    """Into how many the keys are split. Each has blocks, and a batch of results, of its own."""
+    """Into how many the keys, or in the backward pass the rows, are split. Each has blocks of its
+    own, and in the forward pass a batch of results."""
+    repairs: Number
+    """Whether to do only what the kernel before it has marked as not finite."""
+    patience: Number
+    """The nanoseconds after which a wait for an mbarrier gives up, and sets an alarm."""
     threshold: Number
     scale: Number
     softcap: Number
@@ -49,38 +58,55 @@ class Tile(NamedTuple):
     def of(cls, args: Mapping[str, Any]) -> "Tile":
         visible, origin, paging = (record_of(kind, args) for kind in (Visibility, Origin, Paging))
         (scale, softcap, dropout), (first,) = record_of(Scoring, args), record_of(Chain, args)
-        threshold, boost = int(dropout * DRAWS), 1 / (1 - dropout)
-        return cls(visible, origin, paging, int(first), 1, threshold, scale, softcap, boost)
+        integers = int(first), 1, 0, FOR_EVER, int(dropout * DRAWS)
+        return cls(visible, origin, paging, *integers, scale, softcap, 1 / (1 - dropout))
 
 
-def pack(variant: Variant, tensors: Sequence[Tensor], tile: Tile) -> bytes:
-    numbers = [n for data, shape, strides in tensors for n in (data, *shape, *strides)]
-    return _format(variant).pack(*numbers, *tile.visible, *tile.origin, *tile.paging, *tile[3:])
+_RECORDS, _INTEGERS, _REALS = (Visibility, Origin, Paging), 5, 3
+"""The fields of a `Tile`."""
 
 
-def unpack(variant: Variant, slots: bytes) -> list[Any]:
-    numbers = iter(_format(variant).unpack(slots))
-    return assemble(variant, lambda kind: next(numbers), lambda record, fields: record(*fields))
+def scalars(variant: Variant, tile: Tile) -> list[int]:
+    """The word for each of a tile's numbers."""
+    reals = struct.pack("<" + _real_format(variant) * _REALS, *tile[-_REALS:])
+    integers: tuple[Any, ...] = (*tile.visible, *tile.origin, *tile.paging, *tile[len(_RECORDS) : -_REALS])
+    return [*integers, *struct.unpack(f"<{_REALS}q", reals)]
 
 
-def slot_count(variant: Variant) -> int:
-    return _format(variant).size // SLOT_BYTES
+def sizes(variant: Variant) -> list[int]:
+    """The bytes that the launcher has for each parameter."""
+    found: list[int] = []
+    assemble(variant, lambda kind: found.append(MAP_BYTES if kind == "map" else 8), lambda *_: None)
+    return found
+
+
+def unpack(variant: Variant, parameters: Sequence[bytes]) -> list[Any]:
+    """The kernel's arguments. A tensor's `data` is an address, or the bytes of its tensor map."""
+    given = iter(parameters)
+
+    def number(kind: str) -> Any:
+        if kind == "real":
+            return variant.real(struct.unpack("<" + _real_format(variant), next(given))[0])
+        return next(given) if kind == "map" else int.from_bytes(next(given), "little", signed=True)
+
+    return assemble(variant, number, lambda record, fields: record(*fields))
 
 
 def assemble(
     variant: Variant, number: Callable[[str], Any], record: Callable[[Any, list[Any]], Any]
 ) -> list[Any]:
-    """The parameters in their nesting. `number` is called for each one in turn, with "int",
-    "real" or the dtype that it points to. `record` makes one of a type from its fields."""
+    """The parameters in their nesting. `number` is called for each one in turn, with "int", "real",
+    "map" or the dtype that it points to. `record` makes one of a type from its fields."""
 
     def ints(kind: Any, count: int) -> Any:
         return record(kind, [number("int") for _ in range(count)])
 
     def each() -> Iterator[Any]:
-        for dtype, ndim in variant.tensors:
-            yield record(Tensor, [number(dtype), ints(axes, ndim), ints(axes, ndim)])
-        records = [ints(kind, len(kind._fields)) for kind in (Visibility, Origin, Paging)]
-        yield record(Tile, [*records, *map(number, ["int"] * 3 + ["real"] * 3)])
+        for (dtype, ndim), box_rows in zip(variant.tensors, variant.box_rows, strict=True):
+            data = number("map" if box_rows else dtype)
+            yield record(Tensor, [data, ints(axes, ndim), ints(axes, ndim)])
+        records = [ints(kind, len(kind._fields)) for kind in _RECORDS]
+        yield record(Tile, [*records, *map(number, ["int"] * _INTEGERS + ["real"] * _REALS)])
 
     return list(each())
 
@@ -89,9 +115,5 @@ def axes(*numbers: int) -> tuple[int, ...]:
     return numbers
 
 
-@functools.lru_cache(maxsize=1024)
-def _format(variant: Variant) -> struct.Struct:
-    codes: list[str] = []
-    known = {"int": "q", "real": "d" if variant.real_bytes == 8 else "f4x"}
-    assemble(variant, lambda kind: codes.append(known.get(kind, "Q")), lambda *_: None)
-    return struct.Struct("<" + "".join(codes))
+def _real_format(variant: Variant) -> str:
+    return "d" if variant.real_bytes == 8 else "f4x"

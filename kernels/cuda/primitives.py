@@ -1,34 +1,22 @@
 """All that a kernel can ask of the hardware, each with its meaning in NumPy.
 
 The emulator calls these. In a cubin, the function of the same name in `intrinsics` stands in each
-one's place. Here a value is an array with an element for each thread of the block, or a scalar
-that is the same for all.
+one's place. Here a value is an array with an element for each thread of a warp group, or a
+scalar that is the same for them all.
 
 Within a warp, lane 4g + t is thread t of *quad* g. The layouts of fragments are those of the PTX
 ISA's sections on `mma` and `ldmatrix`.
 """
 
-import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from startile.kernels.cuda.emulation.warp_groups import KernelFault, running
 from startile.kernels.cuda.parameters import Tensor
 from startile.kernels.cuda.variant import THREADS, V
 from startile.kernels.tile import Number
-
-if TYPE_CHECKING:
-    from startile.kernels.cuda.emulation.hazards import SharedMemory
-
-
-class _Running(threading.local):
-    block: int
-    shared: "SharedMemory"
-
-
-running = _Running()
-"""The block that this thread is emulating."""
 
 _THREAD = np.arange(THREADS)
 _WARP, _LANE = _THREAD // 32, _THREAD % 32
@@ -40,7 +28,12 @@ _HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 
 def thread() -> Number:
-    return _THREAD
+    return running.threads
+
+
+def warp_group() -> Number:
+    """Which four warps of the block this thread is among."""
+    return running.group
 
 
 def block_index() -> Number:
@@ -48,17 +41,16 @@ def block_index() -> Number:
 
 
 def barrier() -> None:
-    running.shared.barrier()
+    barrier_any(False)
 
 
 def barrier_any(condition: Number) -> bool:
     """A barrier that tells all the threads whether the condition holds for any."""
-    running.shared.barrier()
-    return bool(np.any(condition))
+    return running.groups.barrier(bool(np.any(condition)), running.shared.barrier)
 
 
 def warp_any(condition: Number) -> bool:
-    """Whether it holds for any thread of the warp. Here the whole block stands for the warp, so
+    """Whether it holds for any thread of the warp. Here the whole group stands for the warp, so
     use it only to skip arithmetic that would change nothing."""
     return bool(np.any(condition))
 
@@ -66,24 +58,38 @@ def warp_any(condition: Number) -> bool:
 def shuffle_xor(x: Number, lanes: int) -> Number:
     """The real `x` of the lane whose number differs from this one's by the bits of `lanes`."""
     running.shared.shuffles += 1
-    return _each(x)[_THREAD ^ lanes]
+    return each(x)[_THREAD ^ lanes]
 
 
-class _Registers(dict[Any, Any]):
-    """Reading one that has not been written is a KeyError."""
-
-    def __init__(self, shape: Any) -> None:
+class Registers(dict[Any, Any]):
+    def __init__(self, shape: Any, dtype: Any) -> None:
         self._indices = set(np.ndindex(shape) if isinstance(shape, tuple) else range(shape))
+        self._dtype = dtype
+        self.in_flight = 0
+        """How many products that use them have been started, and not waited for."""
+        self.is_fenced = True
+        """False from when they are written until the next `fence_products`."""
+
+    def __missing__(self, index: Any) -> Number:
+        raise KernelFault(f"nothing has written register {index}, or nothing waits for its product")
 
     def __setitem__(self, index: Any, value: Number) -> None:
         if index not in self._indices:
             raise IndexError(f"there is no register {index}")
-        dict.__setitem__(self, index, np.asarray(value, V.real))
+        if self.in_flight:
+            raise KernelFault("a register is written while a product that uses it is in flight")
+        self.is_fenced = False
+        dict.__setitem__(self, index, np.asarray(value, self._dtype))
 
 
 def registers(shape: int | tuple[int, int]) -> Any:
     """An array of reals for each thread. Index it only in loops of constant length."""
-    return _Registers(shape)
+    return Registers(shape, V.real)
+
+
+def word_registers(count: int) -> Any:
+    """Likewise, of words."""
+    return Registers(count, np.uint32)
 
 
 # Arithmetic
@@ -162,49 +168,60 @@ def is_minus_zero(x: Number) -> Number:
 
 def load(tensor: Tensor, offset: Number, when: Number) -> Number:
     """A real, or of a tensor of integers or booleans an integer. Zero if it is not read."""
-    values = tensor.data.read(_each(offset), _each(when))
+    values = tensor.data.read(each(offset), each(when))
     return values.astype(np.int64 if values.dtype.kind in "bi" else V.real)
 
 
 def store(tensor: Tensor, offset: Number, value: Number, when: Number) -> None:
-    tensor.data.write(_each(offset), _each(value), _each(when))
+    tensor.data.write(each(offset), each(value), each(when))
 
 
 def atomic_add(tensor: Tensor, offset: Number, value: Number, when: Number) -> None:
-    tensor.data.add(_each(offset), _each(value), _each(when))
+    tensor.data.update(np.add, each(offset), each(value), each(when))
+
+
+def atomic_maximum(tensor: Tensor, offset: Number, value: Number, when: Number) -> None:
+    """Of float32 values that are not negative, and not NaN."""
+    tensor.data.update(np.maximum, each(offset), each(value), each(when))
+
+
+def rebased(tensor: Tensor, address: Number) -> Any:
+    """A tensor like this one at another address, which is the same for the whole block."""
+    (only,) = np.unique(address).tolist()
+    return running.resolved(tensor._replace(data=only), tensor.data.dtype)
 
 
 # Shared memory. Addresses count bytes.
 
 
 def shared_load(address: Number) -> Number:
-    return running.shared.read(_each(address), V.real_bytes).view(V.real)[:, 0]
+    return running.shared.read(each(address), V.real_bytes).view(V.real)[:, 0]
 
 
 def shared_load4(address: Number) -> Any:
     """Four reals."""
-    return running.shared.read(_each(address), 4 * V.real_bytes).view(V.real).T
+    return running.shared.read(each(address), 4 * V.real_bytes).view(V.real).T
 
 
 def shared_store(address: Number, value: Number) -> None:
-    running.shared.write(_each(address), _each(real(value))[:, None])
+    running.shared.write(each(address), each(real(value))[:, None])
 
 
 def shared_load_index(address: Number) -> Number:
-    return running.shared.read(_each(address), 8).view(np.int64)[:, 0]
+    return running.shared.read(each(address), 8).view(np.int64)[:, 0]
 
 
 def shared_store_index(address: Number, index: Number) -> None:
-    running.shared.write(_each(address), _each(np.asarray(index, np.int64))[:, None])
+    running.shared.write(each(address), each(np.asarray(index, np.int64))[:, None])
 
 
 def shared_store_word(address: Number, word: Number) -> None:
-    running.shared.write(_each(address), word[:, None])
+    running.shared.write(each(address), word[:, None])
 
 
 def copy_async(address: Number, tensor: Tensor, offset: Number, when: Number) -> None:
     """Start copying 16 bytes to shared memory, or writing zeros there."""
-    running.shared.start_copy(_each(address), tensor.data.read16(_each(offset), _each(when)))
+    running.shared.start_copy(each(address), tensor.data.read16(each(offset), each(when)))
 
 
 def wait_for_copies() -> None:
@@ -217,13 +234,13 @@ def wait_for_copies() -> None:
 
 def pack(first: Number, second: Number) -> Number:
     """Two reals, rounded to the 16-bit type of the products."""
-    pairs = np.stack([_each(first), _each(second)], -1)
+    pairs = np.stack([each(first), each(second)], -1)
     return pairs.astype(_HALVES[V.products]).view(np.uint32)[:, 0]
 
 
 def to_tf32(x: Number) -> Number:
     """A float32, or its word, rounded to ten bits of mantissa with ties away from zero."""
-    word = np.ascontiguousarray(_each(x)).view(np.uint32)
+    word = np.ascontiguousarray(each(x)).view(np.uint32)
     return np.where(np.isnan(word.view(np.float32)), 0x7FFFFFFF, (word + 0x1000) & 0xFFFFE000)
 
 
@@ -237,13 +254,13 @@ def rounded(x: Number) -> Number:
 def load_matrices(address: Number) -> Any:
     """Four matrices of eight rows of 16 bytes. Lane 8j + r has the address of row r of matrix j,
     and each thread gets word t of row g of each."""
-    rows = running.shared.read(_each(address), 16, by_warp=True)
+    rows = running.shared.read(each(address), 16, by_warp=True)
     return rows[32 * _WARP + 8 * _FOUR + _G, _T]
 
 
 def load_transposed(address: Number) -> Any:
     """Likewise, but a thread gets 16-bit element g of rows 2t and 2t + 1."""
-    rows = running.shared.read(_each(address), 16, by_warp=True).view(np.uint16)
+    rows = running.shared.read(each(address), 16, by_warp=True).view(np.uint16)
     first = 32 * _WARP + 8 * _FOUR + 2 * _T
     return rows[first, _G] | rows[first + 1, _G].astype(np.uint32) << 16
 
@@ -257,16 +274,16 @@ def mma(a: Any, b: Any, c: Any) -> Any:
     """
     left = np.array(a).reshape(2, 2, 4, 8, 4).transpose(2, 1, 3, 0, 4).reshape(4, 16, 8)
     right = np.array(b).reshape(2, 4, 8, 4).transpose(1, 2, 0, 3).reshape(4, 8, 8)
-    product = _elements(left) @ _elements(right).mT
+    product = elements(left) @ elements(right).mT
     own = product.reshape(4, 2, 8, 4, 2).transpose(1, 4, 0, 2, 3).reshape(4, THREADS)
     return own[0] + c[0], own[1] + c[1], own[2] + c[2], own[3] + c[3]
 
 
-def _elements(words: np.ndarray) -> Any:
+def elements(words: np.ndarray) -> Any:
     if V.tf32:
         return (words & 0xFFFFE000).view(np.float32)
     return words.view(_HALVES[V.products]).astype(np.float32)
 
 
-def _each(x: Number) -> np.ndarray:
+def each(x: Number) -> np.ndarray:
     return x if type(x) is np.ndarray and x.ndim else np.full(THREADS, x)

@@ -11,7 +11,7 @@ import numpy as np
 ENTRY = "kernel"
 """The name of the one function in each cubin."""
 THREADS = 128
-"""In every block: four warps."""
+"""In a warp group: four warps."""
 WIDTH = 32
 """Head sizes are padded to a multiple of this. Shared-memory kernels stage so many columns."""
 
@@ -22,6 +22,18 @@ DIRECTORY_BYTES = 2048
 """Where the tiles of `source/staged.py` begin in shared memory."""
 _PADDING_BYTES = 16
 """After each row in shared memory, so that eight rows start in different banks."""
+
+PANEL_COLUMNS, STAGES = 64, 2
+"""Of the tiles in `source/hopper.py`."""
+_MBARRIER_BYTES = 128
+_REGISTERS = 65536
+"""Of a multiprocessor."""
+
+
+def shared_limit(capability: int) -> int:
+    """The most bytes of shared memory that a block may have, from the CUDA programming guide."""
+    kibibytes = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+    return kibibytes.get(capability, 99 if capability >= 80 else 48) << 10
 
 
 @dataclass(frozen=True)
@@ -34,9 +46,11 @@ class Variant:
     size: int = WIDTH
     value_size: int = WIDTH
     keys: int = WIDTH
-    """That a block takes at a time."""
+    """That a warp group takes at a time."""
     warp_tiles: int = 1
     """Of 16 rows. With two, each fragment of K and V that a warp reads is used twice."""
+    warp_groups: int = 1
+    """That multiply. On Hopper each has its own rows, and in the backward pass its own keys."""
 
     has_mask: bool = False
     has_bias: bool = False
@@ -53,7 +67,7 @@ class Variant:
     scales_first: bool = True
     """Otherwise the softmax applies the scale, with the multiplication that it needs anyway."""
     aligned: bool = False
-    """Whether q, k and v can be copied to shared memory as they are, 16 bytes at a time."""
+    """Whether q, k, v and dout can be copied to shared memory as they are, 16 bytes at a time."""
 
     def __str__(self) -> str:
         features = [name[4:] for name, on in vars(self).items() if name[:4] == "has_" and on]
@@ -82,11 +96,33 @@ class Variant:
     def tf32(self) -> bool:
         return self.products == "tf32"
 
+    @property
+    def has_narrow_range(self) -> bool:
+        return self.products == "float16"
+
+    @property
+    def is_hopper(self) -> bool:
+        return "hopper" in self.kernel
+
+    @property
+    def threads(self) -> int:
+        return THREADS * (self.warp_groups + self.is_hopper)
+
+    @property
+    def box_rows(self) -> tuple[int, ...]:
+        """For each tensor, the rows in a box of its tensor map, or 0 if it has none."""
+        mapped = (self.rows, self.keys, self.keys) if self.is_hopper else ()
+        return (*mapped, *[0] * (len(self.tensors) - len(mapped)))
+
     # What a thread holds. See `source/rows.py`.
 
     @property
     def rows(self) -> int:
-        return 64 * self.warp_tiles
+        return 64 * self.warp_tiles * (self.warp_groups if self.is_hopper else 1)
+
+    @property
+    def block_keys(self) -> int:
+        return self.keys * (1 if self.is_hopper else self.warp_groups)
 
     @property
     def own_rows(self) -> int:
@@ -128,11 +164,11 @@ class Variant:
 
     @property
     def k_pitch(self) -> int:
-        return self.size * self.item_bytes + _PADDING_BYTES
+        return self.size * self.item_bytes + _PADDING_BYTES * (not self.is_hopper)
 
     @property
     def v_pitch(self) -> int:
-        return self.value_size * self.item_bytes + _PADDING_BYTES
+        return self.value_size * self.item_bytes + _PADDING_BYTES * (not self.is_hopper)
 
     @property
     def k_tile(self) -> int:
@@ -140,7 +176,88 @@ class Variant:
 
     @property
     def v_tile(self) -> int:
-        return self.k_tile + self.keys * self.k_pitch
+        return self.k_tile + self._held_keys * self.k_pitch
+
+    @property
+    def _v_end(self) -> int:
+        return self.v_tile + self._held_keys * self.v_pitch
+
+    @property
+    def _held_keys(self) -> int:
+        return self.block_keys * (STAGES if self.is_hopper else 1)
+
+    # See `source/tensor_backward.py`. After V come dout, P, dS in two parts, and dq's row offsets.
+
+    @property
+    def dout_tile(self) -> int:
+        return self._v_end
+
+    @property
+    def p_pitch(self) -> int:
+        return 2 * self.block_keys + _PADDING_BYTES
+
+    @property
+    def p_tile(self) -> int:
+        return self.dout_tile + self.rows * self.v_pitch
+
+    @property
+    def ds_tile(self) -> int:
+        return self.p_tile + self.rows * self.p_pitch
+
+    @property
+    def ds_rest_tile(self) -> int:
+        return self.ds_tile + self.rows * self.p_pitch
+
+    @property
+    def dq_rows(self) -> int:
+        return self.ds_rest_tile + self.rows * self.p_pitch
+
+    @property
+    def column_warps(self) -> int:
+        """How many of a group's four warps lie side by side in its dk and dv."""
+        return 2 if self.keys >= 32 else 4
+
+    @property
+    def warp_columns(self) -> int:
+        return self.size // self.column_warps
+
+    @property
+    def key_tiles(self) -> int:
+        """Of 16 keys, in a warp's dk and dv."""
+        return self.keys * self.column_warps // 64
+
+    @property
+    def dq_tiles(self) -> int:
+        return 1 if self.size % (64 * self.warp_groups) else 2
+
+    # See `source/hopper.py`. After V come the mbarriers.
+
+    @property
+    def mbarriers(self) -> int:
+        return self._v_end
+
+    @property
+    def weight_words(self) -> int:
+        return self.own_keys * (1 + self.has_split_weights)
+
+    @property
+    def takes_turns(self) -> bool:
+        """At larger head sizes the products hide the softmax by themselves."""
+        return self.value_size <= 128
+
+    @property
+    def launch_registers(self) -> int:
+        """What each thread has when a block starts, if it has the multiprocessor to itself."""
+        return _REGISTERS // self.threads // 8 * 8
+
+    @property
+    def producer_registers(self) -> int:
+        return 24 if self.warp_groups == 2 else 32
+
+    @property
+    def consumer_registers(self) -> int:
+        spare = (self.warp_groups + 1) * self.launch_registers - self.producer_registers
+        return spare // self.warp_groups // 8 * 8
 
     # Shared memory elsewhere. See `source/staged.py`.
 
@@ -151,10 +268,14 @@ class Variant:
     @property
     def shared_bytes(self) -> int:
         """What a block asks for limits how many share a multiprocessor."""
-        if self.kernel.startswith(("merging.", "forward.softmax")):
+        if self.kernel.startswith(("merging.", "forward.softmax", "tensor_backward.survey")):
             return 0
+        if self.kernel == "tensor_backward.backward":
+            return self.dq_rows + 8 * self.threads
+        if self.is_hopper:
+            return self.mbarriers + _MBARRIER_BYTES
         staged = DIRECTORY_BYTES + (64 + 64 + WIDTH) * self.pitch
-        return max(staged, self.v_tile + self.keys * self.v_pitch if self.on_tensor_cores else 0)
+        return max(staged, self._v_end if self.on_tensor_cores else 0)
 
     @functools.cached_property
     def constants(self) -> dict[str, Any]:

@@ -162,6 +162,15 @@ class Registrations:
                 self._starts, self._all = [one.start for one in kept], kept
                 self._sweep_at = 64 + 2 * len(kept)
 
+    def touch(self, array: np.ndarray) -> bool:
+        """Whether the array shares memory with a root that a task may have written, or may yet."""
+        start, end = byte_bounds(array)
+        with self._lock:
+            first, last = bisect_right(self._starts, start), bisect_left(self._starts, end)
+            near = [one for one in self._all[max(first - 1, 0) : last] if one.end > start]
+        roots = (root for one in near for root in one.members.near(array) if root.referenced or root.written)
+        return any(root.array is not None and shares_memory(array, root.array) for root in roots)
+
     def note_write(self, root: "Root") -> None:
         with self._lock:
             root.written = True

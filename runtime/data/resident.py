@@ -1,19 +1,29 @@
-"""Users' arrays that are in a GPU's memory already. Registered, they stay where they are.
+"""Users' arrays that are in a GPU's memory already. They are used where they are.
 
 The host and its GPUs share one address space. So a NumPy array at a GPU's address can stand for
 one in everything but its values: slices, reshapes and tests for overlap all come out right.
 """
 
+import ctypes
+import functools
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import SimpleNamespace
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
+from startile.runtime.data.arrays import imported_torch, is_tensor
+
+_FIRST_ADDRESS = 1
+"""NumPy would take a buffer at address 0 for no buffer."""
+_ADDRESSES = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(_FIRST_ADDRESS))
+
+contexts: dict[int, Any] = {}
+"""The `Context` of each real GPU that a `Cuda` has been made for, by its index. Every runtime of a
+process shares them, so a kernel is loaded and checked once."""
 
 
 class Phantom(np.ndarray):
@@ -25,29 +35,33 @@ class Phantom(np.ndarray):
     __str__ = __repr__
 
 
-@dataclass(frozen=True, slots=True)
 class GpuArray:
-    owner: Any
-    phantom: np.ndarray
-    stream: Callable[[], int | None]
-    """Returns the CUDA stream that may still be using the array, if any."""
+    __slots__ = ("address", "library", "owner", "phantom")
 
-    @classmethod
-    def of(cls, array: Any) -> "GpuArray | None":
+    def __init__(
+        self, owner: Any, library: "Library", address: int, shape: Any, strides: Any, dtype: Any
+    ) -> None:
+        """`strides` count bytes, or are None if it is compact."""
+        self.owner, self.library, self.address = owner, library, address
+        self.phantom: np.ndarray
+        if 0 in shape:  # It may have no address, and needs none.
+            self.phantom = np.empty(shape, dtype)
+            return
+        self.phantom = Phantom(shape, dtype, _ADDRESSES, address - _FIRST_ADDRESS, strides)
+        if not self.phantom.flags.aligned:
+            raise ArgumentError(f"the elements of {self.phantom} are not aligned: pass a copy")
+
+    @staticmethod
+    def of(array: Any) -> "GpuArray | None":
         """Describe a PyTorch CUDA tensor, or anything with the CUDA Array Interface. Else None."""
+        if is_tensor(array):
+            return _torch_on(array.get_device()).describe(array) if array.is_cuda else None
         if isinstance(array, GpuArray):
             return array
-        torch = sys.modules.get("torch")
-        if torch is not None and isinstance(array, torch.Tensor):
-            return _of_tensor(array, torch) if array.is_cuda else None
-        if (interface := getattr(array, "__cuda_array_interface__", None)) is None:
-            return None
-        if interface.get("mask") is not None:
-            raise ArgumentTypeError(f"this {type(array).__name__} has a mask, which would be lost")
-        own = getattr(array, "dtype", None)  # The interface has no name for bfloat16.
-        dtype = own if isinstance(own, np.dtype) else np.dtype(interface["typestr"])
-        phantom = _phantom(interface["data"], dtype, interface["shape"], interface.get("strides"))
-        return cls(array, phantom, lambda: array.__cuda_array_interface__.get("stream"))
+        cupy: Any = sys.modules.get("cupy")
+        if hasattr(cupy, "ndarray") and isinstance(array, cupy.ndarray):
+            return _cupy_on(cupy, array.data.device_id).describe(array)
+        return _OTHER.describe(array) if hasattr(array, "__cuda_array_interface__") else None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,6 +74,131 @@ class GpuArray:
     @property
     def bounds(self) -> tuple[int, int]:
         return byte_bounds(self.phantom)
+
+    @property
+    def stream(self) -> int | None:
+        """The CUDA stream that may still be using the array, if any."""
+        return self.library.stream(self.owner)
+
+    def new(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False) -> "GpuArray":
+        """A compact array of the same library, on the same GPU and stream."""
+        return self.library.new(self.owner, shape, dtype, zeroed)
+
+
+class Library:
+    """The library that some arrays come from, on one GPU. This class itself is for those that are
+    known only by the CUDA Array Interface, each of which may have a stream of its own."""
+
+    has_one_stream = False
+    """Whether all its arrays follow the thread's current stream."""
+
+    def describe(self, array: Any) -> GpuArray:
+        interface = array.__cuda_array_interface__
+        if interface.get("mask") is not None:
+            raise ArgumentTypeError(f"this {type(array).__name__} has a mask, which would be lost")
+        own = getattr(array, "dtype", None)  # The interface has no name for bfloat16.
+        dtype = own if isinstance(own, np.dtype) else np.dtype(interface["typestr"])
+        (address, is_read_only), shape = interface["data"], tuple(interface["shape"])
+        found = GpuArray(array, self, address, shape, interface.get("strides"), dtype)
+        found.phantom.setflags(write=not is_read_only)
+        return found
+
+    def stream(self, array: Any) -> int | None:
+        stream: int | None = array.__cuda_array_interface__.get("stream")
+        return stream
+
+    def new(self, like: Any, shape: tuple[int, ...], dtype: Any, zeroed: bool) -> GpuArray:
+        raise ArgumentTypeError(
+            f"cannot make a result like this {type(like).__name__}: pass cupy.asarray() of it"
+        )
+
+    def copy(self, array: Any) -> GpuArray:
+        """On the current stream. It is asked only of what `new` has made."""
+        raise NotImplementedError
+
+    def kept(self, array: Any) -> Any:
+        """What keeps the array's present memory alive."""
+        return array
+
+
+class _Cupy(Library):
+    has_one_stream = True
+
+    def __init__(self, cupy: Any, index: int) -> None:
+        self._cupy, self._index = cupy, index
+
+    def describe(self, array: Any) -> GpuArray:
+        return GpuArray(array, self, array.data.ptr, array.shape, array.strides, array.dtype)
+
+    def stream(self, array: Any) -> int:
+        stream: int = self._cupy.cuda.get_current_stream(self._index).ptr
+        return stream
+
+    def new(self, like: Any, shape: tuple[int, ...], dtype: Any, zeroed: bool) -> GpuArray:
+        with self._current():
+            return self.describe((self._cupy.zeros if zeroed else self._cupy.empty)(shape, dtype))
+
+    def copy(self, array: Any) -> GpuArray:
+        with self._current():
+            return self.describe(array.copy())
+
+    def _current(self) -> AbstractContextManager[None]:
+        """A GPU without a context here is emulated, or is no runtime's and will be refused."""
+        chip = contexts.get(self._index)
+        return nullcontext() if chip is None else chip.current()
+
+
+class _Torch(Library):
+    """It does without the CUDA Array Interface, which refuses bfloat16 and gradients, and names no
+    stream."""
+
+    has_one_stream = True
+
+    def __init__(self, index: int) -> None:
+        self._torch, self._index = imported_torch(), index
+
+    def describe(self, array: Any) -> GpuArray:
+        if array.layout is not self._torch.strided or array.is_nested:
+            raise ArgumentTypeError("a CUDA tensor must be dense")
+        if array.is_neg() or array.is_conj():
+            raise ArgumentTypeError("a CUDA tensor must be neither a conjugate nor a negation")
+        size = (dtype := _numpy_dtype(array.dtype)).itemsize
+        strides = None if array.is_contiguous() else [size * stride for stride in array.stride()]
+        return GpuArray(array, self, array.data_ptr(), array.shape, strides, dtype)
+
+    def stream(self, array: Any) -> int:
+        """`torch.cuda.current_stream` takes several microseconds. Compiled graphs use this too."""
+        stream: int = self._torch._C._cuda_getCurrentRawStream(self._index)
+        return stream
+
+    def new(self, like: Any, shape: tuple[int, ...], dtype: Any, zeroed: bool) -> GpuArray:
+        made = (like.new_zeros if zeroed else like.new_empty)(shape, dtype=_torch_dtype(dtype))
+        return GpuArray(made, self, made.data_ptr(), shape, None, dtype)
+
+    def copy(self, array: Any) -> GpuArray:
+        return self.describe(array.clone())
+
+    def kept(self, array: Any) -> Any:
+        return array.detach()
+
+
+_OTHER, _cupy_on, _torch_on = Library(), functools.cache(_Cupy), functools.cache(_Torch)
+
+
+@functools.cache
+def _numpy_dtype(torch_dtype: Any) -> np.dtype[Any]:
+    import ml_dtypes
+
+    name = str(torch_dtype).removeprefix("torch.")
+    try:
+        return np.dtype(name if name != "bfloat16" else ml_dtypes.bfloat16)
+    except TypeError:
+        raise ArgumentTypeError(f"NumPy has no dtype like {torch_dtype}: cast it") from None
+
+
+@functools.cache
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    return getattr(imported_torch(), dtype.name)
 
 
 class Residence(NamedTuple):
@@ -76,35 +215,3 @@ class Residence(NamedTuple):
         """The device's own array for a view of the registered array's phantom."""
         offset = phantom.ctypes.data - self.address
         return self.view_buffer(phantom.dtype, phantom.shape, phantom.strides, offset)
-
-
-def _of_tensor(tensor: Any, torch: Any) -> GpuArray:
-    """Describe a CUDA tensor without its CUDA Array Interface, which refuses bfloat16 and
-    gradients, and names no stream."""
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
-        raise ArgumentTypeError(
-            "a CUDA tensor must be dense, and neither a conjugate nor a negation"
-        )
-    import ml_dtypes
-
-    name = str(tensor.dtype).removeprefix("torch.")
-    try:
-        dtype = np.dtype(name if name != "bfloat16" else ml_dtypes.bfloat16)
-    except TypeError:
-        raise ArgumentTypeError(f"NumPy has no dtype like {tensor.dtype}: cast it") from None
-    strides = tuple(dtype.itemsize * stride for stride in tensor.stride())
-    phantom = _phantom((tensor.data_ptr(), False), dtype, tuple(tensor.shape), strides)
-    return GpuArray(
-        tensor.detach(), phantom, lambda: torch.cuda.current_stream(tensor.device).cuda_stream
-    )
-
-
-def _phantom(data: tuple[int, bool], dtype: Any, shape: Any, strides: Any) -> np.ndarray:
-    if 0 in shape:  # It may have no address, and needs none.
-        return np.empty(shape, dtype)
-    interface = {"data": data, "shape": tuple(shape), "strides": strides, "version": 3}
-    holder = SimpleNamespace(__array_interface__=interface | {"typestr": f"|V{dtype.itemsize}"})
-    phantom = np.asarray(holder).view(dtype, Phantom)
-    if not phantom.flags.aligned:
-        raise ArgumentError(f"the elements of {phantom} are not aligned: pass a copy")
-    return phantom

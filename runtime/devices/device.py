@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -78,6 +78,9 @@ class Device:
     node: str = ""
     upstream: str = HOST
     features: tuple[str, ...] = ()
+
+    granule_bytes: ClassVar[int] = 1
+    """A buffer from `allocate` takes up a multiple of this."""
 
     def __post_init__(self) -> None:
         for name in ("name", "kind", "model", "node", "upstream"):

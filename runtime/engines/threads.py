@@ -87,11 +87,11 @@ class ThreadEngine(Engine):
             raise
         self.wait([job])
 
-    def begin_run(self, run: NativeRun, device: Device, threads: int, holds_data: bool) -> bool:
+    def begin_run(self, run: NativeRun, device: Device, threads: int, needs_no_turn: bool) -> bool:
         """Give the run up to `threads` of a device's workers to stand for. Returns False if its
         tasks must be submitted instead, since other work is unfinished or no worker is idle.
 
-        A run that `holds_data` has borrowed it from the core, so it need not wait for idle workers.
+        A run `needs_no_turn` if it has borrowed its data from the core, or only launches kernels.
         Whatever happens here, even Ctrl-C, `end_run` undoes.
         """
         if self.inbox:
@@ -100,7 +100,7 @@ class ThreadEngine(Engine):
         with self.lock:
             try:
                 self.stepper, self.runs[run] = run.thread, None
-                if holds_data:
+                if needs_no_turn:
                     run.workers = dict.fromkeys(self.core.view.workers[device][:threads])
                     return True
                 if not (self.inbox or self.stopped) and self.core.reserve(run, device, threads):

@@ -8,5 +8,5 @@ One format serves `Runtime.capture` and repeated calls of attention:
 
 A captured graph keeps its data (`replay.py`). A call's graph takes new arrays in each run
 (`arguments.py`), and new lengths and offsets (`parameters.py`). `numba_calls.py` lets the executor
-call a user's Numba functions.
+call a user's Numba functions, and `gpu_lowering.py` a GPU's launcher.
 """

@@ -8,13 +8,15 @@ import numpy as np
 
 from startile.runtime.data.root import View, aligned
 from startile.runtime.devices import Device
+from startile.runtime.devices.cuda import Cuda
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.graphs import schedule
 from startile.runtime.graphs.description import Description
+from startile.runtime.graphs.gpu_lowering import GpuLowering
 from startile.runtime.graphs.graph import TaskGraph
 from startile.runtime.graphs.lowering import Lowering
 from startile.runtime.graphs.parameters import Parameters
-from startile.runtime.graphs.tables import FIRST_PARAMETER, LINE, ONE, Log, Row, State, Thread
+from startile.runtime.graphs.tables import FIRST_PARAMETER, LINE, ONE, STREAM, Log, Row, State, Thread
 
 NO_PARAMETERS = Parameters()
 
@@ -32,6 +34,8 @@ class Tables:
     threads: int
     parameters: int
     """How many there are."""
+    stream_word: int
+    """Where in the state a run on a GPU puts its stream."""
     scratch: Sequence[np.ndarray]
     description: Description
 
@@ -46,13 +50,21 @@ class CompiledGraph:
         device: Device,
         views: Sequence[View] | None = None,
         parameters: Parameters = NO_PARAMETERS,
+        arrays: Sequence[np.ndarray] = (),
     ) -> None:
         """With `views`, one for each operand, it is a captured graph, which keeps its data.
-        Without, each run binds new arrays."""
+        Without, each run binds new arrays. On a GPU, those must be like `arrays`."""
         self.engine, self.device, self._parameters = engine, device, parameters
         budget = engine.core.budget
         self.graph, self.arena = schedule.place_temporaries(graph, budget.nbytes, device.workers)
-        self.lowering = Lowering(self.graph, self.arena, views, parameters, engine.cache)
+        given = self.graph, self.arena
+        self.lowering = (
+            GpuLowering(*given, arrays, parameters, engine.cache, device)
+            if isinstance(device, Cuda)
+            else Lowering(*given, views, parameters, engine.cache)
+        )
+        self.only_launches = isinstance(device, Cuda)
+        """Whether a task is over for the executor once its commands are on a stream."""
         self.executor = self.lowering.executor
         options = self.lowering.options.values()
         self.may_call_blas = not all(option.implementation.compiles for option in options)
@@ -68,7 +80,10 @@ class CompiledGraph:
 
     def plan(self, seconds: Sequence[float]) -> None:
         """Deal the tasks to threads, as is best if each takes so many `seconds`."""
-        self.tables = self._lay_out(schedule.plan(self.graph, seconds, self.device))
+        if self.only_launches:
+            self.tables = self._lay_out([[*range(len(seconds))]])
+        else:
+            self.tables = self._lay_out(schedule.plan(self.graph, seconds, self.device))
 
     def _lay_out(self, lists: list[list[int]]) -> Tables:
         order = [*itertools.chain(*lists)]
@@ -113,7 +128,7 @@ class CompiledGraph:
             self.engine.signatures,
         )  # fmt: skip
         arrays = tables, np.array(state, np.int64), log, tasks_by_row
-        return Tables(*arrays, len(lists), parameters, scratch, description)
+        return Tables(*arrays, len(lists), parameters, values + STREAM, scratch, description)
 
     def _rows(self, order: list[int]) -> list[int]:
         """A row for each task in this order, and then the lists that the rows point to."""

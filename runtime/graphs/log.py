@@ -67,20 +67,21 @@ def _report(setting: Setting, runs: list[RunLog]) -> None:
         *map(np.ndarray.tolist, (*used, sums[used])), strict=True
     ):
         (own_label, codelet, option, _), seconds = kinds[kind], 1e-9 * busy
-        option.history.learn(option.size * shares[kind], seconds / ran, ran)
-        engine.models.unsaved.add(option.history)
+        if not compiled.only_launches:
+            option.history.learn(option.size * shares[kind], seconds / ran, ran)
+            engine.models.unsaved.add(option.history)
         each = option.joules(seconds / ran)
         recorder.add_total(
             own_label or label, codelet, workers[thread], ran, seconds, each and each * ran,
             1e-9 * start, 1e-9 * end, held_bytes,
         )  # fmt: skip
         succeeded_tasks += ran
-    compiled.is_calibrated = all(kind.option.history.calibrated for kind in kinds)
+    compiled.is_calibrated = compiled.only_launches or all(kind.option.history.calibrated for kind in kinds)
 
     compile_seconds, compiled.lowering.compile_seconds = compiled.lowering.compile_seconds, None
     replay = partial(
         Replay, described.planned(values), label=label, workers=workers, predictions=predictions,
-        held_bytes=held_bytes,
+        held_bytes=held_bytes, only_launches=compiled.only_launches,
     )  # fmt: skip
     if compiled.root_ids is not None:  # The core takes over what a captured graph has left.
         kept = replay(runs, compiled.root_ids, compile_seconds=compile_seconds, failure=None)

@@ -40,15 +40,17 @@ class Lowering:
         views: Sequence[View] | None,
         parameters: Parameters,
         cache: Path | None,
+        binds_arena: bool = False,
     ) -> None:
         """With `views`, one for each operand, the graph always runs on the same data. Without, each
-        run binds an array for each slot that is no temporary, and then one for the arena."""
-        self._graph, self._arena, self._views = graph, arena, views
-        self._parameters, self._cache = parameters, cache
+        run binds an array for each slot that is no temporary, and then one for the arena, if
+        there are temporaries or it `binds_arena` in any case."""
+        self.graph, self.arena, self._views = graph, arena, views
+        self.parameters, self.cache = parameters, cache
         self.executor = Executor.load(cache)
         self.options: dict[Signature, Option] = {}
-        self._preparing_seconds: dict[int, float] = {}
-        self.compile_seconds: dict[int, float] | None = self._preparing_seconds
+        self.preparing_seconds: dict[int, float] = {}
+        self.compile_seconds: dict[int, float] | None = self.preparing_seconds
         """By task, the time that it took to get its function. The first run's report takes it."""
         self.scratch_bytes = 0
         """The most that one task needs."""
@@ -59,18 +61,18 @@ class Lowering:
         """The arena, if it is always the same."""
         if views is None:
             self.ranks += [len(slot.shape) for slot in graph.slots if not slot.is_temporary]
-            self.ranks += [1] * bool(arena.offsets)
+            self.ranks += [1] * (binds_arena or bool(arena.offsets))
         first = FIRST_PARAMETER + len(parameters.recorded)
-        self._addresses = [*itertools.accumulate([1 + n for n in self.ranks], initial=first)]
+        self.addresses = [*itertools.accumulate([1 + n for n in self.ranks], initial=first)]
         """For each array that a run binds, the index of the value that has its address."""
         self._arrays: dict[tuple[int, bool], np.ndarray] = {}
         self._is_kernel: dict[Any, bool] = {}
         self._numba_calls: Any = None
-        self.frames = [*itertools.starmap(self._frame, enumerate(graph.tasks))]
+        self.frames = [*itertools.starmap(self.frame, enumerate(graph.tasks))]
 
     def error(self, task: int, status: int) -> BaseException:
         """The exception that a task's status stands for. Ask once."""
-        function: Any = self.options[self._graph.tasks[task].signature].function
+        function: Any = self.options[self.graph.tasks[task].signature].function
         if not self._is_kernel[function]:
             error: BaseException = self._numba_calls.take_error(status)
             return error
@@ -80,7 +82,7 @@ class Lowering:
             return meaning
         return RuntimeError(f"its kernel returned the status {status}")
 
-    def _frame(self, index: int, task: GraphTask) -> Frame:
+    def frame(self, index: int, task: GraphTask) -> Frame:
         signature, args = task.signature, task.args or {}
         arrays: list[Any] = self._arrays_of(index, task)
         if signature.list_lengths:
@@ -92,7 +94,7 @@ class Lowering:
             if signature.codelet is builtin.fill:
                 return frames.fill_frame(self.executor.fill_address, arrays[0], args["value"])
             if self._is_kernel[function]:
-                return frames.kernel_frame(function, arrays, args, index, self._parameters)
+                return frames.kernel_frame(function, arrays, args, index, self.parameters)
             return self._numba_frame(function, arrays, args)
         except NotCompilable as obstacle:
             raise NotCompilable(f"{signature.codelet.name} {obstacle}") from None
@@ -114,10 +116,10 @@ class Lowering:
             if (function := option.function) is None:
                 began = perf_counter()
                 try:
-                    function = option.prepare(signature.dtypes, self._cache)
+                    function = option.prepare(signature.dtypes, self.cache)
                 except Exception as error:
                     raise NotCompilable(f"does not compile: {error!r}") from None
-                self._preparing_seconds[task] = perf_counter() - began
+                self.preparing_seconds[task] = perf_counter() - began
             if function not in self._is_kernel:
                 self._is_kernel[function] = isinstance(function, FrameKernel)
             if self._is_kernel[function] or is_native(signature, function):
@@ -131,7 +133,7 @@ class Lowering:
         return best
 
     def _arrays_of(self, index: int, task: GraphTask) -> list[Array]:
-        graph, scratch_bytes = self._graph, 0
+        graph, scratch_bytes = self.graph, 0
         arrays: list[Array] = []
         for n, mode in zip(task.operands, task.signature.modes, strict=True):
             operand = graph.operands[n]
@@ -143,10 +145,10 @@ class Lowering:
             elif self._views is not None:
                 arrays.append(self._fixed_array(n, self._views[n], mode))
             elif slot.is_temporary:
-                place = self._arena.offsets[operand.slot], self._addresses[-2]
+                place = self.arena.offsets[operand.slot], self.addresses[-2]
                 arrays.append(frames.in_buffer(operand.layout, slot.dtype, *place))
             else:
-                given = slot.dtype, self._addresses[operand.slot], index, self._parameters
+                given = slot.dtype, self.addresses[operand.slot], index, self.parameters
                 array, bounds = frames.in_argument(operand, *given)
                 arrays.append(array)
                 self.bounds += bounds
@@ -155,7 +157,7 @@ class Lowering:
 
     def _fixed_array(self, operand: int, view: View, mode: Mode) -> np.ndarray:
         if (array := self._arrays.get(key := (operand, mode.writes))) is None:
-            offset = self._arena.offsets.get(self._graph.operands[operand].slot)
+            offset = self.arena.offsets.get(self.graph.operands[operand].slot)
             if self.buffer is None or offset is None:
                 array = view.ndarray(mode)
             else:

@@ -121,7 +121,7 @@ class Copy:
 
     def __init__(self, directory: Directory, node: Node, box: Box) -> None:
         self.directory, self.node, self.box = directory, node, box
-        self.nbytes = directory.nbytes(box)
+        self.nbytes = node.rounded_bytes(directory.nbytes(box))
         self.users = self.transfers = 0
         """The jobs and the transfers that use this copy. It is evicted only if both counts are
         0."""

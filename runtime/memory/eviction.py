@@ -26,7 +26,7 @@ def choose_copies(request: DataRequest) -> list[Copy] | None:
     """Choose an existing or new copy for each of the request's needs. Returns None if they do not
     fit beside the copies that other jobs hold."""
     node, needs = request.node, request.needs
-    request.extra_bytes = needs.scratch_bytes
+    request.extra_bytes = needs.scratch_bytes(node)
     if request.writes_back:
         return [need.directory.home for need in needs.all]
     if node.device is None and node.capacity_bytes < math.inf:

@@ -31,7 +31,8 @@ class Needs:
     of_views: Sequence[Need | None]
     """The need of each of the job's views. None for scratch, and for a view of no elements."""
     all: Sequence[Need]
-    scratch_bytes: int = 0
+    scratch: Sequence[int] = ()
+    """The bytes of each scratch view."""
 
     @classmethod
     def of(
@@ -39,19 +40,24 @@ class Needs:
     ) -> "Needs | None":
         if topology is None:
             return None
-        of_views, scratch_bytes = [], 0
+        of_views, scratch = [], []
         for view, mode in zip(views, modes, strict=True):
             size = view.layout.size
-            scratch_bytes += size * view.root.dtype.itemsize if mode is SCRATCH else 0
+            if mode is SCRATCH:
+                scratch.append(size * view.root.dtype.itemsize)
             of_views.append(_need(view, mode, topology) if size and mode is not SCRATCH else None)
         needs = [need for need in of_views if need]
         _share_spans(needs)
-        return cls(of_views, needs, scratch_bytes)
+        return cls(of_views, needs, scratch)
+
+    def scratch_bytes(self, node: Node) -> int:
+        return sum(map(node.rounded_bytes, self.scratch))
 
     def least_bytes(self, node: Node) -> int:
         """The bytes that the job takes on `node` when nothing else is there."""
         spans = {(n.directory, n.span) for n in self.all if n.directory.home.node is not node}
-        return self.scratch_bytes + sum([directory.nbytes(span) for directory, span in spans])
+        sizes = [directory.nbytes(span) for directory, span in spans]
+        return sum(map(node.rounded_bytes, (*self.scratch, *sizes)))
 
     def misfit(self, node: Node) -> str | None:
         """The reason why the job's data can never be on `node`, or None if it fits."""
@@ -65,7 +71,8 @@ class Needs:
 
     def misfits(self, topology: Topology) -> tuple[tuple[str, str], ...]:
         """The names of the nodes that are too small, each with the reason."""
-        most_bytes = self.scratch_bytes + sum([n.directory.nbytes(n.span) for n in self.all])
+        sizes = [*self.scratch, *[need.directory.nbytes(need.span) for need in self.all]]
+        most_bytes = sum(sizes) + len(sizes) * (topology.largest_granule_bytes - 1)
         if most_bytes <= topology.smallest_bytes and not self._has_objects():
             return ()
         reasons = ((name, self.misfit(node)) for name, node in topology.nodes.items())

@@ -49,6 +49,10 @@ class Node:
         if self.parent is not None:
             yield from self.parent.ancestry()
 
+    def rounded_bytes(self, nbytes: int) -> int:
+        """How much of the node's memory a buffer of this size takes up."""
+        return nbytes if self.device is None else nbytes + -nbytes % self.device.granule_bytes
+
     def take(self, nbytes: int) -> None:
         self.used_bytes += nbytes
         self.peak_bytes = max(self.peak_bytes, self.used_bytes)
@@ -86,6 +90,7 @@ class Topology:
                     self.host.link, self.host.parent = link, network
             self.nodes[device.node].workers += device.workers
         self.smallest_bytes = min(node.capacity_bytes for node in self.nodes.values())
+        self.largest_granule_bytes = max(node.rounded_bytes(1) for node in self.nodes.values())
         self.directories: dict[Root, Directory] = {}
         """Where the copies of each root are, from the root's first use until its release."""
         self._routes: dict[tuple[Node, Node], Route] = {}

@@ -14,6 +14,7 @@ from operator import attrgetter
 from typing import Any
 
 from startile.runtime.base.modes import COMMUTE
+from startile.runtime.base.report import Report
 from startile.runtime.data.root import Region, region_bytes
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.tasks.job import NO_DETAILS, HostJob, Job, RunDetails, TaskJob
@@ -134,9 +135,14 @@ def transfer_record(transfer: Transfer, epoch: float) -> TransferRecord:
     )  # fmt: skip
 
 
-def compiled_for(seconds: float) -> tuple[Any, ...]:
-    """The details of an entry whose task had to wait so long for the compiler."""
-    return _details(RunDetails(compile_seconds=seconds))
+def replayed_details(
+    compile_seconds: float | None, notes: dict[str, Any] | None
+) -> tuple[Any, ...] | None:
+    """The details of an entry for a task that the executor ran, if it has any."""
+    if compile_seconds is None and notes is None:
+        return None
+    report = None if notes is None else Report(notes=notes)
+    return _details(RunDetails(compile_seconds=compile_seconds or 0.0, report=report))
 
 
 def _details(run: RunDetails) -> tuple[Any, ...]:

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from startile.runtime.devices import Worker
-from startile.runtime.trace.entries import Entry, compiled_for, task_record
+from startile.runtime.trace.entries import Entry, replayed_details, task_record
 from startile.runtime.trace.records import TaskRecord
+
+_LAUNCHED = {"timed": "launch only"}
 
 
 class PlannedTask(NamedTuple):
@@ -64,6 +66,8 @@ class Replay(NamedTuple):
     """By task of the first run."""
     failure: tuple[int | None, str] | None
     """The id of the task that failed, and the message, if the tasks that are left never ran."""
+    only_launches: bool = False
+    """Whether a task's times are those of putting its kernels on a stream."""
 
     def records(self, latest: int, epoch: float, weights: tuple[float, float]) -> list[TaskRecord]:
         """The records of the last tasks to end, in that order. `weights` are the policy's, for a
@@ -106,7 +110,8 @@ class Replay(NamedTuple):
             duration, source = self.predictions[task.kind]
             expected, joules = (_joules(task, worker, x) for x in (duration, end - start))
             if is_call:
-                reason, group = "only option", group and f"{group} from task {first_id}"
+                reason = "beside its arrays" if self.only_launches else "only option"
+                group = group and f"{group} from task {first_id}"
                 fitness = duration and weights[0] * duration + weights[1] * (expected or 0.0)
             else:
                 reason = "replayed as planned" if thread == task.thread else "replayed, and stolen"
@@ -118,7 +123,7 @@ class Replay(NamedTuple):
                 task.priority, group, task.tag, None if has_run and not status else self.failure,
                 joules if has_run else None, scores if has_run else (),
                 0.0, is_call and len(rows) == 1, self.held_bytes,
-                compiled_for(compile_seconds[index]) if index in compile_seconds else None,
+                replayed_details(compile_seconds.get(index), _LAUNCHED if self.only_launches else None),
                 len(task.dependencies), len(task.regions),
                 *[first_id + n for n in task.dependencies],
                 *[(roots[slot], *rest) for slot, *rest in task.regions],

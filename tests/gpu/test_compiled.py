@@ -3,9 +3,12 @@
 A variant takes seconds to compile, so these are a sample. `benchmarks/cuda_resources.py` has all.
 """
 
-import dataclasses
+import itertools
 import re
 import runpy
+import subprocess
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -13,36 +16,42 @@ from harness import ROOT
 from startile.kernels.cuda import dispatch
 from startile.kernels.cuda.compiling import compiler, cubins
 from startile.kernels.cuda.primitives import load, registers, store, thread
-from startile.kernels.cuda.variant import ENTRY, THREADS, Variant
+from startile.kernels.cuda.variant import ENTRY, THREADS, Variant, shared_limit
 
 _resources = runpy.run_path(str(ROOT / "benchmarks" / "cuda_resources.py"))
 Case, cases = _resources["Case"], _resources["cases"]
 
 SAMPLE = [
+    Case("hopper_flash", "bfloat16", 64, 90),
+    Case("hopper_flash", "float16", 128, 90),
+    Case("hopper_flash", "float16", 256, 90),
+    Case("hopper_flash", "bfloat16", 256, 90, has_options=True),
     Case("flash", "float16", 64, 80, is_wide=True),
-    Case("flash", "float16", 128, 80, is_wide=True),
-    Case("flash", "bfloat16", 64, 90, is_wide=True),
-    Case("flash", "float16", 128, 90, is_wide=True),
+    Case("flash", "bfloat16", 128, 90, is_wide=True),
     Case("flash", "bfloat16", 128, 80),
-    Case("flash", "bfloat16", 64, 90, has_options=True, is_aligned=False),
     Case("flash", "float16", 256, 90),
     Case("flash", "tf32", 128, 80),
-    Case("flash", "float32", 128, 75, has_options=True, dtype="float16"),
-    Case("flash", "float64", 128, 80),
+    Case("flash", "float32", 128, 75, dtype="float16"),
     Case("qk", "float16", 128, 80),
     Case("qk", "tf32", 64, 90),
     Case("qk", "float32", 64, 75, dtype="bfloat16"),
     Case("softmax", "float32", 64, 75, has_options=True),
     Case("pv", "bfloat16", 128, 90),
     Case("pv", "tf32", 64, 80),
-    Case("pv", "float32", 128, 75),
+    Case("pv", "float32", 64, 75),
+    Case("backward", "float16", 128, 80),
+    Case("backward", "bfloat16", 64, 86),
+    Case("backward", "bfloat16", 256, 90),
+    Case("backward", "float16", 192, 86),
+    Case("backward", "float16", 256, 86),
+    Case("survey", "float32", 64, 80, dtype="float16"),
     Case("backward", "float32", 128, 75, dtype="float16"),
-    Case("backward", "float32", 64, 90, has_options=True, dtype="bfloat16"),
     Case("sink_gradient", "float32", 64, 75),
     Case("merge", "float32", 128, 80, has_options=True, dtype="bfloat16"),
     Case("merge_gradient", "float32", 64, 90, has_options=True, dtype="bfloat16"),
     Case("reopen", "float32", 64, 75, dtype="float16"),
     Case("total", "float64", 64, 90),
+    Case("copy_views", "float32", 64, 75, dtype="bool"),
 ]
 SMALLEST = Case("total", "float32", 64, 80).variant
 
@@ -54,8 +63,8 @@ def assembled(monkeypatch):
     """The PTX and the cubin of each variant that has been compiled."""
     found, to_cubin = [], compiler.to_cubin
 
-    def spy(ptx, capability):
-        found.append((ptx, to_cubin(ptx, capability)))
+    def spy(variant, capability):
+        found.append((compiler.to_ptx(variant, capability), to_cubin(variant, capability)))
         return found[-1][1]
 
     monkeypatch.setattr(compiler, "to_cubin", spy)
@@ -63,8 +72,8 @@ def assembled(monkeypatch):
 
 
 def tensor_core_instructions(ptx):
-    products = re.findall(r"\bmma\.sync\S*\.f32\.(\w+)\.\w+\.f32", ptx)
-    return {*re.findall(r"\b(ldmatrix|cp\.async)\.", ptx), *(f"mma.{x}" for x in products)}
+    products = re.findall(r"\b(mma|wgmma)\.\w*sync\S*?\.f32\.(\w+)", ptx)
+    return {*re.findall(r"\b(ldmatrix|cp\.async\.(?:cg|bulk))\.", ptx), *map(".".join, products)}
 
 
 def faults(ptx, cubin):
@@ -77,32 +86,57 @@ def faults(ptx, cubin):
 
 
 @pytest.mark.parametrize("case", SAMPLE, ids=str)
-def test_a_variant_compiles_cleanly(case, assembled):
+def test_a_variant_compiles_cleanly(case, assembled, tmp_path):
     code = cubins.build(case.variant, case.capability, None)
     ((ptx, cubin),) = assembled
     assert code.startswith(b"\x7fELF")
-    assert f"'{ENTRY}' for 'sm_{case.capability}'" in cubin.log
+    assert f"'{ENTRY}' for 'sm_{case.capability}" in cubin.log
     assert faults(ptx, cubin) == ({"float64"} if case.products == "float64" else set())
 
     expected = set()
-    if case.products in _OPERAND_TYPES:
-        expected = {f"mma.{_OPERAND_TYPES[case.products]}", "cp.async", "ldmatrix"}
+    if case.variant.is_hopper:
+        expected = {f"wgmma.{_OPERAND_TYPES[case.products]}", "cp.async.bulk"}
+        check_machine_code(case.variant, code, tmp_path)
+    elif case.products in _OPERAND_TYPES:
+        expected = {f"mma.{_OPERAND_TYPES[case.products]}", "cp.async.cg", "ldmatrix"}
         if (case.operation, case.products) == ("pv", "tf32"):  # It transposes only 16-bit elements.
             expected.remove("ldmatrix")
     assert tensor_core_instructions(ptx) == expected
-    assert ("cp.async.cg" in ptx) == (bool(expected) and case.is_aligned)
+
+
+def check_machine_code(variant, code, folder):
+    """With the disassembler that comes with Triton."""
+    (path := folder / "kernel.cubin").write_bytes(code)
+    tool = Path(find_spec("triton").origin).parent / "backends/nvidia/bin/nvdisasm"
+    text = subprocess.run([tool, "-c", path], capture_output=True, text=True, check=True).stdout
+    counts = {int(x, 16) for x in re.findall(r"USETMAXREG\S* (?:\w+, )?(0x\w+)", text)}
+    assert counts == {variant.producer_registers, variant.consumer_registers}
+
+    # In the loop, both products are issued at once, and the exponentials are taken under the second.
+    steps = re.findall(r"HGMMA|DEPBAR.LE gsb0, 0x\d|MUFU.EX2", text)
+    runs = [(step, len([*same])) for step, same in itertools.groupby(steps)]
+    at = runs.index(("DEPBAR.LE gsb0, 0x1", 1))
+    assert runs[at - 1] == ("HGMMA", variant.size // 16 + variant.weight_words // 4)
+    assert runs[at + 1 : at + 3] == [("MUFU.EX2", variant.keys // 2 + 2), ("DEPBAR.LE gsb0, 0x0", 1)]
+
+
+def test_a_hopper_kernel_that_the_assembler_has_changed_is_refused():
+    variant, log = SAMPLE[1].variant, "ptxas info : Used {} registers\n{}"
+    compiler._check_hopper(compiler.Cubin(b"", log.format(168, "")), variant)
+    with pytest.raises(RuntimeError, match="160 registers, not 168"):
+        compiler._check_hopper(compiler.Cubin(b"", log.format(160, "")), variant)
+    with pytest.raises(RuntimeError, match="serialized"):
+        compiler._check_hopper(compiler.Cubin(b"", log.format(168, "(C7510) serialized")), variant)
 
 
 def test_the_sample_has_every_row_of_the_table_and_every_chip():
     def row(case):
         fitting = dispatch.entries(case.operation, case.capability, case.products, case.size)
         variant = case.variant
-        return next(
-            x for x in fitting if x[-3:] == (variant.kernel, variant.keys, variant.warp_tiles)
-        )
+        return next(x for x in fitting if dispatch.variant_from(x, case.task) == variant)
 
     assert set(map(row, SAMPLE)) == set(dispatch.TABLE)
-    assert {case.capability for case in SAMPLE} == {75, 80, 90}
+    assert {case.capability for case in SAMPLE} == {75, 80, 86, 90}
 
 
 def test_chips_before_sm_80_get_no_tensor_core_kernel():
@@ -145,24 +179,10 @@ def test_a_planted_fault_is_found(kernel, dtype, expected, assembled):
     assert faults(*assembled[0]) == expected
 
 
-def fits(variant, capability):
-    """The least that any chip of its generation gives a block."""
-    return variant.shared_bytes <= (99 if capability >= 80 else 48) << 10
-
-
-@pytest.mark.parametrize("entry", dispatch.TABLE, ids=lambda x: f"{x.operation}-{x.products[0]}")
-def test_shared_memory_fits_at_the_largest_head_size(entry):
-    size, capability = min(entry.most_size, 4096), entry.least_capability
-    for products in entry.products:
-        variant = Case(entry.operation, products, size, capability, entry.warp_tiles == 2).variant
-        assert (variant.keys, variant.warp_tiles) == (entry.keys, entry.warp_tiles)
-        assert fits(variant, capability)
-
-
-def test_a_larger_variant_would_not_fit():
-    wide = Case("flash", "float16", 128, 80, is_wide=True).variant
-    assert not fits(wide, 75)
-    assert not fits(dataclasses.replace(wide, size=256, value_size=256), 80)
+@pytest.mark.parametrize("capability", [60, 75, 80, 86, 90, 120])
+def test_every_task_that_a_chip_takes_has_a_variant_that_fits(capability):
+    sizes = {case.variant.shared_bytes for case in cases(capability)}
+    assert shared_limit(capability) // 2 < max(sizes) <= shared_limit(capability)
 
 
 def test_a_cubin_is_compiled_once_for_each_chip(tmp_path, assembled):

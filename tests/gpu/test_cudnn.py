@@ -40,7 +40,8 @@ class StandIn:
     heur_mode = enum.Enum("heur_mode", "A B FALLBACK")
 
     def __init__(self, device, flaw=lambda x: x, version=91801, workspace_bytes=1000):
-        self.memory, self.flaw = device._gpu.cupy._memory, flaw
+        self.memory, self.flaw = device._gpu.cupy.gpu.memory, flaw
+        self.streams = device._gpu.cupy.gpu.streams
         self.backend_version, self.workspace_bytes = lambda: version, workspace_bytes
         self.builds = 0
 
@@ -48,7 +49,7 @@ class StandIn:
         return SimpleNamespace(stream=None)
 
     def set_stream(self, handle, stream):
-        handle.stream = emulated_cupy._handles[stream]
+        handle.stream = self.streams[stream]
 
     def pygraph(self, *, io_data_type, intermediate_data_type, compute_data_type, handle):
         assert intermediate_data_type is compute_data_type is self.data_type.FLOAT
@@ -184,9 +185,9 @@ def cudnn_on(device, **stand_in):
 
 
 def without_rivals(device):
-    for pair in itertools.product(("flash", "backward"), ("tensor-float16", "tensor-bfloat16")):
-        device._gpu.disabled[pair] = "cuDNN is under test"
-    device._gpu.disabled["backward", "float32"] = "cuDNN is under test"
+    names = [f"{x}-{dtype}" for x in ("tensor", "hopper") for dtype in ("float16", "bfloat16")]
+    for pair in itertools.product(("flash", "backward"), names):
+        device._gpu.context.disabled[pair] = "cuDNN is under test"
     return device
 
 
@@ -458,14 +459,14 @@ def test_a_broken_cudnn_is_disabled_and_the_task_runs_elsewhere(reason, stand_in
 def test_a_wrong_backward_pass_adds_nothing_to_the_gradients():
     device, (q, k, v) = new_gpu(), qkv()
     with cudnn_on(device) as module, startile.Runtime(0, [device], home=False) as runtime:
-        device._gpu.disabled["flash", "tensor-float16"] = "cuDNN is under test"
+        device._gpu.context.disabled["flash", "tensor-float16"] = "cuDNN is under test"
         _, vjp = narrow_vjp(q, k, v)
         module.flaw = np.negative
         with pytest.warns(startile.StartileWarning, match="backward graph .* dq has"):
             gradients = [vjp(q) for _ in range(6)]
     for one in gradients:
         assert_gradients_accurate(one, q, q, k, v)
-    assert set(fused(runtime)[1:]) == {"float32"}
+    assert set(fused(runtime)[1:]) == {"tensor-float16"}
 
 
 @needs_emulation

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import gc
 import json
 import pickle
 import sys
@@ -15,9 +16,10 @@ import startile
 from calls import STRIDINGS
 from gpus import ON_HARDWARE, needs_emulation, new_gpu, shared_gpu
 from harness import ROOT, python
+from oracle import assert_accurate, assert_gradients_accurate, random_qkv
 from startile import Cuda
-from startile.kernels.cuda.driver import copies
-from startile.kernels.cuda.emulation import emulated_cupy
+from startile.kernels.cuda.driver import copies, libcuda, pool
+from startile.kernels.cuda.emulation import emulated_cupy, streams
 from startile.runtime.devices import cuda
 
 KIB = 1 << 10
@@ -62,8 +64,9 @@ def driver(monkeypatch):
         runtime = types.SimpleNamespace(**vars(gpus[0].cuda.runtime), getDeviceCount=count)
         runtime.getDeviceProperties = lambda i: gpus[i].cuda.runtime.getDeviceProperties(i)
         fake = types.SimpleNamespace(cuda=types.SimpleNamespace(runtime=runtime))
+        monkeypatch.setattr(cuda, "contexts", {})
         monkeypatch.setitem(sys.modules, "cupy", fake)
-        monkeypatch.setattr(cuda, "_has_driver", lambda: True)
+        monkeypatch.setattr(libcuda, "load", lambda: gpus[0].gpu.library)
         monkeypatch.setattr(cuda, "find_spec", lambda name: name != "cudnn" or None)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
@@ -71,7 +74,7 @@ def driver(monkeypatch):
 
 
 def test_with_no_driver_the_default_is_the_cpu_and_asking_for_a_gpu_says_why(monkeypatch):
-    monkeypatch.setattr(cuda, "_has_driver", lambda: False)
+    monkeypatch.setattr(libcuda, "load", lambda: None)
     with startile.Runtime(home=False) as runtime:
         assert [device.kind for device in runtime.devices] == ["cpu"]
     with pytest.raises(ValueError, match=r"Cuda\(0\) cannot be used: there is no NVIDIA driver"):
@@ -145,17 +148,79 @@ def test_all_that_the_driver_code_asks_of_cupy_is_in_the_real_one():
     roots |= {"runtime": cupy.cuda.runtime, "driver": cupy.cuda.driver}
     asked = {
         (getattr(node.value, "id", None) or getattr(node.value, "attr", None), node.attr)
-        for name in ("gpu", "copies")
+        for name in ("context", "gpu", "pool", "copies")
         for node in ast.walk(ast.parse((ROOT / f"kernels/cuda/driver/{name}.py").read_text()))
         if isinstance(node, ast.Attribute)
     }
     asked = {(root, name) for root, name in asked if root in roots}
     asked |= {("runtime", name) for name in vars(emulated_cupy.EmulatedCupy(0, 80).cuda.runtime)}
-    assert {("driver", "launchKernel"), ("cuda", "MemoryPool"), ("_cupy", "copyto")} < asked
+    assert {("driver", "moduleLoadData"), ("cuda", "Memory"), ("_cupy", "copyto")} < asked
     assert [pair for pair in asked if not hasattr(roots[pair[0]], pair[1])] == []
 
 
+def test_every_runtime_of_a_process_shares_a_gpus_kernels(driver):
+    driver(80, 80)
+    first, again, other = (Cuda(index)._gpu for index in (0, 0, 1))
+    assert first is not again
+    assert first.context is again.context is not other.context
+
+
+def test_the_drivers_functions_and_numbers_are_nvidias():
+    bindings = pytest.importorskip("cuda.bindings.driver")
+    assert all(hasattr(bindings, name.removesuffix("_v2")) for name in libcuda.PROTOTYPES)
+    enums = [x for x in vars(bindings).values() if isinstance(x, type) and issubclass(x, int)]
+    theirs = {name: int(x) for kind in enums for name, x in kind.__members__.items()}
+    ours = {f"CU_{name}": x for name, x in vars(libcuda).items() if type(x) is int}
+    assert len(ours) == 6
+    assert ours.items() <= theirs.items()
+
+
+@needs_emulation
+def test_work_on_another_gpu_never_touches_the_first():
+    """The emulated CuPy raises if it is used there with no context."""
+    device, (q, k, v) = Cuda(1, emulated=True), random_qkv()
+    with pytest.raises(RuntimeError, match="would make a context on GPU 0"):
+        device._gpu.cupy.cuda.Stream()
+    with only(device):
+        assert_accurate(startile.attention(q, k, v), None, q, k, v)
+    device.trim()
+    assert device._gpu.cupy.gpu.pushes == 0
+
+
 # Copies
+
+
+def test_zeros_are_made_on_the_gpu(monkeypatch):
+    moved, move = [], copies.Conveyor._move
+    monkeypatch.setattr(copies.Conveyor, "_move", lambda *x: moved.append(x[-1]) or move(*x))
+    with only(new_gpu()) as runtime:
+        runtime.run(double, x := runtime.zeros((300, 500), "f4"))
+        assert moved == [4]
+        assert not x.read().any()
+
+
+def test_a_large_backward_pass_rounds_each_gradient_in_one_task():
+    device = Cuda(emulated=True)
+    with only(device, clock="virtual", compute=False) as runtime:
+        q = runtime.empty((8, 16, 2048, 128), "f2")
+        startile.attention_vjp(q, q, q)[1](q)
+    assert [task.codelet for task in runtime.trace.tasks].count("total") == 4
+
+
+def test_scattered_pages_are_gathered_and_added_back_in_one_launch_each(launched):
+    q, dout = random_qkv(heads=1, queries=3)[:2]
+    _, k, v = random_qkv(batch=40, heads=1, queries=4)
+    options = {"page_table": [[*range(0, 40, 2)]], "kv_lens": [80]}
+    with only(new_gpu()) as runtime:
+        _, vjp = startile.attention_vjp(q, k, v, **options)
+        vjp(dout)
+        launched.clear()
+        before = len(runtime.trace.tasks)
+        assert_gradients_accurate(vjp(dout), dout, q, k, v, **options)
+    tasks = [task.codelet for task in runtime.trace.tasks[before:]]
+    assert tasks.count("gather") == tasks.count("scatter") == 2
+    assert [x.variant.kernel for x in launched].count("merging.copy_views") == 4
+
 
 
 @pytest.mark.parametrize("dtype", ["?", "i2", ml_dtypes.bfloat16, "f8", "c16"])
@@ -183,7 +248,7 @@ def test_the_emulated_streams_show_a_missing_wait(monkeypatch):
     monkeypatch.setattr(copies, "PIECE_BYTES", 64)
     device, values = new_gpu(), np.arange(64.0)
     view = device.view(device.allocate(values.nbytes), values.dtype, values.shape, None, 0)
-    monkeypatch.setattr(emulated_cupy.Event, "synchronize", lambda event: None)
+    monkeypatch.setattr(streams.Event, "synchronize", lambda event: None)
     device.copy_in(view, values)
     assert not np.array_equal(view, values)
 
@@ -201,16 +266,16 @@ def test_the_next_tasks_data_travels_while_one_runs():
 def test_a_copy_does_not_wait_for_the_kernels_stream():
     device, values, found = new_gpu(), np.arange(9.0), np.zeros(9)
     view = device.view(device.allocate(values.nbytes), values.dtype, values.shape, None, 0)
-    streams = []
+    ended = []
 
     def during_a_task():
-        device._gpu.stream.put(functools.partial(streams.append, "kernel"))
+        device._gpu.stream.put(functools.partial(ended.append, "kernel"))
         device.copy_in(view, values)
         device.copy_out(found, view)
-        streams.append("copies")
+        ended.append("copies")
 
     device.run(during_a_task, [], {})
-    assert (streams[0], found.tolist()) == ("copies", values.tolist())
+    assert (ended[0], found.tolist()) == ("copies", values.tolist())
 
 
 # Codelets
@@ -298,6 +363,43 @@ def test_past_its_limit_it_evicts():
         device.allocate(201 * KIB)
 
 
+def test_small_copies_count_as_the_pool_rounds_them(monkeypatch):
+    refusals, grow = [], pool._grow
+
+    def spy(*arguments):
+        try:
+            return grow(*arguments)
+        except MemoryError:
+            refusals.append(arguments)
+            raise
+
+    monkeypatch.setattr(pool, "_grow", spy)
+    with only(device := new_gpu(memory_limit=4 * KIB)) as runtime:
+        handles = [runtime.register(np.ones(5)) for _ in range(30)]
+        for handle in handles:
+            runtime.submit(double, handle)
+    assert (runtime.trace.peak_bytes[device.node], refusals) == (4 * KIB, [])
+
+
+def test_a_refusal_collects_no_garbage():
+    device = new_gpu(memory_limit="1MiB")
+    device.allocate(1)
+    before = gc.get_stats()[2]["collections"]
+    for _ in range(5):
+        with pytest.raises(MemoryError, match="no room"):
+            device.allocate(2 << 20)
+    assert gc.get_stats()[2]["collections"] == before
+
+
+@needs_emulation
+def test_by_default_it_leaves_a_tenth_of_the_memory_that_was_free():
+    device = new_gpu()
+    device._gpu.cupy.total_bytes = 200 << 20
+    device.allocate(160 << 20)  # The buffers for copies have taken 16 MiB.
+    with pytest.raises(MemoryError):
+        device.allocate(170 << 20)
+
+
 def with_only(nbytes):
     """A GPU whose memory runs out long before the runtime's count of it."""
     device = new_gpu(memory_limit="1MiB")
@@ -334,14 +436,14 @@ def test_scratch_evicts_too():
 
 def test_idle_blocks_go_back_to_the_driver_when_the_runtime_holds_nothing(monkeypatch):
     device, freed = new_gpu(), []
-    pool = device._gpu._context.pool
+    blocks = device._gpu._resources.pool.blocks
     monkeypatch.setattr("startile.kernels.cuda.driver.gpu.KEPT_BYTES", -1)
     if not ON_HARDWARE:
-        pool.free_all_blocks, pool.total_bytes = lambda: freed.append(1), lambda: not freed
+        blocks.free_all_blocks, blocks.total_bytes = lambda: freed.append(1), lambda: not freed
     with only(device) as runtime:
         runtime.submit(double, runtime.register(np.ones(KIB)))
         runtime.wait()
-        assert not pool.total_bytes()
+        assert not blocks.total_bytes()
 
 
 def test_closing_a_runtime_frees_what_it_held():

@@ -3,6 +3,7 @@ the kernels' own source."""
 
 import ast
 import inspect
+import re
 import types
 
 import numpy as np
@@ -11,20 +12,27 @@ import pytest
 import startile
 from oracle import random_qkv
 from startile import Cuda
+from startile.codelets.cuda.self_check import Mismatch
 from startile.codelets.declarations import absorb
-from startile.kernels.cuda.emulation.hazards import KernelFault
+from startile.kernels.cuda.emulation.warp_groups import KernelFault
 from startile.kernels.cuda.source import (
     backward,
     forward,
+    hopper,
     merging,
     rows,
     softmax,
     staged,
+    tensor_backward,
     tensor_cores,
 )
 from startile.kernels.tile import STATS
 
-MODULES = backward, forward, merging, rows, softmax, staged, tensor_cores
+MODULES = backward, forward, hopper, merging, rows, softmax, staged, tensor_backward, tensor_cores
+ORDERING = (
+    "barrier()", "wait_for_copies()", "wait_for_products(", "commit_products(", "fence_products(",
+    "pin(", "_wait(", "_release(", "_pass_turn(", "expect_bytes(", "give_registers(",
+)  # fmt: skip
 
 
 def plant(monkeypatch, function, change):
@@ -38,12 +46,15 @@ def plant(monkeypatch, function, change):
     monkeypatch.setattr(function, "__code__", code)
 
 
-def fault(dtype, fuse=True):
+def fault(dtype, fuse=True, capability=80):
     """What the emulator raises in the first kernel that is wrong, if any is."""
-    q, k, v = random_qkv(queries=20, keys=70, size=40, dtype=dtype)
+    q, k, v = random_qkv(queries=70 if capability == 90 else 20, keys=70, size=40, dtype=dtype)
+    device = Cuda(emulated=True, capability=capability)
+    rivals = [("flash", "tensor-float16")] * (capability == 90)
+    device._gpu.context.disabled |= dict.fromkeys(rivals, "Hopper's kernel is under test")
     try:
-        with startile.Runtime(cpu=0, devices=[Cuda(emulated=True)], home=False) as rt:
-            out, vjp = startile.attention_vjp(q, k, v, fuse=fuse, sinks=np.zeros(2))
+        with startile.Runtime(cpu=0, devices=[device], home=False) as rt:
+            out, vjp = startile.attention_vjp(q, k, v, fuse=fuse, tile=(70, 70), sinks=np.zeros(2))
             vjp(out)
             states = [rt.zeros((2, 1, 1, 3, n), "f4") for n in (8, STATS)]
             rt.submit(absorb, *(x[:1] for x in states), *(x[1] for x in states))
@@ -55,12 +66,12 @@ def fault(dtype, fuse=True):
 
 
 def waits():
-    """Every barrier and every wait for copies that is a statement of its own."""
+    """Every barrier, wait, fence and arrival that is a statement of its own."""
     for module in MODULES:
         for name, function in vars(module).items():
             if inspect.isfunction(function) and function.__module__ == module.__name__:
                 for i, line in enumerate(inspect.getsourcelines(function)[0]):
-                    if line.strip().startswith(("barrier()", "wait_for_copies()")):
+                    if line.strip().startswith(ORDERING) and "Only for speed" not in line:
                         yield pytest.param(function, i, id=f"{name}+{i} {line.split()[0]}")
 
 
@@ -72,9 +83,11 @@ def test_no_barrier_or_wait_can_be_left_out(monkeypatch, function, line):
 
     plant(monkeypatch, function, without)
     is_staged = function in (forward.qk, forward.pv)
-    found = fault(np.float16 if function.__module__ == forward.__name__ else "f4", not is_staged)
-    assert isinstance(found, KernelFault), found
-    assert "race" in str(found) or "nothing waits" in str(found)
+    module = inspect.getmodule(function)
+    dtype = "f2" if module in (forward, hopper, tensor_backward) else "f4"
+    found = fault(dtype, not is_staged, 90 if module is hopper else 80)
+    assert isinstance(found, KernelFault | Mismatch), found
+    assert re.search("race|nothing waits|deadlock|waited for ever", str(found))
 
 
 def replacing(old, new):
@@ -104,6 +117,7 @@ def test_a_race_names_both_of_its_lines(monkeypatch):
 
 def test_with_no_bug_planted_there_is_no_fault():
     assert [fault("f2", fuse) for fuse in (True, False)] == [None, None]
+    assert fault("f2", capability=90) is None
 
 
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)

@@ -16,17 +16,8 @@ HALVES = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
 
 
 @pytest.fixture
-def launched(monkeypatch):
-    """The launches of the test, self-checks among them."""
-    gpu, found = shared_gpu()._gpu, []
-    launch = gpu.launch
-    monkeypatch.setattr(gpu, "launch", lambda one: found.append(one) or launch(one))
-    return found
-
-
-@pytest.fixture
 def tensor_cores():
-    if shared_gpu()._gpu.capability < 80:
+    if shared_gpu()._gpu.context.capability < 80:
         pytest.skip("needs sm_80")
 
 
@@ -44,8 +35,8 @@ def test_head_sizes_on_tensor_cores(rt, launched, size, value_size, dtype):
     assert_accurate(out, lse, q, k, v, **options)
     tasks = [(task.codelet, task.implementation) for task in rt.trace.tasks]
     assert tasks == [("flash", f"tensor-{dtype}")]
-    assert launched[-1].variant.kernel == "forward.tensor_flash"
-    assert (launched[-1].variant.rows == 128) == (max(size, value_size) <= 128)
+    assert [x.variant.kernel for x in launched[-2:]] == ["forward.tensor_flash", "forward.shared_flash"]
+    assert (launched[-2].variant.rows == 128) == (max(size, value_size) <= 128)
 
 
 @pytest.mark.parametrize("fuse", [True, False], ids=["fused", "staged"])

@@ -13,7 +13,7 @@ from harness import ROOT
 from oracle import assert_accurate, dense, random_qkv
 from startile import Cuda
 from startile.kernels.cuda import primitives
-from startile.kernels.cuda.emulation import emulated_cupy
+from startile.kernels.cuda.emulation import emulated_driver
 from startile.kernels.cuda.source import tensor_cores
 from startile.runtime.devices import cuda
 
@@ -101,7 +101,8 @@ def test_a_device_that_only_says_it_is_a_gpu_leaves_attention_to_the_others():
     ("capability", "dtype", "precision", "size", "expected"),
     [
         (80, "f2", "auto", 64, "tensor-float16"),
-        (90, BFLOAT16, "auto", 256, "tensor-bfloat16"),
+        (89, BFLOAT16, "auto", 256, "tensor-bfloat16"),
+        (90, BFLOAT16, "auto", 256, "hopper-bfloat16"),
         (90, "f4", "auto", 64, "float32"),
         (90, "f8", "auto", 64, "float64"),
         (75, "f2", "auto", 64, "float32"),
@@ -211,7 +212,7 @@ def test_a_kernel_that_cannot_be_built_is_disabled_too():
         raise RuntimeError("unsupported .version")
 
     q, k, v = random_qkv()
-    (device := new_gpu())._gpu.build = build
+    (device := new_gpu())._gpu.context.build = build
     with disabling() as warned, mixed(device, policy="eager", clock="virtual"):
         assert_accurate(startile.attention(q, k, v, tile=(4, 64)), None, q, k, v)
     assert "raised RuntimeError: unsupported .version" in str(warned[0].message)
@@ -220,7 +221,7 @@ def test_a_kernel_that_cannot_be_built_is_disabled_too():
 def test_a_kernel_is_built_once_and_that_run_is_no_sample():
     built, (q, k, v) = [], random_qkv()
     device = Cuda(emulated=True)
-    device._gpu.build = lambda *given: built.append(given) or emulated_cupy.build(*given)
+    device._gpu.context.build = lambda *given: built.append(given) or emulated_driver.build(*given)
     with mixed(device) as runtime:
         for _ in range(2):
             startile.attention(q, k, v, on="cuda")

@@ -15,11 +15,14 @@ import startile
 from gpus import ON_HARDWARE, new_gpu
 from ptx import probes
 from ptx.device import interpreted_gpu
-from startile.kernels.cuda import parameters, primitives
+from startile.kernels.abi import DeviceArray
+from startile.kernels.cuda import hopper_primitives, parameters, primitives
+from startile.kernels.cuda.launches import Launch
 from startile.kernels.cuda.variant import THREADS, Variant
 
 UNWRITTEN = 77
 TILE = parameters.Tile.of({"high": -(1 << 35), "scale": 0.3, "softcap": 7.0, "dropout": 0.6})
+TILE = TILE._replace(patience=200_000_000)
 
 
 class Probe(NamedTuple):
@@ -35,12 +38,15 @@ PROBES = [
     Probe("integers", "float32", blocks=3),
     *(Probe(k, real) for k in ("reals", "conversions") for real in ("float32", "float64")),
     *(Probe("tensor_cores", products) for products in ("float16", "bfloat16", "tf32")),
+    Probe("hopper", "bfloat16"),
 ]
 
 TOLERANCES = {
     ("approximate", "float32"): 2e-6,
     ("approximate", "float64"): 4e-15,
     ("product", "float32"): 2e-5,
+    ("scores", "float32"): 2e-5,
+    ("sums", "float32"): 2e-5,
 }
 """Relative and absolute, by output and dtype. A chip fuses, approximates and sums in its own way.
 All else must agree to the bit."""
@@ -71,6 +77,7 @@ def operands(probe):
         inputs = {
             "x": rng.integers(-(1 << 63), 1 << 63, (2, THREADS)),
             "flags": rng.random((1, THREADS)) < 0.5,
+            "address": np.zeros((1, THREADS), np.int64),
         }
         return inputs, outputs("int64", "places", "chosen", "divided", "voted", "shared", "passed")
     if probe.kernel == "reals":
@@ -82,6 +89,11 @@ def operands(probe):
             results |= outputs(dtype, f"as_{name}")
         with np.errstate(over="ignore"):
             return {name: edges().astype(dtype) for name, dtype in floats.items()}, results
+    if probe.kernel == "hopper":
+        lengths = {"q": 128, "k": 60, "v": 30}
+        inputs = {x: rng.standard_normal((1, 1, n, 56)).astype(probe.products) for x, n in lengths.items()}
+        results = {name: np.full((64, THREADS), UNWRITTEN, real) for name in ("scores", "sums")}
+        return inputs, results | outputs("int64", "gave_up")
     stored = "float32" if probe.products == "tf32" else probe.products
     matrices = rng.standard_normal((8, THREADS)).astype(stored)
     results = outputs("int64", "copied", "plain", "transposed", "words")
@@ -95,14 +107,19 @@ def run(probe, device):
     arrays = inputs | outputs
     assert [*arrays, "tile"] == [*inspect.signature(getattr(probes, probe.kernel)).parameters]
     tensors = tuple((x.dtype.name, x.ndim) for x in arrays.values())
-    variant = Variant(f"{probes.__name__}.{probe.kernel}", tensors, probe.products)
+    tiles = (64, 64, 64, 1, 2) if probe.kernel == "hopper" else ()
+    variant = Variant(f"{probes.__name__}.{probe.kernel}", tensors, probe.products, *tiles)
     with gpu.running():
-        gpu.load(variant, None)
+        gpu.context.load(variant, None)
         there = {name: gpu.scratch(x.shape, x.dtype) for name, x in arrays.items()}
+        if "address" in arrays:
+            arrays["address"][:] = there["x"].data.ptr
+            there["x"], _original = gpu.scratch(arrays["x"].shape, "int64"), there["x"]
+            gpu.copy_in(_original, ~arrays["x"])
         for name, x in arrays.items():
             gpu.copy_in(there[name], x)
-        given = [parameters.Tensor(x.data.ptr, x.shape, (THREADS, 1)) for x in there.values()]
-        gpu.launch_slots(variant, probe.blocks, parameters.pack(variant, given, TILE))
+        given = {name: DeviceArray.of(x) for name, x in there.items()}
+        gpu.start([Launch(variant, given, TILE, probe.blocks)])
         gpu.stream.synchronize()
         for name, x in outputs.items():
             gpu.copy_out(x, there[name])
@@ -111,11 +128,12 @@ def run(probe, device):
 
 @pytest.mark.parametrize("probe", PROBES, ids=str)
 def test_compiled_primitives_agree_with_their_emulation(probe):
-    device = new_gpu() if ON_HARDWARE else interpreted_gpu()
-    if probe.kernel == "tensor_cores" and device._gpu.capability < 80:
-        pytest.skip("needs the tensor cores of sm_80")
+    device = new_gpu() if ON_HARDWARE else interpreted_gpu(90 if probe.kernel == "hopper" else 80)
+    chip = device._gpu.context.capability
+    if (probe.kernel == "tensor_cores" and chip < 80) or (probe.kernel == "hopper" and chip != 90):
+        pytest.skip(f"sm_{chip} lacks these instructions")
     compiled, differences = run(probe, device), []
-    for name, expected in run(probe, startile.Cuda(emulated=True)).items():
+    for name, expected in run(probe, startile.Cuda(emulated=True, capability=90)).items():
         assert (expected != UNWRITTEN).any(), name
         found, tolerance = compiled[name], TOLERANCES.get((name, expected.dtype.name))
         if tolerance:
@@ -135,21 +153,10 @@ def bits(x):
 
 
 def test_every_primitive_has_a_probe():
-    called = set()
+    from startile.kernels.cuda.compiling import hopper_intrinsics, intrinsics
 
-    def note(frame, event, argument):
-        if event == "call" and frame.f_back.f_code.co_filename == probes.__file__:
-            called.add(frame.f_code)
-
-    device, before = startile.Cuda(emulated=True), sys.getprofile()
-    sys.setprofile(note)
-    try:
-        for probe in PROBES:
-            run(probe, device)
-    finally:
-        sys.setprofile(before)
-    functions = dict(inspect.getmembers(primitives, inspect.isfunction))
-    public = {
-        n for n, f in functions.items() if f.__module__ == primitives.__name__ and n[0] != "_"
-    }
-    assert {name for name in public if functions[name].__code__ in called} == public
+    used = {name for f in vars(probes).values() if getattr(f, "__module__", None) == probes.__name__ for name in f.__code__.co_names}
+    compiled = {*intrinsics.for_real("float32"), *intrinsics.for_products("float16")}
+    compiled |= {*intrinsics.for_threads(THREADS), *hopper_intrinsics.for_products("float16")}
+    emulated = {*vars(primitives), *vars(hopper_primitives)}
+    assert compiled - emulated == compiled - used == {"quotient", "unroll"}

@@ -3,6 +3,7 @@
 Each kernel also passes its self-check that way. A variant takes seconds to compile, so few are.
 """
 
+import functools
 import re
 
 import ml_dtypes
@@ -29,13 +30,15 @@ def wide_call():
     return plain_call(np.float16, {"tile": (75, 150)}, causal, queries=75, keys=150, size=24)
 
 
-def interpret(function):
+def interpret(function, capability=80):
     """Its results, and the variants that ran by their kernels' names. The oracle must be asked
     afterwards, or it would take its pattern of dropout from the same kernels."""
-    device = interpreted_gpu()
+    device = interpreted_gpu(capability)
+    if capability == 90:
+        device._gpu.context.disabled["flash", "tensor-float16"] = "Hopper's kernel is under test"
     with startile.Runtime(cpu=0, devices=[device], home=False) as rt:
         results = function(rt)
-    return results, {x.kernel.partition(".")[2]: x for x in device._gpu.checked}
+    return results, {x.kernel.removeprefix("forward."): x for x in device._gpu.context.checked}
 
 
 def check_forward(call):
@@ -50,6 +53,32 @@ def test_the_wide_forward():
     assert variant.aligned
 
 
+def hopper_call():
+    causal = {"causal": True, "q_offset": "bottom_right"}
+    return plain_call(np.float16, {"tile": (70, 150)}, causal, heads=1, queries=70, keys=150, size=72)
+
+
+def test_hopper_forward_and_float16_backward():
+    (out, lse, gradients), variants = interpret((call := hopper_call()).backward, 90)
+    assert_accurate(out, lse, *call.qkv, **call.meaning)
+    assert_gradients_accurate(gradients, call.dout, *call.qkv, **call.meaning)
+    assert variants["hopper.flash"].has_split_weights
+    assert variants["tensor_backward.backward"].warp_groups == 2
+
+
+def test_a_wait_that_would_never_end_disables_the_kernel():
+    """Here a stage expects more bytes than come. They have all arrived, so the results are right."""
+    more = r"{ .reg .b32 n; add.s32 n, \2, 16; \1 n; }"
+    edit = functools.partial(re.sub, r"(mbarrier\.arrive\.expect_tx[^;]*\],) (%\w+);", more)
+    with (
+        startile.Runtime(cpu=0, devices=[device := interpreted_gpu(90, edit)], home=False) as rt,
+        pytest.warns(startile.StartileWarning, match="hopper.flash.*would have waited for ever"),
+    ):
+        device._gpu.context.disabled["flash", "tensor-float16"] = "Hopper's kernel is under test"
+        with pytest.raises(startile.StartileError):
+            hopper_call().backward(rt)
+
+
 def test_tf32_products():
     call = plain_call(ml_dtypes.bfloat16, {"precision": "float16"}, queries=20, keys=45)
     assert check_forward(call)["tensor_flash"].tf32
@@ -57,12 +86,12 @@ def test_tf32_products():
 
 def test_split_keys_in_float64():
     call = plain_call(np.float64, {"tile": (2, 530)}, queries=2, keys=530, size=5)
-    assert check_forward(call).keys() == {"shared_flash", "merge"}
+    assert check_forward(call).keys() == {"shared_flash", "merging.merge"}
 
 
 def test_the_separate_stages():
     call = plain_call(np.float16, {"fuse": False, "tile": (35, 40)}, queries=35, keys=70)
-    assert check_forward(call).keys() == {"qk", "softmax", "pv", "merge"}
+    assert check_forward(call).keys() == {"qk", "softmax", "pv", "merging.merge"}
 
 
 def test_every_feature_forward_and_backward():
@@ -80,8 +109,8 @@ def test_every_feature_forward_and_backward():
         gradients, call.dout, *call.qkv, dlse=call.draw_dlse(), **call.meaning
     )
 
-    assert variants.keys() >= {"tensor_flash", "backward", "sink_gradient"}
-    features = [name for name in vars(variants["backward"]) if name.startswith("has_")]
+    assert variants.keys() >= {"tensor_flash", "tensor_backward.backward", "backward.backward"}
+    features = [name for name in vars(variants["tensor_flash"]) if name.startswith("has_")]
     assert [name for name in features if not any(vars(x)[name] for x in variants.values())] == []
 
 
@@ -92,7 +121,7 @@ def test_every_feature_forward_and_backward():
         (r"(mma\.\S+ \{.*?\}, \{)(%\w+), (%\w+)", r"\1\3, \2", "failed its self-check"),
         (r"\.trans\b", "", "failed its self-check"),
         (r"cp\.async\.wait_all;", "", "failed its self-check"),
-        (r"\.entry \w+\(", r"\g<0>.param .u64 extra,", r"\d+ slots were passed for"),
+        (r"\.entry \w+\(", r"\g<0>.param .u64 extra,", r"\d+ parameters were passed, for"),
         (r"ex2\.approx", "sin.approx", "unknown instruction sin.approx"),
     ],
     ids=["halves", "fragments", "transposition", "wait", "parameters", "unknown"],

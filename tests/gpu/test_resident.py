@@ -11,9 +11,11 @@ import pytest
 
 import startile
 from calls import random_call
-from gpus import ON_HARDWARE, CupyLike, address, needs_emulation, shared_gpu, to_gpu
+from gpus import ON_HARDWARE, address, needs_emulation, shared_gpu, to_gpu
 from oracle import assert_accurate, assert_gradients_accurate, random_qkv
 from startile import Cuda
+
+pytestmark = pytest.mark.usefixtures("cupy")
 
 
 @startile.codelet(("rw",))
@@ -25,7 +27,7 @@ double.implementation("cuda")(double.implementations[0].function)
 
 
 def on_gpu(values):
-    return to_gpu(shared_gpu(), np.ascontiguousarray(values))
+    return to_gpu(np.ascontiguousarray(values))
 
 
 @pytest.fixture
@@ -47,6 +49,25 @@ def test_attention_moves_nothing_and_returns_the_same_kind(rt, dtype):
         **{n: x if x is None else x.get() for n, x in gradients._asdict().items()}
     )
     assert_gradients_accurate(fetched, dout, q, k, v, causal=True)
+
+
+def test_the_gradient_of_a_scalar_bias_is_a_scalar(rt):
+    given = [*map(on_gpu, random_qkv())]
+    assert startile.attention_vjp(*given, bias=0.5)[1](given[0]).dbias.get().shape == ()
+
+
+def test_a_stream_that_the_user_chose_stays_current(rt, cupy):
+    (chosen := cupy.cuda.Stream()).use()
+    try:
+        handle = rt.register(on_gpu(np.ones(3)))
+        rt.run(double, handle)
+        shared_gpu().copy_out(np.empty(3), handle._view.root.residence.view(handle._view.array))
+        startile.attention(*map(on_gpu, random_qkv(size=40, queries=3)))
+        assert cupy.cuda.get_current_stream().ptr == chosen.ptr
+    finally:
+        chosen.synchronize()
+        with chosen:
+            pass
 
 
 def test_a_gradient_function_keeps_its_inputs_as_they_were(rt):
@@ -139,14 +160,13 @@ def test_another_gpu_can_work_on_it():
     assert [t.destination for t in runtime.trace.transfers] == [other.node, shared_gpu().node]
 
 
-def still_being_written(values):
+def still_being_written(cupy, values):
     """An array of zeros, a stream that has yet to put the values in it, and how to name that."""
     array, source = on_gpu(np.zeros_like(values)), on_gpu(values)
-    cupy = shared_gpu()._gpu.cupy
     if not ON_HARDWARE:
-        with cupy.cuda.Stream() as array.stream:
-            cupy.copyto(array.inside, source.inside)
-        return array, array.stream
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            cupy.copyto(array, source)
+        return array, stream
     square = cupy.ones((8192, 8192), "f4")
     cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -158,10 +178,10 @@ def still_being_written(values):
 
 
 @pytest.mark.parametrize("on", ["cuda", "cpu"])
-def test_work_follows_the_stream_that_is_still_writing_the_array(both, on):
+def test_work_follows_the_stream_that_is_still_writing_the_array(both, cupy, on):
     q, k, v = random_qkv()
     startile.attention(q, k, v, on=on)  # Nothing is left to compile meanwhile.
-    late, stream = still_being_written(v)
+    late, stream = still_being_written(cupy, v)
     with stream:
         out = startile.attention(q, k, late, on=on)
     assert_accurate(out, None, q, k, v)
@@ -186,35 +206,6 @@ def test_what_cannot_be_used_is_refused_by_name(rt):
 
 
 # PyTorch
-
-
-@pytest.fixture
-def torch_on_gpu(monkeypatch):
-    """PyTorch, and a function that moves a tensor to the GPU. With none, a tensor that lies in
-    the emulated one's memory says that it is a CUDA tensor."""
-    torch = pytest.importorskip("torch")
-    if ON_HARDWARE:
-        return torch, torch.Tensor.cuda
-
-    gpu, on_host = shared_gpu()._gpu, torch.Tensor.clone
-
-    def moved(tensor):
-        raw = tensor.detach().contiguous().view(torch.uint8).numpy()
-        return torch.from_numpy(CupyLike.of(gpu.cupy, raw).inside).view(tensor.dtype)
-
-    def beside(source, result):
-        return moved(result) if source.is_cuda and result.numel() else result
-
-    def staying_there(method):
-        return lambda x, *a, **k: beside(x, method(x, *a, **k))
-
-    for name in ("new_empty", "new_zeros", "clone"):
-        monkeypatch.setattr(torch.Tensor, name, staying_there(getattr(torch.Tensor, name)))
-    monkeypatch.setattr(torch.Tensor, "cpu", on_host)
-    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda x: gpu.holds(x.data_ptr())))
-    stream = types.SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
-    return torch, moved
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

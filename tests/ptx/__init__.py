@@ -5,9 +5,10 @@ typing or in the layout of the parameters. This can, as long as it stays a secon
 instruction's meaning comes from NVIDIA's PTX ISA and CUTLASS, and never from `primitives`.
 
 - `parsing` reads the text, and `block` runs it.
-- `arithmetic`, `memory` and `collectives` have the instructions. Any other is an error.
+- `arithmetic`, `memory`, `collectives` and `hopper` have the instructions. Any other is an error.
 - `device` is an emulated GPU that runs its kernels this way.
 - `probes` has kernels that do little but call the primitives.
+- `triton_products` has others' kernels, which check the interpreter itself.
 
 It does not show races, what the assembler makes of the PTX, or how a chip rounds in `mma` and in
 the approximate instructions.

@@ -24,9 +24,9 @@ def _rule(pattern, operand_types, function):
         wide = f"{kind[0]}{16 * TYPES[kind].itemsize}"
         kinds = [{"T": kind, "W": wide}.get(x, x) for x in operand_types.split()]
 
-        def run(block, result, *operands):
-            values = [block.read(x, kind) for x, kind in zip(operands, kinds, strict=True)]
-            block.write(result, function(*values))
+        def run(group, result, *operands):
+            values = [group.read(x, kind) for x, kind in zip(operands, kinds, strict=True)]
+            group.write(result, function(*values))
 
         return run
 
@@ -161,15 +161,15 @@ _rule(rf"selp\.{_NUMBER}", "T T pred", lambda a, b, condition: np.where(conditio
 def _move(kind):
     """In a vector, the first element has the low bits."""
 
-    def run(block, result, source):
+    def run(group, result, source):
         if type(source) is list:
-            parts = block.read(source, f"b{int(kind[1:]) // len(source)}")
-            block.write(result, parts.view(TYPES[kind])[:, 0])
+            parts = group.read(source, f"b{int(kind[1:]) // len(source)}")
+            group.write(result, parts.view(TYPES[kind])[:, 0])
         elif type(result) is list:
-            parts = block.read(source, kind)[:, None]
-            block.write(result, parts.view(f"u{parts.itemsize // len(result)}"))
+            parts = group.read(source, kind)[:, None]
+            group.write(result, parts.view(f"u{parts.itemsize // len(result)}"))
         else:
-            block.write(result, block.read(source, kind))
+            group.write(result, group.read(source, kind))
 
     return run
 

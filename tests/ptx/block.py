@@ -1,7 +1,7 @@
-"""A block's threads, as the elements of NumPy arrays.
+"""A block, whose warp groups take turns. A group's threads are the elements of NumPy arrays.
 
-Threads that a branch has parted run as separate groups, the one at the earliest instruction first,
-and join when they reach the same one. A collective instruction waits for the whole block.
+Threads of a group that a branch has parted run separately, those at the earliest instruction first,
+and join when they reach the same one. A collective instruction waits for the whole group.
 """
 
 import functools
@@ -9,17 +9,20 @@ import re
 
 import numpy as np
 
-from ptx.parsing import TYPES, Not, PtxError
+from ptx.parsing import SINK, TYPES, Not, PtxError
 
 THREADS = 128
 EVERY = np.ones(THREADS, bool)
+
+_TICK_NANOSECONDS, _MOST_TICKS = 50_000_000, 100
+"""The clock ticks only when no group can do anything but wait."""
 
 _known = []
 
 
 def instruction(pattern, is_collective=False):
     """Declares the opcodes that match. The function gets the pattern's groups, and returns one
-    that takes the block and the operands."""
+    that takes the warp group and the operands. If that is a generator, the others run when it yields."""
 
     def declare(make):
         _known.append((re.compile(pattern), make, is_collective))
@@ -40,10 +43,31 @@ def meaning(opcode):
 
 
 class Block:
-    def __init__(self, index, spaces):
-        thread = np.arange(THREADS, dtype=np.uint32)
+    def __init__(self, index, threads, spaces):
+        """`spaces` gives those of a new warp group."""
+        self.groups = [WarpGroup(self, index, n, spaces()) for n in range(threads // THREADS)]
+        self.votes = []
+        """Of the groups that are at the barrier."""
+        self.mbarriers = {}
+        self.changes = self.nanoseconds = 0
+        """How often anything has happened that a group could be waiting for, and the clock."""
+
+    def run(self, instructions):
+        running, ticks = [group.run(instructions) for group in self.groups], 0
+        while running:
+            before = self.changes
+            running = [group for group in running if next(group, "ended") != "ended"]
+            ticks = ticks + 1 if self.changes == before else 0
+            self.nanoseconds += _TICK_NANOSECONDS * (ticks > 1)
+            if ticks > _MOST_TICKS:
+                raise PtxError("the block would wait for ever")
+
+
+class WarpGroup:
+    def __init__(self, block, index, number, spaces):
+        thread = THREADS * number + np.arange(THREADS, dtype=np.uint32)
         self._values = {"%tid.x": thread, "%laneid": thread % 32, "%ctaid.x": 0 * thread + index}
-        self.spaces, self.active = spaces, EVERY
+        self.block, self.spaces, self.active = block, spaces, EVERY
 
     def read(self, operand, kind):
         """A register that is wider than the type is chopped. One never written is all ones."""
@@ -53,6 +77,8 @@ class Block:
             return ~self.read(operand.predicate, kind)
         if type(operand) is list:
             return np.stack([self.read(x, kind) for x in operand], -1)
+        if operand.name == "%globaltimer_lo":
+            return _constant(self.block.nanoseconds % (1 << 32), kind)
         value, dtype = self._values.get(operand.name), TYPES[kind]
         if value is None:
             return _constant(-1, kind)
@@ -63,8 +89,11 @@ class Block:
     def write(self, operand, value):
         """To the active threads. An integer is extended to fill its register."""
         if type(operand) is list:
-            for register, column in zip(operand, value.T, strict=True):
+            columns = value if type(value) is list else value.T
+            for register, column in zip(operand, columns, strict=True):
                 self.write(register, np.ascontiguousarray(column))
+            return
+        if operand is SINK:
             return
         if value.itemsize != (size := operand.dtype.itemsize):
             if value.itemsize > size or value.dtype.kind not in "iu":
@@ -77,19 +106,19 @@ class Block:
 
     def run(self, instructions):
         meanings = [meaning(x.opcode) for x in instructions]
-        groups = {0: EVERY}
+        places = {0: EVERY}
 
         def join(place, threads):
             if threads.any():
-                groups[place] = _normalised(threads | groups.get(place, False))
+                places[place] = _normalised(threads | places.get(place, False))
 
-        while groups:
+        while places:
             ready = [
-                at for at, threads in groups.items() if threads is EVERY or not meanings[at][1]
+                at for at, threads in places.items() if threads is EVERY or not meanings[at][1]
             ]
             if not ready:
-                raise PtxError(f"only some threads reach {instructions[min(groups)].text}")
-            threads = groups.pop(place := min(ready))
+                raise PtxError(f"only some threads reach {instructions[min(places)].text}")
+            threads = places.pop(place := min(ready))
             while True:
                 text, guard, _, operands = instructions[place]
                 function, is_collective = meanings[place]
@@ -103,11 +132,11 @@ class Block:
                 try:
                     if is_collective and self.active is not EVERY:
                         raise PtxError("only some threads take part")
-                    function(self, *operands)
+                    yield from function(self, *operands) or ()
                 except Exception as error:
                     error.add_note(f"at {text}")
                     raise
-                if threads is not EVERY and (place in groups or meanings[place][1]):
+                if threads is not EVERY and (place in places or meanings[place][1]):
                     join(place, threads)
                     break
 

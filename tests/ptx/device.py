@@ -4,14 +4,13 @@ import functools
 
 import numpy as np
 
-import ptx.collectives  # noqa: F401, since it declares its instructions.
+import ptx.hopper  # noqa: F401, since it and what it imports declare the instructions.
 import startile
 from ptx.block import Block, meaning
-from ptx.memory import Spaces
+from ptx.memory import UNSET, Spaces
 from ptx.parsing import PtxError, parse
-from startile.kernels.cuda.emulation import emulated_cupy
+from startile.kernels.cuda.emulation import emulated_driver
 
-_SLOT_BYTES = 8
 
 
 def interpreted_gpu(capability=80, edit=lambda text: text):
@@ -21,11 +20,11 @@ def interpreted_gpu(capability=80, edit=lambda text: text):
         kernel = parse(edit(compiled(variant, capability)))
         for instruction in kernel.instructions:
             meaning(instruction.opcode)
-        run = functools.partial(_launch, kernel, variant.shared_bytes)
-        return emulated_cupy.Function(variant, run)
+        run = functools.partial(launch, kernel, variant.threads, variant.shared_bytes)
+        return emulated_driver.Function(variant, run)
 
     device = startile.Cuda(emulated=True, capability=capability)
-    device._gpu.build = build
+    device._gpu.context.build = build
     return device
 
 
@@ -38,15 +37,15 @@ def compiled(variant, capability):
     return to_ptx(variant, capability)
 
 
-def _launch(kernel, shared_bytes, blocks, slots, memory):
-    """Like the driver, it takes the first bytes of each slot, as many as the kernel declares."""
-    slots = np.frombuffer(slots, np.uint8).reshape(-1, _SLOT_BYTES)
-    if len(slots) != len(kernel.parameters):
-        raise PtxError(f"{len(slots)} slots were passed for {len(kernel.parameters)} parameters")
-    parameters = np.full(kernel.parameters[-1].stop, 0xFF, np.uint8)
-    for place, slot in zip(kernel.parameters, slots, strict=True):
-        parameters[place] = slot[: len(place)]
+def launch(kernel, threads, shared_bytes, blocks, given, memory):
+    """Like the driver, it takes the first bytes of each parameter, as many as the kernel declares."""
+    if len(given) != len(kernel.parameters):
+        raise PtxError(f"{len(given)} parameters were passed, for {len(kernel.parameters)}")
+    parameters = np.full(kernel.parameters[-1].stop, UNSET, np.uint8)
+    for place, data in zip(kernel.parameters, given, strict=True):
+        parameters[place] = np.frombuffer(data, np.uint8, len(place))
     with np.errstate(all="ignore"):
         for index in range(blocks):
-            spaces = Spaces(memory, parameters, shared_bytes, kernel.local_bytes)
-            Block(index, spaces).run(kernel.instructions)
+            shared = np.full(shared_bytes, UNSET, np.uint8)
+            spaces = functools.partial(Spaces, memory, parameters, shared, kernel.local_bytes)
+            Block(index, threads, spaces).run(kernel.instructions)

@@ -6,20 +6,20 @@ from ptx.arithmetic import flushed
 from ptx.block import THREADS, instruction
 from ptx.parsing import SHARED_START, TYPES, PtxError
 
-_UNSET = 0xFF
+UNSET = 0xFF
 """Makes a NaN of every float."""
 
 
 class Spaces:
-    """As one block sees them. `memory` gives so many bytes of global memory at an address."""
+    """As one warp group sees them. `memory` gives so many bytes of global memory at an address."""
 
-    def __init__(self, memory, parameters, shared_bytes, local_bytes):
+    def __init__(self, memory, parameters, shared, local_bytes):
         self._local_bytes = local_bytes + -local_bytes % 16
-        self._spans = {
+        self.spans = {
             "global": memory,
             "param": _within(parameters),
-            "shared": _within(np.full(shared_bytes, _UNSET, np.uint8), SHARED_START),
-            "local": _within(np.full(THREADS * self._local_bytes, _UNSET, np.uint8)),
+            "shared": _within(shared, SHARED_START),
+            "local": _within(np.full(THREADS * self._local_bytes, UNSET, np.uint8)),
         }
         self.copies = [[]]
         """The groups of those in flight, oldest first. The last has not been committed."""
@@ -46,7 +46,7 @@ class Spaces:
                 raise PtxError("an address outside the thread's local memory")
             addresses = addresses + np.flatnonzero(threads) * self._local_bytes
         low, high = int(addresses.min()), int(addresses.max()) + nbytes
-        return self._spans[space](low, high - low).reshape(-1, nbytes), (addresses - low) // nbytes
+        return self.spans[space](low, high - low).reshape(-1, nbytes), (addresses - low) // nbytes
 
 
 def _within(data, start=0):
@@ -58,40 +58,41 @@ def _within(data, start=0):
     return span
 
 
-def addresses(block, operand):
+def addresses(group, operand):
     base, offset = operand
     is_short = type(base) is not int and base.dtype.itemsize == 4
-    return (block.read(base, "s32" if is_short else "s64") + offset).astype(np.int64)
+    return (group.read(base, "s32" if is_short else "s64") + offset).astype(np.int64)
 
 
 @instruction(r"ld\.(param|global|shared|local)(?:\.nc)?(?:\.v([24]))?\.([bsuf]\d+)")
 def _load(space, count, kind):
     nbytes = int(count or 1) * TYPES[kind].itemsize
 
-    def run(block, result, address):
-        data = block.spaces.read(space, addresses(block, address), nbytes, block.active)
-        block.write(result, data.view(TYPES[kind])[:, slice(None) if count else 0])
+    def run(group, result, address):
+        data = group.spaces.read(space, addresses(group, address), nbytes, group.active)
+        group.write(result, data.view(TYPES[kind])[:, slice(None) if count else 0])
 
     return run
 
 
 @instruction(r"st\.(global|shared|local)(?:\.v[24])?\.([bsuf]\d+)")
 def _store(space, kind):
-    def run(block, address, source):
-        data = block.read(source, kind).reshape(THREADS, -1).view(np.uint8)
-        block.spaces.write(space, addresses(block, address), data, block.active)
+    def run(group, address, source):
+        data = group.read(source, kind).reshape(THREADS, -1).view(np.uint8)
+        group.spaces.write(space, addresses(group, address), data, group.active)
 
     return run
 
 
-@instruction(r"red\.global\.add\.(f32|f64)")
-def _add(kind):
-    def run(block, address, source):
-        if (threads := block.active).any():
-            values, at = block.read(source, kind)[threads], addresses(block, address)
-            rows, indices = block.spaces.locate("global", at, values.itemsize, threads)
+@instruction(r"red\.global\.(add)\.(f32|f64)")
+@instruction(r"red\.global\.(max)\.(u32)")
+def _reduce(operation, kind):
+    def run(group, address, source):
+        if (threads := group.active).any():
+            values, at = group.read(source, kind)[threads], addresses(group, address)
+            rows, indices = group.spaces.locate("global", at, values.itemsize, threads)
             values = flushed(values) if kind == "f32" else values
-            np.add.at(rows.view(values.dtype)[:, 0], indices, values)
+            {"add": np.add, "max": np.maximum}[operation].at(rows.view(values.dtype)[:, 0], indices, values)
 
     return run
 
@@ -100,16 +101,16 @@ def _add(kind):
 def _start_copy():
     """Nothing arrives before its wait. What the source's size leaves out becomes zeros."""
 
-    def run(block, destination, source, nbytes, source_bytes=None):
+    def run(group, destination, source, nbytes, source_bytes=None):
         if getattr(source_bytes, "dtype", None) == np.dtype(bool):  # It says to ignore the source.
-            sizes = np.where(block.read(source_bytes, "pred"), 0, nbytes)
+            sizes = np.where(group.read(source_bytes, "pred"), 0, nbytes)
         else:
-            sizes = block.read(nbytes if source_bytes is None else source_bytes, "u32")
-        spaces, threads, to = block.spaces, block.active, addresses(block, destination)
+            sizes = group.read(nbytes if source_bytes is None else source_bytes, "u32")
+        spaces, threads, to = group.spaces, group.active, addresses(group, destination)
         if nbytes not in (4, 8, 16) or not np.isin(sizes[threads], (0, nbytes)).all():
             raise PtxError("only copies of all or none of 4, 8 or 16 bytes are known")
-        data = spaces.read("global", addresses(block, source), nbytes, threads & (sizes > 0))
-        spaces.write("shared", to, np.full_like(data, _UNSET), threads)
+        data = spaces.read("global", addresses(group, source), nbytes, threads & (sizes > 0))
+        spaces.write("shared", to, np.full_like(data, UNSET), threads)
         spaces.copies[-1].append((to, data, threads))
 
     return run
@@ -117,12 +118,12 @@ def _start_copy():
 
 @instruction(r"cp\.async\.(commit_group|wait_group|wait_all)", is_collective=True)
 def _order_copies(action):
-    def run(block, pending=0):
-        groups = block.spaces.copies
+    def run(group, pending=0):
+        groups = group.spaces.copies
         if action != "wait_group":
             groups.append([])
         while action != "commit_group" and len(groups) > pending + 1:
             for copy in groups.pop(0):
-                block.spaces.write("shared", *copy)
+                group.spaces.write("shared", *copy)
 
     return run

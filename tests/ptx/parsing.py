@@ -36,6 +36,14 @@ class Address(NamedTuple):
     offset: int
 
 
+class Box(NamedTuple):
+    tensor_map: Register
+    corner: list
+
+
+SINK = Register("_", TYPES["pred"])
+
+
 class Instruction(NamedTuple):
     text: str
     guard: Register | Not | None
@@ -52,12 +60,14 @@ class Kernel(NamedTuple):
 
 
 _STATEMENT = re.compile(r"\s*([{}]|[\w$]+:(?!:)|[^;]+;)")
-_OPERAND = re.compile(r"\{[^}]*\}|[^,\s][^,]*")
-_SPECIAL = {name: Register(name, TYPES["u32"]) for name in ("%tid.x", "%ctaid.x", "%laneid")}
+_OPERAND = re.compile(r"\[[^]]*\]|\{[^}]*\}|[^,\s][^,]*")
+_SPECIAL = {"_": SINK} | {
+    name: Register(name, TYPES["u32"]) for name in ("%tid.x", "%ctaid.x", "%laneid", "%globaltimer_lo")
+}
 
 
 def parse(text):
-    text = re.sub(r"//.*", "", text)
+    text = re.sub(r"//.*|\.loc\s.*", "", text).partition(".section")[0]
     if re.search(r"\.func\b", text):
         raise PtxError("a function was not inlined, and calls are unknown")
     declared, body = re.search(r"\.entry \w+\((.*?)\)[^{]*(\{.*\})", text, re.S).groups()
@@ -66,9 +76,13 @@ def parse(text):
 
     parameters = []
     for declaration in declared.split(","):
-        _, kind, name = declaration.split()
-        size, end = TYPES[kind[1:]].itemsize, parameters[-1].stop if parameters else 0
-        names[name] = start = end + -end % size
+        if array := re.search(r"\.align (\d+) \.b8 (\w+)\[(\d+)\]", declaration):
+            alignment, name, size = int(array[1]), array[2], int(array[3])
+        else:
+            _, kind, *_, name = declaration.split()
+            alignment = size = TYPES[kind[1:]].itemsize
+        end = parameters[-1].stop if parameters else 0
+        names[name] = start = end + -end % alignment
         parameters.append(range(start, start + size))
 
     local_bytes, unresolved = 0, []
@@ -93,7 +107,7 @@ def parse(text):
 
 
 def _instruction(text, names):
-    guard, opcode, rest = re.fullmatch(r"(?:@(\S+) )?(\S+?)( .*)?;", text).groups("")
+    guard, opcode, rest = re.fullmatch(r"(?:@(\S+) )?(\S+?)( .*)? ?;", text).groups("")
     operands = [_operand(x, names) for x in _OPERAND.findall(rest)]
     return Instruction(text, _operand(guard, names) if guard else None, opcode, operands)
 
@@ -104,9 +118,13 @@ def _operand(text, names):
         return names[text]
     if text[0] == "{":
         return [_operand(x, names) for x in text[1:-1].split(",")]
+    if "|" in text:
+        return [_operand(x, names) for x in text.split("|")]
+    if text[0] == "[" and "{" in text:
+        return Box(*(_operand(x, names) for x in text[1:-1].split(",", 1)))
     if text[0] == "[":
         base, _, offset = text[1:-1].partition("+")
-        return Address(_operand(base, names), int(offset or 0))
+        return Address(_operand(base, names), int(offset.strip() or 0))
     if text[0] == "!":
         return Not(_operand(text[1:], names))
     if re.fullmatch(r"0[xfd][0-9a-f]+", text, re.I):

@@ -3,8 +3,14 @@
 A tensor has a column for each thread. Those that are written are named for what they show.
 """
 
+from startile.kernels.cuda.hopper_primitives import (
+    arrive, commit_products, expect_bytes, fence_products, give_registers, init_mbarrier,
+    is_elected, load_box, multiply_from_registers, multiply_from_shared, pin, shared_address,
+    take_registers, wait_for_phase, wait_for_products,
+)
 from startile.kernels.cuda.primitives import (
     atomic_add,
+    atomic_maximum,
     barrier,
     barrier_any,
     block_index,
@@ -25,6 +31,7 @@ from startile.kernels.cuda.primitives import (
     opaque,
     pack,
     real,
+    rebased,
     registers,
     rounded,
     rounded_product,
@@ -41,7 +48,9 @@ from startile.kernels.cuda.primitives import (
     to_tf32,
     wait_for_copies,
     warp_any,
+    warp_group,
     where,
+    word_registers,
 )
 from startile.kernels.cuda.variant import THREADS, V
 
@@ -64,7 +73,7 @@ def _scattered():
     return (37 * thread() + 11) % THREADS
 
 
-def integers(x, flags, places, chosen, divided, voted, shared, passed, tile):
+def integers(x, flags, address, places, chosen, divided, voted, shared, passed, tile):
     a, b, flag = _get(x, 0), _get(x, 1), _get(flags, 0)
     _put(places, block_index(), 1000 * block_index() + thread())
     _put_four(
@@ -80,6 +89,7 @@ def integers(x, flags, places, chosen, divided, voted, shared, passed, tile):
     shared_store_index(8 * thread(), a)
     barrier()
     _put(shared, 0, shared_load_index(8 * _scattered()))
+    _put(shared, 3, _get(rebased(x, _get(address, 0)), 1))
     _put_four(passed, (x.shape[0], x.strides[0], tile.visible.high, tile.threshold))
 
 
@@ -95,6 +105,8 @@ def reals(
     if V.real_bytes == 4:
         _put(unfused, 1, exact_fma(a, b, -_get(x, 2)))
     atomic_add(added, _scattered() // 4, real(thread()), thread() % 3 != 0)
+    if V.real_bytes == 4:
+        atomic_maximum(added, THREADS + _scattered() // 4, 200.0 * a * a, thread() % 3 != 0)
     _put_four(passed, (tile.scale, tile.softcap, tile.boost, real(0.1)))
     _put_four(approximate, (fma(a, b, edge), exp2(edge), log(edge), tanh(edge)))
 
@@ -148,3 +160,51 @@ def tensor_cores(
     shared_store_word(2048 + 4 * thread(), b[1])
     barrier()
     _put(words, 2, shared_load_index(2048 + 8 * (_scattered() // 2)))
+
+
+def hopper(q, k, v, scores, sums, gave_up, tile):
+    """Two consumers and a producer. Each of q, k and v is one panel, and k and v end early."""
+    full, used = V.mbarriers, V.mbarriers + 8
+    if warp_group() == 2 and is_elected():
+        init_mbarrier(full, 1)
+        init_mbarrier(used, 2 * THREADS)
+    barrier()
+    if warp_group() == 2:
+        give_registers(V.producer_registers)
+        if is_elected():
+            expect_bytes(full, 128 * (V.rows + 2 * V.keys))
+            load_box(0, q, (0, 0, 0, 0), full)
+            load_box(V.k_tile, k, (0, 3, 0, 0), full)
+            load_box(V.v_tile, v, (0, 3, 0, 0), full)
+            wait_for_phase(used, 0, tile.patience, gave_up, 0)
+            wait_for_phase(full, 1, tile.patience, gave_up, 1)  # Nothing ends this phase.
+        return
+
+    take_registers(V.consumer_registers)
+    own, words = registers((2, V.own_keys)), word_registers(4)
+    common = 1 << 62 | 64 << 32 | 1 << 16
+    a, b = common + shared_address(8192 * warp_group()) // 16, common + shared_address(V.k_tile) // 16
+    wait_for_phase(full, 0, tile.patience, gave_up, 0)
+    fence_products()
+    multiply_from_shared(own, V.keys, a + 2, b + 2, False)
+    commit_products()
+    wait_for_products(0)
+    pin(own, V.keys // 2)
+    _put_sums(scores, own)
+
+    for n in range(4):
+        words[n] = pack(real(thread() % 7 + n), real(thread() % 5 - n))
+    pin(words, 4)
+    fence_products()
+    multiply_from_registers(own, V.keys, words, 0, common + shared_address(V.v_tile + 2048) // 16)
+    commit_products()
+    wait_for_products(0)
+    pin(own, V.keys // 2)
+    _put_sums(sums, own)
+    arrive(used, True)
+
+
+def _put_sums(tensor, own):
+    for r in range(2):
+        for c in range(V.own_keys):
+            _put(tensor, 2 * (r * V.own_keys + c), own[r, c])

@@ -14,7 +14,7 @@ def build(variant: Variant, capability: int, cache: Path | None) -> bytes:
     def compile() -> bytes:
         from startile.kernels.cuda.compiling import compiler  # Numba is slow to import.
 
-        return compiler.to_cubin(compiler.to_ptx(variant, capability), capability).code
+        return compiler.to_cubin(variant, capability).code
 
     key = source_version("cuda"), _tool_versions(), variant, capability
     return cached(cache, f"{variant.kernel}-sm_{capability}", key, compile)

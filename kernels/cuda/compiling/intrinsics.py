@@ -1,4 +1,4 @@
-"""`primitives` as PTX: every instruction that the kernels name is here, and nowhere else.
+"""`primitives` as PTX: every instruction that the kernels name is here or in `hopper_intrinsics`.
 
 numba-cuda has no tensor-core operations, so they are inline assembly. Memory is reached that way
 too, which makes a guarded access one predicated instruction. 16-bit floats are carried as
@@ -11,7 +11,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba.cuda import libdevice, types
-from numba.cuda.extending import intrinsic
+
+from startile.kernels.cuda.compiling.emitter import F32, F64, I16, I32, I64, SHORT, Emitter, declare
+from startile.kernels.tile import power_of_two
 
 STORED = {
     "float64": types.float64, "float32": types.float32, "float16": types.uint16,
@@ -19,56 +21,63 @@ STORED = {
 }  # fmt: skip
 """What a tensor of each dtype points to."""
 
-_I1, _I16, _I32, _I64 = map(ir.IntType, (1, 16, 32, 64))
-_F32, _F64 = ir.FloatType(), ir.DoubleType()
-_CONSTRAINTS = {_I16: "h", _I32: "r", _I64: "l", _F32: "f", _F64: "d"}
 _INT, _BOOL, _WORD = types.int64, types.boolean, types.uint32
 _WORDS = types.UniTuple(_WORD, 4)
 _IN_MEMORY = {
-    types.float64: (_F64, "f64"), types.float32: (_F32, "f32"), types.uint16: (_I16, "b16"),
-    types.int16: (_I16, "b16"), types.uint8: (_I16, "u8"), types.int64: (_I64, "b64"),
+    types.float64: (F64, "f64"), types.float32: (F32, "f32"), types.uint16: (I16, "b16"),
+    types.int16: (I16, "b16"), types.uint8: (I16, "u8"), types.int64: (I64, "b64"),
 }  # fmt: skip
-_SHORT = {"float16": "f16", "bfloat16": "bf16", "tf32": "tf32"}
-_OF_PRODUCTS = ("pack", "rounded", "mma")
+_OF_PRODUCTS = ("store", "pack", "rounded", "mma")
+_OF_THREADS = ("thread", "warp_group")
 """The other primitives depend only on the real type."""
 
 
-class _Emitter:
+class _Emitter(Emitter):
     """A method is a primitive. It takes LLVM values, of the types that `_typings` gives."""
 
-    def __init__(self, products: str, context: Any, builder: Any, signature: Any) -> None:
-        self._products, self._context, self._b = products, context, builder
-        self._signature = signature
-        self._real, self._suffix = (_F64, "f64") if products == "float64" else (_F32, "f32")
+    def __init__(self, threads: int, products: str, *call: Any) -> None:
+        super().__init__(products, *call)
+        self._threads, self._b = threads, self.builder
+        self._real, self._suffix = (F64, "f64") if products == "float64" else (F32, "f32")
 
     # Threads
 
     def thread(self) -> Any:
-        return self._b.zext(self._b.and_(self._nvvm("read.ptx.sreg.tid.x", _I32), _I32(127)), _I64)
+        """The mask tells LLVM how small it is."""
+        mask = I32(power_of_two(self._threads) - 1)
+        return self._b.zext(self._b.and_(self.nvvm_thread(), mask), I64)
+
+    def warp_group(self) -> Any:
+        """Taken from one lane, so that the assembler knows it to be the same for the warp."""
+        b, text = self._b, "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
+        if self._threads == 128:
+            return I64(0)
+        group = self.asm(text, [I32], b.lshr(self.nvvm_thread(), I32(7)), pure=True)
+        return b.zext(b.and_(group, I32(7)), I64)
 
     def block_index(self) -> Any:
-        return self._b.zext(self._nvvm("read.ptx.sreg.ctaid.x", _I32), _I64)
+        return self._b.zext(self.nvvm("read.ptx.sreg.ctaid.x", I32), I64)
 
     def barrier(self) -> None:
-        self._nvvm("barrier0", ir.VoidType())
+        self.nvvm("barrier0", ir.VoidType())
 
     def barrier_any(self, condition: Any) -> Any:
-        found = self._nvvm("barrier0.or", _I32, self._b.zext(condition, _I32))
-        return self._b.icmp_unsigned("!=", found, _I32(0))
+        found = self.nvvm("barrier0.or", I32, self._b.zext(condition, I32))
+        return self._b.icmp_unsigned("!=", found, I32(0))
 
     def warp_any(self, condition: Any) -> Any:
         text = "vote.sync.any.pred p, p, 0xffffffff; selp.b32 $0, 1, 0, p;"
-        return self._b.icmp_unsigned("!=", self._guarded(text, [_I32], condition), _I32(0))
+        return self._b.icmp_unsigned("!=", self.guarded(text, [I32], condition), I32(0))
 
     def shuffle_xor(self, x: Any, lanes: Any) -> Any:
         def shuffled(word: Any) -> Any:
             text = "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;"
-            return self._asm(text, [word.type], word, self._low(lanes))
+            return self.asm(text, [word.type], word, self.low(lanes))
 
-        if x.type == _F32:
+        if x.type == F32:
             return shuffled(x)
-        halves = self._asm("mov.b64 {$0, $1}, $2;", [_I32] * 2, x, pure=True)
-        return self._asm("mov.b64 $0, {$1, $2};", [_F64], *map(shuffled, halves), pure=True)
+        halves = self.asm("mov.b64 {$0, $1}, $2;", [I32] * 2, x, pure=True)
+        return self.asm("mov.b64 $0, {$1, $2};", [F64], *map(shuffled, halves), pure=True)
 
     def unroll(self) -> None:
         """Ends the body of a loop. Numba has no pragma, so this marks the next jump it emits."""
@@ -96,21 +105,21 @@ class _Emitter:
         return self._b.select(self._b.icmp_signed("<", a, b), a, b)
 
     def maximum(self, a: Any, b: Any) -> Any:
-        if a.type == _I64:
+        if a.type == I64:
             return self._b.select(self._b.icmp_signed(">", a, b), a, b)
         return self._arithmetic("max", a, b)
 
     def narrow(self, x: Any) -> Any:
         """LLVM would fold a bare truncation away, and go on comparing in 64 bits."""
-        return self._b.sext(self._asm("mov.b32 $0, $1;", [_I32], self._low(x), pure=True), _I64)
+        return self._b.sext(self.asm("mov.b32 $0, $1;", [I32], self.low(x), pure=True), I64)
 
     def opaque(self, x: Any) -> Any:
-        return self._asm("mov.b64 $0, $1;", [_I64], x)
+        return self.asm("mov.b64 $0, $1;", [I64], x)
 
     def divide(self, a: Any, b: Any) -> list[Any]:
-        a, b = self._low(a), self._low(b)
-        quotient = self._asm("div.u32 $0, $1, $2;", [_I32], a, b, pure=True)
-        return [self._b.zext(x, _I64) for x in (quotient, self._b.sub(a, self._b.mul(quotient, b)))]
+        a, b = self.low(a), self.low(b)
+        quotient = self.asm("div.u32 $0, $1, $2;", [I32], a, b, pure=True)
+        return [self._b.zext(x, I64) for x in (quotient, self._b.sub(a, self._b.mul(quotient, b)))]
 
     def fma(self, a: Any, b: Any, c: Any) -> Any:
         return self._arithmetic("fma.rn", a, b, c)
@@ -123,9 +132,9 @@ class _Emitter:
     def quotient(self, a: Any, b: Any) -> Any:
         """A reciprocal and Newton's method. PTX's own division calls a subroutine for its rare
         cases, and in linked code a call spills the registers that are in use."""
-        estimate = self._arithmetic("rcp.approx.ftz" if self._real == _F64 else "rcp.approx", b)
+        estimate = self._arithmetic("rcp.approx.ftz" if self._real == F64 else "rcp.approx", b)
         minus_b, inverse = self._arithmetic("neg", b), estimate
-        for _ in range(2 if self._real == _F64 else 0):
+        for _ in range(2 if self._real == F64 else 0):
             inverse = self.fma(self.fma(minus_b, inverse, self._real(1)), inverse, inverse)
         near = self.rounded_product(a, inverse)
         nearer = self.fma(self.fma(minus_b, near, a), inverse, near)
@@ -136,175 +145,150 @@ class _Emitter:
         return self._arithmetic("ex2.approx.ftz", x)
 
     def is_minus_zero(self, x: Any) -> Any:
-        bits = _I32 if x.type == _F32 else _I64
+        bits = I32 if x.type == F32 else I64
         return self._b.icmp_signed("==", self._b.bitcast(x, bits), bits(-(1 << bits.width - 1)))
 
     # Global memory
 
     def load(self, tensor: Any, offset: Any, when: Any) -> Any:
         register, suffix = _IN_MEMORY[stored := self._stored()]
-        bits = 8 * self._context.get_abi_sizeof(register)
+        bits = 8 * self.context.get_abi_sizeof(register)
         text = f"mov.b{bits} $0, 0; @p ld.global.{suffix} $0, [$2];"
-        value = self._guarded(text, [register], when, self._address(tensor, offset))
+        value = self.guarded(text, [register], when, self.address(tensor, offset))
         if stored in (types.uint8, types.int64):
-            return value if register == _I64 else self._b.zext(value, _I64)
+            return value if register == I64 else self._b.zext(value, I64)
         return self._resized(
-            self._widened(value, stored) if register == _I16 else value, self._real
+            self._widened(value, stored) if register == I16 else value, self._real
         )
 
     def store(self, tensor: Any, offset: Any, value: Any, when: Any) -> None:
         register, suffix = _IN_MEMORY[stored := self._stored()]
         if stored == types.uint16:
-            value = self._asm(f"cvt.rn.f16.{self._suffix} $0, $1;", [_I16], value, pure=True)
+            value = self.asm(f"cvt.rn.f16.{self._suffix} $0, $1;", [I16], value, pure=True)
         elif stored == types.int16:
-            value = self._bfloat16(self._resized(value, _F32))
+            value = self._bfloat16(self._resized(value, F32))
+        elif stored == types.uint8:
+            value = self._b.trunc(value, I16)
         elif stored != types.int64:
             value = self._resized(value, register)
         text = f"@p st.global.{suffix} [$1], $2;"
-        self._guarded(text, [], when, self._address(tensor, offset), value)
+        self.guarded(text, [], when, self.address(tensor, offset), value)
 
     def atomic_add(self, tensor: Any, offset: Any, value: Any, when: Any) -> None:
         text = f"@p red.global.add.{self._suffix} [$1], $2;"
-        self._guarded(text, [], when, self._address(tensor, offset), value)
+        self.guarded(text, [], when, self.address(tensor, offset), value)
+
+    def atomic_maximum(self, tensor: Any, offset: Any, value: Any, when: Any) -> None:
+        """Floats that are not negative are in the order of their bits."""
+        text, bits = "@p red.global.max.u32 [$1], $2;", self._b.bitcast(value, I32)
+        self.guarded(text, [], when, self.address(tensor, offset), bits)
+
+    def rebased(self, tensor: Any, address: Any) -> Any:
+        return self._b.insert_value(tensor, self._b.inttoptr(address, tensor.type.elements[0]), 0)
 
     # Shared memory
 
     def shared_load(self, address: Any) -> Any:
-        return self._asm(f"ld.shared.{self._suffix} $0, [$1];", [self._real], self._shared(address))
+        return self.asm(f"ld.shared.{self._suffix} $0, [$1];", [self._real], self.shared(address))
 
     def shared_load4(self, address: Any) -> Any:
         text = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
-        if self._real == _F64:
+        if self._real == F64:
             text = "ld.shared.v2.f64 {$0, $1}, [$4]; ld.shared.v2.f64 {$2, $3}, [$4+16];"
-        return self._asm(text, [self._real] * 4, self._shared(address))
+        return self.asm(text, [self._real] * 4, self.shared(address))
 
     def shared_store(self, address: Any, value: Any) -> None:
-        self._asm(f"st.shared.{self._suffix} [$0], $1;", [], self._shared(address), value)
+        self.asm(f"st.shared.{self._suffix} [$0], $1;", [], self.shared(address), value)
 
     def shared_load_index(self, address: Any) -> Any:
-        return self._asm("ld.shared.b64 $0, [$1];", [_I64], self._shared(address))
+        return self.asm("ld.shared.b64 $0, [$1];", [I64], self.shared(address))
 
     def shared_store_index(self, address: Any, index: Any) -> None:
-        self._asm("st.shared.b64 [$0], $1;", [], self._shared(address), index)
+        self.asm("st.shared.b64 [$0], $1;", [], self.shared(address), index)
 
     def shared_store_word(self, address: Any, word: Any) -> None:
-        self._asm("st.shared.b32 [$0], $1;", [], self._shared(address), word)
+        self.asm("st.shared.b32 [$0], $1;", [], self.shared(address), word)
 
     def copy_async(self, address: Any, tensor: Any, offset: Any, when: Any) -> None:
         """Its predicate says to write zeros."""
         text = "cp.async.cg.shared.global.L2::128B [$1], [$2], 16, p;"
-        self._guarded(
-            text, [], self._b.not_(when), self._shared(address), self._address(tensor, offset)
+        self.guarded(
+            text, [], self._b.not_(when), self.shared(address), self.address(tensor, offset)
         )
 
     def wait_for_copies(self) -> None:
-        self._asm("cp.async.wait_all;", [])
+        self.asm("cp.async.wait_all;", [])
 
     # Tensor cores
 
     def pack(self, first: Any, second: Any) -> Any:
         """The instruction takes the high half first."""
-        text = f"cvt.rn.{_SHORT[self._products]}x2.f32 $0, $1, $2;"
-        return self._asm(text, [_I32], second, first, pure=True)
+        text = f"cvt.rn.{SHORT[self.products]}x2.f32 $0, $1, $2;"
+        return self.asm(text, [I32], second, first, pure=True)
 
     def to_tf32(self, x: Any) -> Any:
-        return self._asm("cvt.rna.tf32.f32 $0, $1;", [_I32], self._b.bitcast(x, _F32), pure=True)
+        return self.asm("cvt.rna.tf32.f32 $0, $1;", [I32], self._b.bitcast(x, F32), pure=True)
 
     def rounded(self, x: Any) -> Any:
-        if self._products == "tf32":
-            return self._b.bitcast(self.to_tf32(x), _F32)
-        half = self._asm(f"cvt.rn.{_SHORT[self._products]}.f32 $0, $1;", [_I16], x, pure=True)
-        return self._widened(half, STORED[self._products])
+        if self.products == "tf32":
+            return self._b.bitcast(self.to_tf32(x), F32)
+        half = self.asm(f"cvt.rn.{SHORT[self.products]}.f32 $0, $1;", [I16], x, pure=True)
+        return self._widened(half, STORED[self.products])
 
     def load_matrices(self, address: Any, how: str = "") -> Any:
         text = f"ldmatrix.sync.aligned.m8n8.x4{how}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
-        return self._asm(text, [_I32] * 4, self._shared(address))
+        return self.asm(text, [I32] * 4, self.shared(address))
 
     def load_transposed(self, address: Any) -> Any:
         return self.load_matrices(address, ".trans")
 
     def mma(self, a: Any, b: Any, c: Any) -> Any:
-        kind, depth = _SHORT[self._products], 8 if self._products == "tf32" else 16
+        kind, depth = SHORT[self.products], 8 if self.products == "tf32" else 16
         operands = [self._b.extract_value(x, i) for x in (a, b, c) for i in range(len(x.type))]
         text = (
             f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 "
             "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
         )
-        return self._asm(text, [_F32] * 4, *operands)
+        return self.asm(text, [F32] * 4, *operands)
 
     # Emitting
 
-    def _asm(self, text: str, results: Sequence[Any], *operands: Any, pure: bool = False) -> Any:
-        """Results are $0 on, and operands follow them. What is not pure keeps its place."""
-        constraints = ["=" + _CONSTRAINTS[kind] for kind in results]
-        constraints += [_CONSTRAINTS[x.type] for x in operands]
-        whole = ir.LiteralStructType(results) if len(results) > 1 else [*results, ir.VoidType()][0]
-        kind = ir.FunctionType(whole, [x.type for x in operands])
-        assembly = ir.InlineAsm(kind, text, ",".join(constraints), side_effect=not pure)
-        call = self._b.call(assembly, operands, attrs=("readnone", "nounwind") if pure else ())
-        if len(results) > 1:
-            return [self._b.extract_value(call, i) for i in range(len(results))]
-        return call
-
-    def _guarded(self, text: str, results: Sequence[Any], when: Any, *operands: Any) -> Any:
-        """`when` is the first operand, and the predicate p."""
-        text = f"{{ .reg .pred p; setp.ne.b32 p, ${len(results)}, 0; {text} }}"
-        return self._asm(text, results, self._b.zext(when, _I32), *operands)
-
     def _arithmetic(self, operation: str, *operands: Any) -> Any:
         places = ", ".join(f"${i}" for i in range(len(operands) + 1))
-        return self._asm(
+        return self.asm(
             f"{operation}.{self._suffix} {places};", [self._real], *operands, pure=True
         )
 
-    def _nvvm(self, name: str, result: Any, *operands: Any) -> Any:
-        module, name = self._b.module, f"llvm.nvvm.{name}"
-        kind = ir.FunctionType(result, [x.type for x in operands])
-        return self._b.call(module.globals.get(name) or ir.Function(module, kind, name), operands)
-
-    def _low(self, x: Any) -> Any:
-        return self._b.trunc(x, _I32)
-
     def _resized(self, x: Any, kind: Any) -> Any:
         return (
-            x if x.type == kind else (self._b.fpext if kind == _F64 else self._b.fptrunc)(x, kind)
+            x if x.type == kind else (self._b.fpext if kind == F64 else self._b.fptrunc)(x, kind)
         )
 
     def _widened(self, half: Any, stored: Any) -> Any:
         if stored == types.uint16:
-            return self._asm("cvt.f32.f16 $0, $1;", [_F32], half, pure=True)
-        return self._b.bitcast(self._b.shl(self._b.zext(half, _I32), _I32(16)), _F32)
+            return self.asm("cvt.f32.f16 $0, $1;", [F32], half, pure=True)
+        return self._b.bitcast(self._b.shl(self._b.zext(half, I32), I32(16)), F32)
 
     def _bfloat16(self, x: Any) -> Any:
-        """Rounded to nearest even by hand, since chips before sm_80 have no instruction for it."""
+        """Chips before sm_80 have no instruction for it. So unless the kernel uses tensor cores, it
+        is rounded to nearest even by hand."""
+        if self.products in SHORT:
+            return self.asm("cvt.rn.bf16.f32 $0, $1;", [I16], x, pure=True)
         b = self._b
-        bits = b.bitcast(x, _I32)
-        rounded = b.add(b.add(bits, _I32(0x7FFF)), b.and_(b.lshr(bits, _I32(16)), _I32(1)))
-        high = b.trunc(b.lshr(rounded, _I32(16)), _I16)
-        return b.select(b.fcmp_unordered("uno", x, x), _I16(0x7FFF), high)
+        bits = b.bitcast(x, I32)
+        rounded = b.add(b.add(bits, I32(0x7FFF)), b.and_(b.lshr(bits, I32(16)), I32(1)))
+        high = b.trunc(b.lshr(rounded, I32(16)), I16)
+        return b.select(b.fcmp_unordered("uno", x, x), I16(0x7FFF), high)
 
     def _stored(self) -> Any:
-        return self._signature.args[0][0].dtype
-
-    def _address(self, tensor: Any, offset: Any) -> Any:
-        data = self._b.extract_value(tensor, 0)
-        in_global = self._b.addrspacecast(data, ir.PointerType(data.type.pointee, 1))
-        return self._b.ptrtoint(self._b.gep(in_global, [offset]), _I64)
-
-    def _shared(self, address: Any) -> Any:
-        module, name = self._b.module, "startile_shared"
-        if name not in module.globals:  # An external array of no length is the dynamic memory.
-            memory = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), name, addrspace=3)
-            memory.linkage, memory.align = "external", 128
-        start = self._low(self._b.ptrtoint(module.globals[name], _I64))
-        return self._b.add(start, self._low(address))
+        return self.signature.args[0][0].dtype
 
 
 @functools.cache
 def for_real(real: str) -> dict[str, Any]:
-    """What stands for each primitive that needs no type of products, by name, and the two more
+    """What stands for each primitive that depends on no more, by name, and the two more
     that `specialise` adds."""
-    names = _typings(real).keys() - _OF_PRODUCTS
+    names = _typings(real).keys() - _OF_PRODUCTS - {*_OF_THREADS}
     found = {name: _intrinsic(real, name) for name in names}
     if real == "float64":
         return found | {"exp2": libdevice.exp2, "log": libdevice.log, "tanh": libdevice.tanh}
@@ -313,8 +297,12 @@ def for_real(real: str) -> dict[str, Any]:
 
 @functools.cache
 def for_products(products: str) -> dict[str, Any]:
-    """What stands for the others."""
     return {name: _intrinsic(products, name) for name in _OF_PRODUCTS}
+
+
+@functools.cache
+def for_threads(threads: int) -> dict[str, Any]:
+    return {name: _intrinsic("float32", name, threads) for name in _OF_THREADS}
 
 
 def _typings(products: str) -> dict[str, Callable[..., Any]]:
@@ -329,6 +317,7 @@ def _typings(products: str) -> dict[str, Callable[..., Any]]:
 
     return {
         "thread": lambda: _INT(),
+        "warp_group": lambda: _INT(),
         "block_index": lambda: _INT(),
         "barrier": lambda: void(),
         "barrier_any": lambda condition: _BOOL(_BOOL),
@@ -351,6 +340,8 @@ def _typings(products: str) -> dict[str, Callable[..., Any]]:
         "load": lambda tensor, offset, when: element(tensor)(tensor, _INT, _BOOL),
         "store": lambda tensor, offset, value, when: void(tensor, _INT, element(tensor), _BOOL),
         "atomic_add": lambda tensor, offset, value, when: void(tensor, _INT, real, _BOOL),
+        "atomic_maximum": lambda tensor, offset, value, when: void(tensor, _INT, real, _BOOL),
+        "rebased": lambda tensor, address: tensor(tensor, _INT),
         "shared_load": lambda address: real(_INT),
         "shared_load4": lambda address: reals(_INT),
         "shared_store": lambda address, value: void(_INT, real),
@@ -368,23 +359,5 @@ def _typings(products: str) -> dict[str, Callable[..., Any]]:
     }
 
 
-def _intrinsic(products: str, name: str) -> Any:
-    typing = _typings(products)[name]
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        result = getattr(_Emitter(products, context, builder, signature), name)(*values)
-        if isinstance(result, list):
-            return context.make_tuple(builder, signature.return_type, result)
-        return context.get_dummy_value() if result is None else result
-
-    # Numba reads how many arguments an intrinsic takes from its definition.
-    definitions: list[Callable[..., Any]] = [
-        lambda context: (typing(), generate),
-        lambda context, a: (typing(a), generate),
-        lambda context, a, b: (typing(a, b), generate),
-        lambda context, a, b, c: (typing(a, b, c), generate),
-        lambda context, a, b, c, d: (typing(a, b, c, d), generate),
-    ]
-    definition = definitions[typing.__code__.co_argcount]
-    definition.__name__ = name
-    return intrinsic(definition)
+def _intrinsic(products: str, name: str, threads: int = 0) -> Any:
+    return declare(name, _typings(products)[name], functools.partial(_Emitter, threads, products))

@@ -19,11 +19,14 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
-from startile.kernels.cuda import primitives
-from startile.kernels.cuda.compiling import intrinsics
+from startile.kernels.cuda import hopper_primitives, primitives
+from startile.kernels.cuda.compiling import hopper_intrinsics, intrinsics
 from startile.kernels.cuda.variant import Variant
+
+_LOCAL_ARRAYS = {"registers": "_real", "word_registers": "_uint32"}
 
 
 class Specialiser:
@@ -32,6 +35,8 @@ class Specialiser:
         self._variant, self._jit, self._shared = variant, jit, shared
         self._portable = intrinsics.for_real(variant.real.__name__)
         self._intrinsics = self._portable | intrinsics.for_products(variant.products)
+        self._intrinsics |= intrinsics.for_threads(variant.threads)
+        self._intrinsics |= hopper_intrinsics.for_products(variant.products)
         self._done: dict[Any, Any] = {}
 
     def function(self, original: Any) -> Any:
@@ -45,7 +50,7 @@ class Specialiser:
         made, known = namespace[original.__name__], original.__globals__
         used = made.__code__.co_names
         namespace |= {name: self._stand_in(known[name], used) for name in used if name in known}
-        namespace |= {"_real": self._variant.real, "_cuda": cuda}
+        namespace |= {"_real": self._variant.real, "_uint32": np.uint32, "_int64": np.int64, "_cuda": cuda}
         namespace |= {f"_{name}": self._intrinsics[name] for name in ("quotient", "unroll")}
         return made
 
@@ -59,7 +64,7 @@ class Specialiser:
             return _module(**{name: self._stand_in(getattr(value, name)) for name in wanted})
         if not isinstance(value, FunctionType):
             return value
-        if value.__module__ == primitives.__name__:
+        if value.__module__ in (primitives.__name__, hopper_primitives.__name__):
             return self._intrinsics[value.__name__]
         if value not in self._done:
             self._done[value] = self._device_function(value)
@@ -114,13 +119,24 @@ class _Rewriter(ast.NodeTransformer):
             )
         return self.generic_visit(node)
 
-    def visit_For(self, node: ast.For) -> ast.AST:
+    def visit_For(self, node: ast.For) -> ast.AST | list[ast.stmt]:
+        """A loop to unroll counts for itself. Through Numba's `range`, LLVM does not always see how
+        often it goes round."""
         self.generic_visit(node)
         subscripts = (x.slice for x in ast.walk(node) if isinstance(x, ast.Subscript))
         is_constant = all(name.isupper() for name in _names(node.iter) - {"range"})
-        if is_constant or _names(node.target) & _names(*subscripts):
-            node.body.append(ast.Expr(ast.Call(ast.Name("_unroll", ast.Load()), [], [])))
-        return node
+        if not is_constant and not _names(node.target) & _names(*subscripts):
+            return node
+        assert isinstance(node.iter, ast.Call)
+        limits, counter = [*map(ast.unparse, node.iter.args)], ast.unparse(node.target)
+        start, stop, step = ["0", *limits, "1"] if len(limits) == 1 else [*limits, "1"][:3]
+        text = f"while {counter} < ({stop}): {counter} += {step}; _unroll()"
+        first, loop = ast.parse(f"{counter} = _int64({start})\n{text}").body
+        for made in (*ast.walk(first), *ast.walk(loop)):
+            ast.copy_location(made, node)
+        assert isinstance(loop, ast.While)
+        loop.body[:0] = node.body
+        return [first, loop]
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
@@ -130,7 +146,7 @@ class _Rewriter(ast.NodeTransformer):
         return ast.copy_location(call, node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if isinstance(node.func, ast.Name) and node.func.id == "registers":
+        if isinstance(node.func, ast.Name) and node.func.id in _LOCAL_ARRAYS:
+            node.args.append(ast.Name(_LOCAL_ARRAYS[node.func.id], ast.Load()))
             node.func = ast.parse("_cuda.local.array", mode="eval").body
-            node.args.append(ast.Name("_real", ast.Load()))
         return self.generic_visit(node)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from startile.kernels.cuda.driver.pool import Pool
 from startile.kernels.cutting import boxes
 
 PIECE_BYTES = 4 << 20
@@ -27,19 +28,22 @@ class _Buffer(NamedTuple):
 class Conveyor:
     """For one direction. Its methods need its stream to be current, and wait for their copies."""
 
-    def __init__(self, cupy: Any, pool: Any) -> None:
+    def __init__(self, cupy: Any, pool: Pool) -> None:
         cuda = cupy.cuda
         self._cupy, self._lock, self.stream = cupy, threading.Lock(), cuda.Stream()
         self._buffers = [
             _Buffer(
                 np.frombuffer(cuda.alloc_pinned_memory(PIECE_BYTES), np.uint8, PIECE_BYTES),
-                pool.malloc(PIECE_BYTES),
+                pool.allocate(PIECE_BYTES),
                 cuda.Event(disable_timing=True),
             )
             for _ in range(2)
         ]
 
     def copy_in(self, destination: Any, source: np.ndarray) -> None:
+        if source.size > 1 and not any(source.strides):
+            self._fill(destination, source[(slice(1),) * source.ndim])
+            return
         with self._lock:
             for key, buffer in zip(_pieces(source), itertools.cycle(self._buffers)):
                 piece = destination[key]
@@ -81,6 +85,16 @@ class Conveyor:
                 for x in (destination, source)
             )
         )
+
+    def _fill(self, destination: Any, element: np.ndarray) -> None:
+        """Only the one element crosses the link, and the GPU repeats it."""
+        with self._lock:
+            buffer, shape = self._buffers[0], destination.shape
+            _packed(buffer, element)[...] = element
+            self._move(buffer.on_device.ptr, buffer.pinned.ctypes.data, element.nbytes)
+            repeated = self._cupy.ndarray(shape, element.dtype, buffer.on_device, (0,) * len(shape))
+            self.rearrange(destination, repeated)
+            self.stream.synchronize()
 
     def _compact(self, piece: Any, buffer: _Buffer) -> Any:
         if piece.flags.c_contiguous:

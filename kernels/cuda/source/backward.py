@@ -1,13 +1,14 @@
-"""The backward pass, by the formulas in `kernels/cpu/gradients.py`.
+"""The backward pass as multiply-adds, by the formulas in `kernels/cpu/gradients.py`.
 
 A block keeps its rows' dq in registers, and adds to dk, dv and dbias atomically. So those three
 are summed in an order that can change from run to run.
 """
 
+import math
 from typing import Any
 
 from startile.kernels.cuda import primitives as xp
-from startile.kernels.cuda.parameters import Tensor, Tile
+from startile.kernels.cuda.parameters import DELTA, INVERSE, LARGEST, PEAKS, REPAIRED, Tensor, Tile
 from startile.kernels.cuda.primitives import (
     atomic_add,
     barrier,
@@ -24,6 +25,7 @@ from startile.kernels.cuda.primitives import (
     shared_store,
     store,
     thread,
+    warp_any,
     where,
 )
 from startile.kernels.cuda.source import staged
@@ -32,11 +34,13 @@ from startile.kernels.cuda.source.rows import (
     Keys,
     Row,
     fill,
+    is_before,
     key_offset,
     load_at,
     load_own,
     locate,
     own_column,
+    own_offset,
     own_row,
     row_at,
     row_offset,
@@ -52,33 +56,31 @@ from startile.kernels.tile import FINAL_MAX, FINAL_SUM, Number
 def backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, dout: Tensor, stats: Tensor, dlse: Tensor,
     dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor, table: Tensor, mask: Tensor, bias: Tensor,
-    slopes: Tensor, seed: Tensor, alarms: Tensor, tile: Tile,
+    slopes: Tensor, seed: Tensor, terms: Tensor, peaks: Tensor, alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
+    """Of the `terms` and `peaks` that `tensor_backward.survey` makes, it reads only the peaks, and
+    those only if it repairs."""
     block, keys = locate(q, k.shape[1], tile), Keys(table, alarms)
-    p, ds, cap = registers((2, V.own_keys)), registers((2, V.own_keys)), registers((2, V.own_keys))
-    sums, terms = registers((2, V.size // 4)), registers((2, 3))
+    if tile.repairs != 0 and not is_marked(peaks, block):
+        return
+    store(alarms, REPAIRED, 1, tile.repairs != 0)
+    p, ds = registers((2, V.own_keys)), registers((2, V.own_keys))
+    sums, own_terms = registers((2, V.size // 4)), registers((2, 3))
     fill(sums, V.size // 4, 0.0)
     for r in range(2):
-        row = row_at(block, own_row(r))
-        terms[r, 0], terms[r, 1], terms[r, 2] = row_terms(out, dout, stats, dlse, row)
+        found = row_terms(out, dout, stats, dlse, row_at(block, own_row(r)))
+        own_terms[r, LARGEST], own_terms[r, INVERSE], own_terms[r, DELTA] = found
     staged.list_rows(q, dout, block)
 
     for first in range(block.start, block.stop, V.keys):
         count = staged.list_keys(k, v, keys, block, first, tile)
         staged.score(p, q, Q_ROWS, block.rows, k, K_ROWS, count)
         staged.score(ds, dout, DOUT_ROWS, block.rows, v, V_ROWS, count)
-        if V.has_softcap:
-            for r in range(2):
-                for c in range(V.own_keys):
-                    cap[r, c] = capped(rounded_product(p[r, c], tile.scale), tile.softcap, xp)[1]
-        change(p, Changes(mask, bias, slopes), block, first, tile)
-        drop(ds, seed, block, first, tile)
-        for r in range(2):
-            own_terms = terms[r, 0], terms[r, 1], terms[r, 2]
+        changes = Changes(mask, bias, slopes)
+        score_gradients(p, ds, own_terms, changes, seed, dbias, block, first, tile)
+        for r in range(2):  # Leave -0.0 in dS where a key is hidden, and only there.
             for c in range(V.own_keys):
-                p[r, c], ds[r, c] = through_softmax(p[r, c], ds[r, c], own_terms)
-        drop(p, seed, block, first, tile)
-        _through_changes(ds, p, cap, dbias, block, first)
+                ds[r, c] = where(is_minus_zero(p[r, c]), -0.0, ds[r, c] + 0.0)
 
         key = first + thread() // 4
         staged.share(p)
@@ -124,8 +126,13 @@ def row_terms(
     delta = row_dot(out, dout, row)
     if V.has_dlse:
         delta = delta - load_at(dlse, row, 0, True)
+    largest, inverse = softmax_terms(stats, row)
+    return largest, inverse, delta
+
+
+def softmax_terms(stats: Tensor, row: Row) -> tuple[Number, Number]:
     total = load_at(stats, row, FINAL_SUM, True)
-    return load_at(stats, row, FINAL_MAX, True), where(total == 0.0, 0.0, 1.0 / total), delta
+    return load_at(stats, row, FINAL_MAX, True), where(total == 0.0, 0.0, 1.0 / total)
 
 
 def row_dot(out: Tensor, dout: Tensor, row: Row) -> Number:
@@ -146,15 +153,41 @@ def through_softmax(score: Number, dp: Number, terms: Any) -> tuple[Number, Numb
     return where(is_hidden, -0.0, weight), where(is_hidden, 0.0, weight * (dp - delta))
 
 
-def _through_changes(ds: Any, p: Any, cap: Any, dbias: Tensor, block: Block, first: int) -> None:
-    """Give dbias its part, pass the softcap, and leave -0.0 in dS only where a key is hidden."""
+def score_gradients(
+    p: Any, ds: Any, terms: Any, changes: Changes, seed: Tensor, dbias: Tensor, block: Block,
+    first: int, tile: Tile,
+) -> None:  # fmt: skip
+    """Turn q . k into P, and dout . v into the gradient of the scaled q . k. Give dbias its part."""
+    slope = registers((2, V.own_keys))
+    if V.has_softcap:
+        for r in range(2):
+            for c in range(V.own_keys):
+                slope[r, c] = capped(rounded_product(p[r, c], tile.scale), tile.softcap, xp)[1]
+    change(p, changes, block, first, tile)
+    drop(ds, seed, block, first, tile)
     for r in range(2):
-        row = row_at(block, own_row(r))
+        row, own = row_at(block, own_row(r)), (terms[r, LARGEST], terms[r, INVERSE], terms[r, DELTA])
         for c in range(V.own_keys):
-            is_hidden = is_minus_zero(p[r, c])
+            p[r, c], ds[r, c] = through_softmax(p[r, c], ds[r, c], own)
             if V.has_dbias:
-                key = first + own_column(c)
-                offset = row_offset(dbias, row) + key * dbias.strides[3]
-                atomic_add(dbias, offset, ds[r, c], row.exists & (key < block.stop))
-            value = ds[r, c] * cap[r, c] if V.has_softcap else ds[r, c]
-            ds[r, c] = where(is_hidden, -0.0, where(value == 0.0, 0.0, value))
+                is_there = row.exists & is_before(first, c, block.stop)
+                atomic_add(dbias, own_offset(dbias, row, first, c), ds[r, c], is_there)
+            if V.has_softcap:
+                ds[r, c] = where(is_minus_zero(p[r, c]), 0.0, ds[r, c] * slope[r, c])
+    drop(p, seed, block, first, tile)
+
+
+def peak_offset(peaks: Tensor, block: Block, which: int) -> int:
+    return block.batch * peaks.strides[0] + block.kv_head * peaks.strides[1] + which
+
+
+def peak(peaks: Tensor, block: Block, which: int) -> Number:
+    return load(peaks, peak_offset(peaks, block, which), True)
+
+
+def is_marked(peaks: Tensor, block: Block) -> bool:
+    """Whether the survey found anything that is not finite in the block's key head."""
+    total = real(0.0)
+    for which in range(PEAKS):
+        total = total + peak(peaks, block, which)
+    return warp_any(total == math.inf)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from startile.kernels.cuda.parameters import NOT_FINITE, Tensor, Tile
+from startile.kernels.cuda.parameters import REPAIRED, Tensor, Tile
 from startile.kernels.cuda.primitives import (
     barrier,
     barrier_any,
+    fma,
     load,
     maximum,
     narrow,
@@ -43,15 +44,17 @@ from startile.kernels.cuda.source.softmax import (
     exp,
     finish,
     marked,
+    needs_repair,
     origin_for,
     quad_maximum,
     quad_sum,
+    start_rows,
     store_state,
     weigh,
 )
 from startile.kernels.cuda.source.staged import K_ROWS, Q_ROWS, V_ROWS
 from startile.kernels.cuda.variant import V
-from startile.kernels.tile import CARRY, MAX, RESCALE, SUM
+from startile.kernels.tile import CARRY, MAX, RESCALE, SUM, Number
 
 
 def tensor_flash(
@@ -63,10 +66,10 @@ def tensor_flash(
     block, keys = locate(q, k.shape[1], tile), Keys(table, alarms)
     scores, sums = registers((V.own_rows, V.own_keys)), registers((V.own_rows, V.own_columns))
     largest, totals = registers(V.own_rows), registers(V.own_rows)
-    _start(sums, largest, totals)
+    start_rows(sums, largest, totals)
     k_at, v_at = tensor_cores.cursor(k, block), tensor_cores.cursor(v, block)
     if block.start < block.stop:
-        tensor_cores.fetch_queries(q, block)
+        tensor_cores.fetch_rows(q, block, 0)
         k_at = tensor_cores.fetch_keys(k, k_at, keys, block, block.start, tile)
 
     first = block.start
@@ -75,8 +78,10 @@ def tensor_flash(
         wait_for_copies()
         barrier()
         v_at = tensor_cores.fetch_values(v, v_at, keys, block, first, tile)
-        tensor_cores.score(scores)
-        _watch_for_overflow(scores, alarms)
+        tensor_cores.score(scores, 0, V.k_tile)
+        if V.may_overflow:
+            for r in range(V.own_rows):
+                totals[r] = totals[r] + _overflow_in(scores, r)
         change(scores, Changes(mask, bias, slopes), block, first, tile)
         wait_for_copies()
         barrier()
@@ -87,8 +92,7 @@ def tensor_flash(
         tensor_cores.accumulate(sums, scores)
         first = following
 
-    check = finish(out, stats, sums, largest, totals, block, tile)
-    store(alarms, NOT_FINITE, 1, check != 0.0)
+    finish(out, stats, sums, largest, totals, block, tile)
 
 
 def shared_flash(
@@ -98,7 +102,10 @@ def shared_flash(
     block, keys = locate(q, k.shape[1], tile), Keys(table, alarms)
     scores, sums = registers((V.own_rows, V.own_keys)), registers((V.own_rows, V.own_columns))
     largest, totals = registers(V.own_rows), registers(V.own_rows)
-    _start(sums, largest, totals)
+    if tile.repairs != 0 and not needs_repair(stats, block):
+        return
+    store(alarms, REPAIRED, 1, tile.repairs != 0)
+    start_rows(sums, largest, totals)
     staged.list_rows(q, q, block)
 
     for first in range(block.start, block.stop, V.keys):
@@ -113,20 +120,12 @@ def shared_flash(
     finish(out, stats, sums, largest, totals, block, tile)
 
 
-def _watch_for_overflow(products: Any, alarms: Tensor) -> None:
-    """Or one of -inf would pass for a hidden key."""
-    if V.may_overflow:
-        check = real(0.0)
-        for r in range(V.own_rows):
-            for c in range(V.own_keys):
-                check = check + products[r, c] * 0.0
-        store(alarms, NOT_FINITE, 1, check != 0.0)
-
-
-def _start(sums: Any, largest: Any, totals: Any) -> None:
-    fill(sums, V.own_columns, 0.0)
-    for r in range(V.own_rows):
-        largest[r], totals[r] = HIDDEN, 0.0
+def _overflow_in(products: Any, r: int) -> Number:
+    """NaN if a product of this row is not finite, else 0. One of -inf would pass for a hidden key."""
+    check = real(0.0)
+    for c in range(V.own_keys):
+        check = fma(products[r, c], 0.0, check)
+    return check
 
 
 def qk(
@@ -134,31 +133,41 @@ def qk(
     alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
     block, keys = locate(q, k.shape[1], tile), Keys(table, alarms)
-    scores, k_at = registers((V.own_rows, V.own_keys)), tensor_cores.cursor(k, block)
-    if not V.on_tensor_cores:
-        staged.list_rows(q, q, block)
-    elif block.start < block.stop:
-        tensor_cores.fetch_queries(q, block)
-        k_at = tensor_cores.fetch_keys(k, k_at, keys, block, block.start, tile)
-
-    for first in range(block.start, block.stop, V.keys):
-        if V.on_tensor_cores:
+    scores, changes = registers((V.own_rows, V.own_keys)), Changes(mask, bias, slopes)
+    if V.on_tensor_cores:
+        k_at, check = tensor_cores.cursor(k, block), real(0.0)
+        if block.start < block.stop:
+            tensor_cores.fetch_rows(q, block, 0)
+            k_at = tensor_cores.fetch_keys(k, k_at, keys, block, block.start, tile)
+        for first in range(block.start, block.stop, V.keys):
             wait_for_copies()
             barrier()
-            tensor_cores.score(scores)
-            _watch_for_overflow(scores, alarms)
+            tensor_cores.score(scores, 0, V.k_tile)
+            if V.may_overflow:
+                check = check + _overflow_in(scores, 0) + _overflow_in(scores, 1)
             barrier()
             if first + V.keys < block.stop:
                 k_at = tensor_cores.fetch_keys(k, k_at, keys, block, first + V.keys, tile)
-        else:
-            count = staged.list_keys(k, k, keys, block, first, tile)
-            staged.score(scores, q, Q_ROWS, block.rows, k, K_ROWS, count)
-        change(scores, Changes(mask, bias, slopes), block, first, tile)
-        for r in range(V.own_rows):
-            row = row_at(block, own_row(r))
-            for c in range(V.own_keys):
-                is_there = row.exists & is_before(first, c, block.stop)
-                store(out, own_offset(out, row, first, c), scores[r, c], is_there)
+            _store_scores(out, scores, changes, block, first, tile)
+        if not V.may_overflow or not barrier_any(check != 0.0):
+            return
+
+    staged.list_rows(q, q, block)
+    for first in range(block.start, block.stop, V.keys):
+        count = staged.list_keys(k, k, keys, block, first, tile)
+        staged.score(scores, q, Q_ROWS, block.rows, k, K_ROWS, count)
+        _store_scores(out, scores, changes, block, first, tile)
+
+
+def _store_scores(
+    out: Tensor, scores: Any, changes: Changes, block: Block, first: int, tile: Tile
+) -> None:
+    change(scores, changes, block, first, tile)
+    for r in range(V.own_rows):
+        row = row_at(block, own_row(r))
+        for c in range(V.own_keys):
+            is_there = row.exists & is_before(first, c, block.stop)
+            store(out, own_offset(out, row, first, c), scores[r, c], is_there)
 
 
 def softmax(scores: Tensor, stats: Tensor, seed: Tensor, alarms: Tensor, tile: Tile) -> None:

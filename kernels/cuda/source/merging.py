@@ -10,6 +10,7 @@ from startile.kernels.cuda.primitives import (
     maximum,
     minimum,
     real,
+    rebased,
     thread,
     where,
 )
@@ -26,7 +27,7 @@ def merge(
 ) -> None:  # fmt: skip
     """Join the states along the first axis, the sinks, and unless `tile.first` the state that
     `out` holds. `out_stats` says, by its columns, whether to finish the rows."""
-    row, lane = _own_row(out), thread() % V.row_lanes
+    row, lane = _own_row(out, block_index()), thread() % V.row_lanes
     goes_on = row.exists & (tile.first == 0)
     own_max, own_sum = load_at(out_stats, row, MAX, goes_on), load_at(out_stats, row, SUM, goes_on)
     sink = load_at(sinks, row, 0, True) if V.has_sinks else real(HIDDEN)
@@ -55,7 +56,7 @@ def merge(
 def reopen(
     out: Tensor, lse: Tensor, partial: Tensor, stats: Tensor, alarms: Tensor, tile: Tile
 ) -> None:
-    row, lane = _own_row(out), thread() % V.row_lanes
+    row, lane = _own_row(out, block_index()), thread() % V.row_lanes
     largest = load_at(lse, row, 0, True)
     total = where(largest == HIDDEN, 0.0, where(largest == largest, 1.0, largest))
     store_state(stats, row, (largest, total, real(0.0), real(0.0)), lane == 0)
@@ -70,7 +71,7 @@ def merge_gradient(
     dpart: Tensor, dpart_lse: Tensor, alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
     """A part counts as one key, whose score is its lse and whose value is its output."""
-    row, lane = _own_row(out), thread() % V.row_lanes
+    row, lane = _own_row(out, block_index()), thread() % V.row_lanes
     terms = row_terms(out, dout, stats, dlse, row)
     weight, ds = through_softmax(load_at(part_lse, row, 0, True), row_dot(part, dout, row), terms)
     store_at(dpart_lse, row, 0, ds, lane == 0)
@@ -83,7 +84,7 @@ def merge_gradient(
 
 def total(parts: Tensor, out: Tensor, alarms: Tensor, tile: Tile) -> None:
     """The sum along the first axis, and unless `tile.first` of what `out` holds."""
-    row, lane = _own_row(out), thread() % V.row_lanes
+    row, lane = _own_row(out, block_index()), thread() % V.row_lanes
     for first in range(0, out.shape[3], V.row_lanes):
         column, is_there = minimum(first + lane, out.shape[3] - 1), first + lane < out.shape[3]
         value = load_at(out, row, column, row.exists & is_there & (tile.first == 0))
@@ -92,9 +93,25 @@ def total(parts: Tensor, out: Tensor, alarms: Tensor, tile: Tile) -> None:
         store_at(out, row, column, value, is_there)
 
 
-def _own_row(out: Tensor) -> Row:
+def copy_views(source: Tensor, out: Tensor, addresses: Tensor, alarms: Tensor, tile: Tile) -> None:
+    """Copy, or unless `tile.first` add, views that are laid out like `source` to others like `out`.
+    Each row of `addresses` says where a pair is."""
+    rows, each = out.shape[0] * out.shape[1] * out.shape[2], THREADS // V.row_lanes
+    pair, place = divide(block_index(), (rows + each - 1) // each)
+    row, lane = _own_row(out, place), thread() % V.row_lanes
+    origin = rebased(source, load(addresses, 2 * pair, True))
+    destination = rebased(out, load(addresses, 2 * pair + 1, True))
+    for first in range(0, out.shape[3], V.row_lanes):
+        column, is_there = first + lane, row.exists & (first + lane < out.shape[3])
+        value = load_at(origin, row, column, is_there)
+        if tile.first == 0:
+            value = value + load_at(destination, row, column, is_there)
+        store_at(destination, row, column, value, is_there)
+
+
+def _own_row(out: Tensor, block: int) -> Row:
     rows = out.shape[0] * out.shape[1] * out.shape[2]
-    number = block_index() * (THREADS // V.row_lanes) + thread() // V.row_lanes
+    number = block * (THREADS // V.row_lanes) + thread() // V.row_lanes
     rest, query = divide(minimum(number, rows - 1), out.shape[2])
     batch, head = divide(rest, out.shape[1])
     return Row(batch, head, query, number < rows)

@@ -24,7 +24,7 @@ from startile.kernels.cuda.primitives import (
     thread,
     where,
 )
-from startile.kernels.cuda.variant import V
+from startile.kernels.cuda.variant import THREADS, V
 from startile.kernels.tile import OPEN, Number, Visibility
 
 _span = Visibility.span
@@ -75,8 +75,7 @@ def locate(queries: Tensor, kv_heads: int, tile: Tile) -> Block:
     batch, kv_head = divide(rest, kv_heads)
     first_row = (count - 1 - place) * V.rows
     rows = minimum(all_rows - first_row, V.rows)
-    segment, phase = tile.visible.segment, tile.visible.query_phase
-    boundary = (phase // segment + 1) * segment - phase if V.has_segments else 0
+    boundary = boundary_of(tile)
     start, clear_stop = span(tile, boundary, divide(first_row, group)[0])
     clear_start, stop = span(tile, boundary, divide(first_row + rows - 1, group)[0])
     all_steps = (maximum(stop - start, 0) + V.keys - 1) // V.keys
@@ -87,6 +86,22 @@ def locate(queries: Tensor, kv_heads: int, tile: Tile) -> Block:
         batch, kv_head, group, part, narrow(first_row), narrow(rows),
         narrow(start), narrow(stop), clear_start, narrow(minimum(clear_stop, stop)), boundary,
     )  # fmt: skip
+
+
+def boundary_of(tile: Tile) -> int:
+    segment, phase = tile.visible.segment, tile.visible.query_phase
+    boundary: int = (phase // segment + 1) * segment - phase if V.has_segments else 0
+    return boundary
+
+
+def queries_seeing(tile: Tile, key: int) -> tuple[Number, Number]:
+    """The span of those that see a key. It is slow with segments, and not for use in a loop."""
+    queries, keys, low, high, segment, query_phase, key_phase = tile.visible
+    if not V.has_segments:
+        segment, query_phase, key_phase = OPEN, 0, 0
+    mirrored = Visibility(keys, queries, -high, -low, segment, key_phase, query_phase)
+    start, stop = _span(mirrored, key, xp)
+    return minimum(start, queries), maximum(stop, 0)
 
 
 def span(tile: Tile, boundary: int, query: Number) -> tuple[Number, Number]:
@@ -107,7 +122,8 @@ def row_at(block: Block, number: Number) -> Row:
 
 
 def own_row(r: int) -> Number:
-    return thread() // 32 * 16 * V.warp_tiles + 8 * r + thread() % 32 // 4
+    warp = thread() // 32 if V.is_hopper else thread() % THREADS // 32
+    return warp * 16 * V.warp_tiles + 8 * r + thread() % 32 // 4
 
 
 def own_column(c: int) -> Number:

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from startile.kernels.cuda import primitives as xp
 from startile.kernels.cuda.parameters import Tensor, Tile
 from startile.kernels.cuda.primitives import (
+    barrier_any,
     exact_fma,
     exp2,
+    fma,
     load,
     log,
     maximum,
@@ -16,12 +18,14 @@ from startile.kernels.cuda.primitives import (
     registers,
     rounded_product,
     shuffle_xor,
+    thread,
     warp_any,
     where,
 )
 from startile.kernels.cuda.source.rows import (
     Block,
     Row,
+    fill,
     is_within,
     load_at,
     own_column,
@@ -94,22 +98,48 @@ def hide(values: Any, block: Block, first: int, mark: float, tile: Tile) -> None
             values[r, c] = where(is_within(first, c, start, stop), values[r, c], mark)
 
 
+def start_rows(sums: Any, largest: Any, totals: Any) -> None:
+    fill(sums, V.own_columns, 0.0)
+    for r in range(V.own_rows):
+        largest[r], totals[r] = HIDDEN, 0.0
+
+
 def weigh(scores: Any, sums: Any, largest: Any, totals: Any, tile: Tile) -> None:
-    """One step of the online softmax: scores become weights, and the sums so far are rescaled.
-    Each thread totals only its own weights, until `finish`."""
-    tops, has_grown = registers(V.own_rows), False
+    """One step of the online softmax: scores become weights, and the sums so far are rescaled."""
+    tops = registers(V.own_rows)
+    if warp_any(find_maxima(scores, largest, tops)):  # Late in a long row, that is rare.
+        raise_maxima(tops, largest, totals, tile)
+        rescale(sums, tops)
+    exponentiate(scores, largest, totals, tile)
+
+
+def find_maxima(scores: Any, largest: Any, tops: Any) -> Number:
+    """Set `tops` to each row's largest score with these. Returns whether any is a new one."""
+    has_grown = False
     for r in range(V.own_rows):
         top = largest[r]
         for c in range(V.own_keys):
             top = maximum(top, scores[r, c])
         tops[r] = quad_maximum(top)
         has_grown = has_grown | (tops[r] > largest[r])
-    if warp_any(has_grown):  # Late in a long row, that is rare.
-        for r in range(V.own_rows):
-            rescale = _rescale(largest[r], origin_for(tops[r]), tile)
-            largest[r], totals[r] = tops[r], totals[r] * rescale
-            for c in range(V.own_columns):
-                sums[r, c] = sums[r, c] * rescale
+    return has_grown
+
+
+def raise_maxima(tops: Any, largest: Any, totals: Any, tile: Tile) -> None:
+    """Make `tops` the `largest`, and leave in them the factors that the sums so far need."""
+    for r in range(V.own_rows):
+        largest[r], tops[r] = tops[r], _factor(largest[r], origin_for(tops[r]), tile)
+        totals[r] = totals[r] * tops[r]
+
+
+def rescale(sums: Any, factors: Any) -> None:
+    for r in range(V.own_rows):
+        for c in range(V.own_columns):
+            sums[r, c] = sums[r, c] * factors[r]
+
+
+def exponentiate(scores: Any, largest: Any, totals: Any, tile: Tile) -> None:
+    """Each thread totals only its own weights, until `finish`."""
     for r in range(V.own_rows):
         origin, total = origin_for(largest[r]), real(-0.0)
         for c in range(V.own_keys):
@@ -127,7 +157,7 @@ def _weight(score: Number, origin: Number, tile: Tile) -> Number:
     return exp2(exact_fma(score, LOG2_E * tile.scale, -_in_bits(origin, tile)))
 
 
-def _rescale(old: Number, new: Number, tile: Tile) -> Number:
+def _factor(old: Number, new: Number, tile: Tile) -> Number:
     return exp(old - new) if V.scales_first else exp2(_in_bits(old, tile) - _in_bits(new, tile))
 
 
@@ -161,27 +191,40 @@ def dropped(value: Number, draws: Any, key: Number, tile: Tile) -> Number:
 
 def finish(
     out: Tensor, stats: Tensor, sums: Any, largest: Any, totals: Any, block: Block, tile: Tile
-) -> Number:
-    """Store the block's rows. Returns NaN if this thread has a sum that is not finite, or scores so
-    large that `_weight` may have left the range of float16."""
-    check, batches = real(0.0), xp.divide(out.shape[0], tile.parts)[0]
+) -> None:
+    """Store the block's rows. On tensor cores a row's total is made NaN, for `needs_repair`, if a
+    sum is not finite or its scores are so large that `_weight` may have left float16's range."""
     for r in range(V.own_rows):  # Once `log` has branched, a shuffle would need a subroutine.
+        if V.on_tensor_cores:
+            for c in range(V.own_columns):
+                totals[r] = fma(sums[r, c], 0.0, totals[r])
         totals[r] = quad_sum(totals[r])
     for r in range(V.own_rows):
-        batch, head, query, exists = row_at(block, own_row(r))
-        row = Row(block.part * batches + batch, head, query, exists)
         top, correction = largest[r], real(1.0)
         if not V.scales_first:
             correction = 1.0 / _weight(origin_for(top), origin_for(top), tile)
-            check = where((correction >= 0.5) & (correction <= 2.0), check, math.nan)
+            correction = where((correction >= 0.5) & (correction <= 2.0), correction, math.nan)
             top = rounded_product(top, tile.scale)
+        row = _result_row(out, block, r, tile)
         divisor = store_stats(stats, row, top, totals[r] * correction, own_column(0) == 0)
-        inverse = correction / divisor
+        totals[r] = correction / divisor if V.on_tensor_cores else divisor
+    for r in range(V.own_rows):
+        row = _result_row(out, block, r, tile)
         for c in range(V.own_columns):
-            value = sums[r, c] * inverse if V.on_tensor_cores else sums[r, c] / divisor
+            value = sums[r, c] * totals[r] if V.on_tensor_cores else sums[r, c] / totals[r]
             store_own(out, row, c, value)
-            check = check + value * 0.0
-    return check
+
+
+def _result_row(out: Tensor, block: Block, r: int, tile: Tile) -> Row:
+    """Each part of the keys has a batch of results."""
+    batch, head, query, exists = row_at(block, own_row(r))
+    return Row(block.part * xp.divide(out.shape[0], tile.parts)[0] + batch, head, query, exists)
+
+
+def needs_repair(stats: Tensor, block: Block) -> bool:
+    """Whether any of the block's rows has been stored with a total of NaN. It is a barrier."""
+    found = load_at(stats, row_at(block, thread()), SUM if stats.shape[3] == STATS else LSE, True)
+    return barrier_any(found != found)
 
 
 def store_stats(stats: Tensor, row: Row, largest: Number, total: Number, when: Number) -> Number:

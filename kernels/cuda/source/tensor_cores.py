@@ -30,11 +30,12 @@ from startile.kernels.cuda.variant import THREADS, V
 from startile.kernels.tile import Number
 
 
-def fetch_queries(q: Tensor, block: Block) -> None:
-    own, address = thread() // V.copy_lanes, _own_address(V.k_pitch)
-    for step in range(0, V.rows, THREADS // V.copy_lanes):
-        offset = row_offset(q, row_at(block, own + step)) + _own_column(q)
-        _fetch_row(address + step * V.k_pitch, q, offset, True, V.size)
+def fetch_rows(source: Tensor, block: Block, start: int) -> None:
+    """The block's rows of q or dout, into the tile at `start`."""
+    own, address = thread() // V.copy_lanes, start + _own_address(V.k_pitch)
+    for step in range(0, V.rows, V.threads // V.copy_lanes):
+        offset = row_offset(source, row_at(block, own + step)) + _own_column(source)
+        _fetch_row(address + step * V.k_pitch, source, offset, True, V.size)
 
 
 def cursor(source: Tensor, block: Block) -> Number:
@@ -59,11 +60,11 @@ def _fetch(
 ) -> Number:  # fmt: skip
     own, address = thread() // V.copy_lanes, start + _own_address(pitch)
     left = narrow(block.stop - first - own)
-    for step in range(0, V.keys, THREADS // V.copy_lanes):
+    for step in range(0, V.block_keys, V.threads // V.copy_lanes):
         if V.has_table:
             at = key_offset(source, keys, block, first + own + step, tile) + _own_column(source)
         _fetch_row(address + step * pitch, source, opaque(at), step < left, size)
-        at = at + THREADS // V.copy_lanes * source.strides[2]
+        at = at + V.threads // V.copy_lanes * source.strides[2]
     return at
 
 
@@ -95,11 +96,21 @@ def _word(source: Tensor, offset: Number, column: int, exists: Number, left: Num
     return pack(element, load(source, offset + (column + 1) * stride, exists & (column + 1 < left)))
 
 
-def score(scores: Any) -> None:
-    """Q K^T, 32 bytes of the head size at a time."""
-    lane, first_row = thread() % 32, thread() // 32 * 16 * V.warp_tiles
-    q = narrow((first_row + lane % 16) * V.k_pitch + lane // 16 * 16)
-    k = V.k_tile + narrow((lane // 16 * 8 + lane % 8) * V.k_pitch + lane // 8 % 2 * 16)
+def along(pitch: int) -> Number:
+    """This lane's address for loading a 16 x 16 tile: its two halves of rows, and then of columns."""
+    return thread() % 16 * pitch + thread() % 32 // 16 * 16
+
+
+def crosswise(pitch: int) -> Number:
+    """Likewise, but the halves of its columns come first."""
+    return (thread() % 32 // 16 * 8 + thread() % 8) * pitch + thread() // 8 % 2 * 16
+
+
+def score(scores: Any, left: int, right: int) -> None:
+    """left right^T, of the tiles at those addresses, 32 bytes of the head size at a time."""
+    first_row = thread() % THREADS // 32 * 16 * V.warp_tiles
+    q = left + narrow(first_row * V.k_pitch + along(V.k_pitch))
+    k = right + narrow(crosswise(V.k_pitch))
     fill(scores, V.own_keys, 0.0)
     for step in range(0, V.size * V.item_bytes, 32):
         upper = _operands(q + step)
@@ -132,7 +143,7 @@ def _add_rounded(sums: Any, weights: Any) -> None:
             for n in range(V.value_size // 16):
                 _multiply(sums, 4 * n, a, a, _tf32_values(v + 8 * step * V.v_pitch + 64 * n))
     else:
-        v = V.v_tile + narrow(thread() % 16 * V.v_pitch + thread() % 32 // 16 * 16)
+        v = V.v_tile + narrow(along(V.v_pitch))
         for step in range(V.keys // 16):
             upper = _packed_weights(weights, 0, 4 * step)
             lower = _packed_weights(weights, 2, 4 * step) if V.warp_tiles == 2 else upper
@@ -142,14 +153,17 @@ def _add_rounded(sums: Any, weights: Any) -> None:
 
 
 def _multiply(x: Any, c: int, upper: Any, lower: Any, b: Any) -> None:
-    """Add to 16 columns of each of the warp's tiles."""
     for r in range(0, V.own_rows, 2):
-        a = upper if r == 0 else lower
-        _add_product(x, r, c, a, (b[0], b[1]))
-        _add_product(x, r, c + 2, a, (b[2], b[3]))
+        add_product(x, r, c, upper if r == 0 else lower, b)
 
 
-def _add_product(x: Any, r: int, c: int, a: Any, b: Any) -> None:
+def add_product(x: Any, r: int, c: int, a: Any, b: Any) -> None:
+    """Add to the 16 x 16 sums of which this thread's first is x[r, c]."""
+    _add_half(x, r, c, a, (b[0], b[1]))
+    _add_half(x, r, c + 2, a, (b[2], b[3]))
+
+
+def _add_half(x: Any, r: int, c: int, a: Any, b: Any) -> None:
     old = x[r, c], x[r, c + 1], x[r + 1, c], x[r + 1, c + 1]
     x[r, c], x[r, c + 1], x[r + 1, c], x[r + 1, c + 1] = mma(a, b, old)
 
