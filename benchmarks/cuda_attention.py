@@ -54,7 +54,9 @@ class Bench:
 
     def decoding(self, length: int, size: int) -> None:
         q, k, v = self._inputs(length, size)
-        ours, theirs = (partial(x, q[:, :, :1], k, v, causal=False) for x in (startile.attention, _pytorch))
+        ours, theirs = (
+            partial(x, q[:, :, :1], k, v, causal=False) for x in (startile.attention, _pytorch)
+        )
         _check(ours(), theirs())
         seconds = self._seconds(ours, self._backends(lambda: theirs))
         print_row(length, size, *(_figure(1e6 * x) for x in seconds))
@@ -103,7 +105,9 @@ class Bench:
         sides = {name: partial(self._finished, x) for name, x in ({"ours": ours} | theirs).items()}
         taken = take_turns(sides, self._rounds)
         self._choose_freely()
-        return np.array([np.median(taken.get(x, np.nan)) for x in ("ours", *BACKENDS)]) / self._calls
+        return (
+            np.array([np.median(taken.get(x, np.nan)) for x in ("ours", *BACKENDS)]) / self._calls
+        )
 
 
 def _pytorch(q: Any, k: Any, v: Any, causal: bool) -> Any:
@@ -125,7 +129,9 @@ def main() -> None:
     options = parser.parse_args()
     lengths, sizes = ((128,), (64,)) if options.emulated else ((TOKENS, 2048), (128, 64, 256))
     try:
-        device = startile.Cuda(emulated=True, capability=90) if options.emulated else startile.Cuda()
+        device = (
+            startile.Cuda(emulated=True, capability=90) if options.emulated else startile.Cuda()
+        )
     except startile.ArgumentError as error:
         parser.exit(2, f"{error}\n")
     if options.emulated:

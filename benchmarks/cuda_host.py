@@ -44,13 +44,17 @@ def main() -> None:
     device = startile.Cuda(emulated=True, capability=90)
     pretend_tensors_are_on(chip := device._gpu.context)
     sdpa = startile.torch.scaled_dot_product_attention
-    prefill, (q, k, v) = tensors(32, 8, 2048, 2048), tensors(32, 8, 1, 4096)
-    caches = itertools.cycle([(k[:, :, :n], v[:, :, :n]) for n in range(3900, 4000)])
+    prefill, (q, k, v) = tensors(32, 8, 2048, 2048), tensors(32, 8, 1, 30_000)
+    caches = itertools.cycle([(k[:, :, :n], v[:, :, :n]) for n in range(20_000, 30_000)])
     sides = {
         "2,048 tokens, causal": partial(startile.attention, *prefill, causal=True),
-        "the same through the SDPA drop-in": partial(sdpa, *prefill, is_causal=True, enable_gqa=True),
-        "one query on 4,096 keys": partial(startile.attention, q, k, v),
-        "one query on a cache of 100 lengths in turn": lambda: startile.attention(q, *next(caches)),
+        "the same through the SDPA drop-in": partial(
+            sdpa, *prefill, is_causal=True, enable_gqa=True
+        ),
+        "one query on 30,000 keys": partial(startile.attention, q, k, v),
+        "one query, on a new number of keys each time": lambda: startile.attention(
+            q, *next(caches)
+        ),
     }
     with startile.Runtime(devices=[device], home=False) as runtime:
         for side in sides.values():

@@ -55,7 +55,10 @@ class Case(NamedTuple):
         real = "float64" if self.products == "float64" else "float32"
         given = self.dtype or (real if self.products == "tf32" else self.products)
         dtypes = {"input": given, "float": given, "state": real, "bool": "bool", "int64": "int64"}
-        contract, names = CONTRACTS[_CODELETS.get(self.operation, self.operation)], operand_names(self.operation)
+        contract, names = (
+            CONTRACTS[_CODELETS.get(self.operation, self.operation)],
+            operand_names(self.operation),
+        )
         known = {x.name: x for x in (*_SCRATCH, *contract.operands)}
         in_order = zip(names, contract.operands, strict=False)
         operands = {x: known[x] for x in names} if known.keys() >= {*names} else dict(in_order)

@@ -75,7 +75,9 @@ class Timer:
             commands = self._commands(operation, variant, length, is_causal)
             seconds = min(self._seconds(commands * LAUNCHES) for _ in range(3)) / LAUNCHES
             products = 5 if operation == "backward" else 2
-            rates.append(2 * products * self._rows * length * self._size / (1 + is_causal) / seconds)
+            rates.append(
+                2 * products * self._rows * length * self._size / (1 + is_causal) / seconds
+            )
         return statistics.geometric_mean(rates)
 
     def _commands(
@@ -127,7 +129,9 @@ def tune(gpu: Gpu, size: int, cache: Path, is_rehearsal: bool) -> dict[Entry, fl
                 outcome = f"{rates[entry] / 1e12:.3g}"
             except (RuntimeError, self_check.Mismatch) as error:
                 outcome = str(error).splitlines()[0]
-            print_row(entry.kernel, size, variant.rows, variant.block_keys, variant.threads, outcome)
+            print_row(
+                entry.kernel, size, variant.rows, variant.block_keys, variant.threads, outcome
+            )
     return rates
 
 
@@ -137,7 +141,9 @@ def main() -> None:
     parser.add_argument("--emulated", action="store_true", help="rehearse on tiny shapes")
     options = parser.parse_args()
     try:
-        device = startile.Cuda(**{"emulated": True, "capability": HOPPER} if options.emulated else {})
+        device = startile.Cuda(
+            **{"emulated": True, "capability": HOPPER} if options.emulated else {}
+        )
     except startile.ArgumentError as error:
         parser.exit(2, f"{error}\n")
     if device._gpu.context.capability < TENSOR_CORES:

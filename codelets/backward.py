@@ -109,7 +109,9 @@ def submit_backward(
         _submit_sinks(submit, saved, given.sinks, dsinks[None, :, None, None], plan.resources)
 
 
-def _submit_sinks(submit: Submit, saved: Saved, sinks: Handle, dsinks: Handle, resources: Resources) -> None:
+def _submit_sinks(
+    submit: Submit, saved: Saved, sinks: Handle, dsinks: Handle, resources: Resources
+) -> None:
     (batch, heads, queries, size), runtime = saved.out.shape, dsinks.runtime
     read = saved.out, saved.dout, saved.stats, *saved.dlse
     head_bytes = sum(batch * queries * x.shape[3] * x.dtype.itemsize for x in read)

@@ -25,7 +25,11 @@ def resources_of(
     """The resources of the workers of kind `on`, or of all that can run attention. With a call's
     `options`, a GPU's rate is the one for that call. `is_resident` says that the data is there
     already, and `only` that one device runs all the tasks."""
-    able = [d for d in ([only] if only else runtime.devices) if on in (None, d.kind) and kind_for(flash, d)]
+    able = [
+        d
+        for d in ([only] if only else runtime.devices)
+        if on in (None, d.kind) and kind_for(flash, d)
+    ]
     if not able:
         kinds = sorted({device.kind for device in runtime.devices if kind_for(flash, device)})
         wanted = "no worker" if on is None else f"on={on!r}, but no such worker"

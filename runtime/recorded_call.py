@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from startile.runtime.data.resident import GpuArray
+from startile.runtime.data.resident import GpuArray, Phantom, library_of, phantom_at
 from startile.runtime.devices import Device
 from startile.runtime.devices.cuda import Cuda, device_holding, refuse_capture
 from startile.runtime.engines.threads import ThreadEngine
@@ -21,6 +21,7 @@ from startile.runtime.graphs.run import GraphRun, Team
 from startile.runtime.handle import Handle, whole_handle
 from startile.runtime.runtime import Runtime, state_of
 from startile.runtime.scheduler.policies import Dmdas
+from startile.runtime.state import RuntimeState
 from startile.runtime.submission import Request, make_job
 from startile.runtime.tasks.codelet import Codelet
 from startile.runtime.tasks.job import TaskJob
@@ -47,7 +48,7 @@ def gpu_for_calls(runtime: Runtime, arrays: Iterable[Any]) -> Cuda | None:
     As for `can_record_calls`, it needs the wall clock and the default policy."""
     state, (first, *others) = state_of(runtime), arrays
     is_local = isinstance(state.engine, ThreadEngine) and type(state.settings.policy) is Dmdas
-    if not (is_local and isinstance(first, GpuArray) and first.library.has_one_stream):
+    if not (is_local and isinstance(first, GpuArray) and library_of(first.owner)):
         return None
     is_together = all(isinstance(x, GpuArray) and x.library is first.library for x in others)
     return device_holding(first, runtime.devices) if is_together else None
@@ -114,9 +115,11 @@ class RecordedCall:
         label: str | None = None,
         team: Team | None = None,
         beside: GpuArray | None = None,
+        addresses: Sequence[int] = (),
     ) -> bool:
         """Run the tasks and wait for them, or return False if they must be submitted instead. On a
         GPU they are only put on the stream of `beside`, whose library allocates their temporaries.
+        There the `Phantom`s among the arrays are taken to lie at `addresses`.
 
         The arrays have the recorded dtypes and shapes, but for the parameters, which have these
         `values`. Nothing else may refer to the arrays that the tasks write.
@@ -130,23 +133,30 @@ class RecordedCall:
         for codelet, implementations in self._codelets:
             if codelet.implementations is not implementations:
                 return False
-        stream = None
+        on_gpu: tuple[int, ...] = ()
         if beside is not None:
-            lowering, gpu, stream = compiled.lowering, compiled.device, beside.stream
-            assert isinstance(lowering, GpuLowering)
-            assert isinstance(gpu, Cuda)
-            # The core must order a call with the tasks that may use its arrays.
-            if state.on_gpus and any(map(state.registrations.touch, arrays)):
-                return False
-            if (nbytes := lowering.arena_bytes) > (gpu.memory_bytes or 0):
+            lowering, stream = cast(GpuLowering, compiled.lowering), beside.stream
+            if state.on_gpus and _are_registered(state, arrays, addresses):
+                return False  # The core must order the call with the tasks that may use them.
+            if (nbytes := lowering.arena_bytes) > (compiled.device.memory_bytes or 0):
                 return False
             if lowering.uploads:
-                refuse_capture(gpu, stream, "dropout, alibi and page_table come from the host")
+                reason = "dropout, alibi and page_table come from the host"
+                refuse_capture(cast(Cuda, compiled.device), stream, reason)
             arena = beside.new((nbytes,), _BYTES) if nbytes else beside
-            arrays = *arrays, arena.phantom
+            on_gpu = stream or 0, *addresses, arena.address
         run = GraphRun(compiled, label or state.label(), values)
-        if not run.execute(arrays, team, stream):
+        if not run.execute(arrays, team, on_gpu):
             return False
         if run.failure is not None:
             raise run.failure.exception()
         return True
+
+
+def _are_registered(
+    state: RuntimeState, arrays: Sequence[np.ndarray], addresses: Sequence[int]
+) -> bool:
+    pairs = zip([x for x in arrays if isinstance(x, Phantom)], addresses, strict=True)
+    return any(
+        state.registrations.touch(phantom_at(at, x.shape, x.dtype, x.strides)) for x, at in pairs
+    )

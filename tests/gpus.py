@@ -5,11 +5,13 @@ import math
 import os
 import sys
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import startile
+from startile.runtime.data import resident
 
 ON_HARDWARE = bool(os.environ.get("STARTILE_TEST_GPU"))
 
@@ -18,9 +20,10 @@ needs_emulation = pytest.mark.skipif(ON_HARDWARE, reason="looks inside the emula
 
 
 def new_gpu(capability=80, **settings):
-    """On hardware the chip is whatever there is."""
+    """On hardware the chip is whatever there is. What a test disables on it stays its own."""
     if ON_HARDWARE:
-        return startile.Cuda(0, **settings)
+        with mock.patch.dict(resident.contexts, clear=True):
+            return startile.Cuda(0, **settings)
     return startile.Cuda(emulated=True, capability=capability, **settings)
 
 

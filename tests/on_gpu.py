@@ -3,8 +3,8 @@
     python3 tests/on_gpu.py [PART ...] [--emulated] [pytest's options]
 
 It prints the toolchain's versions, and runs the parts, the most telling first. A part is stopped
-before ten minutes, and the next runs whether or not it failed. Compiled kernels are kept in
-build/gpu for the next run.
+before ten minutes, and the next runs whether or not it failed. The benchmarks keep their
+compiled kernels in build/gpu.
 
 It installs nothing and does not need Dask. It needs NumPy, ml_dtypes, threadpoolctl, llvmlite,
 xxhash, CuPy, numba-cuda, pytest and Hypothesis, and for the part "speed" PyTorch. Without
@@ -124,7 +124,9 @@ def main(arguments=None):
             start = time.monotonic()
             outcome = outcome_of(arguments_of(part, options.emulated, rest), environment)
             outcomes.append((part, outcome, time.monotonic() - start))
-    print("", *(f"{part} {how}, after {seconds:.0f} s" for part, how, seconds in outcomes), sep="\n")
+    print(
+        "", *(f"{part} {how}, after {seconds:.0f} s" for part, how, seconds in outcomes), sep="\n"
+    )
     return int(any(how != "passed" for _, how, _ in outcomes))
 
 

@@ -120,7 +120,8 @@ def attention(
     """softmax(scale * q k^T) v, as tasks on a runtime.
 
     Takes NumPy, CuPy or Dask arrays, PyTorch tensors or handles, and returns the kind that `q` is.
-    With handles alone it only submits. Otherwise it waits. Tensors that require gradients get them.
+    With handles alone it only submits, and on a GPU's arrays it follows their current stream.
+    Otherwise it waits. Tensors that require gradients get them.
 
     Query i stands at position p = i + q_offset, and j is a key's index. Scores pass through scale,
     softcap, bias and ALiBi, masks, softmax with sinks, and dropout. All restrictions intersect, and

@@ -83,14 +83,6 @@ def on_host(value: Any) -> np.ndarray | None:
         return None
 
 
-def on_gpu(value: Any) -> GpuArray | None:
-    """Describe an array on a GPU, and otherwise return None."""
-    try:
-        return GpuArray.of(value)
-    except (ArgumentError, ArgumentTypeError):  # `as_input` is to say what is wrong with it.
-        return None
-
-
 def new_like(
     model: Data, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False
 ) -> Data:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from startile._io.arrays import Data, as_host, as_input, as_operand, new_like, on_gpu, on_runtime, team_for
+from startile._io.arrays import Data, as_host, as_input, as_operand, new_like, on_runtime, team_for
 from startile._ops.graph_cache import (
     OPTIONAL_OPERANDS,
     Entry,
@@ -51,10 +51,15 @@ from startile.runtime import (
     moves_data,
 )
 from startile.runtime.base.checks import shown
-from startile.runtime.data.resident import GpuArray
+from startile.runtime.data.resident import GpuArray, library_of
 from startile.runtime.devices.cuda import refuse_capture
 from startile.runtime.graphs.compiled import NO_PARAMETERS
-from startile.runtime.recorded_call import RecordedCall, can_record_calls, gpu_for_calls, record_call
+from startile.runtime.recorded_call import (
+    RecordedCall,
+    can_record_calls,
+    gpu_for_calls,
+    record_call,
+)
 
 _OPTIONS = {*inspect.signature(parse).parameters, "on", "tolerance", "runtime"}
 _GRADIENTS = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks"}
@@ -79,7 +84,7 @@ class Call:
     def __init__(self, q: Any, k: Any, v: Any, **options: Any) -> None:
         refuse_unknown(options, _OPTIONS)
         self._given = dict(options)
-        self._team = None if on_gpu(q) else team_for(q)
+        self._team = None if library_of(q) else team_for(q)
         self._settings = settings_of(options, self._team is not None)
         """The options' part of a key in the graph cache, taken before they can be changed."""
         on, tolerance, runtime = (options.pop(x, None) for x in ("on", "tolerance", "runtime"))
@@ -248,7 +253,10 @@ class Call:
                     entry = entry._replace(shares_graph=True)
             if key is not None:
                 cache.keep(key, entry, entry.nbytes)
-        return entry.call.run(runtime, [*arrays.values()], entry.values, None, self._team, beside)
+        addresses = [x.address for x in data.values() if isinstance(x, GpuArray)]
+        return entry.call.run(
+            runtime, [*arrays.values()], entry.values, None, self._team, beside, addresses
+        )
 
     def _ragged_lengths(self, name: str, arrays: dict[str, np.ndarray]) -> RaggedLengths | None:
         form, mask = self._form_and_mask(name == "backward")

@@ -42,6 +42,8 @@ class Entry(NamedTuple):
     key_bytes: int
     shares_graph: bool = False
     """Whether its graph came from another entry, which has been charged for it."""
+    phantoms: tuple[np.ndarray, ...] = ()
+    """For a key from `Library.identify`: the shapes and strides of the inputs and the results."""
 
     @property
     def nbytes(self) -> int:
@@ -64,7 +66,8 @@ def gpu_key(arrays: Iterable[GpuArray]) -> Hashable:
     key: list[Hashable] = []
     for array in arrays:
         view = array.phantom
-        key += array.library, view.ndim and has_aligned_rows(array.address, view.shape, view.strides, view.dtype)
+        layout = array.address, view.shape, view.strides, view.dtype
+        key += array.library, view.flags.aligned, view.ndim and has_aligned_rows(*layout)
     return (*key,)
 
 

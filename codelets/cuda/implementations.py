@@ -1,8 +1,8 @@
 """The CUDA implementations of a codelet: one for each type that its products can be taken in.
 
 The dispatch table gives a task exactly one of them on each GPU. So the trace names the type, says
-why not the others, and each has cost models of its own. The fused passes also have cuDNN, and `flash`
-has a kernel for Hopper. The models choose among those.
+why not the others, and each has cost models of its own. The fused passes also have cuDNN, and
+`flash` has a kernel for Hopper. The models choose among those.
 """
 
 import math
@@ -26,7 +26,7 @@ SPEEDUPS = {"float16": 8.0, "bfloat16": 8.0, "tf32": 4.0, "float32": 1.0, "float
 _CUDNN_SPEEDUP = 12.0
 """cuDNN's nominal speed-up. It is above our own kernels', but near enough for them to be probed."""
 _HOPPER_SPEEDUP = 13.0
-"""What the design is meant to reach: FlashAttention-3's published rate is a little above cuDNN's."""
+"""Its aim, and no measurement: FlashAttention-3's published rate is a little above cuDNN's."""
 _CUDNN_CODELETS = ("flash", "backward")
 """Not `decode`: a graph is slow to build and serves one length, which changes with every token."""
 _OPERATIONS = {"decode": "flash", "absorb": "merge"}
@@ -148,7 +148,9 @@ class _HopperImplementation:
         if not args.get("scale", 1.0) > dispatch.LEAST_SCALE:
             yield "it needs a positive scale"
         lengths = self.contract.lengths(shapes, args)
-        if any(n % 8 or not 32 < n <= dispatch.MAX_HEAD_SIZE for n in map(lengths.__getitem__, "de")):
+        if any(
+            n % 8 or not 32 < n <= dispatch.MAX_HEAD_SIZE for n in map(lengths.__getitem__, "de")
+        ):
             yield f"its head sizes are multiples of 8 from 40 to {dispatch.MAX_HEAD_SIZE}"
         if lengths["q"] <= 64 or not lengths["k"]:
             yield "it needs over 64 queries, and a key"

@@ -91,7 +91,9 @@ def _check_codelet(gpu: Gpu, variant: Variant, operation: str, cache: Path | Non
 
     def run(arrays: list[Any]) -> None:
         tile = Tile.of(args)._replace(patience=_PATIENCE_NANOSECONDS)
-        commands: Sequence[Command] = [launch := Launch.using(variant, named(operation, arrays), tile)]
+        commands: Sequence[Command] = [
+            launch := Launch.using(variant, named(operation, arrays), tile)
+        ]
         if operation == "backward" and variant.on_tensor_cores:
             _, survey, _ = commands = _operations(gpu).surveyed(launch)
             gpu.context.load(survey.variant, cache)

@@ -154,8 +154,8 @@ _libraries: weakref.WeakKeyDictionary[Gpu, _Library] = weakref.WeakKeyDictionary
 class Passes:
     """For one task. A pass takes its codelet's operands, and returns whether it is to be trusted.
 
-    `prepare` loads and checks the kernels of some launches. `building` gives the block in which a new graph is built and
-    first run.
+    `prepare` loads and checks the kernels of some launches. `building` gives the block in which a
+    new graph is built and first run.
     """
 
     def __init__(
@@ -259,7 +259,9 @@ class Passes:
 
     def _ready(self, operation: str, operands: tuple[Any, ...], first: bool) -> Launch:
         capability = self._gpu.context.capability
-        self._prepare([launch := Launch.of(operation, "float32", capability, operands, {"first": first})])
+        self._prepare(
+            [launch := Launch.of(operation, "float32", capability, operands, {"first": first})]
+        )
         return launch
 
 

@@ -16,7 +16,7 @@ MAX_INDEX = (1 << 31) - 1024
 LEAST_SCALE = 1e-30
 """That counts as positive. Less could be zero in float32."""
 OLDEST, TENSOR_CORES, HOPPER = 60, 80, 90
-"""The least capability for any kernel and for those on tensor cores, and the only one with wgmma."""
+"""The least capability for any kernel and for tensor cores, and the only one with wgmma."""
 
 _ANY_SIZE = 1 << 62
 _WIDE_ROWS = 128

@@ -69,7 +69,12 @@ _RECORDS, _INTEGERS, _REALS = (Visibility, Origin, Paging), 5, 3
 def scalars(variant: Variant, tile: Tile) -> list[int]:
     """The word for each of a tile's numbers."""
     reals = struct.pack("<" + _real_format(variant) * _REALS, *tile[-_REALS:])
-    integers: tuple[Any, ...] = (*tile.visible, *tile.origin, *tile.paging, *tile[len(_RECORDS) : -_REALS])
+    integers: tuple[Any, ...] = (
+        *tile.visible,
+        *tile.origin,
+        *tile.paging,
+        *tile[len(_RECORDS) : -_REALS],
+    )
     return [*integers, *struct.unpack(f"<{_REALS}q", reals)]
 
 

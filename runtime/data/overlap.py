@@ -168,7 +168,12 @@ class Registrations:
         with self._lock:
             first, last = bisect_right(self._starts, start), bisect_left(self._starts, end)
             near = [one for one in self._all[max(first - 1, 0) : last] if one.end > start]
-        roots = (root for one in near for root in one.members.near(array) if root.referenced or root.written)
+        roots = (
+            root
+            for one in near
+            for root in one.members.near(array)
+            if root.referenced or root.written
+        )
         return any(root.array is not None and shares_memory(array, root.array) for root in roots)
 
     def note_write(self, root: "Root") -> None:

@@ -7,13 +7,15 @@ one in everything but its values: slices, reshapes and tests for overlap all com
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from startile.kernels.abi import ROW_ALIGNMENT_BYTES as _ALIGNMENT
 from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.data.arrays import imported_torch, is_tensor
 
@@ -35,41 +37,50 @@ class Phantom(np.ndarray):
     __str__ = __repr__
 
 
-class GpuArray:
-    __slots__ = ("address", "library", "owner", "phantom")
+def phantom_at(address: int, shape: tuple[int, ...], dtype: Any, strides: Any) -> Phantom:
+    return Phantom(shape, dtype, _ADDRESSES, address - _FIRST_ADDRESS, strides)
 
-    def __init__(
-        self, owner: Any, library: "Library", address: int, shape: Any, strides: Any, dtype: Any
-    ) -> None:
-        """`strides` count bytes, or are None if it is compact."""
-        self.owner, self.library, self.address = owner, library, address
-        self.phantom: np.ndarray
-        if 0 in shape:  # It may have no address, and needs none.
-            self.phantom = np.empty(shape, dtype)
-            return
-        self.phantom = Phantom(shape, dtype, _ADDRESSES, address - _FIRST_ADDRESS, strides)
-        if not self.phantom.flags.aligned:
-            raise ArgumentError(f"the elements of {self.phantom} are not aligned: pass a copy")
+
+def library_of(array: Any) -> "Library | None":
+    """That of a CUDA tensor or a CuPy array. All its arrays follow the thread's current stream."""
+    if is_tensor(array):
+        return _torch_on(array.get_device()) if array.is_cuda else None
+    cupy: Any = sys.modules.get("cupy")
+    is_cupys = hasattr(cupy, "ndarray") and isinstance(array, cupy.ndarray)
+    return _cupy_on(cupy, array.data.device_id) if is_cupys else None
+
+
+@dataclass(slots=True, eq=False)
+class GpuArray:
+    owner: Any
+    library: "Library"
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    strides: Sequence[int] | None = None
+    """In bytes. None if it is compact."""
+    is_read_only: bool = False
 
     @staticmethod
     def of(array: Any) -> "GpuArray | None":
         """Describe a PyTorch CUDA tensor, or anything with the CUDA Array Interface. Else None."""
-        if is_tensor(array):
-            return _torch_on(array.get_device()).describe(array) if array.is_cuda else None
         if isinstance(array, GpuArray):
             return array
-        cupy: Any = sys.modules.get("cupy")
-        if hasattr(cupy, "ndarray") and isinstance(array, cupy.ndarray):
-            return _cupy_on(cupy, array.data.device_id).describe(array)
-        return _OTHER.describe(array) if hasattr(array, "__cuda_array_interface__") else None
+        if (library := library_of(array)) is None:
+            if is_tensor(array) or not hasattr(array, "__cuda_array_interface__"):
+                return None
+            library = _OTHER
+        if not (found := library.describe(array)).phantom.flags.aligned:
+            raise ArgumentError(f"the elements of {found.phantom} are not aligned: pass a copy")
+        return found
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.phantom.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.phantom.dtype
+    def phantom(self) -> np.ndarray:
+        if 0 in self.shape:  # It may have no address, and needs none.
+            return np.empty(self.shape, self.dtype)
+        phantom = phantom_at(self.address, self.shape, self.dtype, self.strides)
+        phantom.setflags(write=not self.is_read_only)
+        return phantom
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -89,9 +100,6 @@ class Library:
     """The library that some arrays come from, on one GPU. This class itself is for those that are
     known only by the CUDA Array Interface, each of which may have a stream of its own."""
 
-    has_one_stream = False
-    """Whether all its arrays follow the thread's current stream."""
-
     def describe(self, array: Any) -> GpuArray:
         interface = array.__cuda_array_interface__
         if interface.get("mask") is not None:
@@ -99,9 +107,12 @@ class Library:
         own = getattr(array, "dtype", None)  # The interface has no name for bfloat16.
         dtype = own if isinstance(own, np.dtype) else np.dtype(interface["typestr"])
         (address, is_read_only), shape = interface["data"], tuple(interface["shape"])
-        found = GpuArray(array, self, address, shape, interface.get("strides"), dtype)
-        found.phantom.setflags(write=not is_read_only)
-        return found
+        return GpuArray(array, self, address, shape, dtype, interface.get("strides"), is_read_only)
+
+    def identify(self, arrays: Iterable[Any]) -> tuple[list[int], list[Hashable]] | None:
+        """Their addresses, and a key for all else that `describe` would say of them, with their
+        alignment. It is far quicker to get. None unless all are this library's."""
+        return None
 
     def stream(self, array: Any) -> int | None:
         stream: int | None = array.__cuda_array_interface__.get("stream")
@@ -122,13 +133,20 @@ class Library:
 
 
 class _Cupy(Library):
-    has_one_stream = True
-
     def __init__(self, cupy: Any, index: int) -> None:
         self._cupy, self._index = cupy, index
 
     def describe(self, array: Any) -> GpuArray:
-        return GpuArray(array, self, array.data.ptr, array.shape, array.strides, array.dtype)
+        return GpuArray(array, self, array.data.ptr, array.shape, array.dtype, array.strides)
+
+    def identify(self, arrays: Iterable[Any]) -> tuple[list[int], list[Hashable]] | None:
+        addresses, key = [], list[Hashable]([self])
+        for array in arrays:
+            if type(array) is not self._cupy.ndarray:
+                return None
+            addresses.append(address := (data := array.data).ptr)
+            key += array.shape, array.strides, array.dtype, data.device_id, address % _ALIGNMENT
+        return addresses, key
 
     def stream(self, array: Any) -> int:
         stream: int = self._cupy.cuda.get_current_stream(self._index).ptr
@@ -152,8 +170,6 @@ class _Torch(Library):
     """It does without the CUDA Array Interface, which refuses bfloat16 and gradients, and names no
     stream."""
 
-    has_one_stream = True
-
     def __init__(self, index: int) -> None:
         self._torch, self._index = imported_torch(), index
 
@@ -164,7 +180,20 @@ class _Torch(Library):
             raise ArgumentTypeError("a CUDA tensor must be neither a conjugate nor a negation")
         size = (dtype := _numpy_dtype(array.dtype)).itemsize
         strides = None if array.is_contiguous() else [size * stride for stride in array.stride()]
-        return GpuArray(array, self, array.data_ptr(), array.shape, strides, dtype)
+        return GpuArray(array, self, array.data_ptr(), tuple(array.shape), dtype, strides)
+
+    def identify(self, arrays: Iterable[Any]) -> tuple[list[int], list[Hashable]] | None:
+        addresses, tensor = [], self._torch.Tensor
+        key: list[Hashable] = [self]
+        try:
+            for x in arrays:
+                if not isinstance(x, tensor) or not x.is_cuda or x.is_neg():
+                    return None
+                addresses.append(address := x.data_ptr())
+                key += x.shape, x.stride(), x.dtype, x.get_device(), address % _ALIGNMENT
+        except RuntimeError:  # It is sparse or nested.
+            return None
+        return addresses, key
 
     def stream(self, array: Any) -> int:
         """`torch.cuda.current_stream` takes several microseconds. Compiled graphs use this too."""
@@ -172,8 +201,8 @@ class _Torch(Library):
         return stream
 
     def new(self, like: Any, shape: tuple[int, ...], dtype: Any, zeroed: bool) -> GpuArray:
-        made = (like.new_zeros if zeroed else like.new_empty)(shape, dtype=_torch_dtype(dtype))
-        return GpuArray(made, self, made.data_ptr(), shape, None, dtype)
+        made = (like.new_zeros if zeroed else like.new_empty)(size=shape, dtype=_torch_dtype(dtype))
+        return GpuArray(made, self, made.data_ptr(), shape, dtype)
 
     def copy(self, array: Any) -> GpuArray:
         return self.describe(array.clone())

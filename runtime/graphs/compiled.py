@@ -16,7 +16,7 @@ from startile.runtime.graphs.gpu_lowering import GpuLowering
 from startile.runtime.graphs.graph import TaskGraph
 from startile.runtime.graphs.lowering import Lowering
 from startile.runtime.graphs.parameters import Parameters
-from startile.runtime.graphs.tables import FIRST_PARAMETER, LINE, ONE, STREAM, Log, Row, State, Thread
+from startile.runtime.graphs.tables import FIRST_PARAMETER, LINE, ONE, Log, Row, State, Thread
 
 NO_PARAMETERS = Parameters()
 
@@ -34,8 +34,6 @@ class Tables:
     threads: int
     parameters: int
     """How many there are."""
-    stream_word: int
-    """Where in the state a run on a GPU puts its stream."""
     scratch: Sequence[np.ndarray]
     description: Description
 
@@ -102,7 +100,7 @@ class CompiledGraph:
         state += [0] * FIRST_PARAMETER
         state[values + ONE] = 1
         parameters = len(self._parameters.recorded)
-        state += self._parameters.recorded
+        state += *self._parameters.recorded, *[0] * lowering.gpu_values
         state[State.ARRAY_VALUES] = len(state)
         state += [0] * (len(lowering.ranks) + sum(lowering.ranks) + LINE)
         state[State.PENDING] = len(state)
@@ -128,7 +126,7 @@ class CompiledGraph:
             self.engine.signatures,
         )  # fmt: skip
         arrays = tables, np.array(state, np.int64), log, tasks_by_row
-        return Tables(*arrays, len(lists), parameters, values + STREAM, scratch, description)
+        return Tables(*arrays, len(lists), parameters, scratch, description)
 
     def _rows(self, order: list[int]) -> list[int]:
         """A row for each task in this order, and then the lists that the rows point to."""

@@ -107,13 +107,15 @@ def in_argument(
     address: int,
     task: int,
     parameters: Parameters,
+    elsewhere: int | None = None,
 ) -> tuple[Relocatable, list[int]]:
     """A view of an array that each run binds, and the `tables.Bound`s on its parameters.
 
     `address` is the index of the value that has the array's address. Its strides follow that.
+    With `elsewhere`, the address is taken from the value of that index instead.
     """
     slot, shape, rank = operand.slot, operand.layout.shape, len(operand.axes)
-    words, relocations = [0, *shape, *[0] * rank], [(0, 1, address, ONE)]
+    words, relocations = [0, *shape, *[0] * rank], [(0, 1, elsewhere or address, ONE)]
     bounds: list[int] = []
     along = {axis: n for n, (axis, step) in enumerate(operand.axes) if step}
     for axis, start in enumerate(operand.starts):

@@ -25,7 +25,7 @@ from startile.runtime.graphs.graph import GraphTask, Operand, TaskGraph
 from startile.runtime.graphs.lowering import Lowering
 from startile.runtime.graphs.parameters import Parameters
 from startile.runtime.graphs.schedule import Arena
-from startile.runtime.graphs.tables import FIRST_PARAMETER, ONE, STREAM
+from startile.runtime.graphs.tables import FIRST_PARAMETER, ONE
 from startile.runtime.tasks.signature import nest
 
 _Term = tuple[int, int, int]
@@ -55,7 +55,8 @@ class GpuLowering(Lowering):
         cache: Path | None,
         device: Cuda,
     ) -> None:
-        """`arrays` are like those that each run will bind: `Phantom`s, or compact tables."""
+        """`arrays` are like those that each run will bind: `Phantom`s, or compact tables. Of a
+        phantom a run takes only the shape and the strides, so that one can serve many arrays."""
         self._device, self._launcher, self._bound = device, CudaFrames(device, cache), arrays
         self.uploads: dict[int, int] = {}
         """By the slot of each table, the offset of its copy in the arena."""
@@ -64,7 +65,12 @@ class GpuLowering(Lowering):
             if not isinstance(array, Phantom):
                 self.uploads[slot] = self._scratch_start
                 self.arena_bytes = self._scratch_start = _rounded(self.arena_bytes + array.nbytes)
-        super().__init__(graph, arena, None, parameters, cache, binds_arena=True)
+        on_gpu = [slot for slot in range(len(arrays)) if slot not in self.uploads]
+        self._stream = FIRST_PARAMETER + len(parameters.recorded)
+        self._places = {slot: self._stream + 1 + n for n, slot in enumerate(on_gpu)}
+        self._arena_place = self._stream + 1 + len(on_gpu)
+        """The indices of a run's GPU values: its stream, each array's address, and the arena's."""
+        super().__init__(graph, arena, None, parameters, cache, gpu_values=len(on_gpu) + 2)
 
     def error(self, task: int, status: int) -> BaseException:
         return self._launcher.error(status)
@@ -75,7 +81,7 @@ class GpuLowering(Lowering):
             operands = nest(operands, task.signature.list_lengths)
         commands = [*self._first_commands()] if index == 0 else []
         commands += self._commands(index, task, operands)
-        words = self._launcher.frame(commands, Word(0, 0, [(1, STREAM, ONE)]))
+        words = self._launcher.frame(commands, Word(0, 0, [(1, self._stream, ONE)]))
         frame = Frame(self._launcher.function)
         for position, word in enumerate(words):
             frame.words.append(word.constant if isinstance(word, Word) else word)
@@ -122,11 +128,13 @@ class GpuLowering(Lowering):
         dtype = self.graph.slots[operand.slot].dtype
         offset = self.arena.offsets.get(operand.slot, self.uploads.get(operand.slot))
         if offset is not None:
-            placed = frames.in_buffer(operand.layout, dtype, offset, self.addresses[-2])
+            placed = frames.in_buffer(operand.layout, dtype, offset, self._arena_place)
             words, rank = _words(placed, placed.words), len(placed.shape)
             return DeviceArray.at(words[0], placed.shape, words[1 + rank :], dtype)
         array, given = self._bound[operand.slot], (dtype, self.addresses[operand.slot])
-        placed, bounds = frames.in_argument(operand, *given, task, self.parameters)
+        placed, bounds = frames.in_argument(
+            operand, *given, task, self.parameters, self._places[operand.slot]
+        )
         self.bounds += bounds
         strides = [step * array.strides[axis] for axis, step in operand.axes]
         words, rank = _words(placed, [0, *placed.shape, *strides]), len(placed.shape)
@@ -136,7 +144,7 @@ class GpuLowering(Lowering):
         return DeviceArray(words[0], words[1 : 1 + rank], words[1 + rank :], dtype, is_aligned)
 
     def _in_arena(self, offset: int) -> Word:
-        return Word(offset, offset, [(1, self.addresses[-2], ONE)])
+        return Word(offset, offset, [(1, self._arena_place, ONE)])
 
 
 def _words(array: Relocatable, recorded: Sequence[int]) -> tuple[int, ...]:

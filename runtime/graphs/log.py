@@ -76,7 +76,9 @@ def _report(setting: Setting, runs: list[RunLog]) -> None:
             1e-9 * start, 1e-9 * end, held_bytes,
         )  # fmt: skip
         succeeded_tasks += ran
-    compiled.is_calibrated = compiled.only_launches or all(kind.option.history.calibrated for kind in kinds)
+    compiled.is_calibrated = compiled.only_launches or all(
+        kind.option.history.calibrated for kind in kinds
+    )
 
     compile_seconds, compiled.lowering.compile_seconds = compiled.lowering.compile_seconds, None
     replay = partial(

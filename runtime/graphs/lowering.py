@@ -40,11 +40,11 @@ class Lowering:
         views: Sequence[View] | None,
         parameters: Parameters,
         cache: Path | None,
-        binds_arena: bool = False,
+        gpu_values: int = 0,
     ) -> None:
         """With `views`, one for each operand, the graph always runs on the same data. Without, each
-        run binds an array for each slot that is no temporary, and then one for the arena, if
-        there are temporaries or it `binds_arena` in any case."""
+        run binds an array for each slot that is no temporary, and then one for the arena. On a
+        GPU the arena's address is among so many `gpu_values` instead."""
         self.graph, self.arena, self._views = graph, arena, views
         self.parameters, self.cache = parameters, cache
         self.executor = Executor.load(cache)
@@ -61,8 +61,9 @@ class Lowering:
         """The arena, if it is always the same."""
         if views is None:
             self.ranks += [len(slot.shape) for slot in graph.slots if not slot.is_temporary]
-            self.ranks += [1] * (binds_arena or bool(arena.offsets))
-        first = FIRST_PARAMETER + len(parameters.recorded)
+            self.ranks += [1] * bool(arena.offsets and not gpu_values)
+        self.gpu_values = gpu_values
+        first = FIRST_PARAMETER + len(parameters.recorded) + gpu_values
         self.addresses = [*itertools.accumulate([1 + n for n in self.ranks], initial=first)]
         """For each array that a run binds, the index of the value that has its address."""
         self._arrays: dict[tuple[int, bool], np.ndarray] = {}

@@ -56,23 +56,28 @@ class GraphRun(NativeRun):
         self.first_id = -1
         """The id of the graph's first task, once the run has begun."""
 
-    def execute(self, arrays: Sequence[np.ndarray] = (), team: Team | None = None, stream: int | None = None) -> bool:
+    def execute(
+        self,
+        arrays: Sequence[np.ndarray] = (),
+        team: Team | None = None,
+        on_gpu: tuple[int, ...] = (),
+    ) -> bool:
         """Run the tasks, on these arrays unless the graph is a captured one. Returns False, with
         nothing done, if the runtime is busy or the parameters do not fit the arrays.
 
-        A run on a GPU has a `stream`, and its arena as the last array. It takes no worker's time.
+        `on_gpu` has the GPU values of `gpu_lowering.py`. Such a run takes no worker's time.
         """
         compiled, tables = self._compiled, self._tables
         engine, is_captured = compiled.engine, compiled.root_ids is not None
-        objects = (self._state, self._log, self._values, *arrays)
-        if stream is not None:
-            self._state[tables.stream_word] = stream
-        elif compiled.arena.offsets and not is_captured:
+        objects = (self._state, self._log, self._values + on_gpu, *arrays)
+        if compiled.arena.offsets and not is_captured and not on_gpu:
             block = heap.empty((compiled.arena.nbytes + ALIGNMENT_BYTES,), np.dtype(np.uint8))
             objects += (arena := aligned_part(block),)
             arena[: compiled.arena.zeroed_bytes] = 0
         try:
-            if not engine.begin_run(self, compiled.device, tables.threads, is_captured or compiled.only_launches):
+            if not engine.begin_run(
+                self, compiled.device, tables.threads, is_captured or compiled.only_launches
+            ):
                 return False
             later = len(tables.tasks) - 1
             self.first_id = next(islice(engine.ids, later, None) if later else engine.ids) - later

@@ -43,9 +43,10 @@ class Bound(IntEnum):
     LENGTH_VALUE = 5
 
 
-ZERO, ONE, SCRATCH, STREAM, FIRST_PARAMETER = range(5)
-"""Indices into a run's *values*. `SCRATCH` is the address of the running thread's scratch memory,
-and `STREAM` the CUDA stream of a run on a GPU. After the parameters, each array that the run binds has its address and then its strides."""
+ZERO, ONE, SCRATCH, FIRST_PARAMETER = range(4)
+"""Indices into a run's *values*. `SCRATCH` is the address of the running thread's scratch memory.
+After the parameters come a GPU's stream and addresses, if there are any. Then each array that the
+run binds has its address and its strides."""
 
 
 class State(IntEnum):

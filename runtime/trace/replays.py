@@ -13,8 +13,6 @@ from startile.runtime.devices import Worker
 from startile.runtime.trace.entries import Entry, replayed_details, task_record
 from startile.runtime.trace.records import TaskRecord
 
-_LAUNCHED = {"timed": "launch only"}
-
 
 class PlannedTask(NamedTuple):
     """What is the same in every run of a task. It keeps no data and no function alive."""
@@ -94,6 +92,7 @@ class Replay(NamedTuple):
             n for n, (_, _, end, status) in rows.items() if self.failure or (end and not status)
         ]
         compile_seconds = (self.compile_seconds if run == 0 else None) or {}
+        notes = {"timed": "launch only"} if self.only_launches else None
 
         for index in sorted(kept, key=lambda n: (ends[n], n))[-latest:]:
             task, (thread, start, has_run, status), end = (
@@ -123,7 +122,7 @@ class Replay(NamedTuple):
                 task.priority, group, task.tag, None if has_run and not status else self.failure,
                 joules if has_run else None, scores if has_run else (),
                 0.0, is_call and len(rows) == 1, self.held_bytes,
-                replayed_details(compile_seconds.get(index), _LAUNCHED if self.only_launches else None),
+                replayed_details(compile_seconds.get(index), notes),
                 len(task.dependencies), len(task.regions),
                 *[first_id + n for n in task.dependencies],
                 *[(roots[slot], *rest) for slot, *rest in task.regions],

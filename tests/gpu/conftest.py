@@ -1,6 +1,5 @@
 import gc
 import sys
-import types
 import warnings
 
 import pytest

@@ -2,18 +2,24 @@
 
 import os
 
+import on_gpu
 import pytest
 
-import on_gpu
 from harness import ROOT
 from startile.kernels.cuda import dispatch
 
 
 def test_every_test_file_that_uses_a_gpu_is_in_a_part():
     listed = {path for files in on_gpu.PARTS.values() for path in files}
-    others = {path.stem for path in (ROOT / "tests/gpu").glob("test_*.py") if f"tests/gpu/{path.name}" not in listed}
+    others = {
+        path.stem
+        for path in (ROOT / "tests/gpu").glob("test_*.py")
+        if f"tests/gpu/{path.name}" not in listed
+    }
     assert all((ROOT / path).exists() for path in listed)
-    assert others == {f"test_{x}" for x in ("command", "compiled", "emulator", "interpreter", "ptx")}
+    assert others == {
+        f"test_{x}" for x in ("command", "compiled", "emulator", "interpreter", "ptx")
+    }
 
 
 def test_it_prints_versions_first_and_goes_on_past_a_failure(monkeypatch, capfd):

@@ -112,12 +112,15 @@ def check_machine_code(variant, code, folder):
     counts = {int(x, 16) for x in re.findall(r"USETMAXREG\S* (?:\w+, )?(0x\w+)", text)}
     assert counts == {variant.producer_registers, variant.consumer_registers}
 
-    # In the loop, both products are issued at once, and the exponentials are taken under the second.
+    # In the loop both products are issued at once, and the exponentials lie under the second.
     steps = re.findall(r"HGMMA|DEPBAR.LE gsb0, 0x\d|MUFU.EX2", text)
     runs = [(step, len([*same])) for step, same in itertools.groupby(steps)]
     at = runs.index(("DEPBAR.LE gsb0, 0x1", 1))
     assert runs[at - 1] == ("HGMMA", variant.size // 16 + variant.weight_words // 4)
-    assert runs[at + 1 : at + 3] == [("MUFU.EX2", variant.keys // 2 + 2), ("DEPBAR.LE gsb0, 0x0", 1)]
+    assert runs[at + 1 : at + 3] == [
+        ("MUFU.EX2", variant.keys // 2 + 2),
+        ("DEPBAR.LE gsb0, 0x0", 1),
+    ]
 
 
 def test_a_hopper_kernel_that_the_assembler_has_changed_is_refused():

@@ -23,7 +23,6 @@ from oracle import assert_accurate, assert_gradients_accurate, dense, random_qkv
 from startile.codelets import declarations
 from startile.codelets.cuda.cudnn import Cudnn
 from startile.kernels.cuda import cudnn as calls
-from startile.kernels.cuda.emulation import emulated_cupy
 from startile.kernels.tile import OPEN, Visibility
 
 FLOAT16, BFLOAT16, FLOAT32 = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32))

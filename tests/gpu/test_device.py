@@ -222,7 +222,6 @@ def test_scattered_pages_are_gathered_and_added_back_in_one_launch_each(launched
     assert [x.variant.kernel for x in launched].count("merging.copy_views") == 4
 
 
-
 @pytest.mark.parametrize("dtype", ["?", "i2", ml_dtypes.bfloat16, "f8", "c16"])
 @pytest.mark.parametrize("striding", STRIDINGS)
 def test_any_strides_on_either_side_in_many_pieces(monkeypatch, dtype, striding):

@@ -54,7 +54,9 @@ def test_shapes_and_masks(rt, dtype, shape, options):
 
 
 def test_tokens_may_come_before_heads(rt):
-    q, k, v = (x.transpose(0, 2, 1, 3).copy() for x in random_qkv(2, queries=70, size=64, dtype="f2"))
+    q, k, v = (
+        x.transpose(0, 2, 1, 3).copy() for x in random_qkv(2, queries=70, size=64, dtype="f2")
+    )
     out = startile.attention(q, k, v, layout="blhd", causal=True, tile=(70, 70))
     assert_accurate(out, None, q, k, v, layout="blhd", causal=True)
 

@@ -35,7 +35,10 @@ def test_head_sizes_on_tensor_cores(rt, launched, size, value_size, dtype):
     assert_accurate(out, lse, q, k, v, **options)
     tasks = [(task.codelet, task.implementation) for task in rt.trace.tasks]
     assert tasks == [("flash", f"tensor-{dtype}")]
-    assert [x.variant.kernel for x in launched[-2:]] == ["forward.tensor_flash", "forward.shared_flash"]
+    assert [x.variant.kernel for x in launched[-2:]] == [
+        "forward.tensor_flash",
+        "forward.shared_flash",
+    ]
     assert (launched[-2].variant.rows == 128) == (max(size, value_size) <= 128)
 
 

@@ -4,7 +4,6 @@ What is compiled runs on the GPU if the tests are on hardware, and in the PTX in
 """
 
 import inspect
-import sys
 from typing import NamedTuple
 
 import ml_dtypes
@@ -91,7 +90,9 @@ def operands(probe):
             return {name: edges().astype(dtype) for name, dtype in floats.items()}, results
     if probe.kernel == "hopper":
         lengths = {"q": 128, "k": 60, "v": 30}
-        inputs = {x: rng.standard_normal((1, 1, n, 56)).astype(probe.products) for x, n in lengths.items()}
+        inputs = {
+            x: rng.standard_normal((1, 1, n, 56)).astype(probe.products) for x, n in lengths.items()
+        }
         results = {name: np.full((64, THREADS), UNWRITTEN, real) for name in ("scores", "sums")}
         return inputs, results | outputs("int64", "gave_up")
     stored = "float32" if probe.products == "tf32" else probe.products
@@ -155,7 +156,12 @@ def bits(x):
 def test_every_primitive_has_a_probe():
     from startile.kernels.cuda.compiling import hopper_intrinsics, intrinsics
 
-    used = {name for f in vars(probes).values() if getattr(f, "__module__", None) == probes.__name__ for name in f.__code__.co_names}
+    used = {
+        name
+        for f in vars(probes).values()
+        if getattr(f, "__module__", None) == probes.__name__
+        for name in f.__code__.co_names
+    }
     compiled = {*intrinsics.for_real("float32"), *intrinsics.for_products("float16")}
     compiled |= {*intrinsics.for_threads(THREADS), *hopper_intrinsics.for_products("float16")}
     emulated = {*vars(primitives), *vars(hopper_primitives)}

@@ -30,10 +30,10 @@ def wide_call():
     return plain_call(np.float16, {"tile": (75, 150)}, causal, queries=75, keys=150, size=24)
 
 
-def interpret(function, capability=80):
+def interpret(function, capability=80, edit=str):
     """Its results, and the variants that ran by their kernels' names. The oracle must be asked
     afterwards, or it would take its pattern of dropout from the same kernels."""
-    device = interpreted_gpu(capability)
+    device = interpreted_gpu(capability, edit)
     if capability == 90:
         device._gpu.context.disabled["flash", "tensor-float16"] = "Hopper's kernel is under test"
     with startile.Runtime(cpu=0, devices=[device], home=False) as rt:
@@ -55,7 +55,9 @@ def test_the_wide_forward():
 
 def hopper_call():
     causal = {"causal": True, "q_offset": "bottom_right"}
-    return plain_call(np.float16, {"tile": (70, 150)}, causal, heads=1, queries=70, keys=150, size=72)
+    return plain_call(
+        np.float16, {"tile": (70, 150)}, causal, heads=1, queries=70, keys=150, size=72
+    )
 
 
 def test_hopper_forward_and_float16_backward():
@@ -67,16 +69,14 @@ def test_hopper_forward_and_float16_backward():
 
 
 def test_a_wait_that_would_never_end_disables_the_kernel():
-    """Here a stage expects more bytes than come. They have all arrived, so the results are right."""
+    """Here a stage expects more bytes than come. They all arrive, so the results are right."""
     more = r"{ .reg .b32 n; add.s32 n, \2, 16; \1 n; }"
     edit = functools.partial(re.sub, r"(mbarrier\.arrive\.expect_tx[^;]*\],) (%\w+);", more)
     with (
-        startile.Runtime(cpu=0, devices=[device := interpreted_gpu(90, edit)], home=False) as rt,
         pytest.warns(startile.StartileWarning, match="hopper.flash.*would have waited for ever"),
+        pytest.raises(startile.StartileError),
     ):
-        device._gpu.context.disabled["flash", "tensor-float16"] = "Hopper's kernel is under test"
-        with pytest.raises(startile.StartileError):
-            hopper_call().backward(rt)
+        interpret(hopper_call().backward, 90, edit)
 
 
 def test_tf32_products():

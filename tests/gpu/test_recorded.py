@@ -63,7 +63,9 @@ def test_random_calls_forward_and_backward(rt, seed):
     fetched = {n: x and x.owner.get() for n, x in found._asdict().items()}
     with startile.Runtime(cpu=1, devices=[]):
         assert_accurate(out.owner.get(), None, *one.qkv, **one.meaning)
-        assert_gradients_accurate(types.SimpleNamespace(**fetched), one.dout, *one.qkv, **one.meaning)
+        assert_gradients_accurate(
+            types.SimpleNamespace(**fetched), one.dout, *one.qkv, **one.meaning
+        )
 
 
 def test_a_growing_cache_and_new_seeds_need_no_new_graph(rt, recordings):
@@ -160,7 +162,9 @@ def test_the_cost_models_learn_nothing_from_a_launch():
 def test_a_launch_that_the_driver_refuses_raises(rt, monkeypatch):
     startile.attention(*(given := [*map(to_gpu, random_qkv())]))
     monkeypatch.setattr(emulated_driver.EmulatedDriver, "cuLaunchKernel", lambda *_: 1)
-    with pytest.raises(startile.TaskError, match="launch on GPU 0 failed with CUDA_ERROR_INVALID_V"):
+    with pytest.raises(
+        startile.TaskError, match="launch on GPU 0 failed with CUDA_ERROR_INVALID_V"
+    ):
         startile.attention(*given)
     assert shared_gpu()._gpu.cupy.gpu.pushes == 0
 

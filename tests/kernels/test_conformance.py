@@ -3,6 +3,7 @@ wide for this machine, so each unit's blocking runs here even though its instruc
 
 import dataclasses
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -229,4 +230,5 @@ def run_every_kernel(rt, dtype, queries, keys, size, value_size, low, high, segm
         [],
         args=args,
     )
-    np.testing.assert_allclose(dv.read().sum(), expected.sum(), rtol=1e-4)
+    rounding = float(ml_dtypes.finfo(dtype).eps) if is_gpu(rt) else 0  # Of P, on tensor cores.
+    np.testing.assert_allclose(dv.read().sum(), expected.sum(), rtol=max(1e-4, rounding))

@@ -22,7 +22,7 @@ _known = []
 
 def instruction(pattern, is_collective=False):
     """Declares the opcodes that match. The function gets the pattern's groups, and returns one
-    that takes the warp group and the operands. If that is a generator, the others run when it yields."""
+    that takes the warp group and the operands. If that yields, the other groups run."""
 
     def declare(make):
         _known.append((re.compile(pattern), make, is_collective))

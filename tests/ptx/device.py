@@ -12,7 +12,6 @@ from ptx.parsing import PtxError, parse
 from startile.kernels.cuda.emulation import emulated_driver
 
 
-
 def interpreted_gpu(capability=80, edit=lambda text: text):
     """`edit` may change the PTX of each kernel."""
 
@@ -38,7 +37,7 @@ def compiled(variant, capability):
 
 
 def launch(kernel, threads, shared_bytes, blocks, given, memory):
-    """Like the driver, it takes the first bytes of each parameter, as many as the kernel declares."""
+    """Like the driver, it takes the first bytes of each parameter, as many as are declared."""
     if len(given) != len(kernel.parameters):
         raise PtxError(f"{len(given)} parameters were passed, for {len(kernel.parameters)}")
     parameters = np.full(kernel.parameters[-1].stop, UNSET, np.uint8)

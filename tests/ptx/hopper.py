@@ -106,7 +106,9 @@ def _try_wait():
             shared, places, data = mbarriers[0].copies.pop(0)
             shared[places] = data
             mbarriers[0].count(0, -data.size)
-        is_over[group.active] = np.array([x.phase % 2 for x in mbarriers]) != _of_each(group, parity)
+        is_over[group.active] = np.array([x.phase % 2 for x in mbarriers]) != _of_each(
+            group, parity
+        )
         group.write(result, is_over)
         if not is_over[group.active].all():
             yield
@@ -123,7 +125,10 @@ def _try_wait():
 )
 def _load_box(axes):
     def run(group, destination, box, mbarrier):
-        starts, maps = _of_each(group, destination, "address"), _of_each(group, box.tensor_map, "u64")
+        starts, maps = (
+            _of_each(group, destination, "address"),
+            _of_each(group, box.tensor_map, "u64"),
+        )
         given = starts, maps, _of_each(group, box.corner), _mbarriers(group, mbarrier)
         for start, at, corner, waiting in zip(*given, strict=True):
             spans = group.spaces.spans
@@ -163,19 +168,21 @@ def _operand_addresses(descriptor, rows, is_mn_major):
     if descriptor >> 62 != 1 or descriptor >> 49 & 7:
         raise PtxError("only the 128-byte swizzle, with no base offset, is known")
     if is_mn_major:
-        places = layout((8, 8, -(-rows // 64), 8, 2), (2, 16, leading, 128, stride), -(-rows // 64) * 64)
+        places = layout(
+            (8, 8, -(-rows // 64), 8, 2), (2, 16, leading, 128, stride), -(-rows // 64) * 64
+        )
     else:
         places = layout((8, rows // 8, 8, 2), (128, stride, 2, 16), rows)
     return _swizzled(start + places[:rows], 128)
 
 
-@instruction(
-    r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.\2", is_collective=True
-)
+@instruction(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.\2", is_collective=True)
 def _multiply(columns, kind):
     """The indices of a fragment are m + 64n, or m + 64k."""
     columns = int(columns)
-    in_d, in_a = (layout((4, 8, 4, 2, 2, n // 8), (128, 1, 16, 64, 8, 512), THREADS) for n in (columns, 16))
+    in_d, in_a = (
+        layout((4, 8, 4, 2, 2, n // 8), (128, 1, 16, 64, 8, 512), THREADS) for n in (columns, 16)
+    )
 
     def from_shared(group, descriptor, rows, is_mn_major):
         (descriptor,) = set(group.read(descriptor, "u64").tolist())

@@ -92,7 +92,9 @@ def _reduce(operation, kind):
             values, at = group.read(source, kind)[threads], addresses(group, address)
             rows, indices = group.spaces.locate("global", at, values.itemsize, threads)
             values = flushed(values) if kind == "f32" else values
-            {"add": np.add, "max": np.maximum}[operation].at(rows.view(values.dtype)[:, 0], indices, values)
+            {"add": np.add, "max": np.maximum}[operation].at(
+                rows.view(values.dtype)[:, 0], indices, values
+            )
 
     return run
 

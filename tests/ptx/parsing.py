@@ -62,7 +62,8 @@ class Kernel(NamedTuple):
 _STATEMENT = re.compile(r"\s*([{}]|[\w$]+:(?!:)|[^;]+;)")
 _OPERAND = re.compile(r"\[[^]]*\]|\{[^}]*\}|[^,\s][^,]*")
 _SPECIAL = {"_": SINK} | {
-    name: Register(name, TYPES["u32"]) for name in ("%tid.x", "%ctaid.x", "%laneid", "%globaltimer_lo")
+    name: Register(name, TYPES["u32"])
+    for name in ("%tid.x", "%ctaid.x", "%laneid", "%globaltimer_lo")
 }
 
 

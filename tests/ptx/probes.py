@@ -4,9 +4,21 @@ A tensor has a column for each thread. Those that are written are named for what
 """
 
 from startile.kernels.cuda.hopper_primitives import (
-    arrive, commit_products, expect_bytes, fence_products, give_registers, init_mbarrier,
-    is_elected, load_box, multiply_from_registers, multiply_from_shared, pin, shared_address,
-    take_registers, wait_for_phase, wait_for_products,
+    arrive,
+    commit_products,
+    expect_bytes,
+    fence_products,
+    give_registers,
+    init_mbarrier,
+    is_elected,
+    load_box,
+    multiply_from_registers,
+    multiply_from_shared,
+    pin,
+    shared_address,
+    take_registers,
+    wait_for_phase,
+    wait_for_products,
 )
 from startile.kernels.cuda.primitives import (
     atomic_add,
@@ -183,7 +195,10 @@ def hopper(q, k, v, scores, sums, gave_up, tile):
     take_registers(V.consumer_registers)
     own, words = registers((2, V.own_keys)), word_registers(4)
     common = 1 << 62 | 64 << 32 | 1 << 16
-    a, b = common + shared_address(8192 * warp_group()) // 16, common + shared_address(V.k_tile) // 16
+    a, b = (
+        common + shared_address(8192 * warp_group()) // 16,
+        common + shared_address(V.k_tile) // 16,
+    )
     wait_for_phase(full, 0, tile.patience, gave_up, 0)
     fence_products()
     multiply_from_shared(own, V.keys, a + 2, b + 2, False)

@@ -1,4 +1,4 @@
-"""From a variant to a cubin, through Numba-CUDA, NVVM and nvJitLink. None of them needs a driver."""
+"""From a variant to a cubin, through Numba-CUDA, NVVM and nvJitLink. None needs a driver."""
 
 import functools
 import re

@@ -16,7 +16,7 @@ _SHARED_ALIGNMENT_BYTES = 1024
 
 
 class Emitter:
-    """For one call of an intrinsic. A subclass has a method of that name, which takes LLVM values."""
+    """For one call of an intrinsic. A subclass has a method of that name, on LLVM values."""
 
     def __init__(self, products: str, context: Any, builder: Any, signature: Any) -> None:
         self.products, self.context = products, context

@@ -17,7 +17,10 @@ class _HopperEmitter(Emitter):
     # Threads
 
     def is_elected(self) -> Any:
-        b, text = self.builder, "{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 $0, 1, 0, p; }"
+        b, text = (
+            self.builder,
+            "{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 $0, 1, 0, p; }",
+        )
         in_first_warp = b.icmp_unsigned("==", b.and_(self.nvvm_thread(), I32(96)), I32(0))
         return b.and_(in_first_warp, b.icmp_unsigned("!=", self.asm(text, [I32]), I32(0)))
 
@@ -144,12 +147,18 @@ _TYPINGS: dict[str, Callable[..., Any]] = {
     "arrive": lambda address, when: types.void(_INT, _BOOL),
     "expect_bytes": lambda address, nbytes: types.void(_INT, _INT),
     "wait_for_phase": lambda a, parity, ns, alarms, n: types.void(_INT, _INT, _INT, alarms, _INT),
-    "load_box": lambda a, tensor, corner, b: types.void(_INT, tensor, types.UniTuple(_INT, 4), _INT),
+    "load_box": lambda a, tensor, corner, b: types.void(
+        _INT, tensor, types.UniTuple(_INT, 4), _INT
+    ),
     "shared_address": lambda address: _INT(_INT),
     "fence_products": lambda: types.void(),
     "pin": lambda registers, count: types.void(registers, _constant(count)),
-    "multiply_from_shared": lambda sums, n, a, b, adds: types.void(sums, _constant(n), _INT, _INT, _constant(adds)),
-    "multiply_from_registers": lambda sums, n, a, first, b: types.void(sums, _constant(n), a, _INT, _INT),
+    "multiply_from_shared": lambda sums, n, a, b, adds: types.void(
+        sums, _constant(n), _INT, _INT, _constant(adds)
+    ),
+    "multiply_from_registers": lambda sums, n, a, first, b: types.void(
+        sums, _constant(n), a, _INT, _INT
+    ),
     "commit_products": lambda: types.void(),
     "wait_for_products": lambda unfinished: types.void(_constant(unfinished)),
 }

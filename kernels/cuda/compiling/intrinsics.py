@@ -6,7 +6,7 @@ integers: float16 as unsigned ones, and bfloat16 as signed.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -157,9 +157,7 @@ class _Emitter(Emitter):
         value = self.guarded(text, [register], when, self.address(tensor, offset))
         if stored in (types.uint8, types.int64):
             return value if register == I64 else self._b.zext(value, I64)
-        return self._resized(
-            self._widened(value, stored) if register == I16 else value, self._real
-        )
+        return self._resized(self._widened(value, stored) if register == I16 else value, self._real)
 
     def store(self, tensor: Any, offset: Any, value: Any, when: Any) -> None:
         register, suffix = _IN_MEMORY[stored := self._stored()]
@@ -255,14 +253,10 @@ class _Emitter(Emitter):
 
     def _arithmetic(self, operation: str, *operands: Any) -> Any:
         places = ", ".join(f"${i}" for i in range(len(operands) + 1))
-        return self.asm(
-            f"{operation}.{self._suffix} {places};", [self._real], *operands, pure=True
-        )
+        return self.asm(f"{operation}.{self._suffix} {places};", [self._real], *operands, pure=True)
 
     def _resized(self, x: Any, kind: Any) -> Any:
-        return (
-            x if x.type == kind else (self._b.fpext if kind == F64 else self._b.fptrunc)(x, kind)
-        )
+        return x if x.type == kind else (self._b.fpext if kind == F64 else self._b.fptrunc)(x, kind)
 
     def _widened(self, half: Any, stored: Any) -> Any:
         if stored == types.uint16:

@@ -50,7 +50,12 @@ class Specialiser:
         made, known = namespace[original.__name__], original.__globals__
         used = made.__code__.co_names
         namespace |= {name: self._stand_in(known[name], used) for name in used if name in known}
-        namespace |= {"_real": self._variant.real, "_uint32": np.uint32, "_int64": np.int64, "_cuda": cuda}
+        namespace |= {
+            "_real": self._variant.real,
+            "_uint32": np.uint32,
+            "_int64": np.int64,
+            "_cuda": cuda,
+        }
         namespace |= {f"_{name}": self._intrinsics[name] for name in ("quotient", "unroll")}
         return made
 

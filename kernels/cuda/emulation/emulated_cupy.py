@@ -12,8 +12,8 @@ from startile.kernels.cuda.driver.pool import OUT_OF_MEMORY
 from startile.kernels.cuda.emulation import emulated_driver
 from startile.kernels.cuda.emulation.allocations import Array, MemoryPointer, MemoryPool
 from startile.kernels.cuda.emulation.emulated_driver import EmulatedDriver, Function
-from startile.kernels.cuda.emulation.warp_groups import KernelFault
 from startile.kernels.cuda.emulation.streams import Event, Stream
+from startile.kernels.cuda.emulation.warp_groups import KernelFault
 
 TOTAL_BYTES = 4 << 30
 

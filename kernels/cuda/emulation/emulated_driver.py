@@ -16,9 +16,9 @@ from startile.kernels.cuda import parameters
 from startile.kernels.cuda.driver import libcuda
 from startile.kernels.cuda.emulation import emulator
 from startile.kernels.cuda.emulation.allocations import Allocations
-from startile.kernels.cuda.emulation.warp_groups import KernelFault
 from startile.kernels.cuda.emulation.streams import Streams
 from startile.kernels.cuda.emulation.tensor_maps import TensorMap
+from startile.kernels.cuda.emulation.warp_groups import KernelFault
 from startile.kernels.cuda.variant import Variant, shared_limit
 
 _INVALID_VALUE, _INVALID_CONTEXT, _UNKNOWN = 1, 201, 999
@@ -122,7 +122,7 @@ class EmulatedDriver:
         return 0
 
     def _run(self, function: Function, blocks: int, given: list[bytes], held: object) -> None:
-        """Memory is `held` until now, as a pool keeps what is freed for later work on its stream."""
+        """Memory is `held` until now. A pool too keeps what is freed, for its stream's use."""
         function.run(blocks, given, self.memory)
 
     def cuTensorMapEncodeTiled(
@@ -134,7 +134,12 @@ class EmulatedDriver:
             tuple(kind.from_address(at)) for kind, at in zip(kinds, lists, strict=True)
         )
         one = TensorMap(address, 2, swizzle and 16 << swizzle, lengths, (2, *strides), box)
-        is_known = (dtype, interleave, fill, *{*steps}) == (libcuda.TENSOR_MAP_DATA_TYPE_UINT16, 0, 0, 1)
+        is_known = (dtype, interleave, fill, *{*steps}) == (
+            libcuda.TENSOR_MAP_DATA_TYPE_UINT16,
+            0,
+            0,
+            1,
+        )
         if not (is_known and one.is_valid and found % 64 == 0):
             return _INVALID_VALUE
         ctypes.memmove(found, one.pack(), parameters.MAP_BYTES)

@@ -1,8 +1,8 @@
 """Emulated memory, which raises at what would be undefined on a GPU.
 
-The emulator runs a warp group's threads in step, so a race would never show in its results. Accesses
-are logged instead, and compared: two threads race if they touch one word between two barriers,
-and either writes. That finds every race on the path taken, whatever the timing.
+The emulator runs a warp group's threads in step, so a race would never show in its results.
+Accesses are logged instead, and compared: two threads race if they touch one word between two
+barriers, and either writes. That finds every race on the path taken, whatever the timing.
 """
 
 import sys
@@ -31,7 +31,7 @@ class SharedMemory:
         self._reads: list[_Access] = []
         self._writes: list[_Access] = []
         self._copies: list[tuple[_Access, np.ndarray, int]] = []
-        """In flight, with their warp groups. Each counts as a write until the barrier after its wait."""
+        """In flight, by warp group. Each counts as a write until the barrier after its wait."""
         self.barriers = self.shuffles = 0
         """So far. A shuffle orders the threads of a warp, as a barrier does those of the block."""
 
@@ -128,7 +128,9 @@ class GlobalMemory:
         self._stores.append(self._touch(indices, when))
         self._values.append(stored)
 
-    def update(self, how: np.ufunc, offset: np.ndarray, values: np.ndarray, when: np.ndarray) -> None:
+    def update(
+        self, how: np.ufunc, offset: np.ndarray, values: np.ndarray, when: np.ndarray
+    ) -> None:
         """Atomically."""
         how.at(self._elements, self._indices(offset[when]), values[when])
 

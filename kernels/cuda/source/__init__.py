@@ -5,9 +5,9 @@
 - `forward`, `hopper`, `backward`, `tensor_backward` and `merging` have the kernels.
 
 They keep three rules, so that the emulator can run them as they are. Branches and loops depend
-only on what a whole warp group agrees on, or on `warp_any`: a thread selects with `where`, and loads
-and stores `when`. Nothing is updated with `+=`, which in NumPy would change other names for the
-value. And a float literal has the kernel's own real type, which the compiler sees to.
+only on what a whole warp group agrees on, or on `warp_any`: a thread selects with `where`, and
+loads and stores `when`. Nothing is updated with `+=`, which in NumPy would change other names for
+the value. And a float literal has the kernel's own real type, which the compiler sees to.
 """
 
 import importlib

@@ -39,11 +39,9 @@ from startile.kernels.cuda.source.rows import (
     load_at,
     load_own,
     locate,
-    own_column,
     own_offset,
     own_row,
     row_at,
-    row_offset,
     store_own,
 )
 from startile.kernels.cuda.source.softmax import HIDDEN, Changes, change, drop, exp
@@ -157,7 +155,7 @@ def score_gradients(
     p: Any, ds: Any, terms: Any, changes: Changes, seed: Tensor, dbias: Tensor, block: Block,
     first: int, tile: Tile,
 ) -> None:  # fmt: skip
-    """Turn q . k into P, and dout . v into the gradient of the scaled q . k. Give dbias its part."""
+    """Turn q . k into P, and dout . v into the gradient of the scaled q . k. Add to dbias."""
     slope = registers((2, V.own_keys))
     if V.has_softcap:
         for r in range(2):
@@ -166,7 +164,10 @@ def score_gradients(
     change(p, changes, block, first, tile)
     drop(ds, seed, block, first, tile)
     for r in range(2):
-        row, own = row_at(block, own_row(r)), (terms[r, LARGEST], terms[r, INVERSE], terms[r, DELTA])
+        row, own = (
+            row_at(block, own_row(r)),
+            (terms[r, LARGEST], terms[r, INVERSE], terms[r, DELTA]),
+        )
         for c in range(V.own_keys):
             p[r, c], ds[r, c] = through_softmax(p[r, c], ds[r, c], own)
             if V.has_dbias:

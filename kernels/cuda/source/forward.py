@@ -121,7 +121,7 @@ def shared_flash(
 
 
 def _overflow_in(products: Any, r: int) -> Number:
-    """NaN if a product of this row is not finite, else 0. One of -inf would pass for a hidden key."""
+    """NaN if a product of the row is not finite, else 0. A -inf would pass for a hidden key."""
     check = real(0.0)
     for c in range(V.own_keys):
         check = fma(products[r, c], 0.0, check)

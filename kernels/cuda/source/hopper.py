@@ -194,7 +194,9 @@ def _start_sums(sums: Any, weights: Any, step: int) -> None:
     pin(weights, V.weight_words)
     fence_products()
     for n in range(0, V.weight_words, 4):
-        multiply_from_registers(sums, V.value_size, weights, n, v + n % V.own_keys * _ROW_BYTES // 4)
+        multiply_from_registers(
+            sums, V.value_size, weights, n, v + n % V.own_keys * _ROW_BYTES // 4
+        )
     commit_products()
 
 

@@ -14,7 +14,6 @@ import math
 from typing import Any
 
 from startile.kernels.cuda.parameters import (
-    DELTA,
     INVERSE,
     LARGEST,
     PEAK_OF_DELTA,

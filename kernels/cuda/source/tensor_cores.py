@@ -97,7 +97,7 @@ def _word(source: Tensor, offset: Number, column: int, exists: Number, left: Num
 
 
 def along(pitch: int) -> Number:
-    """This lane's address for loading a 16 x 16 tile: its two halves of rows, and then of columns."""
+    """This lane's address for loading a 16 x 16 tile: its halves of rows, and then of columns."""
     return thread() % 16 * pitch + thread() % 32 // 16 * 16
 
 
