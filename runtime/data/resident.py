@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from startile.kernels.abi import ROW_ALIGNMENT_BYTES as _ALIGNMENT
 from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.data.arrays import imported_torch, is_tensor
 
+_ALIGNMENT = 16
+"""No kernel asks more of an address, in bytes."""
 _FIRST_ADDRESS = 1
 """NumPy would take a buffer at address 0 for no buffer."""
 _ADDRESSES = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(_FIRST_ADDRESS))
