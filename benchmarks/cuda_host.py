@@ -29,14 +29,21 @@ def tensors(heads: int, kv_heads: int, queries: int, keys: int) -> list[torch.Te
 
 def pretend_tensors_are_on(chip: Any) -> None:
     torch.Tensor.is_cuda, torch.Tensor.is_cpu = True, False
+    torch.Tensor.new_zeros = torch.Tensor.new_empty  # A GPU would not fill them on the host.
     torch._C._cuda_getCurrentRawStream = abs
     chip.holds = bool
 
 
 def silence_driver(chip: Any) -> None:
-    """Of the launcher's calls. The kernels have passed their self-checks on the emulator."""
-    chip._link[1:] = [NOTHING.address("nothing")] * (len(Link) - 1)
-    assert ctypes.CFUNCTYPE(ctypes.c_int)(chip._link[Link.cuLaunchKernel])() == 0
+    """For the executor's launches. The self-checks still run on the emulator."""
+    silent = type(chip._link)(0, *[NOTHING.address("nothing")] * (len(Link) - 1))
+    frame = chip.frame
+
+    def redirected(commands: Any, stream: int, alarms: Any = None) -> list[int]:
+        words = frame(commands, stream, alarms)
+        return words if alarms is not None else [ctypes.addressof(silent), *words[1:]]
+
+    chip.frame = redirected
 
 
 def main() -> None:
@@ -46,6 +53,11 @@ def main() -> None:
     sdpa = startile.torch.scaled_dot_product_attention
     prefill, (q, k, v) = tensors(32, 8, 2048, 2048), tensors(32, 8, 1, 30_000)
     caches = itertools.cycle([(k[:, :, :n], v[:, :, :n]) for n in range(20_000, 30_000)])
+    pool, table = k[0].view(-1, 8, 16, 128), np.arange(256)[None]
+    lengths, leaves = (
+        itertools.cycle(range(1000, 4096)),
+        [x.requires_grad_() for x in tensors(32, 32, 2048, 2048)],
+    )
     sides = {
         "2,048 tokens, causal": partial(startile.attention, *prefill, causal=True),
         "the same through the SDPA drop-in": partial(
@@ -55,12 +67,17 @@ def main() -> None:
         "one query, on a new number of keys each time": lambda: startile.attention(
             q, *next(caches)
         ),
+        "a step over pages, with a new kv_lens": lambda: startile.attention(
+            q, pool, pool, page_table=table, kv_lens=[next(lengths)]
+        ),
+        "both passes through autograd": lambda: torch.autograd.grad(
+            sdpa(*leaves), leaves, prefill[0]
+        ),
     }
     with startile.Runtime(devices=[device], home=False) as runtime:
+        silence_driver(chip)
         for side in sides.values():
             side()
-            chip.cupy.gpu.streams.null.pending.clear()
-        silence_driver(chip)
         taken = take_turns(sides, rounds)
         assert {task.notes["timed"] for task in runtime.trace.tasks} == {"launch only"}
     print_header("Measured, with the trace on", "host time, µs")

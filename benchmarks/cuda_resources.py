@@ -23,7 +23,7 @@ _CODELETS = {"hopper_flash": "flash", "survey": "backward", "copy_views": "total
 """Those whose operands describe the other operations' too."""
 _SCRATCH = (
     Operand("terms", "r", "bhqs", "state"),
-    Operand("peaks", "r", "bgs", "state"),
+    Operand("marks", "r", "bg", "int64"),
     Operand("source", "r", "bhqc", "float"),
     Operand("addresses", "r", "rc", "int64"),
 )

@@ -41,7 +41,8 @@ def candidates(capability: int, size: int) -> Iterator[Entry]:
     for keys, groups in itertools.product(range(64, 193, 16), (2, 3)):
         held = keys // 2 + keys // 4 + size // 2
         if capability == HOPPER and held <= (_MOST_HELD if groups == 2 else 144):
-            yield Entry("hopper_flash", HALVES, HOPPER, size, "hopper.flash", keys, 1, groups)
+            fields = "hopper_flash", HALVES, HOPPER, size, "hopper.flash", keys, 1, groups
+            yield Entry(*fields, splits_weights=False)  # That form is not timed.
     for keys, tiles in itertools.product((32, 64, 128), (1, 2)):
         if tiles * (keys + size) // 2 <= _MOST_HELD:
             yield Entry("flash", HALVES, TENSOR_CORES, size, "forward.tensor_flash", keys, tiles)
@@ -156,7 +157,9 @@ def main() -> None:
             rates = tune(device._gpu, size, runtime.home / "kernels", options.emulated)
             for operation in dict.fromkeys(entry.operation for entry in rates):
                 best.append(max((x for x in rates if x.operation == operation), key=rates.get))
-    print("\nThe winners. Each goes before the rows of its operation that it is to replace:\n")
+    print(
+        "\nThe winners. Put each before the rows of its operation that it is to take over from:\n"
+    )
     print(*map(as_source, sorted(best)), sep="\n")
 
 

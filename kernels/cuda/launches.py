@@ -20,7 +20,7 @@ _OPTIONAL = {
     "seed": ("int64", 1),
 }
 """The operands that a variant has or lacks, and what each is compiled as when it is not there."""
-_ABSENT = _OPTIONAL | {"terms": ("float32", 4), "peaks": ("float32", 3)}
+_ABSENT = _OPTIONAL | {"terms": ("float32", 4), "marks": ("int64", 2)}
 
 
 class Zero(NamedTuple):

@@ -15,7 +15,7 @@ import numpy as np
 from startile.kernels.abi import DeviceArray
 from startile.kernels.cuda import dispatch
 from startile.kernels.cuda.launches import Command, Launch, Upload, Zero, operand_names
-from startile.kernels.cuda.parameters import PEAKS, TERMS
+from startile.kernels.cuda.parameters import TERMS
 from startile.kernels.cuda.variant import THREADS
 from startile.kernels.tile import STATS
 
@@ -25,7 +25,6 @@ _BLOCKS_TO_FILL = 2
 """For each multiprocessor."""
 _LEAST_PART, _MOST_PARTS = 256, 64
 """The fewest keys or rows that a part of a task is worth blocks of its own for."""
-_FLOAT32 = np.dtype(np.float32)
 
 
 class Operations(NamedTuple):
@@ -53,11 +52,11 @@ class Operations(NamedTuple):
         q, k = arrays["q"], arrays["k"]
         assert q is not None
         assert k is not None
-        arrays["terms"] = self.scratch((*q.shape[:3], TERMS), _FLOAT32)
-        arrays["peaks"] = peaks = self.scratch((q.shape[0], k.shape[1], PEAKS), _FLOAT32)
+        arrays["terms"] = self.scratch((*q.shape[:3], TERMS), np.dtype(np.float32))
+        arrays["marks"] = marks = self.scratch((q.shape[0], k.shape[1]), np.dtype(np.int64))
         survey = self._launch("survey", "float32", [*map(arrays.get, operand_names("survey"))], {})
         return (
-            Zero(peaks.address, peaks.nbytes),
+            Zero(marks.address, marks.nbytes),
             Launch.using(survey.variant, survey.arrays, tile._replace(parts=1)),
             backward._replace(arrays=arrays),
         )
@@ -107,6 +106,8 @@ class Operations(NamedTuple):
         q, k = whole.arrays["q"], whole.arrays["k"]
         if q is None or k is None or not whole.blocks:
             return []
+        if not q.shape[3]:  # There is no dq to add its padding to.
+            return [self._launch("backward", "float32", operands, args)]
         tile = whole.tile._replace(parts=self._parts(whole, q.shape[1] // k.shape[1] * q.shape[2]))
         zero, survey, backward = self.surveyed(Launch.using(whole.variant, whole.arrays, tile))
         return [zero, survey, backward, self._repair("backward", [*backward.arrays.values()], args)]

@@ -21,9 +21,6 @@ REPAIRED, NO_SUCH_PAGE, TIMED_OUT = range(ALARMS := 3)
 
 LARGEST, INVERSE, DELTA = range(TERMS := 3)
 """What the backward pass needs of a row: its largest score, 1 / its sum, and rowsum(dout * out)."""
-PEAK_OF_DOUT, PEAK_OF_V, PEAK_OF_DELTA = range(PEAKS := 3)
-"""Bounds for all the rows of a key head: on the norms of dout and v, and on the size of DELTA. They
-are not finite if anything that the backward pass reads for the head is not."""
 
 
 class Tensor(NamedTuple):

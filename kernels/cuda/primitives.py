@@ -177,12 +177,7 @@ def store(tensor: Tensor, offset: Number, value: Number, when: Number) -> None:
 
 
 def atomic_add(tensor: Tensor, offset: Number, value: Number, when: Number) -> None:
-    tensor.data.update(np.add, each(offset), each(value), each(when))
-
-
-def atomic_maximum(tensor: Tensor, offset: Number, value: Number, when: Number) -> None:
-    """Of float32 values that are not negative, and not NaN."""
-    tensor.data.update(np.maximum, each(offset), each(value), each(when))
+    tensor.data.add(each(offset), each(value), each(when))
 
 
 def rebased(tensor: Tensor, address: Number) -> Any:

@@ -8,7 +8,6 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -136,6 +135,8 @@ class Library:
 class _Cupy(Library):
     def __init__(self, cupy: Any, index: int) -> None:
         self._cupy, self._index = cupy, index
+        self._captured: list[Any] = []
+        """What CUDA graphs write. CuPy's pool would give it out again, as PyTorch's does not."""
 
     def describe(self, array: Any) -> GpuArray:
         return GpuArray(array, self, array.data.ptr, array.shape, array.dtype, array.strides)
@@ -154,17 +155,22 @@ class _Cupy(Library):
         return stream
 
     def new(self, like: Any, shape: tuple[int, ...], dtype: Any, zeroed: bool) -> GpuArray:
-        with self._current():
-            return self.describe((self._cupy.zeros if zeroed else self._cupy.empty)(shape, dtype))
+        return self._made(self._cupy.zeros if zeroed else self._cupy.empty, shape, dtype)
 
     def copy(self, array: Any) -> GpuArray:
-        with self._current():
-            return self.describe(array.copy())
+        return self._made(array.copy)
 
-    def _current(self) -> AbstractContextManager[None]:
+    def _made(self, make: Callable[..., Any], *arguments: Any) -> GpuArray:
         """A GPU without a context here is emulated, or is no runtime's and will be refused."""
-        chip = contexts.get(self._index)
-        return nullcontext() if chip is None else chip.current()
+        cuda, chip = self._cupy.cuda, contexts.get(self._index)
+        if chip is None or cuda.runtime.getDevice() == self._index:
+            array = make(*arguments)
+        else:
+            with chip.current():
+                array = make(*arguments)
+        if (stream := cuda.get_current_stream(self._index)).ptr and stream.is_capturing():
+            self._captured.append(array)
+        return self.describe(array)
 
 
 class _Torch(Library):

@@ -36,7 +36,8 @@ class Cuda(Device):
     Args:
         index: as CUDA counts them.
         memory_limit: a cap on the runtime's data there, in bytes or as text such as "8GiB". By
-            default 90% of the memory that is free. Arrays registered in place do not count.
+            default it leaves a tenth of the memory that is free at its first use, and takes no
+            more than 90% of all. Arrays that were registered in place do not count.
         emulated: run the same kernels on the CPU, slowly, with NumPy arrays for CuPy's.
         capability: the chip to emulate, such as 75 for sm_75. By default 80.
     """

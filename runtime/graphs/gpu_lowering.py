@@ -109,14 +109,16 @@ class GpuLowering(Lowering):
             self.arena_bytes = max(self.arena_bytes, used)
             return DeviceArray.compact(self._in_arena(start), shape, dtype)
 
-        known = self.options.get(signature)
+        known = self.options.get(signature)  # The trace has one for all the tasks of a signature.
         here = [option for option in signature.options if option.device is self._device]
         for option in [known] if known else sorted(here, key=lambda x: x.predict()[0] or math.inf):
             function: Any = option.function or option.prepare(signature.dtypes, self.cache)
             began, kernels = perf_counter(), len(option.overloads)
             try:
                 commands = self._launcher.commands(function, operands, args, scratch)
-            except Declined:
+            except Declined as reason:
+                if isinstance(reason, MemoryError):  # That may pass, so no choice is to be kept.
+                    raise MemoryError(str(reason)) from reason
                 continue
             if len(option.overloads) > kernels:
                 self.preparing_seconds[index] = perf_counter() - began

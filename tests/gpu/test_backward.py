@@ -61,6 +61,22 @@ def test_ds_may_lie_outside_the_range_of_float16(size_of_dout, size_of_v):
             assert error < 2e-3 * np.abs(truth).max() + 6e-8, name
 
 
+@pytest.mark.parametrize("hidden", ["v", "dout"])
+def test_a_large_hidden_value_costs_float16_no_digits(hidden):
+    q, k, v = random_qkv(heads=1, queries=16, keys=300, size=64, dtype=FLOAT16)
+    arrays = {"v": v / 100, "dout": dout_for(q, v, 0.01)}
+    arrays[hidden][:, :, -1], mask = 6e4, np.ones((16, 300), bool)
+    mask[-1], mask[:, -1] = False, False
+    found, _ = gradients(q, k, *arrays.values(), mask=mask)
+    assert_gradients_accurate(found, arrays["dout"], q, k, arrays["v"], mask=mask)
+
+
+def test_later_rows_may_have_far_larger_gradients():
+    q, k, v = random_qkv(heads=1, queries=200, keys=20, dtype=FLOAT16)
+    dout = (dout_for(q, v) * np.logspace(-3, 3, 200)[:, None]).astype(FLOAT16)
+    assert_gradients_accurate(gradients(q, k, v, dout)[0], dout, q, k, v)
+
+
 @pytest.mark.parametrize("poisoned", ["q", "k", "v", "dout"])
 def test_what_is_not_finite_reaches_only_what_depends_on_it(poisoned):
     q, k, v = random_qkv(queries=40, dtype=FLOAT16)

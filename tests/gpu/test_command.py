@@ -46,4 +46,4 @@ def test_the_tuner_tries_the_tables_own_tiles_and_prints_its_form(monkeypatch, s
     assert [eval(cuda_tiles.as_source(x).strip(), vars(dispatch))[0] for x in tried] == tried
     for operation in ("hopper_flash", "flash", "backward"):
         own = dispatch.entries(operation, 90, "float16", size)[0]
-        assert own._replace(most_size=size, splits_weights=True) in tried
+        assert own._replace(most_size=size, splits_weights=operation != "hopper_flash") in tried

@@ -41,7 +41,7 @@ SAMPLE = [
     Case("pv", "float32", 64, 75),
     Case("backward", "float16", 128, 80),
     Case("backward", "bfloat16", 64, 86),
-    Case("backward", "bfloat16", 256, 90),
+    Case("backward", "bfloat16", 192, 90),
     Case("backward", "float16", 192, 86),
     Case("backward", "float16", 256, 86),
     Case("survey", "float32", 64, 80, dtype="float16"),

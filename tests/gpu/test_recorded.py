@@ -1,6 +1,7 @@
 """Calls on a GPU's arrays: launched from a recorded graph on the caller's stream, with no wait."""
 
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -107,6 +108,18 @@ def test_a_cuda_graph_repeats_a_call_and_its_repair(rt, cupy):
         found = out.get()
     np.testing.assert_array_equal(np.isnan(found), np.isnan(dense(q, k, v, causal=True)[0]))
     assert_accurate(found[:, :, :20], None, *(x[:, :, :20] for x in (q, k, v)), causal=True)
+
+
+def test_cupys_pool_never_gets_back_what_a_graph_writes(rt, cupy, monkeypatch):
+    made, empty = [], cupy.empty
+    monkeypatch.setattr(cupy, "empty", lambda *x: made.append(weakref.ref(y := empty(*x))) or y)
+    given = [*map(to_gpu, random_qkv(queries=1, keys=600))]
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        startile.attention(*given).get()
+        stream.begin_capture()
+        startile.attention(*given)
+        stream.end_capture()
+    assert [x() is not None for x in made] == [False] * 3 + [True] * 3  # Output, lse and arena.
 
 
 @pytest.mark.parametrize(

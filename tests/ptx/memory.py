@@ -84,17 +84,14 @@ def _store(space, kind):
     return run
 
 
-@instruction(r"red\.global\.(add)\.(f32|f64)")
-@instruction(r"red\.global\.(max)\.(u32)")
-def _reduce(operation, kind):
+@instruction(r"red\.global\.add\.(f32|f64)")
+def _add(kind):
     def run(group, address, source):
         if (threads := group.active).any():
             values, at = group.read(source, kind)[threads], addresses(group, address)
             rows, indices = group.spaces.locate("global", at, values.itemsize, threads)
             values = flushed(values) if kind == "f32" else values
-            {"add": np.add, "max": np.maximum}[operation].at(
-                rows.view(values.dtype)[:, 0], indices, values
-            )
+            np.add.at(rows.view(values.dtype)[:, 0], indices, values)
 
     return run
 

@@ -22,7 +22,6 @@ from startile.kernels.cuda.hopper_primitives import (
 )
 from startile.kernels.cuda.primitives import (
     atomic_add,
-    atomic_maximum,
     barrier,
     barrier_any,
     block_index,
@@ -117,8 +116,6 @@ def reals(
     if V.real_bytes == 4:
         _put(unfused, 1, exact_fma(a, b, -_get(x, 2)))
     atomic_add(added, _scattered() // 4, real(thread()), thread() % 3 != 0)
-    if V.real_bytes == 4:
-        atomic_maximum(added, THREADS + _scattered() // 4, 200.0 * a * a, thread() % 3 != 0)
     _put_four(passed, (tile.scale, tile.softcap, tile.boost, real(0.1)))
     _put_four(approximate, (fma(a, b, edge), exp2(edge), log(edge), tanh(edge)))
 

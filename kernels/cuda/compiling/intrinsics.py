@@ -176,11 +176,6 @@ class _Emitter(Emitter):
         text = f"@p red.global.add.{self._suffix} [$1], $2;"
         self.guarded(text, [], when, self.address(tensor, offset), value)
 
-    def atomic_maximum(self, tensor: Any, offset: Any, value: Any, when: Any) -> None:
-        """Floats that are not negative are in the order of their bits."""
-        text, bits = "@p red.global.max.u32 [$1], $2;", self._b.bitcast(value, I32)
-        self.guarded(text, [], when, self.address(tensor, offset), bits)
-
     def rebased(self, tensor: Any, address: Any) -> Any:
         return self._b.insert_value(tensor, self._b.inttoptr(address, tensor.type.elements[0]), 0)
 
@@ -334,7 +329,6 @@ def _typings(products: str) -> dict[str, Callable[..., Any]]:
         "load": lambda tensor, offset, when: element(tensor)(tensor, _INT, _BOOL),
         "store": lambda tensor, offset, value, when: void(tensor, _INT, element(tensor), _BOOL),
         "atomic_add": lambda tensor, offset, value, when: void(tensor, _INT, real, _BOOL),
-        "atomic_maximum": lambda tensor, offset, value, when: void(tensor, _INT, real, _BOOL),
         "rebased": lambda tensor, address: tensor(tensor, _INT),
         "shared_load": lambda address: real(_INT),
         "shared_load4": lambda address: reals(_INT),

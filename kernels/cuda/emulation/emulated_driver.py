@@ -100,7 +100,7 @@ class EmulatedDriver:
         return _INVALID_VALUE if self.on_device.find(address, 1) is None else 0
 
     def cuStreamIsCapturing(self, stream: int | None, state: int) -> None:
-        c_int.from_address(state).value = self.streams[stream].captured is not None
+        c_int.from_address(state).value = self.streams[stream].is_capturing()
 
     def cuMemsetD8Async(self, address: int, byte: int, nbytes: int, stream: int | None) -> None:
         self.streams[stream].put(partial(self.memory(address, nbytes).fill, byte))

@@ -128,11 +128,8 @@ class GlobalMemory:
         self._stores.append(self._touch(indices, when))
         self._values.append(stored)
 
-    def update(
-        self, how: np.ufunc, offset: np.ndarray, values: np.ndarray, when: np.ndarray
-    ) -> None:
-        """Atomically."""
-        how.at(self._elements, self._indices(offset[when]), values[when])
+    def add(self, offset: np.ndarray, values: np.ndarray, when: np.ndarray) -> None:
+        np.add.at(self._elements, self._indices(offset[when]), values[when])
 
     def end(self) -> None:
         """No two threads of a launch may have stored different values in one element. Nor may one

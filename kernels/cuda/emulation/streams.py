@@ -78,6 +78,9 @@ class Stream:
         """At once, since NumPy's work on an emulated array would not wait."""
         event.synchronize()
 
+    def is_capturing(self) -> bool:
+        return self.captured is not None
+
     def begin_capture(self) -> None:
         self.captured = []
 

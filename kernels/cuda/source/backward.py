@@ -4,11 +4,10 @@ A block keeps its rows' dq in registers, and adds to dk, dv and dbias atomically
 are summed in an order that can change from run to run.
 """
 
-import math
 from typing import Any
 
 from startile.kernels.cuda import primitives as xp
-from startile.kernels.cuda.parameters import DELTA, INVERSE, LARGEST, PEAKS, REPAIRED, Tensor, Tile
+from startile.kernels.cuda.parameters import DELTA, INVERSE, LARGEST, REPAIRED, Tensor, Tile
 from startile.kernels.cuda.primitives import (
     atomic_add,
     barrier,
@@ -54,12 +53,12 @@ from startile.kernels.tile import FINAL_MAX, FINAL_SUM, Number
 def backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, dout: Tensor, stats: Tensor, dlse: Tensor,
     dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor, table: Tensor, mask: Tensor, bias: Tensor,
-    slopes: Tensor, seed: Tensor, terms: Tensor, peaks: Tensor, alarms: Tensor, tile: Tile,
+    slopes: Tensor, seed: Tensor, terms: Tensor, marks: Tensor, alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
-    """Of the `terms` and `peaks` that `tensor_backward.survey` makes, it reads only the peaks, and
+    """Of the `terms` and `marks` that `tensor_backward.survey` makes, it reads only the marks, and
     those only if it repairs."""
     block, keys = locate(q, k.shape[1], tile), Keys(table, alarms)
-    if tile.repairs != 0 and not is_marked(peaks, block):
+    if tile.repairs != 0 and not is_marked(marks, block):
         return
     store(alarms, REPAIRED, 1, tile.repairs != 0)
     p, ds = registers((2, V.own_keys)), registers((2, V.own_keys))
@@ -178,17 +177,10 @@ def score_gradients(
     drop(p, seed, block, first, tile)
 
 
-def peak_offset(peaks: Tensor, block: Block, which: int) -> int:
-    return block.batch * peaks.strides[0] + block.kv_head * peaks.strides[1] + which
+def mark_offset(marks: Tensor, block: Block) -> int:
+    return block.batch * marks.strides[0] + block.kv_head * marks.strides[1]
 
 
-def peak(peaks: Tensor, block: Block, which: int) -> Number:
-    return load(peaks, peak_offset(peaks, block, which), True)
-
-
-def is_marked(peaks: Tensor, block: Block) -> bool:
+def is_marked(marks: Tensor, block: Block) -> bool:
     """Whether the survey found anything that is not finite in the block's key head."""
-    total = real(0.0)
-    for which in range(PEAKS):
-        total = total + peak(peaks, block, which)
-    return warp_any(total == math.inf)
+    return warp_any(load(marks, mark_offset(marks, block), True) != 0)

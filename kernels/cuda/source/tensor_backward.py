@@ -10,23 +10,19 @@ An addition cannot be taken back, and zero times a hidden NaN is NaN. So `survey
 marks each key head that has anything not finite, and the float32 kernel does those instead.
 """
 
-import math
 from typing import Any
 
 from startile.kernels.cuda.parameters import (
     INVERSE,
     LARGEST,
-    PEAK_OF_DELTA,
-    PEAK_OF_DOUT,
-    PEAK_OF_V,
     TERMS,
     Tensor,
     Tile,
 )
 from startile.kernels.cuda.primitives import (
     atomic_add,
-    atomic_maximum,
     barrier,
+    barrier_any,
     block_index,
     divide,
     fma,
@@ -36,24 +32,28 @@ from startile.kernels.cuda.primitives import (
     maximum,
     minimum,
     narrow,
+    opaque,
     pack,
     real,
     registers,
     rounded,
+    shared_load,
     shared_load_index,
+    shared_store,
     shared_store_index,
     shared_store_word,
     shuffle_xor,
+    store,
     thread,
     wait_for_copies,
+    warp_any,
     warp_group,
     where,
 )
 from startile.kernels.cuda.source import tensor_cores
 from startile.kernels.cuda.source.backward import (
     is_marked,
-    peak,
-    peak_offset,
+    mark_offset,
     score_gradients,
     softmax_terms,
 )
@@ -71,72 +71,62 @@ from startile.kernels.cuda.source.rows import (
     span,
     store_at,
 )
-from startile.kernels.cuda.source.softmax import Changes, quad_maximum, quad_sum
+from startile.kernels.cuda.source.softmax import Changes, quad_sum
 from startile.kernels.cuda.source.tensor_cores import add_product, along, crosswise
 from startile.kernels.cuda.variant import THREADS, V
 from startile.kernels.tile import Number
 
 _TOP_OF_FLOAT16 = 32768.0
-"""P and dS are scaled so that they could reach this. Most are far less, and would lose digits."""
+"""Most of P and dS would lose digits at the bottom of float16's range, so both are scaled up."""
+_HEADROOM, _FIRST_SCALE = 8.0, 1e30
+"""A block's scale for dS only falls. It then leaves room for later steps to be so much larger."""
 
 
 def survey(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, dout: Tensor, stats: Tensor, dlse: Tensor,
-    table: Tensor, terms: Tensor, peaks: Tensor, alarms: Tensor, tile: Tile,
+    table: Tensor, terms: Tensor, marks: Tensor, alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
-    """Store each row's terms, and raise the peaks, which start as zeros. A block has 64 rows and
-    64 keys of one key head, and a quad reads a row."""
+    """Store each row's terms, and set the marks, which start as zeros. A block has 64 rows and 64
+    keys of one key head, and a quad reads a row."""
     group, lane = divide(q.shape[1], k.shape[1])[0], thread() % 4
     all_rows, all_keys = group * q.shape[2], tile.visible.keys
     rest, place = divide(block_index(), (maximum(all_rows, all_keys) + V.rows - 1) // V.rows)
     batch, kv_head = divide(rest, k.shape[1])
-    first = place * V.rows
+    first, check = place * V.rows, real(0.0)
     block = Block(batch, kv_head, group, 0, 0, all_rows, 0, all_keys, 0, 0, 0)
     for r in range(V.own_rows):
         row, key = row_at(block, first + own_row(r)), first + own_row(r)
-        largest, inverse = softmax_terms(stats, row)
         of_k = key_offset(k, Keys(table, alarms), block, key, tile)
         of_v = key_offset(v, Keys(table, alarms), block, key, tile)
-        check, delta, most, norm = inverse * 0.0, real(0.0), real(0.0), real(0.0)
+        delta = real(0.0)
         for start in range(0, maximum(q.shape[3], v.shape[3]), 4):
-            column = start + lane
-            has_row, has_key = row.exists & (column < q.shape[3]), key < all_keys
-            check = fma(load_at(q, row, column, has_row), 0.0, check)
+            column, has_key = start + lane, key < all_keys
+            in_q = load_at(q, row, column, row.exists & (column < q.shape[3]))
             in_k = load(k, of_k + column * k.strides[3], has_key & (column < k.shape[3]))
             in_v = load(v, of_v + column * v.strides[3], has_key & (column < v.shape[3]))
+            check = fma(in_q, 0.0, fma(in_k, 0.0, fma(in_v, 0.0, check)))
             has_row = row.exists & (column < v.shape[3])
             gradient = load_at(dout, row, column, has_row)
             delta = fma(load_at(out, row, column, has_row), gradient, delta)
-            most, norm = maximum(most, _size(gradient)), fma(in_k, 0.0, norm + _size(in_v))
         delta = quad_sum(delta) - load_at(dlse, row, 0, V.has_dlse)
+        largest, inverse = softmax_terms(stats, row)
         own = where(lane == LARGEST, largest, where(lane == INVERSE, inverse, delta))
         store_at(terms, row, lane, own, lane < TERMS)
-        _raise_peak(peaks, block, PEAK_OF_DOUT, most + check)
-        _raise_peak(peaks, block, PEAK_OF_V, quad_sum(norm))
-        _raise_peak(peaks, block, PEAK_OF_DELTA, _size(delta))
-
-
-def _raise_peak(peaks: Tensor, block: Block, which: int, size: Number) -> None:
-    size = quad_maximum(where(size == size, size, math.inf))
-    for step in range(3):
-        size = maximum(size, shuffle_xor(size, 4 << step))
-    atomic_maximum(peaks, peak_offset(peaks, block, which), size, thread() % 32 == 0)
-
-
-def _size(x: Number) -> Number:
-    return where(x < 0.0, 0.0 - x, x + 0.0)
+        check = fma(delta, 0.0, fma(inverse, 0.0, check))
+    store(marks, mark_offset(marks, block), 1, check != 0.0)
 
 
 def backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, dout: Tensor, stats: Tensor, dlse: Tensor,
     dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor, table: Tensor, mask: Tensor, bias: Tensor,
-    slopes: Tensor, seed: Tensor, terms: Tensor, peaks: Tensor, alarms: Tensor, tile: Tile,
+    slopes: Tensor, seed: Tensor, terms: Tensor, marks: Tensor, alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
     """The next rows of q and dout arrive while dq, which needs neither, is made and added."""
     whole, keys = _locate(q, k.shape[1], tile), Keys(table, alarms)
-    if whole.rows <= 0 or is_marked(peaks, whole):
+    if whole.rows <= 0 or is_marked(marks, whole):
         return
-    p_scale, ds_scale = _scales(peaks, whole, tile)
+    p_scale = _TOP_OF_FLOAT16 / tile.boost if V.has_narrow_range else real(1.0)
+    ds_scale = real(_FIRST_SCALE if V.has_narrow_range else 1.0)
     p, ds = registers((2, V.own_keys)), registers((2, V.own_keys))
     own_terms = registers((2, 3))
     dk_sums = registers((2 * V.key_tiles, V.warp_columns // 4))
@@ -163,8 +153,12 @@ def backward(
         tensor_cores.score(ds, V.dout_tile, V.v_tile + own_keys * V.k_pitch)
         changes, first = Changes(mask, bias, slopes), block.start + own_keys
         score_gradients(p, ds, own_terms, changes, seed, dbias, block, first, tile)
-        _share(p, ds, p_scale, ds_scale)
+        _share(p, p_scale, V.p_tile, False)
+        before, ds_scale = ds_scale, _lowered(ds_scale, ds) if V.has_narrow_range else ds_scale
+        _share(ds, ds_scale, V.ds_tile, True)
         barrier()
+        if V.has_narrow_range and warp_any(ds_scale < before):
+            _rescale(dk_sums, ds_scale / before)
         _add_transposed(dv_sums, V.p_tile, V.dout_tile)
         _add_transposed(dk_sums, V.ds_tile, 0)
         barrier()
@@ -206,13 +200,29 @@ def _step(whole: Block, done: int, tile: Tile) -> Block:
     )  # fmt: skip
 
 
-def _scales(peaks: Tensor, block: Block, tile: Tile) -> tuple[Number, Number]:
-    """What P and dS are multiplied by before they are rounded."""
-    if not V.has_narrow_range:
-        return real(1.0), real(1.0)
-    most_dp = peak(peaks, block, PEAK_OF_DOUT) * peak(peaks, block, PEAK_OF_V) * tile.boost
-    most_ds = maximum(most_dp + peak(peaks, block, PEAK_OF_DELTA), 1e-20)
-    return _TOP_OF_FLOAT16 / tile.boost, _TOP_OF_FLOAT16 / most_ds
+def _lowered(scale: Number, ds: Any) -> Number:
+    """The block's scale for dS, lowered if this step's would overflow."""
+    size = real(0.0)
+    for r in range(2):
+        for c in range(V.own_keys):
+            size = maximum(size, maximum(ds[r, c], 0.0 - ds[r, c]))
+    # The vote tells the assembler that no warp is divided. It would otherwise spill.
+    if not warp_any(barrier_any(size * scale > _TOP_OF_FLOAT16)):
+        return scale
+    for step in range(5):
+        size = maximum(size, shuffle_xor(size, 1 << step))
+    spare = V.dq_rows + 8 * V.rows  # The offsets that lie there are of no row.
+    shared_store(spare + 4 * thread(), size)
+    barrier()
+    for warp in range(V.threads // 32):
+        size = maximum(size, shared_load(spare + 128 * warp))
+    return _TOP_OF_FLOAT16 / (_HEADROOM * size)
+
+
+def _rescale(sums: Any, factor: Number) -> None:
+    for r in range(2 * V.key_tiles):
+        for c in range(V.warp_columns // 4):
+            sums[r, c] = sums[r, c] * factor
 
 
 def _fetch_rows(q: Tensor, dout: Tensor, block: Block) -> None:
@@ -220,15 +230,19 @@ def _fetch_rows(q: Tensor, dout: Tensor, block: Block) -> None:
     tensor_cores.fetch_rows(dout, block, V.dout_tile)
 
 
-def _share(p: Any, ds: Any, p_scale: Number, ds_scale: Number) -> None:
-    own = narrow(own_row(0) * V.p_pitch + 2 * (warp_group() * V.keys + own_column(0)))
+def _share(values: Any, scale: Number, start: int, has_rest: bool) -> None:
+    """Round them into a tile, and if it `has_rest`, what that takes off into the next tile."""
+    own = start + narrow(own_row(0) * V.p_pitch + 2 * (warp_group() * V.keys + own_column(0)))
     for r in range(2):
         for c in range(0, V.own_keys, 2):
-            at = own + 8 * r * V.p_pitch + 8 * c
-            shared_store_word(V.p_tile + at, pack(p[r, c] * p_scale, p[r, c + 1] * p_scale))
-            a, b = ds[r, c] * ds_scale, ds[r, c + 1] * ds_scale
-            shared_store_word(V.ds_tile + at, pack(a, b))
-            shared_store_word(V.ds_rest_tile + at, pack(a - rounded(a), b - rounded(b)))
+            at, a, b = (
+                own + 8 * r * V.p_pitch + 8 * c,
+                values[r, c] * scale,
+                values[r, c + 1] * scale,
+            )
+            shared_store_word(at, pack(a, b))
+            if has_rest:
+                shared_store_word(at + V.rows * V.p_pitch, pack(a - rounded(a), b - rounded(b)))
 
 
 def _corner() -> tuple[Number, Number]:
@@ -271,12 +285,13 @@ def _add_to_dq(dq: Tensor, factor: Number) -> None:
                 words = load_matrices(start + b + n % 2 * 16 * V.p_pitch + 2 * key)
                 for r in range(0, 2 * V.dq_tiles, 2):
                     add_product(sums, r, n % 2 * 4, upper if r == 0 else lower, words)
+        # Past the last column the sums are zeros. Adding them to other columns spares a branch.
         column = narrow(first + chunk + thread() % 32 // 4)
-        for c in range(8):
-            offset = shared_load_index(V.dq_rows + 8 * (first_row + own_column(c)))
-            for r in range(2 * V.dq_tiles):
-                at, is_there = (column + 8 * r) * dq.strides[3], column + 8 * r < dq.shape[3]
-                atomic_add(dq, offset + at, sums[r, c] * factor, is_there)
+        for r in range(2 * V.dq_tiles):
+            at = divide(opaque(column + 8 * r), opaque(dq.shape[3]))[1] * dq.strides[3]
+            for c in range(8):
+                offset = shared_load_index(V.dq_rows + 8 * (first_row + own_column(c)))
+                atomic_add(dq, offset + at, sums[r, c] * factor, True)
 
 
 def _add_to_keys(
