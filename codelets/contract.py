@@ -5,6 +5,7 @@ operands or args would let a kernel step outside an array. Only the contents of 
 of the table of sequences are left for the kernel to check.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from startile.codelets import narrowing
 from startile.codelets.tiling.args import ROUTE_ARGS, TILE_ARGS
 from startile.kernels.cache import source_version
 from startile.kernels.codegen import target
@@ -31,7 +33,7 @@ from startile.kernels.tile import (
     power_of_two,
     state_dtype,
 )
-from startile.runtime import Bucket, Codelet, Work
+from startile.runtime import Bucket, Codelet, Device, Work
 
 Shapes = tuple[Any, ...]
 Dtypes = tuple[Any, ...]
@@ -101,7 +103,7 @@ class Contract:
     """The numbers of columns that `stats` may have."""
 
     def declare(self) -> Codelet:
-        """Make the codelet, with its CPU implementation."""
+        """Make the codelet, with its CPU implementations."""
         modes = [operand.mode for operand in self.operands]
         name, unit = self.generator.__name__, target.host().unit.name
         codelet = Codelet(
@@ -110,19 +112,46 @@ class Contract:
         codelet.__doc__, CONTRACTS[name] = self.generator.__doc__, self
         codelet.skips_unwritten = True  # A tile's state before its first stage, and unused pages.
         add_cpu = codelet.implementation(
-            "cpu", name=unit, version=source_version("cpu"), compiles=True
+            "cpu",
+            name=unit,
+            version=source_version("cpu"),
+            compiles=True,
+            can_run=self._can_widen if any(self.products) else None,
         )
         add_cpu(self.compile)
+        if any(self.products):
+            add_cpu = codelet.implementation(
+                "cpu",
+                name="bfloat16",
+                version=source_version("cpu"),
+                compiles=True,
+                can_run=self._can_narrow,
+            )
+            add_cpu(self._compile_narrowed)
         return codelet
 
-    def compile(self, dtypes: Dtypes, cache: Path | None) -> kernel.Kernel:
+    def compile(
+        self, dtypes: Dtypes, cache: Path | None, on: target.Target | None = None
+    ) -> kernel.Kernel:
         given = {operand.name: dtype_name(dtype) for operand, dtype in self._given(dtypes)}
         arrays = tuple(
             (given.get(o.name) or o.usual_dtype(dtypes[0]), len(o.axes)) for o in self.operands
         )
         return kernel.load(
-            kernel.Variant(self.generator, arrays, self.records, target.host()), cache
+            kernel.Variant(self.generator, arrays, self.records, on or target.host()), cache
         )
+
+    def _compile_narrowed(self, dtypes: Dtypes, cache: Path | None) -> kernel.Kernel:
+        on = dataclasses.replace(target.host(), pairs=target.host_pairs())
+        return self.compile(dtypes, cache, narrowing.checked(on, cache) if on.pairs else on)
+
+    def _can_narrow(self, shapes: Shapes, dtypes: Dtypes, args: Args, device: Device) -> bool | str:
+        given = self.factor_dtype(dtypes), args.get("precision", "auto"), device
+        return narrowing.why_not_narrowed(self.generator.__name__, *given) or True
+
+    def _can_widen(self, shapes: Shapes, dtypes: Dtypes, args: Args, device: Device) -> bool | str:
+        is_narrowed = self._can_narrow(shapes, dtypes, args, device) is True
+        return "this processor multiplies it in bfloat16" if is_narrowed else True
 
     def can_run(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> bool | str:
         """True, or the first problem with the task. Each check relies on those before it."""

@@ -13,7 +13,7 @@ from startile.codelets.cuda import implementations as cuda
 from startile.codelets.photonic import implementations as photonic
 from startile.kernels.cpu import fused, gradients, merging, staged
 from startile.kernels.scoring import SCORE_OPERANDS, Scoring
-from startile.kernels.tile import FINAL_STATS, STATS, Chain, Origin, Paging, Visibility
+from startile.kernels.tile import FINAL_STATS, STATS, Chain, Origin, Paging, Purpose, Visibility
 from startile.runtime import Codelet
 
 
@@ -73,7 +73,7 @@ pv = _declare(
         _state("partial", "rw", "bhqe"),
         _TABLE,
     ),
-    (Visibility, Origin, Paging, Chain),
+    (Visibility, Origin, Paging, Chain, Purpose),
     products=(0, 1),
     stats_columns=(STATS,),
 )
@@ -82,7 +82,7 @@ flash, decode = (
     _declare(
         generator,
         (_Q, _K, _V, _OUT, _state("stats", "w", "bhqs"), _TABLE, *_CHANGES, _SEED, _SEQUENCES),
-        _TILE,
+        (*_TILE, Purpose),
         products=(1, 1),
         stats_columns=(1, FINAL_STATS, STATS),
     )

@@ -102,6 +102,11 @@ class Chain(NamedTuple):
     first: Number = False
 
 
+class Purpose(NamedTuple):
+    for_backward: Number = False
+    """Whether a backward pass will follow. The output must then not be that of rounded weights."""
+
+
 class SequenceRow(NamedTuple):
     """The columns of a ragged task's `sequences` operand, which has a row for each sequence.
 

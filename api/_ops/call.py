@@ -28,6 +28,7 @@ from startile._ops.routing import Routing
 from startile.codelets.backward import Saved, submit_backward
 from startile.codelets.cuda.implementations import warn_if_slow
 from startile.codelets.forward import Forward, Submit, saved_columns
+from startile.codelets.narrowing import why_not_narrowed
 from startile.codelets.operands import Operands
 from startile.codelets.options.attention import parse
 from startile.codelets.options.sequences import host_array
@@ -129,7 +130,10 @@ class Call:
         precision = self._options.precision
         is_narrowed = self.dtype == np.float32 and precision not in ("auto", "float32")
         has_gpu = self._on != "cpu" and any(d.kind == "cuda" for d in self.runtime.devices)
-        return self._route is not None or (is_narrowed and has_gpu)
+        has_pairs = any(
+            why_not_narrowed("flash", "float32", precision, d) is None for d in self.runtime.devices
+        )
+        return self._route is not None or (is_narrowed and (has_gpu or has_pairs))
 
     def parts_of(self, name: str, unless_written: bool = False) -> Parts:
         """What its tasks may read of one of the `inputs`. See `parts_read`."""

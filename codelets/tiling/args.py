@@ -2,17 +2,15 @@
 
 from startile.kernels.cpu.kernel import scalars_of
 from startile.kernels.scoring import Scoring
-from startile.kernels.tile import OPEN, Chain, Origin, Paging, Visibility
+from startile.kernels.tile import OPEN, Chain, Origin, Paging, Purpose, Visibility
 
 ROUTE_ARGS = {"tolerance": 0.0, "most_passes": OPEN}
 """The terms on which a photonic device may take a task. See `photonic/route.py`."""
 
 TILE_ARGS = {
-    **scalars_of((Visibility, Scoring, Origin, Paging, Chain)),
+    **scalars_of((Visibility, Scoring, Origin, Paging, Chain, Purpose)),
     **ROUTE_ARGS,
     "precision": "auto",
-    # Keeps our tensor-core kernels from rounding the weights to 16 bits.
-    "for_backward": False,
     # The share of the visible pairs that a mask leaves to be computed. It affects only the cost.
     "density": 1.0,
     # The visible pairs of one head, in all the sequences of a ragged task. It too is only a cost.

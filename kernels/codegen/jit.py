@@ -36,7 +36,7 @@ class Library:
         """
         ndarrays.check_layout()
         key = key, on, source_version("codegen"), llvm.llvm_version_info, ndarrays.FIELDS
-        code = cached(cache, functions[0].name, key, partial(_compile, functions, on))
+        code = cached(cache, functions[0].name, key, partial(object_code, functions, on))
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(on))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
@@ -59,7 +59,7 @@ def assembly(functions: Sequence[Function], on: Target) -> str:
     return str(_machine(on).emit_assembly(_optimise(functions, on)))
 
 
-def _compile(functions: Sequence[Function], on: Target) -> bytes:
+def object_code(functions: Sequence[Function], on: Target) -> bytes:
     return bytes(_machine(on).emit_object(_optimise(functions, on)))
 
 

@@ -1,6 +1,9 @@
 """The vector units that kernels are generated for, and which of them this machine has."""
 
+import ctypes
 import functools
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
@@ -27,6 +30,30 @@ NEON = VectorUnit("neon", 16, rows=4, vectors=4)
 
 
 @dataclass(frozen=True, slots=True)
+class PairUnit:
+    """Instructions that multiply pairs of bfloat16. See `pairs.py`."""
+
+    name: str
+    feature: str
+    """LLVM's name for them."""
+    depth: int = 1
+    """How many pairs of the summed axis one instruction takes."""
+    spare_rows: int = 0
+    """How many rows a product may read past the last of its left operand."""
+
+
+AMX = PairUnit("amx-bf16", "+amx-bf16", depth=16, spare_rows=32)
+AVX512_BF16 = PairUnit("avx512-bf16", "+avx512bf16")
+BFDOT = PairUnit("bfdot", "+bf16")
+PAIR_UNITS = AMX, AVX512_BF16, BFDOT
+
+_FAST_AT_PAIRS = ("znver", "neoverse-v", "neoverse-n")
+"""How the names start of the processors whose dot products outrun their multiply-adds. Intel's
+have half the rate of those (tpp-mlir, pull request 1025), and Zen 4's twice (IREE, 15089)."""
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
+
+
+@dataclass(frozen=True, slots=True)
 class Target:
     """A processor to compile for.
 
@@ -38,6 +65,12 @@ class Target:
     cpu: str
     features: str
     unit: VectorUnit
+    pairs: PairUnit | None = None
+    """With one, products are taken in bfloat16. AMX needs the lanes of `AVX512`."""
+
+    @property
+    def has_pair_instructions(self) -> bool:
+        return self.pairs is not None and self.pairs.feature in self.features.split(",")
 
     @property
     def is_x86(self) -> bool:
@@ -56,7 +89,7 @@ class Target:
 
 @functools.cache
 def host() -> Target:
-    """This machine, with its widest vector unit."""
+    """This machine, with its widest vector unit and no pair unit."""
     triple = llvm.get_process_triple()
     try:
         features = llvm.get_host_cpu_features().flatten()
@@ -72,3 +105,23 @@ def host() -> Target:
     else:
         unit = SSE2
     return Target(triple, llvm.get_host_cpu_name(), features, unit)
+
+
+@functools.cache
+def host_pairs() -> PairUnit | None:
+    """The pair unit that makes this machine faster, if it has one."""
+    return pairs_for(host(), _may_use_amx)
+
+
+def pairs_for(on: Target, may_use_amx: Callable[[], bool]) -> PairUnit | None:
+    has = set(on.features.split(","))
+    if on.unit == AVX512 and AMX.feature in has and may_use_amx():
+        return AMX
+    unit = {AVX512: AVX512_BF16, NEON: BFDOT}.get(on.unit)
+    return unit if unit and unit.feature in has and on.cpu.startswith(_FAST_AT_PAIRS) else None
+
+
+def _may_use_amx() -> bool:
+    """Linux grants a process the tiles only if it asks."""
+    request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0

@@ -107,4 +107,5 @@ FORMATS = {
     "bfloat16": Format(2, I16, _widen_bfloat16, _narrow_bfloat16),
     "bool": Format(1, I8, _mask_as_bias),
     "int64": Format(8, I64),
+    "pairs": Format(4, I32),  # Of bfloat16. See `paired.py`.
 }

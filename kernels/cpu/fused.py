@@ -15,7 +15,7 @@ from startile.kernels.cpu.sequences import Sequences, packed
 from startile.kernels.cpu.sweep import Sweep, length, within
 from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
-from startile.kernels.tile import RESCALE, STATS, Origin, Paging, Visibility
+from startile.kernels.tile import RESCALE, STATS, Origin, Paging, Purpose, Visibility
 
 
 def flash(*operands: Any) -> None:
@@ -45,6 +45,7 @@ def _attend(
     scoring: Scoring,
     origin: Origin,
     paging: Paging,
+    purpose: Purpose,
 ) -> None:
     sequences = Sequences(sequence_rows, table, visible, origin, paging)
     sequences.check(q, k, (mask, bias, slopes))
@@ -52,7 +53,8 @@ def _attend(
     with workspace(q) as space:
         most_keys, lanes = shape = kind.block_shape(space)
         blocking = Blocking(q, k.shape[1], lanes, (q.shape[3] + v.shape[3]) * space.format.itemsize)
-        products = kind(space, blocking, sequences.keys, packed(k), packed(v))
+        scale, is_exact = space.number(scoring.scale), purpose.for_backward > 0
+        products = kind(space, blocking, sequences.keys, packed(k), packed(v), scale, is_exact)
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
         statistics = space.array(blocking.most_blocks, STATS, lanes)
         spare = space.array(most_keys + stages.SPARE_ROWS, lanes)
@@ -65,7 +67,7 @@ def _attend(
                     with when(ends):
                         products.expect(rows.of(out))
                     with when(begins):
-                        products.start(n, rows.of(q), space.number(scoring.scale))
+                        products.start(n, rows.of(q))
                         stages.clear(statistics[n])
                         products.expect(panel.after(n).of(q))
 

@@ -28,6 +28,7 @@ from startile.kernels.cpu.blocks import (
 )
 from startile.kernels.cpu.exponential import exp
 from startile.kernels.cpu.lookahead import Lookahead
+from startile.kernels.cpu.paired import PAIRS, along_rows, pair_rows
 from startile.kernels.cpu.products import (
     all_finite,
     is_hidden,
@@ -39,7 +40,7 @@ from startile.kernels.cpu.products import (
 from startile.kernels.cpu.rules import Changes, drop
 from startile.kernels.cpu.sequences import Sequences, packed
 from startile.kernels.cpu.sweep import Sweep, length, within
-from startile.kernels.cpu.wide import Accumulator, Fetched, Scorer
+from startile.kernels.cpu.wide import Accumulator, Fetched, Scorer, factor_rows
 from startile.kernels.cpu.workspace import Workspace, workspace
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import FINAL_MAX, FINAL_STATS, FINAL_SUM, LSE, Origin, Paging, Visibility
@@ -86,13 +87,15 @@ def backward(
         blocking, shape = Blocking(q, k.shape[1], lanes, per_query), (KEY_BLOCK, lanes)
         ahead = Lookahead.of(space)
         k_rows, v_rows = Fetched(space, keys, k, ahead), Fetched(space, keys, v, ahead)
-        scorer, douts = Scorer(space, blocking, k_rows), Scorer(space, blocking, v_rows)
-        dqs = Accumulator(space, blocking, k_rows)
-        dks, dvs = (_KeySums(space, blocking, x.shape[3], ahead) for x in (k, v))
+        scorer = Scorer(space, blocking.most_blocks, k_rows, scale)
+        douts = Scorer(space, blocking.most_blocks, v_rows, None)
+        dqs = Accumulator(space, blocking, k_rows, is_exact=ir.TRUE)
+        dks, dvs = (_KeySums(space, blocking, x, ahead) for x in (scorer, douts))
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
         statistics = space.array(blocking.most_blocks, FINAL_STATS, lanes)
         all_p, all_ds = (space.array(KEY_BLOCK, GROUP_QUERIES) for _ in range(2))
-        cap_derivative, outs = space.array(*shape), space.array(v.shape[3], lanes)
+        cap_derivative = space.array(*shape)
+        outs, wide_douts = (space.array(v.shape[3], lanes) for _ in range(2))
         spare = space.array(lanes, maximum(size, KEY_BLOCK))
 
         def add_block(block: Array, matrix: Array) -> None:
@@ -119,11 +122,14 @@ def backward(
 
         def sweep_keys(panel: Panel, q: Array, dq: Array, *saved: Array) -> None:
             for n, rows in panel:
-                scorer.load(n, rows.of(q), scale)
-                _load_row_terms(rows, saved, outs, douts.blocks[n], statistics[n])
+                scorer.load(n, rows.of(q))
+                if space.pairs:
+                    douts.load(n, rows.of(saved[1]))
+                block = wide_douts if space.pairs else douts.blocks[n]
+                _load_row_terms(rows, saved, outs, block, statistics[n])
                 dqs.blocks[n].fill(0.0)
-            dks.load(panel, scorer.blocks)
-            dvs.load(panel, douts.blocks)
+            dks.load(panel)
+            dvs.load(panel)
 
             for span in (sweep := Sweep(visible, panel, KEY_BLOCK)):
                 ahead.clear()
@@ -131,7 +137,7 @@ def backward(
                     fetched_rows.fetch(sweep, span)
                     sums.clear(span)
                     keys.expect(gradient, panel, span, ahead)
-                k_rows.check(span)
+                dqs.prepare(span)
                 for group in spans(0, panel.count, GROUP_QUERIES // lanes):
                     start, stop = Variable(length(span)), Variable(ir.constant(0))
                     for n in loop(group.start, group.stop):
@@ -223,19 +229,30 @@ class _KeySums:
     """dk or dv for a block of keys: a product that runs over queries, with the head size along
     the lanes. So it keeps a second, transposed, copy of the panel's q or dout."""
 
-    def __init__(self, space: Workspace, blocking: Blocking, size: Index, ahead: Lookahead) -> None:
-        self._ahead = ahead
-        self._lanes, self._size = blocking.lanes, padded(size, blocking.lanes)
-        self._rows = space.array(blocking.most_blocks * blocking.lanes, self._size)
+    def __init__(
+        self, space: Workspace, blocking: Blocking, scorer: Scorer, ahead: Lookahead
+    ) -> None:
+        self._ahead, self._scorer, self._is_paired = ahead, scorer, space.pairs is not None
+        self._lanes, self._size = blocking.lanes, padded(scorer.size, blocking.lanes)
+        rows = blocking.most_blocks * blocking.lanes
+        if self._is_paired:
+            self._rows = replace(scorer.rows, shape=(rows, self._size))
+            self._pairs = space.array(rows // 2, self._size, format_=PAIRS)
+            self._factors = factor_rows(space, KEY_BLOCK, GROUP_QUERIES)
+        else:
+            self._rows = space.array(rows, self._size)
         self.sums = space.array(KEY_BLOCK, self._size)
         self._finite = Variable(ir.TRUE)
 
-    def load(self, panel: Panel, blocks: Array) -> None:
-        rows = self._rows[: panel.count * self._lanes]
-        with when(ir.value(blocks.shape[1]) < self._size):
-            _columns(rows, self._size - self._lanes, self._lanes).fill(0.0)
-        for n in loop(0, panel.count):
-            copy(blocks[n].T, rows[n * self._lanes :])
+    def load(self, panel: Panel) -> None:
+        rows, blocks = self._rows[: panel.count * self._lanes], self._scorer.blocks
+        if self._is_paired:
+            pair_rows(rows, self._pairs[: panel.count * self._lanes // 2])
+        else:
+            with when(ir.value(blocks.shape[1]) < self._size):
+                _columns(rows, self._size - self._lanes, self._lanes).fill(0.0)
+            for n in loop(0, panel.count):
+                copy(blocks[n].T, rows[n * self._lanes :])
         self._finite.set(all_finite(rows))
 
     def clear(self, span: slice) -> None:
@@ -243,14 +260,25 @@ class _KeySums:
             _columns(self.sums[: length(span)], d, self._lanes).fill(0.0)
 
     def add(self, group: slice, keys: slice, factors: Array, weights: Array) -> None:
-        rows = self._rows[group.start * self._lanes : group.stop * self._lanes]
+        start, stop = group.start * self._lanes, group.stop * self._lanes
+        if self._is_paired:
+            copy(factors[keys, : stop - start], self._factors)
         for d in loop(0, self._size, self._lanes):
-            block, sums = (_columns(x, d, self._lanes) for x in (rows, self.sums[keys]))
+            block, sums = (
+                _columns(x, d, self._lanes) for x in (self._rows[start:stop], self.sums[keys])
+            )
+            if self._is_paired:
+                pairs = _columns(self._pairs[start // 2 : stop // 2], d, self._lanes)
+                multiply(
+                    along_rows(self._factors), pairs, sums, 1.0, self._ahead, self._scorer.gain
+                )
             for finite in either(self._finite):
-                if finite:
+                if not finite:
+                    multiply_visible(
+                        factors[keys], block, sums, 1.0, weights[keys], False, self._scorer.gain
+                    )
+                elif not self._is_paired:
                     multiply(factors[keys], block, sums, 1.0, self._ahead)
-                else:
-                    multiply_visible(factors[keys], block, sums, 1.0, weights[keys], per_lane=False)
 
 
 def _load_row_terms(

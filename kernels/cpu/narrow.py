@@ -8,8 +8,9 @@ a block, of LANES queries, so all that comes between the products is shared with
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
-from startile.kernels.codegen import ir
+from startile.kernels.codegen import ir, pairs
 from startile.kernels.codegen.control import either, loop, when
 from startile.kernels.codegen.ir import Index, Value, Variable, fma, where
 from startile.kernels.cpu.arrays import Array, copy
@@ -34,9 +35,10 @@ class Addresses:
     """Where each of some rows of K or V lies. Rows that are not made of whole contiguous vectors
     are copied first, with zeros after them. A few places past the last row can be read too."""
 
-    def __init__(self, space: Workspace, keys: Keys, source: Array) -> None:
+    def __init__(self, space: Workspace, keys: Keys, source: Array, is_paired: bool) -> None:
         self._keys, self._source, self.ahead = keys, source, Lookahead.of(space)
-        self.width = CACHE_LINE_BYTES // space.format.itemsize
+        self.width = CACHE_LINE_BYTES // (space.factors if is_paired else space.format).itemsize
+        self._is_paired = is_paired
         self.size = padded(source.shape[3], self.width)
         self._in_place = source.contiguous(3) & ir.value(self.size).equals(source.shape[3])
         self._addresses = space.array(KEY_BLOCK + 2 * _ABREAST, format_=FORMATS["int64"])
@@ -59,7 +61,13 @@ class Addresses:
 
     def load(self, j: Index, column: Index) -> Value:
         row, format_ = ir.to_pointer(self._addresses[j].load()), self._source.format
-        return Array(ir.advance(row, column * format_.itemsize), (), (), format_).load(self.width)
+        return self.vector(Array(ir.advance(row, column * format_.itemsize), (), (), format_))
+
+    def vector(self, first: Array) -> Value:
+        """The `width` elements from this one, as a product takes them."""
+        if self._is_paired:
+            return replace(first, format=FORMATS["pairs"]).load(self.width // 2)
+        return first.load(self.width)
 
     def _note(self, first: Index, matrix: Array) -> None:
         rows = matrix.shape[0]
@@ -69,17 +77,31 @@ class Addresses:
 
 
 class Products:
-    """Both products for a block of `LANES` queries, with the methods of `wide.Products`."""
+    """Both products for a block of `LANES` queries, with the methods of `wide.Products`. A pair
+    unit makes only the scores, since V would have to be copied into pairs."""
 
     def __init__(
-        self, space: Workspace, blocking: Blocking, keys: Keys, k: Array, v: Array
+        self,
+        space: Workspace,
+        blocking: Blocking,
+        keys: Keys,
+        k: Array,
+        v: Array,
+        scale: Value,
+        is_exact: Value,
     ) -> None:
-        self._k, self._v = Addresses(space, keys, k), Addresses(space, keys, v)
-        self._queries = space.array(blocking.most_blocks, LANES, self._k.size)
+        self._scale, self._is_paired = scale, space.pairs is not None
+        self._k, self._v = (
+            Addresses(space, keys, k, self._is_paired),
+            Addresses(space, keys, v, False),
+        )
+        self._queries = space.array(
+            blocking.most_blocks, LANES, self._k.size, format_=space.factors
+        )
         self._sums, self._carries = (
             space.array(blocking.most_blocks, LANES, self._v.size) for _ in range(2)
         )
-        self._width = self._k.width
+        self._width = self._v.width
         self._vector_bytes = self._width * k.format.itemsize
         self._zero = ir.constant(0.0, ir.vector(space.format.stored, self._width))
 
@@ -94,13 +116,13 @@ class Products:
     def expect(self, matrix: Array) -> None:
         """Do nothing: a few queries are not worth prefetching."""
 
-    def start(self, n: Value, queries: Array, scale: Value) -> None:
+    def start(self, n: Value, queries: Array) -> None:
         for matrix in (self._queries[n], self._sums[n], self._carries[n]):
             for vector in self._vectors(matrix):
                 vector.store(self._zero)
         copy(queries, self._queries[n])
-        for vector in self._vectors(self._queries[n]):
-            vector.store(vector.load(self._width) * scale)
+        for vector in () if self._is_paired else self._vectors(self._queries[n]):
+            vector.store(vector.load(self._width) * self._scale)
 
     def fetch(self, sweep: Sweep, span: slice) -> None:
         self._k.find(sweep, span)
@@ -109,19 +131,21 @@ class Products:
     def score(self, n: Value, count: Value, keys: slice, scores: Array) -> None:
         """Fill `scores` with the products of the queries and keys. This also overwrites the
         `SPARE_ROWS` after it."""
-        width, queries = self._width, self._queries[n]
+        width, queries = self._k.width, self._queries[n]
+        add_term = pairs.dot if self._is_paired else fma
         with self._fetching() as keep_pace:
             for height in _heights(count):
                 abreast = _abreast(height)
                 for first in loop(keys.start, keys.stop, abreast):
                     sums = [[Variable(self._zero) for _ in range(height)] for _ in range(abreast)]
                     for d in loop(0, self._k.size, width):
-                        keep_pace(abreast)
+                        keep_pace(abreast * width // self._width)
                         for j, row in enumerate(sums):
                             part = self._k.load(first + j, d)
                             for r, total in enumerate(row):
-                                total.set(fma(queries[r, d].load(width), part, total))
+                                total.set(add_term(self._k.vector(queries[r, d]), part, total))
                     totals = _totals([total for row in sums for total in row])
+                    totals = totals * self._scale if self._is_paired else totals
                     picks = [lane * height // LANES for lane in range(abreast * LANES)]
                     scores[first - keys.start].store(ir.shuffle(totals, totals, picks))
 

@@ -1,53 +1,111 @@
 """Matrix products on blocks. One register-blocked micro-kernel serves them all."""
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterator
 
-from startile.kernels.codegen import ir
+from startile.kernels.codegen import ir, pairs
 from startile.kernels.codegen.control import UNROLL, loop, subroutine, unrolled
 from startile.kernels.codegen.ir import Index, Operand, Value, Variable, fma, where
+from startile.kernels.codegen.target import AMX
 from startile.kernels.cpu.arrays import Array, vector_lanes
+from startile.kernels.cpu.formats import FORMATS
 from startile.kernels.cpu.lookahead import Lookahead
 
 
 @subroutine
 def multiply(
-    scalars: Array, block: Array, out: Array, keep: "Operand | None", ahead: Lookahead
+    scalars: Array,
+    block: Array,
+    out: Array,
+    keep: "Operand | None",
+    ahead: Lookahead,
+    gain: Value | None = None,
 ) -> None:
-    """out[r] = keep * out[r] + the sum over k of scalars[r, k] * block[k].
+    """out[r] = keep * out[r] + gain * the sum over k of scalars[r, k] * block[k].
 
-    Each call sums from zero, so rounding error grows with the number of calls, not of terms.
+    The operands are floats, or both are pairs of bfloat16. Each call sums from zero, so rounding
+    error grows with the number of calls, not of terms.
     """
+
+    def finish(r: Index, total: Value) -> None:
+        total = total if gain is None else total * gain
+        out[r].store(total if keep is None else fma(out[r].load(), keep, total))
+
+    is_paired = block.format == FORMATS["pairs"]
     with ahead.fetching() as fetch_piece:
+        if is_paired and ir.target().pairs == AMX:
+            _multiply_tiles(scalars, block, out.shape[0], finish, fetch_piece)
+            return
+        add_term = pairs.dot if is_paired else fma
         for first, height in _row_panels(out.shape[0]):
-            sums = [zeros_like(block) for _ in range(height)]
+            sums = [zeros_like(out) for _ in range(height)]
             panel = scalars[first:]
             for k, copy in unrolled(block.shape[0]):
                 if copy == 0 and height > 1:  # Any later, LLVM would load early and spill.
                     fetch_piece()
                 row = block[k].load()
                 for r, total in enumerate(sums):
-                    total.set(fma(panel[r, k].load(), row, total))
+                    total.set(add_term(panel[r, k].load(), row, total))
             for r, total in enumerate(sums):
-                result = out[first + r]
-                result.store(total if keep is None else fma(result.load(), keep, total))
+                finish(first + r, total)
+
+
+def _multiply_tiles(
+    scalars: Array,
+    block: Array,
+    rows: Index,
+    finish: Callable[[Index, Value], None],
+    fetch_piece: Callable[[], None],
+) -> None:
+    """On AMX, with two by two tiles of sums. The rows of `scalars` must be contiguous."""
+    side, tiles = pairs.TILE_ROWS, [*map(pairs.Tile, range(8))]
+    left, right, corners = tiles[4:6], tiles[6:], [*itertools.product(range(2), repeat=2)]
+    assert block.shape[1] == 2 * side
+    memory = ir.stack_slot(ir.vector(ir.F32, 4 * side * side))
+    sums = Array(memory, (2 * side, 2 * side), (8 * side, 4), FORMATS["float32"])
+    for first in loop(0, rows, 2 * side):
+        for tile in tiles[:4]:
+            tile.clear()
+        for k in loop(0, block.shape[0], side):
+            for n in range(2):
+                left[n].load(scalars[first + n * side, k].data, scalars.strides[0])
+                right[n].load(block[k, n * side].data, block.strides[0])
+            for tile, (i, j) in zip(tiles, corners, strict=False):
+                tile.add_product(left[i], right[j])
+        for tile, (i, j) in zip(tiles, corners, strict=False):
+            tile.store(sums[i * side, j * side].data, sums.strides[0])
+        for r in loop(0, ir.minimum(rows - first, 2 * side)):
+            finish(first + r, sums[r].load())
+            fetch_piece()
 
 
 @subroutine
 def multiply_visible(
-    scalars: Array, block: Array, out: Array, keep: Operand, weights: Array, per_lane: bool
+    scalars: Array,
+    block: Array,
+    out: Array,
+    keep: Operand,
+    weights: Array,
+    per_lane: bool,
+    gain: Value | None = None,
 ) -> None:
     """A slow `multiply` with the same bits, which leaves out the terms of hidden keys, since zero
     times NaN would be NaN.
 
     `weights` tell which keys are hidden. They are shaped like `block` if `per_lane`, and else like
-    `scalars`.
+    `scalars`. With a pair unit it adds only the terms in which the other operand is not finite,
+    since a paired product has added the rest.
     """
     for r in loop(0, out.shape[0]):
-        total = zeros_like(block)
+        total = zeros_like(out)
         for k in loop(0, block.shape[0]):
-            hidden = is_hidden((weights[k] if per_lane else weights[r, k]).load())
-            total.set(where(hidden, total, fma(scalars[r, k].load(), block[k].load(), total)))
-        out[r].store(fma(out[r].load(), keep, total))
+            scalar, row = scalars[r, k].load(), block[k].load()
+            is_left_out = is_hidden((weights[k] if per_lane else weights[r, k]).load())
+            if ir.target().pairs:
+                is_left_out |= abs(scalar if per_lane else row) < math.inf
+            total.set(where(is_left_out, total, fma(scalar, row, total)))
+        out[r].store(fma(out[r].load(), keep, total if gain is None else total * gain))
 
 
 def is_hidden(weight: Value) -> Value:

@@ -27,7 +27,7 @@ from startile.kernels.cpu.sweep import Sweep, length, seen_by_all, seen_by_any, 
 from startile.kernels.cpu.wide import KEY_BLOCK, Accumulator, Fetched, Scorer
 from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
-from startile.kernels.tile import RESCALE, STATS, Chain, Origin, Paging, Visibility
+from startile.kernels.tile import RESCALE, STATS, Chain, Origin, Paging, Purpose, Visibility
 
 
 def qk(
@@ -50,7 +50,8 @@ def qk(
         shape = KEY_BLOCK, space.lanes
         blocking = Blocking(q, k.shape[1], space.lanes, q.shape[3] * space.format.itemsize)
         fetched = Fetched(space, keys, k, ahead := Lookahead.of(space))
-        scorer, spare = Scorer(space, blocking, fetched), space.array(*shape)
+        scorer = Scorer(space, blocking.most_blocks, fetched, space.number(scoring.scale))
+        spare = space.array(*shape)
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
         for panel in blocking.panels():
             for span in (sweep := Sweep(visible, panel, KEY_BLOCK)):
@@ -58,7 +59,7 @@ def qk(
                 fetched.fetch(sweep, span)
                 for n, rows in panel:
                     with when(sweep.begins(rows, span)):
-                        scorer.load(n, rows.of(q), space.number(scoring.scale))
+                        scorer.load(n, rows.of(q))
                         ahead.expect(panel.after(n).of(q))
                     _expect_next(ahead, scores, visible, panel, n, span)
                     owed = seen_by_any(visible, rows, span)
@@ -113,6 +114,7 @@ def pv(
     origin: Origin,
     paging: Paging,
     chain: Chain,
+    purpose: Purpose,
 ) -> None:
     """partial = RESCALE * partial + weights . v."""
     keys = Keys(table, origin, paging)
@@ -120,12 +122,13 @@ def pv(
     with workspace(weights) as space:
         blocking = Blocking(weights, v.shape[1], space.lanes, v.shape[3] * space.format.itemsize)
         fetched = Fetched(space, keys, v, ahead := Lookahead.of(space))
-        sums, spare = Accumulator(space, blocking, fetched), space.array(KEY_BLOCK, space.lanes)
+        sums = Accumulator(space, blocking, fetched, purpose.for_backward > 0)
+        spare = space.array(KEY_BLOCK, space.lanes)
         for panel in blocking.panels():
             for span in (sweep := Sweep(visible, panel, KEY_BLOCK)):
                 ahead.clear()
                 fetched.fetch(sweep, span)
-                fetched.check(span)
+                sums.prepare(span)
                 for n, rows in panel:
                     begins, ends = sweep.begins(rows, span), sweep.ends(rows, span)
                     with when(begins):

@@ -1,25 +1,38 @@
 """The two products of attention, with a full block of queries along the lanes.
 
 Keys and values are read by scalar broadcast, a block at a time: where they lie if their rows adjoin
-and need no widening, and else from a copy.
+and need no widening, and else from a copy. With a pair unit the operands are bfloat16, laid out as
+`paired.py` says.
 """
 
 from dataclasses import replace
 
 from startile.kernels.codegen import ir
-from startile.kernels.codegen.control import either
-from startile.kernels.codegen.ir import Operand, Value, Variable, where
-from startile.kernels.cpu import stages
-from startile.kernels.cpu.arrays import Array
+from startile.kernels.codegen.control import either, when
+from startile.kernels.codegen.ir import Index, Operand, Value, Variable, where
+from startile.kernels.codegen.target import AMX
+from startile.kernels.cpu import paired, stages
+from startile.kernels.cpu.arrays import Array, copy
 from startile.kernels.cpu.blocks import Blocking, load_block, scale_block, store_block
+from startile.kernels.cpu.formats import FORMATS
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import Lookahead
-from startile.kernels.cpu.products import all_finite, multiply, multiply_visible
+from startile.kernels.cpu.paired import (
+    PAIRS,
+    along_rows,
+    first_rows,
+    pair_count,
+    pair_rows,
+    pair_weights,
+)
+from startile.kernels.cpu.products import all_finite, multiply, multiply_visible, padded
 from startile.kernels.cpu.sweep import Sweep, length
-from startile.kernels.cpu.workspace import Workspace
+from startile.kernels.cpu.workspace import Workspace, workspace
+from startile.kernels.tile import Origin, Paging
 
 KEY_BLOCK = 192
 """Keys that are used together. Their scores for one block of queries stay in L1."""
+SAMPLE_ROWS = 41
 
 
 class Fetched:
@@ -27,11 +40,12 @@ class Fetched:
 
     def __init__(self, space: Workspace, keys: Keys, source: Array, ahead: Lookahead) -> None:
         self._keys, self._source, self.ahead = keys, source, ahead
-        self.size = source.shape[3]
-        self._copies = space.array(KEY_BLOCK, self.size)
-        itemsize = space.format.itemsize
+        self.size, itemsize = source.shape[3], space.factors.itemsize
+        self._copies = factor_rows(space, KEY_BLOCK, self.size)
         dense = source.contiguous(3) & ir.value(source.strides[2]).equals(self.size * itemsize)
-        self._in_place = dense & ~keys.paged & (source.format is space.format)
+        self._in_place = dense & ~keys.paged & (source.format is space.factors)
+        if space.pairs:
+            self._in_place &= (self.size & 1).equals(0) & (not space.pairs.spare_rows)
         self._first = Variable(self._copies.data)
         stride = where(self._in_place, source.strides[2], self._copies.strides[0])
         self.rows = replace(self._copies, data=self._first, strides=(stride, itemsize))
@@ -48,55 +62,136 @@ class Fetched:
                 self._keys.read(self._source, panel, span, self._copies)
         self._keys.expect(self._source, *sweep.after(span), self.ahead)
 
-    def check(self, span: slice) -> None:
-        """Set `finite` for the span that has been fetched."""
-        self.finite.set(all_finite(self.rows[: length(span)]))
+
+def factor_rows(space: Workspace, rows: Index, size: Index, multiple: int = 1) -> Array:
+    """A matrix for a product's operand. Its rows are padded with zeros as a pair unit needs, and
+    to a `multiple`."""
+    if space.pairs is None:
+        return space.array(rows, size)
+    width = padded(2 * pair_count(size), multiple)
+    matrix = space.array(rows + space.pairs.spare_rows, width, format_=space.factors)
+    paired.clear(matrix[:rows], size)
+    return matrix[:rows, :size]
 
 
 class Scorer:
     """Holds a panel of one matrix's rows, and multiplies them by the rows of K or V."""
 
-    def __init__(self, space: Workspace, blocking: Blocking, fetched: Fetched) -> None:
-        self._fetched = fetched
-        self.blocks = space.array(blocking.most_blocks, fetched.size, blocking.lanes)
+    def __init__(
+        self, space: Workspace, blocks: Index, fetched: Fetched, scale: Value | None
+    ) -> None:
+        self._fetched, self._scale, self._is_paired = fetched, scale, space.pairs is not None
+        self.size = fetched.size
+        self.gain = scale if self._is_paired else None
+        """What the products must still be multiplied by. bfloat16 could not hold scaled rows."""
+        if not self._is_paired:
+            self.blocks = space.array(blocks, fetched.size, space.lanes)
+            return
+        self.blocks = space.array(blocks, pair_count(fetched.size), space.lanes, format_=PAIRS)
+        self.rows = factor_rows(space, blocks * space.lanes, fetched.size, space.lanes)
+        """The same rows, one after another."""
 
-    def load(self, n: Value, matrix: Array, scale: Value) -> None:
-        load_block(matrix, self.blocks[n])
-        scale_block(self.blocks[n], scale)
+    def load(self, n: Value, matrix: Array) -> None:
+        if not self._is_paired:
+            load_block(matrix, self.blocks[n])
+            if self._scale is not None:
+                scale_block(self.blocks[n], self._scale)
+            return
+        lanes = self.blocks.shape[2]
+        rows = first_rows(self.rows[n * lanes :], lanes)
+        copy(matrix, rows)
+        paired.clear(rows[matrix.shape[0] :])
+        copy(along_rows(rows).T, self.blocks[n])
 
     def score(self, n: Value, keys: slice, scores: Array) -> None:
-        multiply(self._fetched.rows[keys], self.blocks[n], scores, None, self._fetched.ahead)
+        rows = self._fetched.rows[keys]
+        rows = along_rows(rows) if self._is_paired else rows
+        multiply(rows, self.blocks[n], scores, None, self._fetched.ahead, self.gain)
 
 
 class Accumulator:
     """Holds a panel of sums of the rows of V or K, and adds weighted rows to them."""
 
-    def __init__(self, space: Workspace, blocking: Blocking, fetched: Fetched) -> None:
-        self._fetched = fetched
+    def __init__(
+        self, space: Workspace, blocking: Blocking, fetched: Fetched, is_exact: Value
+    ) -> None:
+        """If it `is_exact`, a pair unit takes a second product, with what rounding took off the
+        weights. Without that, dq would gain the mean of the keys."""
+        self._fetched, self._unit, self._is_exact = fetched, space.pairs, is_exact
         self.blocks = space.array(blocking.most_blocks, fetched.size, blocking.lanes)
+        if unit := space.pairs:
+            most = KEY_BLOCK // 2 + unit.depth
+            self._weights = space.array(2, most, blocking.lanes, format_=PAIRS)
+            self._pairs = space.array(most, fetched.size, format_=PAIRS)
+            self._columns = self._pairs.T
+            if unit == AMX:
+                self._columns = space.array(fetched.size + unit.spare_rows, most, format_=PAIRS)
+
+    def prepare(self, span: slice) -> None:
+        """Once the span has been fetched."""
+        rows = self._fetched.rows[: length(span)]
+        self._fetched.finite.set(all_finite(rows))
+        if self._unit:  # A product that starts at a later key may run on for one more step.
+            pair_rows(rows, pairs := self._pairs[: (length(span) + 1) // 2 + self._unit.depth - 1])
+            if self._unit == AMX:
+                copy(pairs.T, self._columns)
 
     def add(
         self, n: Value, keys: slice, weights: Array, keep: Operand, marks: Array | None = None
     ) -> None:
         """sums = keep * sums + weights . rows. The hidden keys are told by `marks` or `weights`."""
         rows, sums = self._fetched.rows[keys].T, self.blocks[n]
+        if self._unit:
+            self._add_pairs(keys, weights, sums, keep)
+            keep = 1.0
         for finite in either(self._fetched.finite):
-            if finite:
-                multiply(rows, weights, sums, keep, self._fetched.ahead)
-            else:
+            if not finite:
                 multiply_visible(rows, weights, sums, keep, marks or weights, per_lane=True)
+            elif not self._unit:
+                multiply(rows, weights, sums, keep, self._fetched.ahead)
+
+    def _add_pairs(self, keys: slice, weights: Array, sums: Array, keep: Operand) -> None:
+        skipped, ahead = keys.start & 1, self._fetched.ahead
+        near, rest = (self._weights[n, : pair_count(skipped + length(keys))] for n in range(2))
+        columns = self._columns[:, keys.start // 2 :]
+        for is_exact in either(self._is_exact):
+            pair_weights(weights, skipped, near, rest if is_exact else None)
+        multiply(columns, near, sums, keep, ahead)
+        with when(self._is_exact):
+            multiply(columns, rest, sums, 1.0, ahead)
+
+
+def sample_product(left: Array, right: Array, out: Array) -> None:
+    """left right^T as scores are made, for a self-check. `right` has a few rows."""
+    with workspace(out) as space:
+        no_table = Array(out.data, (0, 0), (0, 0), FORMATS["int64"])
+        keys = Keys(no_table, Origin(), Paging())
+        never_in_place = Array(left.data, (1, 1, *left.shape), (0, 0, 0, 0), left.format)
+        fetched = Fetched(space, keys, never_in_place, Lookahead.of(space))
+        scorer, scores = Scorer(space, 1, fetched, None), space.array(SAMPLE_ROWS, space.lanes)
+        copy(left, fetched.rows)
+        scorer.load(first := ir.constant(0), right)
+        scorer.score(first, slice(0, SAMPLE_ROWS), scores)
+        copy(scores[:, : right.shape[0]], out)
 
 
 class Products:
     """Both products, as a fused kernel uses them. Block `n` of the panel has `count` queries."""
 
     def __init__(
-        self, space: Workspace, blocking: Blocking, keys: Keys, k: Array, v: Array
+        self,
+        space: Workspace,
+        blocking: Blocking,
+        keys: Keys,
+        k: Array,
+        v: Array,
+        scale: Value,
+        is_exact: Value,
     ) -> None:
         self._ahead = Lookahead.of(space)
         self._k, self._v = (Fetched(space, keys, source, self._ahead) for source in (k, v))
-        self._scorer = Scorer(space, blocking, self._k)
-        self._sums = Accumulator(space, blocking, self._v)
+        self._scorer = Scorer(space, blocking.most_blocks, self._k, scale)
+        self._sums = Accumulator(space, blocking, self._v, is_exact)
 
     @staticmethod
     def block_shape(space: Workspace) -> tuple[int, int]:
@@ -110,15 +205,15 @@ class Products:
     def expect(self, matrix: Array) -> None:
         self._ahead.expect(matrix)
 
-    def start(self, n: Value, queries: Array, scale: Value) -> None:
-        self._scorer.load(n, queries, scale)
+    def start(self, n: Value, queries: Array) -> None:
+        self._scorer.load(n, queries)
         self._sums.blocks[n].fill(0.0)
 
     def fetch(self, sweep: Sweep, span: slice) -> None:
         self._ahead.clear()
         self._k.fetch(sweep, span)
         self._v.fetch(sweep, span)
-        self._v.check(span)
+        self._sums.prepare(span)
 
     def score(self, n: Value, count: Value, keys: slice, scores: Array) -> None:
         self._scorer.score(n, keys, scores)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from startile.kernels.abi import OUT_OF_MEMORY
-from startile.kernels.codegen import ir
+from startile.kernels.codegen import ir, pairs
 from startile.kernels.codegen.control import leave, when
 from startile.kernels.codegen.ir import Index, Value
 from startile.kernels.cpu.arrays import Array
-from startile.kernels.cpu.formats import Format
+from startile.kernels.cpu.formats import FORMATS, Format
 
 CACHE_LINE_BYTES = 64
 _FLUSH_TO_ZERO = 0x8000
@@ -21,6 +21,9 @@ class Workspace:
         self.format = format_
         self.lanes = ir.target().unit.lanes(format_.itemsize)
         """How many queries a block holds."""
+        self.pairs = ir.target().pairs
+        self.factors = FORMATS["bfloat16"] if self.pairs else format_
+        """The format in which products take their operands."""
         self._allocations: list[Value] = []
         self._saved_mode = ir.stack_slot(ir.I32)
 
@@ -54,6 +57,7 @@ class Workspace:
         return ir.cast("fptrunc", x, self.format.stored)
 
     def _open(self) -> None:
+        pairs.open_tiles()
         if ir.target().is_x86:
             flushing = ir.stack_slot(ir.I32)
             ir.call("llvm.x86.sse.stmxcsr", ir.VOID, self._saved_mode)
@@ -61,6 +65,7 @@ class Workspace:
             ir.call("llvm.x86.sse.ldmxcsr", ir.VOID, flushing)
 
     def _close(self) -> None:
+        pairs.close_tiles()
         if ir.target().is_x86:
             ir.call("llvm.x86.sse.ldmxcsr", ir.VOID, self._saved_mode)
         for memory in self._allocations:

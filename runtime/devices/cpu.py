@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from startile.kernels.codegen import target
 from startile.kernels.codegen.target import host
 from startile.runtime.devices.device import Device
 
@@ -23,7 +24,10 @@ def cpu_device(workers: int, has_power: bool = False) -> Device:
     flops_per_cycle = host().unit.vector_bytes  # Two multiply-adds of 4-byte lanes.
     peak = flops_per_cycle * _CYCLES_PER_SECOND
     power: dict[str, Any] = {"watts": _WATTS, "idle_watts": _IDLE_WATTS} if has_power else {}
-    return Device("cpu", "cpu", _model_name(), workers, peak, _BYTES_PER_SECOND, **power)
+    features = (pairs.name,) if (pairs := target.host_pairs()) else ()
+    return Device(
+        "cpu", "cpu", _model_name(), workers, peak, _BYTES_PER_SECOND, features=features, **power
+    )
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -32,6 +32,11 @@ TARGETS = [
 ]
 if HOST.is_x86:
     TARGETS.append(dataclasses.replace(HOST, cpu="x86-64", features="", unit=target.SSE2))
+PAIRED = [
+    dataclasses.replace(HOST, unit=target.AVX512, pairs=unit)
+    for unit in (target.AVX512_BF16, target.AMX)
+]
+"""Plain IR stands in for the instructions that this machine lacks. Arm's are in test_arm.py."""
 
 
 @pytest.fixture
@@ -40,14 +45,15 @@ def rt(request, monkeypatch):
     if isinstance(request.param, int):
         workers = {"cpu": 0, "devices": [shared_gpu(request.param)]}
     else:
-        monkeypatch.setattr(target, "host", lambda: request.param)
+        monkeypatch.setattr(target, "host", lambda: dataclasses.replace(request.param, pairs=None))
+        monkeypatch.setattr(target, "host_pairs", lambda: request.param.pairs)
         workers = {"cpu": 2, "devices": [], "home": False}
     with startile.Runtime(**workers) as runtime:
         yield runtime
 
 
 def on_cpu(on, *values):
-    name = "-".join([on.unit.name, *map(str, values)])
+    name = "-".join([(on.pairs or on.unit).name, *map(str, values)])
     return pytest.param(on, *values, id=name, marks=pytest.mark.cpu_only)
 
 
@@ -71,6 +77,7 @@ each_unit_and_dtype = pytest.mark.parametrize(
             for on in TARGETS
             for dtype in (DTYPES if on == HOST else (DTYPES[1], OTHER_DTYPE[on.unit.name]))
         ),
+        *(on_cpu(on, DTYPES[3]) for on in PAIRED),
         *(on_gpu(80, dtype) for dtype in DTYPES),
         *([] if ON_HARDWARE else [on_gpu(75, DTYPES[2])]),
     ],
@@ -82,7 +89,7 @@ each_unit_and_dtype = pytest.mark.parametrize(
 def test_any_mix_of_options_matches_the_oracle_forward_and_backward(rt, dtype):
     """A GPU is slow to emulate, and compiles for each mix. So its dtypes share the seeds out."""
     if not is_gpu(rt):
-        for seed in range(24):
+        for seed in range(12 if rt.devices[0].features else 24):
             check(rt, random_call(seed, dtype=dtype, longest=230 if seed % 4 == 0 else 70))
         return
     for seed in range(DTYPES.index(dtype), 24, len(DTYPES)):
@@ -230,5 +237,7 @@ def run_every_kernel(rt, dtype, queries, keys, size, value_size, low, high, segm
         [],
         args=args,
     )
-    rounding = float(ml_dtypes.finfo(dtype).eps) if is_gpu(rt) else 0  # Of P, on tensor cores.
+    rounding = (
+        float(ml_dtypes.finfo(dtype).eps) if is_gpu(rt) or rt.devices[0].features else 0
+    )  # Of P.
     np.testing.assert_allclose(dv.read().sum(), expected.sum(), rtol=max(1e-4, rounding))

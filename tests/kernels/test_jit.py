@@ -10,7 +10,7 @@ from startile.kernels.codegen import control, ir, jit, target
 from startile.kernels.cpu import fused
 from startile.kernels.cpu.kernel import Variant, load
 from startile.kernels.scoring import Scoring
-from startile.kernels.tile import Origin, Paging, Visibility
+from startile.kernels.tile import Origin, Paging, Purpose, Visibility
 
 AVX2 = target.Target("x86_64-unknown-linux-gnu", "haswell", "+f16c", target.AVX2)
 AVX512 = target.Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+f16c", target.AVX512)
@@ -30,7 +30,7 @@ def test_both_products_compile_to_full_width_loops_that_spill_no_vector(on, mult
     floats = ("float32", 4)
     arrays = (*[floats] * 5, ("int64", 2), ("bool", 4), floats, floats, ("int64", 1))
     arrays += (("int64", 2),)
-    variant = Variant(fused.flash, arrays, (Visibility, Scoring, Origin, Paging), on)
+    variant = Variant(fused.flash, arrays, (Visibility, Scoring, Origin, Paging, Purpose), on)
     text = jit.assembly(variant.functions, on)
     per_trip = 4 * on.unit.rows * on.unit.vectors
     loops = [
@@ -49,8 +49,8 @@ SEVEN = Variant(seven, (("float64", 1),), (), target.host())
 @pytest.fixture
 def load_afresh(monkeypatch):
     """Loads as a new process would, and says whether that took compiling."""
-    compiled, compile_ = [], jit._compile
-    monkeypatch.setattr(jit, "_compile", lambda *code: compiled.append(1) or compile_(*code))
+    compiled, compile_ = [], jit.object_code
+    monkeypatch.setattr(jit, "object_code", lambda *code: compiled.append(1) or compile_(*code))
 
     def compiles(cache):
         compiled.clear()

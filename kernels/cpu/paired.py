@@ -1,0 +1,102 @@
+"""Laying out bfloat16 factors in pairs, for a target with a pair unit (`codegen/pairs.py`).
+
+A product's two operands pair neighbours along the axis that it sums over. That axis is padded with
+zeros to a multiple of the unit's depth. A factor that is not finite would spoil the lanes that hide
+it, so it is paired as zero, and `products.multiply_visible` adds its terms afterwards.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from startile.kernels.codegen import ir
+from startile.kernels.codegen.control import loop, subroutine, when
+from startile.kernels.codegen.ir import F32, I32, Index, Value, where
+from startile.kernels.codegen.pairs import halves
+from startile.kernels.cpu.arrays import Array, vector_lanes
+from startile.kernels.cpu.formats import FORMATS
+
+BFLOAT16, PAIRS = FORMATS["bfloat16"], FORMATS["pairs"]
+
+
+def pair_count(length: Index) -> Index:
+    """How many pairs a summed axis of this length takes, with its padding."""
+    unit = ir.target().pairs
+    assert unit is not None
+    return (length + 2 * unit.depth - 1) // (2 * unit.depth) * unit.depth
+
+
+def along_rows(matrix: Array) -> Array:
+    """A bfloat16 matrix with contiguous and padded rows, as pairs of neighbours in each row."""
+    shape = matrix.shape[0], pair_count(matrix.shape[1])
+    return Array(matrix.data, shape, (matrix.strides[0], PAIRS.itemsize), PAIRS)
+
+
+def clear(matrix: Array, first_column: Index = 0) -> None:
+    """Zero a workspace matrix's columns from one on."""
+    for row in loop(0, matrix.shape[0]):
+        for column in loop(first_column, matrix.shape[1]):
+            matrix[row, column].store(ir.constant(0, matrix.format.stored))
+
+
+@subroutine
+def pair_rows(source: Array, pairs: Array) -> None:
+    """Pair each even row of a bfloat16 matrix with the next. The rest of `pairs` gets zeros."""
+    (rows, columns), lanes = source.shape, vector_lanes(source)
+    whole = columns // lanes * lanes
+    for j in loop(0, pairs.shape[0]):
+        for start, stop, width in ((0, whole, lanes), (whole, columns, 1)):
+            for d in loop(start, stop, width):
+                both = []
+                for row in (2 * j, 2 * j + 1):
+                    x = ir.Variable(ir.constant(0.0, ir.vector(F32, width)))
+                    with when(row < rows):
+                        x.set(source[row, d].load(width))
+                    both.append(_bits(where(abs(x) < math.inf, x, 0.0)))
+                pairs[j, d].store(both[0] >> 16 | both[1])
+
+
+@subroutine
+def pair_weights(weights: Array, skipped: Value, pairs: Array, rest: Array | None) -> None:
+    """Round a block's rows and pair them, after `skipped` rows of zeros, which is 0 or 1. The rest
+    of `pairs` gets zeros. With `rest`, what the rounding took off is paired there.
+
+    Without `rest` they are a forward pass's weights. Rounding may then lose a NaN, which their sum
+    keeps in any case.
+    """
+    count = ir.value(weights.shape[0])
+
+    def at_edge(j: Value) -> Value:
+        inside = (j >= 0) & (j < count)
+        return where(inside, weights[where(inside, j, 0)].load(), 0.0)
+
+    def pair(start: Index, stop: Index, load: Callable[[Value], Value]) -> None:
+        for j in loop(start, stop):
+            first, second = load(2 * j - skipped), load(2 * j + 1 - skipped)
+            pairs[j].store(both := _rounded(first, second))
+            if rest is not None:
+                near = halves(both)
+                rest[j].store(_rounded_exactly(first - near[0], second - near[1]))
+
+    whole = (skipped + count) // 2
+    pair(0, skipped, at_edge)
+    pair(skipped, whole, lambda j: weights[j].load())
+    pair(ir.maximum(whole, skipped), pairs.shape[0], at_edge)
+
+
+def first_rows(matrix: Array, count: Index) -> Array:
+    return replace(matrix, shape=(count, *matrix.shape[1:]))
+
+
+def _rounded(first: Value, second: Value) -> Value:
+    """To nearest, with ties away from zero, which takes half the instructions."""
+    return (_bits(first) + 0x8000) >> 16 | (_bits(second) + 0x8000) & -(1 << 16)
+
+
+def _rounded_exactly(first: Value, second: Value) -> Value:
+    low, high = (ir.cast("zext", BFLOAT16.narrow(x), I32) for x in (first, second))
+    return low | high << 16
+
+
+def _bits(x: Value) -> Value:
+    return ir.cast("bitcast", x, I32)
