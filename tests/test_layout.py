@@ -27,7 +27,7 @@ LAYERS = [
     "runtime/cluster/",
     "runtime/",
     "codelets/options/ codelets/tiling/",
-    "codelets/contract.py",
+    "codelets/contract.py codelets/narrowing.py",
     "codelets/cuda/ codelets/photonic/",
     "codelets/",
     "api/_io/ api/_ops/",

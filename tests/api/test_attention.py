@@ -166,7 +166,9 @@ def test_tensors_come_back_as_tensors(rt, dtype):
     out, lse = startile.attention(q, k, v, causal=True, return_lse=True)
     assert (out.dtype, lse.dtype) == (dtype, torch.promote_types(dtype, torch.float32))
     expected = dense(*(x.double().numpy() for x in (q, k, v)), causal=True)[0]
-    torch.testing.assert_close(out, torch.from_numpy(expected).to(dtype))
+    # Some processors round the weights to bfloat16 too.
+    loosely = {"atol": 1e-2, "rtol": 2e-2} if dtype == torch.bfloat16 else {}
+    torch.testing.assert_close(out, torch.from_numpy(expected).to(dtype), **loosely)
 
 
 @both_forms
