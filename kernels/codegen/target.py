@@ -124,4 +124,4 @@ def pairs_for(on: Target, may_use_amx: Callable[[], bool]) -> PairUnit | None:
 def _may_use_amx() -> bool:
     """Linux grants a process the tiles only if it asks."""
     request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)

@@ -45,7 +45,7 @@ class Fetched:
         dense = source.contiguous(3) & ir.value(source.strides[2]).equals(self.size * itemsize)
         self._in_place = dense & ~keys.paged & (source.format is space.factors)
         if space.pairs:
-            self._in_place &= (self.size & 1).equals(0) & (not space.pairs.spare_rows)
+            self._in_place &= ir.value(self.size & 1).equals(0) & (not space.pairs.spare_rows)
         self._first = Variable(self._copies.data)
         stride = where(self._in_place, source.strides[2], self._copies.strides[0])
         self.rows = replace(self._copies, data=self._first, strides=(stride, itemsize))
