@@ -26,6 +26,7 @@ lint: .venv/dev-$(STAMP)
 
 bench: export CUDA_VISIBLE_DEVICES =
 bench: .venv/dev-$(STAMP)
+	$(INSTALL) '.[peers]'
 	$(BIN)/python benchmarks/suite.py
 	$(BIN)/python benchmarks/ragged.py
 	$(BIN)/python benchmarks/scaling.py

@@ -1,4 +1,4 @@
-"""Startile's attention beside the best of PyTorch and ONNX Runtime, and the hardware's ceilings.
+"""Startile's attention beside PyTorch, ONNX Runtime, OpenVINO, zentorch and the ceilings.
 
 Each peer tries every form that might be its best, with the outputs checked, and its fastest go on
 to the rounds. There Startile, the peers and the ceiling take turns on the same cores. The last
@@ -14,14 +14,9 @@ import method
 import numpy as np
 import onnxruntime
 import torch
-from speed import cases, contest, model, targets
-
-from startile.kernels.codegen.target import host
+from speed import cases, ceilings, contest, model, ov, targets, zen
 
 NAMES = [*cases.CASES, *model.CASES]
-
-MATRIX_FEATURES_16_BIT = {"amx-bf16", "amx-fp16", "avx512bf16", "avx512fp16", "bf16", "sme"}
-"""LLVM's names for the instruction sets that multiply 16-bit numbers without widening them."""
 
 
 def print_row(name: str, result: contest.Result) -> None:
@@ -34,8 +29,7 @@ def print_row(name: str, result: contest.Result) -> None:
         ms(result.ours),
         result.rate,
         f"{result.share():.0%}" if result.rate else "",
-        peers.get(contest.PYTORCH, ""),
-        peers.get(contest.ORT, ""),
+        *(peers.get(peer, "") for peer in contest.PEERS),
         f"{result.speed_up():.2f}",
         "; ".join(f"{variant} {result.relative_speed(variant):.2f}" for variant in result.variants),
     )
@@ -56,14 +50,16 @@ def main() -> None:
 
     start = time.perf_counter()
     method.begin()
-    present = sorted(f for f in MATRIX_FEATURES_16_BIT if f"+{f}" in host().features.split(","))
-    print(f"ONNX Runtime {onnxruntime.__version__}. Rounds: {args.rounds}.")
+    present = [name for dtype in ceilings.FEATURES for name in ceilings.instruction_sets(dtype)]
+    print(f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {ov.VERSION}, ", end="")
+    print(f"zentorch {zen.VERSION or 'left out'}. Rounds: {args.rounds}.")
     print(f"16-bit matrix instructions: {', '.join(present) or 'none'}.")
     print(cases.LEGEND, model.LEGEND, sep="\n")
 
     method.print_header(
-        "Case", "Startile, ms", "Rate, and the ceiling's", "Share", "PyTorch, ms",
-        "ONNX Runtime, ms", "Over the best peer", "Startile's other forms, relative speed",
+        "Case", "Startile, ms", "Rate, and the ceiling's", "Share",
+        *(f"{peer}, ms" for peer in contest.PEERS),
+        "Over the best peer", "Startile's other forms, relative speed",
     )  # fmt: skip
     results, ceiling_rates = {}, defaultdict(list)
     for name in dict.fromkeys(chosen):
@@ -78,7 +74,9 @@ def main() -> None:
             rates.append(case.work / np.median(results[name].at_ceiling))
         print_row(name, results[name])
 
-    method.print_header("Ceiling", "Its fastest form", "Median", "Range over rows")
+    for peak in map(ceilings.instructions, (torch.float64, torch.float32, torch.bfloat16)):
+        ceiling_rates[peak.title, peak.form, peak.unit] = [peak.rate() for _ in range(args.rounds)]
+    method.print_header("Ceiling", "Its fastest form", "Median", "Range")
     for (what, form, unit), rates in ceiling_rates.items():
         low, median, high = np.percentile(rates, [0, 50, 100]) / 1e9
         method.print_row(what, form, f"{median:.0f} G{unit}/s", f"{low:.0f} to {high:.0f}")

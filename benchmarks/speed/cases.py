@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import startile
-from speed import ceilings, ort, pytorch
-from speed.contest import ORT, PYTORCH, Contest
+from speed import ceilings, ort, ov, pytorch, zen
+from speed.contest import OPENVINO, ORT, PYTORCH, ZENTORCH, Contest
 from speed.problem import Form, Forms, Problem, end_to_end, in_a_loop
 
 HEADS = 8
@@ -18,12 +18,13 @@ LENGTHS = (1024, 2048, 4096, 8192, 16_384)
 SIZES = (64, 128)
 MASKS = {"unmasked": False, "causal": True}
 STAGED, ARRAYS, DROP_IN = "fuse=False", "on NumPy arrays", "through the SDPA drop-in"
+IN_FLOAT32, SAVING = "on float32 inputs", "under attention_vjp"
 
 LEGEND = f"""\
 Batch 1, float32 and {HEADS} heads, with as few as one head to a core above 4,096 tokens.
 decode: one query of 32 heads on 8. window: the last 256 keys. packed: 64 causal sequences of 16 to
 1,024 tokens. Backward is that pass alone, and counts as five products where forward has two.
-16-bit rows are held to the float32 ceiling, and decode to a read of its own keys and values."""
+A row is held to its dtype's matmul ceiling, and decode to a read of its own keys and values."""
 
 
 def forward(causal: bool, length: int, size: int) -> Contest:
@@ -33,7 +34,12 @@ def forward(causal: bool, length: int, size: int) -> Contest:
 
 
 def in_dtype(dtype: torch.dtype, causal: bool, length: int, size: int) -> Contest:
-    return _plain(Problem(*torch.randn(3, 1, HEADS, length, size, dtype=dtype), causal), {})
+    qkv = torch.randn(3, 1, HEADS, length, size, dtype=dtype)
+    variants = {}
+    if dtype == torch.bfloat16:
+        saving = Form(partial(startile.attention_vjp, *qkv, causal=causal), lambda both: both[0])
+        variants = {IN_FLOAT32: _ours(Problem(*qkv.float(), causal)), SAVING: saving}
+    return _plain(Problem(*qkv, causal), variants)
 
 
 def window(length: int, size: int) -> Contest:
@@ -48,31 +54,40 @@ def small(queries: int, keys: int) -> Contest:
     return _plain(problem, {ARRAYS: on_arrays, DROP_IN: drop_in})
 
 
-def backward(causal: bool, length: int, size: int) -> Contest:
-    q, k, v, dout = torch.randn(4, 1, HEADS, length, size)
-    problem = Problem(q, k, v, causal)
-    _, vjp = startile.attention_vjp(q, k, v, causal=causal)
+def backward(dtype: torch.dtype, causal: bool, length: int, size: int) -> Contest:
+    def ours(q: Tensor, k: Tensor, v: Tensor, dout: Tensor) -> Form:
+        _, vjp = startile.attention_vjp(q, k, v, causal=causal)
+        return Form(partial(vjp, dout), lambda d: end_to_end([d.dq, d.dk, d.dv]))
+
+    inputs = torch.randn(4, 1, HEADS, length, size, dtype=dtype)
+    problem = Problem(*inputs[:3], causal)
     return Contest(
-        Form(partial(vjp, dout), lambda d: end_to_end([d.dq, d.dk, d.dv])),
-        {PYTORCH: pytorch.backward(problem, dout)},
+        ours(*inputs),
+        {PYTORCH: pytorch.backward(problem, inputs[3])},
         2.5 * problem.flops,
-        ceilings.matmul(q.dtype),
+        ceilings.matmul(dtype),
+        {} if dtype == torch.float32 else {IN_FLOAT32: ours(*inputs.float())},
     )
 
 
-def decode(keys: int, size: int) -> Contest:
+def decode(dtype: torch.dtype, keys: int, size: int) -> Contest:
     """One new token over a long cache, which takes as long as reading that cache."""
-    q, cache = torch.randn(1, 4 * HEADS, 1, size), torch.randn(2, 1, HEADS, keys, size)
+    q = torch.randn(1, 4 * HEADS, 1, size, dtype=dtype)
+    cache = torch.randn(2, 1, HEADS, keys, size, dtype=dtype)
     problem = Problem(q, *cache)
 
     def paged(page_size: int) -> Form:
         table = torch.randperm(keys // page_size)
-        pages = torch.empty(2, len(table), HEADS, page_size, size)
+        pages = torch.empty(2, len(table), HEADS, page_size, size, dtype=dtype)
         pages[:, table] = cache.view(2, HEADS, -1, page_size, size).transpose(1, 2)
         return _ours(Problem(q, *pages), page_table=table[None].numpy(), kv_lens=[keys])
 
-    variants = {f"in shuffled pages of {page_size}": paged(page_size) for page_size in (16, 256)}
+    variants = {in_pages(page_size): paged(page_size) for page_size in (16, 256)}
     return Contest(_ours(problem), _peers(problem), cache.nbytes, ceilings.memory(cache), variants)
+
+
+def in_pages(page_size: int) -> str:
+    return f"in shuffled pages of {page_size}"
 
 
 def packed(size: int) -> Contest:
@@ -94,13 +109,15 @@ def packed(size: int) -> Contest:
             "SDPA on ready copies": in_a_loop([*map(pytorch.sdpa, copies)]),
         },
         ORT: {"GroupQueryAttention": in_a_loop([*map(ort.group_query, copies)])},
+        OPENVINO: {"SDPA": in_a_loop([*map(ov.sdpa, copies)])},
+        ZENTORCH: {"SDPA": in_a_loop([*map(zen.sdpa, copies)])} if zen.TAKES_PART else {},
     }
     flops = sum(problem.flops for problem in views)
     return Contest(Form(ours, by_sequence), peers, flops, ceilings.matmul(qkv.dtype))
 
 
 def _plain(problem: Problem, variants: Forms) -> Contest:
-    ceiling = ceilings.matmul(torch.promote_types(problem.q.dtype, torch.float32))
+    ceiling = ceilings.matmul(problem.q.dtype)
     return Contest(_ours(problem), _peers(problem), problem.flops, ceiling, variants)
 
 
@@ -111,7 +128,8 @@ def _ours(p: Problem, **options: object) -> Form:
 
 
 def _peers(problem: Problem) -> dict[str, Forms]:
-    return {PYTORCH: pytorch.forward(problem), ORT: ort.forward(problem)}
+    modules = {PYTORCH: pytorch, ORT: ort, OPENVINO: ov, ZENTORCH: zen}
+    return {name: module.forward(problem) for name, module in modules.items()}
 
 
 def _grid(prefix: str, case: Callable[..., Contest], lengths: tuple[int, ...]) -> dict:
@@ -123,8 +141,8 @@ def _grid(prefix: str, case: Callable[..., Contest], lengths: tuple[int, ...]) -
 
 CASES: dict[str, Callable[[], Contest]] = {
     **_grid("", forward, LENGTHS),
-    **_grid("backward-", backward, (1024, 4096)),
-    "decode-16384-128": partial(decode, 16_384, 128),
+    **_grid("backward-", partial(backward, torch.float32), (1024, 4096)),
+    "decode-16384-128": partial(decode, torch.float32, 16_384, 128),
     "small-64-tokens": partial(small, 64, 64),
     "small-16-tokens": partial(small, 16, 16),
     "small-1-on-40": partial(small, 1, 40),
@@ -133,5 +151,7 @@ CASES: dict[str, Callable[[], Contest]] = {
     "packed-64": partial(packed, 64),
     **_grid("float16-", partial(in_dtype, torch.float16), (2048,)),
     **_grid("bfloat16-", partial(in_dtype, torch.bfloat16), (2048,)),
+    **_grid("bfloat16-backward-", partial(backward, torch.bfloat16), (2048,)),
+    "bfloat16-decode-16384-128": partial(decode, torch.bfloat16, 16_384, 128),
     **_grid("float64-", partial(in_dtype, torch.float64), (2048,)),
 }

@@ -9,7 +9,7 @@ import torch
 from speed.ceilings import Ceiling
 from speed.problem import Form, Forms
 
-PYTORCH, ORT = "PyTorch", "ONNX Runtime"
+PEERS = PYTORCH, ORT, OPENVINO, ZENTORCH = "PyTorch", "ONNX Runtime", "OpenVINO", "zentorch"
 
 ERROR_ALLOWED = {
     torch.float64: 1e-12,

@@ -38,7 +38,7 @@ def forward(problem: Problem) -> Forms:
     if dtype == torch.float32:
         return forms | {"MultiHeadAttention": _multi_head(ungrouped)}
     return forms | {
-        "MultiHeadAttention in float32": _multi_head(problem, widen=True),
+        "MultiHeadAttention in float32": _multi_head(ungrouped, widen=True),
         "GroupQueryAttention in float32": group_query(problem, widen=True),
     }
 

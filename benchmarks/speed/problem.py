@@ -1,6 +1,6 @@
 """What every side of a contest is asked to compute, and the shape of its answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -36,6 +36,21 @@ class Problem:
     def folded(self) -> Self:
         """Unmasked, the heads that share their keys may as well be more queries of one head."""
         return replace(self, q=self.q.view(*self.k.shape[:2], -1, self.q.shape[-1]))
+
+    def sees(self, query: Tensor, key: Tensor) -> Tensor:
+        """The causal rule."""
+        return (key <= query) & (query - key < self.window) if self.window else key <= query
+
+    def blocks(self, queries: int) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
+        """Each block of queries as (q, k, v, bias), with only the keys that some of them see."""
+        length = self.q.shape[2]
+        for first in range(0, length, queries):
+            end, bias = min(first + queries, length), None
+            keys = slice(max(first + 1 - (self.window or length), 0), end if self.causal else None)
+            if self.causal:
+                i, j = torch.arange(first, end)[:, None], torch.arange(keys.start, end)
+                bias = torch.where(self.sees(i, j), 0, -torch.inf).to(self.q.dtype)
+            yield self.q[:, :, first:end], self.k[:, :, keys], self.v[:, :, keys], bias
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ torch._dynamo.config.recompile_limit = 256
 def forward(problem: Problem) -> Forms:
     if problem.window:
         return {
-            "SDPA by blocks": _by_blocks(scaled_dot_product_attention, problem),
-            "matmuls by blocks": _by_blocks(_matmuls, problem),
+            "SDPA by blocks": by_blocks(scaled_dot_product_attention, problem),
+            "matmuls by blocks": by_blocks(_matmuls, problem),
             **{f"Flex, blocks of {block}": _flex(problem, block) for block in (32, 64, 128)},
         }
     if problem.q.shape[2] == 1:
@@ -31,7 +31,7 @@ def forward(problem: Problem) -> Forms:
     if problem.q.itemsize == 2:
         forms["SDPA in float32"] = _widened(problem)
     else:
-        forms["matmuls by blocks"] = _by_blocks(_matmuls, problem)
+        forms["matmuls by blocks"] = by_blocks(_matmuls, problem)
     if problem.q.dtype != torch.float64:  # FlexAttention has no such kernel.
         forms["Flex"] = _flex(problem, QUERY_BLOCK)
     return forms
@@ -47,7 +47,10 @@ def backward(problem: Problem, dout: Tensor) -> Forms:
         call = partial(torch.autograd.grad, out, (q, k, v), douts, retain_graph=True)
         return Form(call, end_to_end)
 
-    return {"SDPA": gradients(sdpa), "matmuls by blocks": gradients(partial(_by_blocks, _matmuls))}
+    forms = {"SDPA": sdpa, "matmuls by blocks": partial(by_blocks, _matmuls)}
+    if problem.q.itemsize == 2:
+        forms["SDPA in float32"] = _widened
+    return {name: gradients(form_of) for name, form_of in forms.items()}
 
 
 def sdpa(p: Problem) -> Form:
@@ -82,33 +85,21 @@ def _matmuls(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
     return scores.softmax(-1) @ v
 
 
-def _by_blocks(attend: Callable[..., Tensor], p: Problem) -> Form:
+def by_blocks(attend: Callable[..., Tensor], p: Problem) -> Form:
     """Each block of queries on the keys that it sees, so that its scores stay in the cache."""
-    length, blocks = p.q.shape[2], []
-    for first in range(0, length, QUERY_BLOCK):
-        end = min(first + QUERY_BLOCK, length)
-        keys = slice(max(first + 1 - (p.window or length), 0), end if p.causal else length)
-        bias = None
-        if p.causal:
-            i, j = torch.arange(first, end)[:, None], torch.arange(keys.start, keys.stop)
-            bias = torch.where(_visible(p.window)(0, 0, i, j), 0, -torch.inf).to(p.q.dtype)
-        blocks.append((p.q[:, :, first:end], p.k[:, :, keys], p.v[:, :, keys], bias))
+    blocks = [*p.blocks(QUERY_BLOCK)]
     return Form(lambda: [attend(*block) for block in blocks], partial(torch.cat, dim=2))
 
 
 def _flex(p: Problem, block: int) -> Form:
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return p.sees(query, key)
+
     @functools.cache
     def compiled() -> Callable[..., Tensor]:
         length, blocks = p.q.shape[2], None
         if p.causal:
-            visible = _visible(p.window)
             blocks = create_block_mask(visible, None, None, length, length, "cpu", block)
         return partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)
 
     return Form(lambda: compiled()(p.q, p.k, p.v))
-
-
-def _visible(window: int | None) -> Callable[..., Tensor]:
-    if window is None:
-        return lambda batch, head, i, j: j <= i
-    return lambda batch, head, i, j: (j <= i) & (i - j < window)

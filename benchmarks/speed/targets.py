@@ -7,7 +7,7 @@ from statistics import geometric_mean
 import method
 import numpy as np
 
-from speed.cases import ARRAYS, DROP_IN, STAGED
+from speed.cases import ARRAYS, DROP_IN, IN_FLOAT32, STAGED, in_pages
 from speed.contest import PYTORCH, Result
 
 
@@ -30,16 +30,32 @@ def _lag(result: Result, seconds: np.ndarray) -> float:
     return 1e6 * float(np.median(seconds - result.peers[PYTORCH][1]))
 
 
+def _over_float32(result: Result) -> float:
+    return 1 / result.relative_speed(IN_FLOAT32)
+
+
+def _paged_share(result: Result) -> float:
+    return float(np.median(result.at_ceiling / result.variants[in_pages(16)]))
+
+
 SHARE, TIMES, LAG = "{:.1%}", "{:.2f}x", "{:+.0f} µs"
 FORWARD = ("unmasked", "causal")
+BFLOAT16, BFLOAT16_BACKWARD = ("bfloat16-unmasked", "bfloat16-causal"), ("bfloat16-backward",)
 KINDS = (*FORWARD, "backward", "window", "packed", "decode", "float16", "float64")
 
 TARGETS = (
     Target("unmasked, of the matmul ceiling", ("unmasked",), Result.share, 0.88, SHARE),
     Target("unmasked, over the best peer", ("unmasked",), Result.speed_up, 1.1, TIMES),
     Target("causal, of the matmul ceiling", ("causal",), Result.share, 0.85, SHARE),
-    Target("backward, of the matmul ceiling", ("backward",), Result.share, 0.8, SHARE),
-    Target("decode, of the memory ceiling", ("decode",), Result.share, 0.7, SHARE),
+    Target("backward, of the matmul ceiling", ("backward",), Result.share, 0.88, SHARE),
+    Target("decode, of the memory ceiling", ("decode",), Result.share, 0.85, SHARE),
+    Target("decode in pages of 16, of that ceiling", ("decode",), _paged_share, 0.8, SHARE),
+    Target("a window, of the matmul ceiling", ("window",), Result.share, 0.8, SHARE),
+    Target("packed, of the matmul ceiling", ("packed",), Result.share, 0.8, SHARE),
+    Target("bfloat16, over float32", BFLOAT16, _over_float32, 1.6, TIMES),
+    Target("bfloat16, over the best peer", BFLOAT16, Result.speed_up, 1.15, TIMES),
+    Target("bfloat16 backward, over float32", BFLOAT16_BACKWARD, _over_float32, 1.6, TIMES),
+    Target("bfloat16 backward, over PyTorch", BFLOAT16_BACKWARD, Result.speed_up, 1.15, TIMES),
     Target(f"{STAGED}, of fused", FORWARD, lambda r: r.relative_speed(STAGED), 0.85, TIMES),
     Target(
         "small calls on tensors, behind PyTorch", ("small",),
