@@ -288,9 +288,11 @@ def copy_bytes(destination: Value, source: Value, nbytes: Value) -> None:
 
 
 def prefetch(pointer: Value) -> None:
-    """Start loading a cache line into the second-level cache. Any address is safe."""
-    read, second_level, data = (constant(flag, I32) for flag in (0, 2, 1))
-    call("llvm.prefetch.p0", VOID, pointer, read, second_level, data)
+    """Start loading a cache line. Any address is safe. Zen streams faster into its first-level
+    cache, and other processors get the line in their second."""
+    locality = 3 if target().cpu.startswith("znver") else 2
+    read, level, data = (constant(flag, I32) for flag in (0, locality, 1))
+    call("llvm.prefetch.p0", VOID, pointer, read, level, data)
 
 
 def stack_slot(type_: Type) -> Value:

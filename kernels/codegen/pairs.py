@@ -10,7 +10,7 @@ from llvmlite import ir as llvm
 
 from startile.kernels.codegen import ir
 from startile.kernels.codegen.control import loop
-from startile.kernels.codegen.ir import F32, I8, I32, Index, Value
+from startile.kernels.codegen.ir import F32, I8, I16, I32, Index, Value
 from startile.kernels.codegen.target import AMX, BFDOT
 
 TILE_ROWS = TILE_LANES = 16
@@ -46,6 +46,11 @@ def dot(a: Value, b: Value, total: Value) -> Value:
     )
     parts = zip(*(ir.split(x, lanes) for x in (total, a, b)), strict=True)
     return ir.join([ir.call(name, c.type, c, _elements(x), _elements(y)) for c, x, y in parts])
+
+
+def narrow(x: Value) -> Value:
+    """The bits of the nearest bfloat16, on a target that has its pair unit's instructions."""
+    return ir.cast("bitcast", ir.cast("fptrunc", x, _BFLOAT), I16)
 
 
 def _elements(pairs: Value) -> Value:

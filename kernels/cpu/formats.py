@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from startile.kernels.codegen import pairs
 from startile.kernels.codegen.ir import (
     F16,
     F32,
@@ -66,6 +67,8 @@ def _widen_bfloat16(x: Value) -> Value:
 
 
 def _narrow_bfloat16(x: Value) -> Value:
+    if target().has_pair_instructions:
+        return pairs.narrow(x)
     return cast("trunc", where(is_nan(x), 0x7FC0, _round_off(cast("bitcast", x, I32), 16)), I16)
 
 

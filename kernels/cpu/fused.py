@@ -12,7 +12,7 @@ from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.blocks import Blocking, Panel, store_block
 from startile.kernels.cpu.rules import Changes, drop
 from startile.kernels.cpu.sequences import Sequences, packed
-from startile.kernels.cpu.sweep import Sweep, length, within
+from startile.kernels.cpu.sweep import Sweep, band_of, length, within
 from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import RESCALE, STATS, Origin, Paging, Purpose, Visibility
@@ -74,11 +74,12 @@ def _attend(
                     seen = changes.narrow(rows, span)
                     with when(length(seen) > 0):
                         scores, fetched = spare[: length(seen)], within(seen, span)
-                        products.score(n, rows.count, fetched, scores)
+                        band = band_of(visible, rows, seen)
+                        products.score(n, rows.count, fetched, band, scores)
                         changes.apply(scores, rows, seen)
                         stages.weigh(scores, statistics[n], products.needs_marks)
                         drop(scores, rows, seen, seed, scoring.dropout, origin)
-                        products.add(n, rows.count, fetched, scores, statistics[n, RESCALE])
+                        products.add(n, rows.count, fetched, band, scores, statistics[n, RESCALE])
 
                     with when(ends):
                         with when(ir.value(stats.shape[3]) < STATS):

@@ -37,9 +37,10 @@ from startile.kernels.cpu.products import (
     padded,
     zeros_like,
 )
+from startile.kernels.cpu.residuals import Residuals
 from startile.kernels.cpu.rules import Changes, drop
 from startile.kernels.cpu.sequences import Sequences, packed
-from startile.kernels.cpu.sweep import Sweep, length, within
+from startile.kernels.cpu.sweep import Sweep, band_of, length, within
 from startile.kernels.cpu.wide import Accumulator, Fetched, Scorer, factor_rows
 from startile.kernels.cpu.workspace import Workspace, workspace
 from startile.kernels.scoring import Scoring
@@ -89,7 +90,8 @@ def backward(
         k_rows, v_rows = Fetched(space, keys, k, ahead), Fetched(space, keys, v, ahead)
         scorer = Scorer(space, blocking.most_blocks, k_rows, scale)
         douts = Scorer(space, blocking.most_blocks, v_rows, None)
-        dqs = Accumulator(space, blocking, k_rows, is_exact=ir.TRUE)
+        dqs = Accumulator(space, blocking, k_rows, is_exact=ir.FALSE)
+        residuals = Residuals(space, blocking, keys, k) if space.pairs else None
         dks, dvs = (_KeySums(space, blocking, x, ahead) for x in (scorer, douts))
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
         statistics = space.array(blocking.most_blocks, FINAL_STATS, lanes)
@@ -105,10 +107,10 @@ def backward(
         def differentiate(
             n: Value, rows: Rows, span: slice, seen: slice, p: Array, ds: Array
         ) -> None:
-            fetched = within(seen, span)
-            scorer.score(n, fetched, p)
+            fetched, band = within(seen, span), band_of(visible, rows, seen)
+            scorer.score(n, fetched, p, band)
             changes.apply(p, rows, seen, cap_derivative)
-            douts.score(n, fetched, ds)
+            douts.score(n, fetched, ds, band)
             drop(ds, rows, seen, seed, scoring.dropout, origin)
             _through_softmax(p, ds, statistics[n])
             drop(p, rows, seen, seed, scoring.dropout, origin)
@@ -118,13 +120,16 @@ def backward(
                 for j in loop(0, ds.shape[0]):
                     scaled = ds[j].load() * cap_derivative[j].load()
                     ds[j].store(where(is_hidden(p[j].load()), 0.0, scaled))
-            dqs.add(n, fetched, ds, 1.0, marks=p)
+            dqs.add(n, fetched, ds, 1.0, band, marks=p)
+            if residuals:
+                residuals.note(n, seen, ds)
 
         def sweep_keys(panel: Panel, q: Array, dq: Array, *saved: Array) -> None:
             for n, rows in panel:
                 scorer.load(n, rows.of(q))
-                if space.pairs:
+                if residuals:
                     douts.load(n, rows.of(saved[1]))
+                    residuals.clear(n)
                 block = wide_douts if space.pairs else douts.blocks[n]
                 _load_row_terms(rows, saved, outs, block, statistics[n])
                 dqs.blocks[n].fill(0.0)
@@ -164,6 +169,8 @@ def backward(
                 keys.add(dvs.sums, panel, span, dv)
 
             for n, rows in panel:
+                if residuals:
+                    residuals.add_to(panel, n, dqs.blocks[n])
                 scale_block(dqs.blocks[n], scale)
                 add_block(dqs.blocks[n], rows.of(dq))
 
@@ -262,7 +269,8 @@ class _KeySums:
     def add(self, group: slice, keys: slice, factors: Array, weights: Array) -> None:
         start, stop = group.start * self._lanes, group.stop * self._lanes
         if self._is_paired:
-            copy(factors[keys, : stop - start], self._factors)
+            for j in loop(0, length(keys)):
+                self._factors[j].store(factors[keys.start + j].load())
         for d in loop(0, self._size, self._lanes):
             block, sums = (
                 _columns(x, d, self._lanes) for x in (self._rows[start:stop], self.sums[keys])

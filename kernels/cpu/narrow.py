@@ -18,7 +18,7 @@ from startile.kernels.cpu.blocks import Blocking
 from startile.kernels.cpu.formats import FORMATS
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import PIECE_BYTES, Lookahead
-from startile.kernels.cpu.products import is_hidden, padded
+from startile.kernels.cpu.products import Band, is_hidden, padded
 from startile.kernels.cpu.stages import SPARE_ROWS, divide, divisor_for, finish_stats
 from startile.kernels.cpu.sweep import Sweep, length
 from startile.kernels.cpu.workspace import CACHE_LINE_BYTES, Workspace
@@ -128,7 +128,7 @@ class Products:
         self._k.find(sweep, span)
         self._v.find(sweep, span)
 
-    def score(self, n: Value, count: Value, keys: slice, scores: Array) -> None:
+    def score(self, n: Value, count: Value, keys: slice, band: Band, scores: Array) -> None:
         """Fill `scores` with the products of the queries and keys. This also overwrites the
         `SPARE_ROWS` after it."""
         width, queries = self._k.width, self._queries[n]
@@ -149,7 +149,9 @@ class Products:
                     picks = [lane * height // LANES for lane in range(abreast * LANES)]
                     scores[first - keys.start].store(ir.shuffle(totals, totals, picks))
 
-    def add(self, n: Value, count: Value, keys: slice, weights: Array, rescale: Array) -> None:
+    def add(
+        self, n: Value, count: Value, keys: slice, band: Band, weights: Array, rescale: Array
+    ) -> None:
         hidden, size = Variable(ir.constant(0, ir.vector(ir.I1, _ABREAST * LANES))), self._v.size
         for j in loop(0, weights.shape[0], _ABREAST):
             real = ir.lane_numbers(_ABREAST * LANES) < (weights.shape[0] - j) * LANES

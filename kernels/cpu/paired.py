@@ -12,11 +12,11 @@ from dataclasses import replace
 from startile.kernels.codegen import ir
 from startile.kernels.codegen.control import loop, subroutine, when
 from startile.kernels.codegen.ir import F32, I32, Index, Value, where
-from startile.kernels.codegen.pairs import halves
 from startile.kernels.cpu.arrays import Array, vector_lanes
 from startile.kernels.cpu.formats import FORMATS
 
-BFLOAT16, PAIRS = FORMATS["bfloat16"], FORMATS["pairs"]
+PAIRS = FORMATS["pairs"]
+_HIGH_HALF = -(1 << 16)
 
 
 def pair_count(length: Index) -> Index:
@@ -52,8 +52,8 @@ def pair_rows(source: Array, pairs: Array) -> None:
                     x = ir.Variable(ir.constant(0.0, ir.vector(F32, width)))
                     with when(row < rows):
                         x.set(source[row, d].load(width))
-                    both.append(_bits(where(abs(x) < math.inf, x, 0.0)))
-                pairs[j, d].store(both[0] >> 16 | both[1])
+                    both.append(where(abs(x) < math.inf, x, 0.0))
+                pairs[j, d].store(_pair(*both))
 
 
 @subroutine
@@ -61,8 +61,8 @@ def pair_weights(weights: Array, skipped: Value, pairs: Array, rest: Array | Non
     """Round a block's rows and pair them, after `skipped` rows of zeros, which is 0 or 1. The rest
     of `pairs` gets zeros. With `rest`, what the rounding took off is paired there.
 
-    Without `rest` they are a forward pass's weights. Rounding may then lose a NaN, which their sum
-    keeps in any case.
+    Rounding may lose a NaN. The sum of a forward pass's weights keeps it, and so does the residual
+    of a backward pass.
     """
     count = ir.value(weights.shape[0])
 
@@ -73,10 +73,9 @@ def pair_weights(weights: Array, skipped: Value, pairs: Array, rest: Array | Non
     def pair(start: Index, stop: Index, load: Callable[[Value], Value]) -> None:
         for j in loop(start, stop):
             first, second = load(2 * j - skipped), load(2 * j + 1 - skipped)
-            pairs[j].store(both := _rounded(first, second))
+            pairs[j].store(_pair(rounded(first), rounded(second)))
             if rest is not None:
-                near = halves(both)
-                rest[j].store(_rounded_exactly(first - near[0], second - near[1]))
+                rest[j].store(_pair(first - rounded(first), second - rounded(second)))
 
     whole = (skipped + count) // 2
     pair(0, skipped, at_edge)
@@ -88,14 +87,14 @@ def first_rows(matrix: Array, count: Index) -> Array:
     return replace(matrix, shape=(count, *matrix.shape[1:]))
 
 
-def _rounded(first: Value, second: Value) -> Value:
-    """To nearest, with ties away from zero, which takes half the instructions."""
-    return (_bits(first) + 0x8000) >> 16 | (_bits(second) + 0x8000) & -(1 << 16)
+def rounded(x: Value) -> Value:
+    """To the nearest bfloat16, with ties away from zero, which takes half the instructions."""
+    return ir.cast("bitcast", (_bits(x) + 0x8000) & _HIGH_HALF, F32)
 
 
-def _rounded_exactly(first: Value, second: Value) -> Value:
-    low, high = (ir.cast("zext", BFLOAT16.narrow(x), I32) for x in (first, second))
-    return low | high << 16
+def _pair(first: Value, second: Value) -> Value:
+    """Of their high halves."""
+    return _bits(first) >> 16 | _bits(second) & _HIGH_HALF
 
 
 def _bits(x: Value) -> Value:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from startile.kernels.codegen import ir, pairs
 from startile.kernels.codegen.control import UNROLL, loop, subroutine, unrolled
@@ -13,6 +14,24 @@ from startile.kernels.cpu.formats import FORMATS
 from startile.kernels.cpu.lookahead import Lookahead
 
 
+@dataclass(frozen=True, slots=True)
+class Band:
+    """Which keys of a product each half of the lanes needs. Only the low half needs those before
+    `start`, and only the high half those from `stop` on. So a product skips half of the hidden
+    triangle at each edge of a band, and half of a block that has few queries."""
+
+    start: Value
+    stop: Value
+    keys_are_rows: bool = False
+    """Whether keys are the rows of the result. Otherwise they are the terms of its sums."""
+
+    def terms(self, first: Value, height: int, count: Index) -> tuple[Index, Index]:
+        """`start` and `stop` for the `count` terms of some rows."""
+        if not self.keys_are_rows:
+            return self.start, self.stop
+        return where(first + height <= self.start, count, 0), where(first >= self.stop, 0, count)
+
+
 @subroutine
 def multiply(
     scalars: Array,
@@ -21,34 +40,46 @@ def multiply(
     keep: "Operand | None",
     ahead: Lookahead,
     gain: Value | None = None,
+    band: Band | None = None,
 ) -> None:
     """out[r] = keep * out[r] + gain * the sum over k of scalars[r, k] * block[k].
 
     The operands are floats, or both are pairs of bfloat16. Each call sums from zero, so rounding
-    error grows with the number of calls, not of terms.
+    error grows with the number of calls, not of terms. Terms outside the `band` may be left out.
     """
 
     def finish(r: Index, total: Value) -> None:
         total = total if gain is None else total * gain
         out[r].store(total if keep is None else fma(out[r].load(), keep, total))
 
-    is_paired = block.format == FORMATS["pairs"]
+    def add_terms(panel: Array, k: Value, sums: list[list[Variable]], halves: list[int]) -> None:
+        row = {half: block[k, half * width].load(width) for half in halves}
+        for r, totals in enumerate(sums):
+            scalar = panel[r, k].load()
+            for half in halves:
+                totals[half].set(add_term(scalar, row[half], totals[half]))
+
+    is_paired, count = block.format == FORMATS["pairs"], block.shape[0]
+    add_term, zero = pairs.dot if is_paired else fma, ir.constant(0.0, out[0].load().type)
+    width = zero.type.count // 2
     with ahead.fetching() as fetch_piece:
         if is_paired and ir.target().pairs == AMX:
             _multiply_tiles(scalars, block, out.shape[0], finish, fetch_piece)
             return
-        add_term = pairs.dot if is_paired else fma
         for first, height in _row_panels(out.shape[0]):
-            sums = [zeros_like(out) for _ in range(height)]
+            sums = [[*map(Variable, ir.split(zero, width))] for _ in range(height)]
             panel = scalars[first:]
-            for k, copy in unrolled(block.shape[0]):
+            start, stop = band.terms(first, height, count) if band else (0, count)
+            for k in loop(0, start) if band else ():
+                add_terms(panel, k, sums, [0])
+            for k, copy in unrolled(stop - start):
                 if copy == 0 and height > 1:  # Any later, LLVM would load early and spill.
                     fetch_piece()
-                row = block[k].load()
-                for r, total in enumerate(sums):
-                    total.set(add_term(panel[r, k].load(), row, total))
-            for r, total in enumerate(sums):
-                finish(first + r, total)
+                add_terms(panel, start + k, sums, [0, 1])
+            for k in loop(stop, count) if band else ():
+                add_terms(panel, k, sums, [1])
+            for r, totals in enumerate(sums):
+                finish(first + r, ir.join(totals))
 
 
 def _multiply_tiles(

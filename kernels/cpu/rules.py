@@ -25,34 +25,34 @@ def hide(visible: Visibility, block: Array, rows: Rows, span: slice, mark: float
     """Put `mark` wherever a lane does not see a key."""
     clear = within(seen_by_all(visible, rows, span), span)
     with when(length(clear) < length(span)):
-        start, stop = limits = [Variable(ir.lane_numbers(rows.lanes)) for _ in range(2)]
+        start, stop = limits = [Variable(_word(ir.lane_numbers(rows.lanes))) for _ in range(2)]
         for is_band in either(visible.segment.equals(OPEN)):  # Division goes lane by lane.
             known = visible._replace(segment=OPEN) if is_band else visible
             for limit, key in zip(limits, known.span(rows.lane_queries, ir), strict=True):
-                limit.set(key - span.start)
+                limit.set(_word(minimum(maximum(key, span.start), span.stop) - span.start))
         for edge in (slice(0, clear.start), slice(clear.stop, length(span))):
             for j in loop(edge.start, edge.stop):
-                block[j].store(where((j >= start) & (j < stop), block[j].load(), mark))
+                block[j].store(
+                    where((_word(j) >= start) & (_word(j) < stop), block[j].load(), mark)
+                )
 
 
 def drop(block: Array, rows: Rows, span: slice, seed: Array, rate: Value, origin: Origin) -> None:
     """Apply dropout to a block of weights, or of their gradients."""
-
-    def word(x: Value) -> Value:
-        return ir.cast("trunc", x, ir.I32)
-
     with when(seed.given):
         stream = scoring.stream(
-            (word(seed[0].load()), word(seed[0].load() >> 32)),
-            word(rows.batch + origin.batch),
-            word(rows.lane_heads + origin.head),
-            word(scoring.query_index(origin, rows.lane_queries)),
+            (_word(seed[0].load()), _word(seed[0].load() >> 32)),
+            _word(rows.batch + origin.batch),
+            _word(rows.lane_heads + origin.head),
+            _word(scoring.query_index(origin, rows.lane_queries)),
         )
         threshold = ir.cast("fptosi", rate * float(scoring.DRAWS), ir.I32)
         boost = ir.cast("fptrunc", ir.constant(1.0, ir.F64) / (1.0 - rate), block.format.stored)
         boosts = ir.broadcast(boost, rows.lanes)
         for j in loop(0, length(span)):
-            kept = scoring.keeps(stream, word(scoring.key_index(origin, span.start + j)), threshold)
+            kept = scoring.keeps(
+                stream, _word(scoring.key_index(origin, span.start + j)), threshold
+            )
             block[j].store(block[j].load() * where(kept, boosts, 0.0))
 
 
@@ -128,6 +128,10 @@ class Changes:
             key = ir.cast("sitofp", scoring.key_index(self._origin, span.start + j), ir.F64)
             term = ir.cast("fptrunc", scoring.alibi(slope, position, key), scores.format.stored)
             scores[j].store(scores[j].load() + term)
+
+
+def _word(x: Value) -> Value:
+    return ir.cast("trunc", x, ir.I32)
 
 
 def _add_or_hide(block: Array, addend: Array) -> None:

@@ -23,7 +23,7 @@ from startile.kernels.cpu.blocks import (
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.rules import Changes, drop, hide
-from startile.kernels.cpu.sweep import Sweep, length, seen_by_all, seen_by_any, within
+from startile.kernels.cpu.sweep import Sweep, band_of, length, seen_by_all, seen_by_any, within
 from startile.kernels.cpu.wide import KEY_BLOCK, Accumulator, Fetched, Scorer
 from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
@@ -70,7 +70,9 @@ def qk(
                         seen = changes.narrow(rows, owed)
                         part = within(seen, owed)
                         block[: part.start].fill(-math.inf)
-                        scorer.score(n, within(seen, span), block[part])
+                        scorer.score(
+                            n, within(seen, span), block[part], band_of(visible, rows, seen)
+                        )
                         changes.apply(block[part], rows, seen)
                         block[part.stop :].fill(-math.inf)
 
@@ -149,7 +151,7 @@ def pv(
                         as_block(rows.of(weights)[:, seen], spare, "r", apart=on_edge) as block,
                     ):
                         hide(visible, block, rows, seen, -0.0)
-                        sums.add(n, within(seen, span), block, 1.0)
+                        sums.add(n, within(seen, span), block, 1.0, band_of(visible, rows, seen))
                     with when(ends):
                         store_block(sums.blocks[n], rows.of(partial))
 

@@ -4,11 +4,13 @@ Spans of keys are slices, counted from the tile's first key.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from startile.kernels.codegen import ir
 from startile.kernels.codegen.control import loop
 from startile.kernels.codegen.ir import Index, Value, maximum, minimum, where
 from startile.kernels.cpu.blocks import Panel, Rows
+from startile.kernels.cpu.products import Band
 from startile.kernels.tile import Visibility
 
 
@@ -32,6 +34,16 @@ def seen_by_all(visible: Visibility, rows: Rows, span: slice) -> slice:
     """The part of `span` that every lane sees."""
     start, stop = visible.span(rows.last_query, ir)[0], visible.span(rows.query, ir)[1]
     return _clip(start, stop, span)
+
+
+def band_of(visible: Visibility, rows: Rows, span: slice) -> Band:
+    """Which keys each half of the lanes sees, counted from the start of `span`."""
+    half = rows.lanes // 2
+    low = replace(rows, count=minimum(rows.count, half))
+    high = replace(rows, query=minimum(rows.query + half, rows.last_query))
+    start = where(rows.count > half, seen_by_any(visible, high, span).start, span.stop)
+    stop = maximum(seen_by_any(visible, low, span).stop, start)
+    return Band(start - span.start, stop - span.start)
 
 
 class Sweep:

@@ -25,7 +25,7 @@ from startile.kernels.cpu.paired import (
     pair_rows,
     pair_weights,
 )
-from startile.kernels.cpu.products import all_finite, multiply, multiply_visible, padded
+from startile.kernels.cpu.products import Band, all_finite, multiply, multiply_visible, padded
 from startile.kernels.cpu.sweep import Sweep, length
 from startile.kernels.cpu.workspace import Workspace, workspace
 from startile.kernels.tile import Origin, Paging
@@ -103,10 +103,12 @@ class Scorer:
         paired.clear(rows[matrix.shape[0] :])
         copy(along_rows(rows).T, self.blocks[n])
 
-    def score(self, n: Value, keys: slice, scores: Array) -> None:
+    def score(self, n: Value, keys: slice, scores: Array, band: Band | None = None) -> None:
+        """Scores outside the `band` are left for the caller to hide."""
+        band = band and replace(band, keys_are_rows=True)
         rows = self._fetched.rows[keys]
         rows = along_rows(rows) if self._is_paired else rows
-        multiply(rows, self.blocks[n], scores, None, self._fetched.ahead, self.gain)
+        multiply(rows, self.blocks[n], scores, None, self._fetched.ahead, self.gain, band)
 
 
 class Accumulator:
@@ -116,7 +118,7 @@ class Accumulator:
         self, space: Workspace, blocking: Blocking, fetched: Fetched, is_exact: Value
     ) -> None:
         """If it `is_exact`, a pair unit takes a second product, with what rounding took off the
-        weights. Without that, dq would gain the mean of the keys."""
+        weights. A backward pass needs so exact an output, or dq would gain the mean of the keys."""
         self._fetched, self._unit, self._is_exact = fetched, space.pairs, is_exact
         self.blocks = space.array(blocking.most_blocks, fetched.size, blocking.lanes)
         if unit := space.pairs:
@@ -137,28 +139,37 @@ class Accumulator:
                 copy(pairs.T, self._columns)
 
     def add(
-        self, n: Value, keys: slice, weights: Array, keep: Operand, marks: Array | None = None
+        self,
+        n: Value,
+        keys: slice,
+        weights: Array,
+        keep: Operand,
+        band: Band,
+        marks: Array | None = None,
     ) -> None:
         """sums = keep * sums + weights . rows. The hidden keys are told by `marks` or `weights`."""
         rows, sums = self._fetched.rows[keys].T, self.blocks[n]
         if self._unit:
-            self._add_pairs(keys, weights, sums, keep)
+            self._add_pairs(keys, weights, sums, keep, band)
             keep = 1.0
         for finite in either(self._fetched.finite):
             if not finite:
                 multiply_visible(rows, weights, sums, keep, marks or weights, per_lane=True)
             elif not self._unit:
-                multiply(rows, weights, sums, keep, self._fetched.ahead)
+                multiply(rows, weights, sums, keep, self._fetched.ahead, None, band)
 
-    def _add_pairs(self, keys: slice, weights: Array, sums: Array, keep: Operand) -> None:
+    def _add_pairs(
+        self, keys: slice, weights: Array, sums: Array, keep: Operand, band: Band
+    ) -> None:
         skipped, ahead = keys.start & 1, self._fetched.ahead
         near, rest = (self._weights[n, : pair_count(skipped + length(keys))] for n in range(2))
         columns = self._columns[:, keys.start // 2 :]
+        band = Band((skipped + band.start) // 2, (skipped + band.stop + 1) // 2)
         for is_exact in either(self._is_exact):
             pair_weights(weights, skipped, near, rest if is_exact else None)
-        multiply(columns, near, sums, keep, ahead)
+        multiply(columns, near, sums, keep, ahead, None, band)
         with when(self._is_exact):
-            multiply(columns, rest, sums, 1.0, ahead)
+            multiply(columns, rest, sums, 1.0, ahead, None, band)
 
 
 def sample_product(left: Array, right: Array, out: Array) -> None:
@@ -215,11 +226,13 @@ class Products:
         self._v.fetch(sweep, span)
         self._sums.prepare(span)
 
-    def score(self, n: Value, count: Value, keys: slice, scores: Array) -> None:
-        self._scorer.score(n, keys, scores)
+    def score(self, n: Value, count: Value, keys: slice, band: Band, scores: Array) -> None:
+        self._scorer.score(n, keys, scores, band)
 
-    def add(self, n: Value, count: Value, keys: slice, weights: Array, rescale: Array) -> None:
-        self._sums.add(n, keys, weights, rescale.load())
+    def add(
+        self, n: Value, count: Value, keys: slice, band: Band, weights: Array, rescale: Array
+    ) -> None:
+        self._sums.add(n, keys, weights, rescale.load(), band)
 
     def finish(self, n: Value, count: Value, stats: Array) -> None:
         """Divide a block's sums by those of its weights, and finish its `stats`."""
