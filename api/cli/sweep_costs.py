@@ -20,7 +20,8 @@ from startile.codelets.cuda.implementations import SPEEDUPS
 from startile.kernels.photonic.chip import Chip
 from startile.kernels.photonic.estimate import laser_watts
 from startile.runtime import spent
-from startile.runtime.devices.cpu import cpu_device, usable_cores
+from startile.runtime.devices.cores import usable_cores
+from startile.runtime.devices.cpu import cpu_device
 from startile.runtime.devices.photonic.device import prices_of
 from startile.runtime.trace.records import TaskRecord
 

@@ -20,8 +20,8 @@ def exchange(pointer: Value, word: Index) -> Value:
     return Value(builder().atomic_rmw("xchg", pointer.llvm, ir.value(word).llvm, _ORDER))
 
 
-def replace(pointer: Value, expected: Value, word: Value) -> Value:
+def replace(pointer: Value, expected: Index, word: Index) -> Value:
     """Store `word` if the word there is `expected`. Returns whether it was."""
     typed = builder().inttoptr(ir.to_address(pointer).llvm, ir.I64.as_pointer())
-    outcome = builder().cmpxchg(typed, expected.llvm, word.llvm, _ORDER)
+    outcome = builder().cmpxchg(typed, ir.value(expected).llvm, ir.value(word).llvm, _ORDER)
     return Value(builder().extract_value(outcome, 1))

@@ -2,8 +2,9 @@
 
 from time import perf_counter
 
-from startile.runtime.devices.cpu import usable_cores
+from startile.runtime.devices.cores import physical_cores, usable_cores
 from startile.runtime.devices.device import description
+from startile.runtime.engines.binding import Binding
 from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.settings import Settings
@@ -59,7 +60,8 @@ def local_engine(settings: Settings, core: Core, models: Models) -> Engine:
     else:
         cpu_workers = sum(device.workers for device in settings.devices if device.kind == "cpu")
         blas = BlasLimit(threads=max(1, usable_cores() // max(1, cpu_workers)))
-        engine = ThreadEngine(core, cache, spill, blas)
+        binding = Binding.of(settings.devices, physical_cores())
+        engine = ThreadEngine(core, cache, spill, blas, binding)
     engine.signatures = Signatures(settings.devices, models, settings.described)
     core.bar = engine.signatures.bar
     return engine

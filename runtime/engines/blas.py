@@ -46,9 +46,14 @@ class BlasLimit:
 
     def fork(self) -> "BlasLimit":
         """A new limit of the same size, which is imposed and lifted independently of this one."""
-        twin = BlasLimit(self._threads)
-        twin.workers = self.workers
-        return twin
+        return BlasLimit(self._threads)
+
+    def lower_for_thread(self) -> None:
+        """Lower the counts that belong to the calling thread, which must be a worker."""
+        with _lock:
+            for library in _libraries():
+                if library.counts_by_thread and (library.threads() or 0) > self._threads:
+                    library.set_threads(self._threads)
 
     def impose(self) -> None:
         with _lock:

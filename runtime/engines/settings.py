@@ -13,7 +13,8 @@ from startile.runtime.base.checks import shown
 from startile.runtime.base.errors import ArgumentError, ArgumentTypeError, FileError
 from startile.runtime.base.home import default_home
 from startile.runtime.devices import Device, cuda, plugins
-from startile.runtime.devices.cpu import cpu_device, usable_cores
+from startile.runtime.devices.cores import usable_cores
+from startile.runtime.devices.cpu import cpu_device
 from startile.runtime.devices.device import MAX_WORKERS, SIMULATED, check_together
 from startile.runtime.devices.machine import TASK_OVERHEAD_SECONDS, Machine
 from startile.runtime.scheduler.policies import BY_NAME, Policy

@@ -15,6 +15,7 @@ from time import perf_counter, sleep
 from typing import Any
 
 from startile.runtime.devices import Device, Worker
+from startile.runtime.engines.binding import Binding
 from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.engines.engine import Engine
 from startile.runtime.engines.execution import execute, execute_detached, move
@@ -32,17 +33,27 @@ _MOST_UNREPORTED = 256
 _MOST_YIELDED_SECONDS = 5 * BATCH_SECONDS
 """The longest that a submitter waits for running batches, each time that the inbox is full."""
 
+_Mail = TaskJob | Callable[[], None] | None
+"""For a worker: a task to run, a function to call, or None to end."""
+
 
 class ThreadEngine(Engine):
     def __init__(
-        self, core: Core, cache: Path | None, spill: SpillFile | None, blas: BlasLimit
+        self,
+        core: Core,
+        cache: Path | None,
+        spill: SpillFile | None,
+        blas: BlasLimit,
+        binding: Binding | None = None,
     ) -> None:
         super().__init__(core, cache, spill)
-        self.now, self.blas = perf_counter, blas
+        self.now, self.blas, self.binding = perf_counter, blas, binding
         self.wakeup.acquire()
-        self._mailboxes: dict[Worker, SimpleQueue[TaskJob | Callable[[], None] | None]] = {
+        self._mailboxes: dict[Worker, SimpleQueue[_Mail]] = {
             worker: SimpleQueue() for worker in reversed(core.view.idle)
         }
+        self.parked: dict[Worker, Callable[[], object]] = {}
+        """The workers that wait in native code, each with the function that makes it return."""
         self._lanes: dict[Lane, SimpleQueue[Transfer | None]] = {}
         """A lane's thread starts with its first transfer."""
         self._is_timing = False
@@ -130,17 +141,28 @@ class ThreadEngine(Engine):
         elif len(self.unreported) >= _MOST_UNREPORTED or self.stopped or not can_wait:
             uninterrupted(self.step)
 
-    def send(self, worker: Worker, function: Callable[[], None]) -> None:
-        """Have a worker's thread call `function` between tasks. The core does not know of it."""
-        self._mailboxes[worker].put(function)
+    def send(self, worker: Worker, mail: _Mail) -> None:
+        self._mailboxes[worker].put(mail)
+        if (unpark := self.parked.get(worker)) is not None:
+            unpark()
+
+    def park(
+        self, worker: Worker, wait: Callable[[], object], unpark: Callable[[], object]
+    ) -> None:
+        """On the worker's own thread, `wait` until it has mail. Either it sees the mail here, or
+        `send` sees it parked."""
+        self.parked[worker] = unpark
+        while self._mailboxes[worker].empty():
+            wait()
+        del self.parked[worker]
 
     def stop(self) -> None:
         uninterrupted(self._stop_threads)
 
     def _stop_threads(self) -> None:
         super().stop()
-        for mailbox in self._mailboxes.values():
-            mailbox.put(None)
+        for worker in self._mailboxes:
+            self.send(worker, None)
         for lane in self._lanes.values():
             lane.put(None)
         self.wake_dispatcher()
@@ -157,7 +179,7 @@ class ThreadEngine(Engine):
             self.blas.lift()
         for action in actions:
             if type(action) is TaskJob and action.worker is not None:
-                self._mailboxes[action.worker].put(action)
+                self.send(action.worker, action)
             elif type(action) is Batch:
                 self.batches.add(action)
                 self.send(action.worker, partial(self._run_batch, action))
@@ -210,6 +232,8 @@ class ThreadEngine(Engine):
 
     def _work(self, worker: Worker) -> None:
         mailbox, cache, blas = self._mailboxes[worker], self.cache, self.blas
+        if self.binding is not None:
+            self.binding.bind(worker)
         while (job := mailbox.get()) is not None:
             if isinstance(job, TaskJob):
                 self.step(None, job, execute(job, cache, blas))

@@ -16,7 +16,18 @@ from startile.runtime.graphs.gpu_lowering import GpuLowering
 from startile.runtime.graphs.graph import TaskGraph
 from startile.runtime.graphs.lowering import Lowering
 from startile.runtime.graphs.parameters import Parameters
-from startile.runtime.graphs.tables import FIRST_PARAMETER, LINE, ONE, Log, Row, State, Thread
+from startile.runtime.graphs.parking import Parking
+from startile.runtime.graphs.tables import (
+    FIRST_PARAMETER,
+    FIRST_THREAD,
+    LINE,
+    ONE,
+    THREAD_WORDS,
+    Log,
+    Row,
+    State,
+    Thread,
+)
 
 NO_PARAMETERS = Parameters()
 
@@ -64,6 +75,7 @@ class CompiledGraph:
         self.only_launches = isinstance(device, Cuda)
         """Whether a task is over for the executor once its commands are on a stream."""
         self.executor = self.lowering.executor
+        self.parking = Parking.of(engine, self.executor)
         options = self.lowering.options.values()
         self.may_call_blas = not all(option.implementation.compiles for option in options)
         self.root_ids: list[int] | None = None
@@ -86,7 +98,7 @@ class CompiledGraph:
     def _lay_out(self, lists: list[list[int]]) -> Tables:
         order = [*itertools.chain(*lists)]
         words, pending = self._rows(order), [len(self.graph.tasks[n].dependencies) for n in order]
-        lowering, state = self.lowering, [0] * (2 * LINE * (len(lists) + 1))
+        lowering, state = self.lowering, [0] * (FIRST_THREAD + THREAD_WORDS * len(lists))
         state[State.THREADS] = len(lists)
         state[State.RANKS] = len(words)
         words += lowering.ranks
@@ -108,11 +120,18 @@ class CompiledGraph:
 
         frame_words = max([len(f.words) for f in lowering.frames if f.relocations], default=0)
         scratch = [aligned(lowering.scratch_bytes) for _ in lists if lowering.scratch_bytes]
-        planned_threads, first_row = [0] * len(order), 0
+        planned_threads, first_row, binding = [0] * len(order), 0, self.engine.binding
+        neighbours = [range(len(lists))] * len(lists)
+        if binding is not None and binding.device is self.device:
+            neighbours, table = binding.neighbours, binding.worker_of_cpu
+            state[State.CURRENT_CPU] = binding.current_cpu_address
+            state[State.THREAD_OF_CPU], state[State.CPUS] = table.ctypes.data, len(table)
         for thread, tasks in enumerate(lists):
-            own = 2 * LINE * (thread + 1)
+            own = FIRST_THREAD + THREAD_WORDS * thread
             state[own + Thread.CURSOR] = first_row
             state[own + Thread.END] = first_row = first_row + len(tasks)
+            state[own + Thread.NODE_START] = neighbours[thread].start
+            state[own + Thread.NODE_END] = min(neighbours[thread].stop, len(lists))
             state[own + Thread.FRAME] = len(state) + LINE
             state[own + Thread.SCRATCH] = scratch[thread].ctypes.data if scratch else 0
             state += [0] * (LINE + frame_words)

@@ -4,14 +4,13 @@ The calling thread is the executor's thread 0, so a graph of one task wakes no o
 is one native call, which returns or raises only when no task is running.
 """
 
-import threading
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import islice
 from threading import get_ident
 from time import perf_counter
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -22,10 +21,16 @@ from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.engines.interrupts import uninterrupted
 from startile.runtime.engines.native import NativeRun
 from startile.runtime.graphs.compiled import CompiledGraph
-from startile.runtime.graphs.executor import OUT_OF_BOUNDS
 from startile.runtime.graphs.log import succeeded
 from startile.runtime.graphs.parameters import Values
-from startile.runtime.graphs.tables import Log, State
+from startile.runtime.graphs.tables import (
+    FIRST_THREAD,
+    OUT_OF_BOUNDS,
+    THREAD_WORDS,
+    Log,
+    State,
+    Thread,
+)
 from startile.runtime.tasks.failure import describe
 
 
@@ -42,7 +47,7 @@ class GraphRun(NativeRun):
     """By the index of each task that failed."""
     failure: Failure | None = None
     """Why the run stopped early, if it did."""
-    _blas: "_SharedLimit | None" = None
+    _blas: BlasLimit | None = None
 
     def __init__(self, compiled: CompiledGraph, label: str | None, values: Values = ()) -> None:
         """`values` are those of the graph's parameters."""
@@ -82,10 +87,10 @@ class GraphRun(NativeRun):
             later = len(tables.tasks) - 1
             self.first_id = next(islice(engine.ids, later, None) if later else engine.ids) - later
             if compiled.may_call_blas:
-                self._blas = _SharedLimit(engine.blas.fork())
+                self._blas = engine.blas.fork()
                 self._blas.impose()
-            if later and len(self.workers) > 1 and not compiled.executor.bind(objects):
-                self._call_helpers(team)
+            if len(self.workers) > 1:
+                self._choose_threads(team)
             if (status := compiled.executor.lead(objects)) == OUT_OF_BOUNDS:
                 self.first_id = -1
             elif status:
@@ -120,14 +125,18 @@ class GraphRun(NativeRun):
             running.append((self._name(task, task), option.predict()[0] or 0.0))
         return max(self._submitted, 1e-9 * float(log[:, Log.END].max())), running
 
-    def _call_helpers(self, team: Team | None) -> None:
-        """Have other threads join in: the team's as far as they go, and then the workers' own."""
+    def _choose_threads(self, team: Team | None) -> None:
+        """Say which threads will join in: the team's as far as they go, and then the workers'."""
         parallel, size = (0, 1) if team is None else team.entry()
-        if (sharing := min(size, len(self.workers))) > 1:
-            self._state[State.PARALLEL : State.TEAM_WORKERS + 1] = parallel, size, sharing
-        for thread, worker in islice(enumerate(self.workers), sharing, None):
-            helper = partial(_help, self._compiled.executor.help, self._state, thread, self._blas)
-            self._compiled.engine.send(worker, helper)
+        compiled, state, count = self._compiled, self._state, len(self.workers)
+        if (sharing := min(size, count)) > 1:
+            state[State.PARALLEL : State.TEAM_WORKERS + 1] = parallel, size, sharing
+        if sharing < count:
+            workers = islice(self.workers, sharing, None)
+            addresses = compiled.parking.addresses(compiled.engine, workers, compiled.may_call_blas)
+            mailboxes = state[FIRST_THREAD + Thread.MAILBOX :: THREAD_WORDS]
+            mailboxes[sharing:count] = addresses
+            state[State.NEXT_INVITED], state[State.INVITED_END] = sharing, count
 
     def _find_failure(self) -> None:
         if self.failure is not None or succeeded(self._log).all():
@@ -162,33 +171,7 @@ class GraphRun(NativeRun):
 
     def _abandon(self, interruption: BaseException) -> None:
         self.stop()
-        self._compiled.executor.join(self._state)
         self._find_failure()
         self._end()
         if isinstance(interruption, KeyboardInterrupt):
             self._compiled.engine.cancel()
-
-
-class _SharedLimit:
-    """A limit on BLAS's threads for one run. A helper that comes after the end cannot impose it."""
-
-    def __init__(self, limit: BlasLimit) -> None:
-        self._limit: BlasLimit | None = limit
-        self._lock = threading.Lock()
-
-    def impose(self) -> None:
-        with self._lock:
-            if self._limit is not None:
-                self._limit.impose()
-
-    def lift(self) -> None:
-        with self._lock:
-            if self._limit is not None:
-                self._limit.lift()
-            self._limit = None
-
-
-def _help(work: Any, state: np.ndarray, thread: int, blas: _SharedLimit | None) -> None:
-    if blas is not None:
-        blas.impose()
-    work(state, thread)

@@ -49,8 +49,13 @@ After the parameters come a GPU's stream and addresses, if there are any. Then e
 run binds has its address and its strides."""
 
 
+STOPPED, OUT_OF_BOUNDS = 1, 2
+"""Why a run is incomplete. In the second case its parameters put a view outside its array, and no
+task has started."""
+
+
 class State(IntEnum):
-    """The first two lines of a run's state. Only the first changes while tasks run."""
+    """The first lines of a run's state. Only the first changes while tasks run."""
 
     STOP = 0
     SLEEPERS = 1
@@ -58,6 +63,8 @@ class State(IntEnum):
     """How many threads are in the loop."""
     TEAM_JOINED = 3
     """How many of the caller's team, besides the caller, have come to work."""
+    NEXT_INVITED = 4
+    """The next thread whose parked worker is to be invited."""
 
     TABLES = LINE
     """Their address."""
@@ -81,11 +88,22 @@ class State(IntEnum):
     """The address of a function like `GOMP_parallel` that starts the caller's team, or 0."""
     TEAM_SIZE = LINE + 12
     TEAM_WORKERS = LINE + 13
-    """How many of the team's threads may work."""
+    """How many threads come from the team, with the caller. The others are parked workers."""
+    INVITED_END = LINE + 14
+    """The thread after the last that has a worker."""
+    CURRENT_CPU = LINE + 15
+    """The address of `sched_getcpu` if workers are bound to NUMA nodes, and otherwise 0."""
+    THREAD_OF_CPU = LINE + 16
+    """The address of a table with the thread that each CPU is best for."""
+    CPUS = LINE + 17
+    """Its length."""
+
+
+FIRST_THREAD, THREAD_WORDS = 3 * LINE, 2 * LINE
 
 
 class Thread(IntEnum):
-    """Two lines of the state for each thread, after the run's own two."""
+    """Two lines of the state for each thread, after the run's own."""
 
     CURSOR = 0
     """The next row of its list. Any thread may advance it."""
@@ -95,6 +113,26 @@ class Thread(IntEnum):
     FRAME = LINE + 1
     """The offset in the state of the buffer in which it relocates frames."""
     SCRATCH = LINE + 2
+    NODE_START = LINE + 3
+    """The first of the threads on its NUMA node."""
+    NODE_END = LINE + 4
+    IS_TAKEN = LINE + 5
+    """Whether a member of the team has become this thread."""
+    MAILBOX = LINE + 6
+    """The address of its worker's, if it does not come from the team."""
+    STATE = LINE + 7
+    """The address of the whole state, once its worker has been invited."""
+
+
+class Mailbox(IntEnum):
+    """A line for each worker, which lasts as long as its engine."""
+
+    INVITATION = 0
+    """The address of the `Thread` that it is asked to be, plus 1 once it has accepted. Or 0."""
+    MUST_RETURN = 1
+    """Whether it has other mail, in Python."""
+    LOCK = 2
+    """The lock that it sleeps on, or 0."""
 
 
 class Log(IntEnum):

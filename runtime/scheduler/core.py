@@ -98,7 +98,7 @@ class Core:
             job.group.add(job.signature)
 
     def reserve(self, reservation: Reservation, device: Device, most: int) -> bool:
-        """If no job is unfinished, take up to `most` idle workers of a device. True if any were.
+        """If no job is unfinished, take a device's first `most` idle workers. True if any were.
 
         This and `end_reservation` may be interrupted by Ctrl-C wherever Python allows that, which
         is at a call or at the end of a loop's body. Each leaves the core consistent there.
@@ -107,8 +107,8 @@ class Core:
             return False
         idle, taken = self.placement.view.idle, reservation.workers
         self.reservations[reservation] = None
-        for worker in [*reversed(idle)]:
-            if worker.device is device:
+        for worker in self.placement.view.workers[device]:
+            if worker in idle:
                 del idle[worker]
                 taken[worker] = None
                 if len(taken) == most:
@@ -120,11 +120,8 @@ class Core:
     def end_reservation(self, reservation: Reservation) -> None:
         """It does nothing a second time. If any job is unfinished, it must not be interrupted."""
         if reservation in self.reservations:
-            workers = reservation.workers
-            if len(workers) > 1:  # The next run then gets them in the same order.
-                workers = dict.fromkeys(reversed(workers))
             del self.reservations[reservation]
-            self.placement.view.idle |= workers
+            self.placement.view.idle |= reservation.workers
             self.progress += 1
             for job in reservation.blocked:
                 self.graph.unblock(job)

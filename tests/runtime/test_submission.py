@@ -8,7 +8,7 @@ import pytest
 
 import startile
 from harness import copy, fill, increment, python
-from startile.runtime.devices.cpu import usable_cores
+from startile.runtime.devices.cores import usable_cores
 
 
 def test_args_are_copied(rt):
