@@ -79,7 +79,7 @@ def record_call(
 class RecordedCall:
     """A graph from `record_call`, compiled. It holds no array, and no reference to its runtime."""
 
-    __slots__ = ("_codelets", "_compiled", "nbytes")
+    __slots__ = ("_codelets", "_compiled", "nbytes", "parameters")
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class RecordedCall:
         codelets = {task.signature.codelet for task in graph.tasks}
         self._codelets = [(codelet, codelet.implementations) for codelet in codelets]
         """Each with the implementations that it must still have for the graph to be of use."""
-        self.nbytes = _BYTES_PER_TASK * len(graph.tasks)
+        self.nbytes, self.parameters = _BYTES_PER_TASK * len(graph.tasks), parameters
         self._compiled: CompiledGraph | None = None
         """None if the policy has a choice to make, or the executor cannot call some task."""
         has_no_choice = len(devices) == 1 and all(len(choices) == 1 for choices in options)

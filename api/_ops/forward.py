@@ -106,7 +106,9 @@ def _entry_for(
         lengths = Lengths.of(arrays, options, settings)
         if lengths is None or (entry := cache.get(lengths.key)) is None:
             return None
-        entry = entry._replace(values=lengths.values, shares_graph=True)
+        entry = entry._replace(
+            values=entry.call.parameters.derive(lengths.values), shares_graph=True
+        )
         cache.keep(key, entry, entry.nbytes)  # A model's other layers make the same call.
     return entry
 

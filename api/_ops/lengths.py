@@ -6,7 +6,8 @@ band.
 """
 
 import json
-from collections.abc import Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from startile.runtime.graphs.parameters import Parameters, Values
 
 _SEQLEN_CACHE, _CACHE_SEQLENS, _FIRST_SEEN, _SEEN = range(4)
 """The parameters: the length of the cache, how many of its keys are valid, the first that the query
-sees, and how many it sees."""
+sees, and how many it sees. Two more follow for each split of those keys."""
 _KNOWN_ARGS = {
     "queries", "keys", "scale", "softcap", "precision", "dropout", "batch", "head", "key",
     "q_offset",
@@ -70,34 +71,60 @@ class Lengths(NamedTuple):
         return cls(key, (seqlen_cache, keys, keys - seen, seen), key_axes, is_last)
 
     def parameters(self, graph: TaskGraph) -> Parameters | None:
-        """For this call's graph. None unless each of its tasks that takes keys takes all that the
-        query sees, and has nothing else that depends on their number."""
-        followed = {"keys": _SEEN, "key": _FIRST_SEEN}
-        if self.is_last:
-            followed["q_offset"] = _CACHE_SEQLENS
-        starts, lengths, args = {}, {}, {}
-        for index, task in enumerate(graph.tasks):
-            if task.args:
-                if task.args["keys"] != self.values[_SEEN] or not _KNOWN_ARGS.issuperset(task.args):
+        """For this call's graph. None unless its tasks take even splits of the keys that the query
+        sees, and have nothing else that depends on their number."""
+        tags = {n: json.loads(task.tag or "") for n, task in enumerate(graph.tasks) if task.args}
+        of_heads: dict[Hashable, list[int]] = defaultdict(list)
+        for index, where in tags.items():
+            of_heads[*where["batch"], *where["heads"]].append(index)
+        counts = sorted({*map(len, of_heads.values())})
+        if counts and counts[-1] > 1 and counts[-1] ** 2 > self.values[_SEEN] // 2 - 64:
+            return None  # With fewer keys of the same band, the last split could be empty.
+        recorded = _with_splits(counts, self.values)
+
+        starts, lengths, args, firsts = {}, {}, {}, {}
+        for splits in of_heads.values():
+            earlier = sum(counts[: counts.index(len(splits))])
+            for n, index in enumerate(splits, earlier):
+                first = firsts[index] = len(self.values) + 2 * n
+                start, length = recorded[first : first + 2]
+                own = graph.tasks[index].args or {}
+                if tags[index]["keys"] != [start, start + length] or own.keys() - _KNOWN_ARGS:
                     return None
-                for name in followed.keys() & task.args:
+                followed = {"key": first, "keys": first + 1}
+                if self.is_last:
+                    followed["q_offset"] = _CACHE_SEQLENS
+                for name in followed.keys() & own:
                     args[index, name] = followed[name]
                 for slot, axis in self.key_axes.items():
-                    starts[index, slot, axis], lengths[index, slot, axis] = _FIRST_SEEN, _SEEN
+                    starts[index, slot, axis], lengths[index, slot, axis] = first, first + 1
         shapes = dict.fromkeys(self.key_axes.items(), _SEQLEN_CACHE)
-        work = partial(_work, {index for index, _ in args}, self.values[_SEEN])
-        return Parameters(self.values, shapes, starts, lengths, args, _tag, work)
+        tag, work = partial(_tag, firsts), partial(_work, {*firsts}, self.values[_SEEN])
+        derive = partial(_with_splits, counts)
+        return Parameters(recorded, shapes, starts, lengths, args, tag, work, derive)
+
+
+def _with_splits(counts: Sequence[int], values: Values) -> Values:
+    """The values, and then the first key and length of each split, for each count of splits."""
+    splits: list[int] = []
+    for count in counts:
+        length, stop = -(-values[_SEEN] // count), values[_CACHE_SEQLENS]
+        for n in range(count):
+            start = values[_FIRST_SEEN] + n * length
+            splits += start, min(length, stop - start)
+    return *values, *splits
 
 
 def _work(tasks_with_keys: set[int], recorded_keys: int, task: int, values: Values) -> float:
     return values[_SEEN] / recorded_keys if task in tasks_with_keys else 1.0
 
 
-def _tag(task: int, recorded: str, values: Values) -> str:
+def _tag(firsts: Mapping[int, int], task: int, recorded: str, values: Values) -> str:
     where = json.loads(recorded)
     where["grid"][3] = values[_SEQLEN_CACHE]
-    if "keys" in where:
-        where["keys"] = values[_FIRST_SEEN], values[_CACHE_SEQLENS]
+    if task in firsts:
+        start, length = values[firsts[task] : firsts[task] + 2]
+        where["keys"] = start, start + length
     return json.dumps(where)
 
 

@@ -32,6 +32,7 @@ class Memos(Generic[V]):
     """One for each runtime. No key or value may refer to the runtime, or it would never end."""
 
     def __init__(self, capacity: int) -> None:
+        """Calls have more tasks on more workers, so the capacity is for each 16 of them."""
         self._capacity = capacity
         self._memos: weakref.WeakKeyDictionary[Runtime, Memo[V]] = weakref.WeakKeyDictionary()
 
@@ -39,4 +40,5 @@ class Memos(Generic[V]):
         try:
             return self._memos[runtime]
         except KeyError:
-            return self._memos.setdefault(runtime, Memo(self._capacity))
+            workers = sum(device.workers for device in runtime.devices)
+            return self._memos.setdefault(runtime, Memo(self._capacity * -(-workers // 16)))

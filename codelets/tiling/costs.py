@@ -12,6 +12,8 @@ from startile.kernels.tile import Number, state_dtype
 
 SHORTEST_SECONDS = 1e-3
 """Tasks are not cut much shorter than this, or scheduling them would cost too much."""
+SHORTEST_STEP_SECONDS = 0.2e-3
+"""The same for a step of decoding on cores that would be idle. Its tasks serve many steps."""
 SMALL_SECONDS = 0.75e-3
 """A shorter call is quicker as one task on the calling thread than shared among workers."""
 TEAM_SECONDS = 20e-6

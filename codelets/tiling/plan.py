@@ -35,13 +35,14 @@ from startile.codelets.tiling.resources import Resources
 from startile.codelets.tiling.tiles import KeyTile, KVSplit, QueryTile
 from startile.kernels.tile import Origin, Visibility
 
-_MOST_KEPT_TILES = 512
-"""A plan with more tiles is made as it is submitted. That costs little beside running it."""
+_KEPT_TILES, _KEPT_TILES_PER_WORKER = 512, 64
+"""A plan with more tiles than both is made as it is submitted, which costs little beside running
+it. More workers run it sooner, so they need more to be kept."""
 _BYTES_PER_TILE = 1500
 _MASKED_KEYS = 512
 """A fused split is broken where a mask hides this many keys together."""
 _PIPELINE_DEPTH = 4
-"""Key tiles for each worker, where one head's backward blocks follow each other over the keys."""
+"""Key tiles for each of one head's backward blocks, which follow each other over the keys."""
 
 
 class Plan:
@@ -66,15 +67,16 @@ class Plan:
         self._coverage = None if mask is None or is_all_ragged else Coverage(mask)
         self._tiles: list[QueryTile] | None = None
         self.workers = self.cutter.workers
+        self._most_kept = max(_KEPT_TILES, _KEPT_TILES_PER_WORKER * resources.workers)
         is_serial = resources.workers == 1 and options.tile is None and form is not Form.STAGED
         self.is_small = self.is_brief or is_serial
         """Whether it is quicker to run on the calling thread than to hand over."""
 
     def can_be_recorded(self) -> bool:
         """Whether its tasks can serve later calls: no mask prunes them, and they are few."""
-        if self._coverage is not None or self.cutter.least_tasks() > 3 * _MOST_KEPT_TILES:
+        if self._coverage is not None or self.cutter.least_tasks() > 3 * self._most_kept:
             return False
-        return all(size <= _MOST_KEPT_TILES for size in itertools.accumulate(map(_size, self)))
+        return all(size <= self._most_kept for size in itertools.accumulate(map(_size, self)))
 
     @property
     def kept_bytes(self) -> int | None:
@@ -92,9 +94,9 @@ class Plan:
         kept, size = [], 0
         for tile in _with_first_marked(self.cut()):
             yield tile
-            if (size := size + _size(tile)) <= _MOST_KEPT_TILES:
+            if (size := size + _size(tile)) <= self._most_kept:
                 kept.append(tile)
-        if size <= _MOST_KEPT_TILES:
+        if size <= self._most_kept:
             self._tiles = kept
 
     def count_tasks(self) -> int:
@@ -183,7 +185,8 @@ class Plan:
             most = min(fitting, math.ceil(keys * LONGEST_SECONDS / block.seconds))
             if len(block.queries) == block.sequence.visible.queries or self.workers == 1:
                 return _ceil(keys, _ceil(keys, most)), False
-            even = _ceil(block.sequence.visible.keys, _PIPELINE_DEPTH * self.workers)
+            abreast = max(1, round(min(block.abreast, self.workers)))
+            even = _ceil(block.sequence.visible.keys, _PIPELINE_DEPTH * abreast)
             least = math.ceil(keys * SHORTEST_SECONDS / block.seconds)
             return min(fitting, max(min(even, most), least)), True
         if self.form is Form.STAGED:

@@ -23,6 +23,7 @@ from startile.codelets.tiling.costs import (
     LONGEST_SECONDS,
     MOST_TASKS,
     SHORTEST_SECONDS,
+    SHORTEST_STEP_SECONDS,
     SMALL_SECONDS,
     TEAM_SECONDS,
     Form,
@@ -60,6 +61,8 @@ class QueryBlock:
     seconds: float
     splits: int
     """Into how many splits its keys should go, if there are enough of them."""
+    abreast: float = math.inf
+    """About how many blocks its unit is cut into."""
 
     @property
     def head_count(self) -> int:
@@ -77,6 +80,7 @@ class QueryCutter:
         self.limits = TileLimits(
             options, resources.task_bytes, form is Form.STAGED, form is Form.BACKWARD
         )
+        self._is_one_cpu = resources.takes_ragged
         itemsize = state_dtype(options.dtype).itemsize
         self._pair_seconds = pair_seconds(options, form, resources.flops_per_second)
         self._score_elements = _SCORE_BYTES // itemsize
@@ -118,21 +122,29 @@ class QueryCutter:
     def blocks(self) -> Iterator[QueryBlock]:
         """The blocks, in rounds that shrink."""
         left, share, served = self.seconds, self._share(self.seconds, 0), 0
+        backward_share = 0.0
         for sequence, unit_seconds in zip(self._sequences, self._unit_seconds, strict=True):
             position = 0
             while position < len(sequence.batch) * self._units:
                 batch, heads = self._span(sequence.batch, position, self._units_in(share, sequence))
                 spanned, stop = len(batch) * len(heads) // self._unit, sequence.visible.queries
                 position += spanned
-                # The blocks of one head add to the same dk, so they would wait for each other.
-                enough = left > 0.999 * (self.workers - served) * unit_seconds
-                uncut = self._form is Form.BACKWARD and enough
+                # The blocks of one unit add to the same dk, so they wait for each other. Units
+                # stay whole while they can. The rest are cut evenly, to run side by side.
+                is_long = unit_seconds > 1.001 * self.seconds / self.workers
+                if is_long or left < 0.999 * (self.workers - served) * unit_seconds:
+                    backward_share = backward_share or max(
+                        self._shortest / 2, 1.001 * left / self.workers
+                    )
                 while stop:  # From the end, where a causal call has its longest rows.
-                    allowed = unit_seconds if uncut else share / spanned
+                    allowed = share / spanned
+                    if self._form is Form.BACKWARD:
+                        allowed = backward_share / spanned or unit_seconds
                     queries = range(self._query_cut(stop, allowed, sequence), stop)
                     seconds = spanned * self._seconds(sequence, queries)
-                    splits = self._splits(seconds, share)
-                    yield QueryBlock(sequence, batch, heads, queries, seconds, splits)
+                    splits = self._splits(seconds, share, sequence)
+                    abreast = unit_seconds / allowed
+                    yield QueryBlock(sequence, batch, heads, queries, seconds, splits, abreast)
                     left, stop, served = left - seconds, queries.start, served + splits
                     if served >= self.workers:
                         served %= self.workers
@@ -234,14 +246,18 @@ class QueryCutter:
         # A little over, so that rounding error does not cost a block its last head.
         return max(self._shortest / 2, min(1.001 * fair, LONGEST_SECONDS))
 
-    def _splits(self, seconds: float, share: float) -> int:
+    def _splits(self, seconds: float, share: float, sequence: Sequence) -> int:
         """Into how many splits a block's keys should go. They are split when the block has too few
         queries to be cut down to its share."""
         if self._form is Form.BACKWARD:
             return 1
         if self._options.tile:
             return -(-_SPLITS_WITH_TILE // self._query_tiles)
-        return max(1, int(seconds / max(share, self._shortest) + 0.4))
+        length = max(share, self._shortest)
+        is_step = self._form is Form.FUSED and sequence.visible.queries == 1
+        if is_step and self._is_one_cpu and not self.is_small:
+            length = min(length, max(self.seconds / self.workers, SHORTEST_STEP_SECONDS))
+        return max(1, int(seconds / length + 0.4))
 
     def _seconds(self, sequence: Sequence, queries: range) -> float:
         """The nominal time of these queries, for one unit."""

@@ -40,6 +40,8 @@ class Parameters:
     work: Callable[[int, Values], float] | None = None
     """Gives a task's work from its index and the values, as a multiple of its recorded work. The
     cost models learn from that. Without it, the work is taken to stay about the same."""
+    derive: Callable[[Values], Values] = tuple
+    """Gives all the values from the first few, if the others follow from those."""
 
     def substitute(self, graph: TaskGraph, values: Values, signatures: Signatures) -> TaskGraph:
         """The graph as it would have been recorded with these values."""

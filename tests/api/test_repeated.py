@@ -238,12 +238,14 @@ STEPS = {
 UNSTEADY = {"causal": True, "q_offset": 515}, {"fuse": False}
 
 
-@pytest.mark.parametrize("rate", [1e11, 1e9], ids=["one task", "several"])
+@pytest.mark.parametrize(
+    ("workers", "rate"), [(2, 1e11), (2, 1e9), (12, 5e8)], ids=["one task", "several", "split keys"]
+)
 @pytest.mark.parametrize("kind", [*STEPS, *UNSTEADY], ids=str)
 def test_a_step_of_decoding_is_what_it_would_be_with_no_step_before_it(
-    monkeypatch, checked, kind, rate
+    monkeypatch, checked, kind, workers, rate
 ):
-    cpu = startile.Device("slow", "cpu", "slow", 2, rate, 1e10)
+    cpu = startile.Device("slow", "cpu", "slow", workers, rate, 1e10)
     counts, anew = [*range(506, 530), 514, 300], 0
     with startile.Runtime(cpu=0, devices=[cpu], home=False) as rt:
         for n in counts:
@@ -258,6 +260,8 @@ def test_a_step_of_decoding_is_what_it_would_be_with_no_step_before_it(
             anew += len(checked)
             assert found == as_submitted(monkeypatch, rt, make)
     assert anew <= 5 or not is_steady
+    if workers > 2 and kind == "kv_lens":
+        assert [task[0] for task in found[1]].count("decode") > Q.shape[1]
 
 
 def test_a_step_of_decoding_may_have_its_heads_third(rt, checked):

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import startile
 from startile.codelets.options.attention import parse
 from startile.codelets.tiling.costs import Form
 from startile.codelets.tiling.plan import Plan
@@ -138,3 +139,35 @@ def test_staged_score_tiles_do_not_grow_with_length():
 def test_a_huge_plan_is_made_as_it_is_used():
     first = next(iter(plan(options(queries=1 << 24, tile=(1, 1)), 2, 8e10)))
     assert first.queries == slice((1 << 24) - 1, 1 << 24, 1)
+
+
+@pytest.mark.parametrize("workers", [12, 64, 128])
+@pytest.mark.parametrize(
+    ("shape", "has_backward", "least"),
+    [
+        ((32, 8, 4096, 4096), False, 0.8),
+        ((32, 8, 1, 131_072), False, 0.85),
+        ((32, 8, 4096, 4096), True, 0.65),
+        ((32, 32, 4096, 4096), True, 0.65),
+    ],
+    ids=["prefill", "decoding", "training on grouped heads", "training"],
+)
+def test_many_cores_are_kept_busy_by_a_plan_that_can_be_recorded(
+    workers, shape, has_backward, least
+):
+    heads, kv_heads, queries, keys = shape
+    how = {"causal": True, "q_offset": "bottom_right"}
+    settings = {"clock": "virtual", "compute": False, "home": False, "trace_limit": 10**6}
+    cpu = startile.Device("many", "cpu", "many", workers, 1e11, 1e10)
+    with startile.Runtime(cpu=0, devices=[cpu], **settings) as rt:
+        q, dout = (rt.register(np.empty((1, heads, queries, 128), "f4")) for _ in range(2))
+        k = rt.register(np.empty((1, kv_heads, keys, 128), "f4"))
+        if has_backward:
+            startile.attention_vjp(q, k, k, **how)[1](dout)
+        else:
+            startile.attention(q, k, k, **how)
+    tasks = rt.trace.tasks
+    busy = sum(task.end - task.start for task in tasks)
+    assert busy / workers / max(task.end for task in tasks) > least
+    call = options(1, heads, kv_heads, queries, keys, 128, **how)
+    assert plan(call, workers, 1e11, Form.BACKWARD if has_backward else None).can_be_recorded()

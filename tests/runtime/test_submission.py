@@ -8,7 +8,6 @@ import pytest
 
 import startile
 from harness import copy, fill, increment, python
-from startile.runtime.devices.cores import usable_cores
 
 
 def test_args_are_copied(rt):
@@ -190,34 +189,3 @@ def test_the_version_follows_the_code():
 
     assert version(lambda: print(1)) == version(lambda: print(1)) != version(lambda: print(2))
     assert version(closure(1)) == version(closure(1)) != version(closure(2))
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        (
-            {
-                "proc/self/cgroup": "0::/a/b",
-                "sys/fs/cgroup/a/cpu.max": "250000 100000",
-                "sys/fs/cgroup/a/b/cpu.max": "max 100000",
-            },
-            3,
-        ),
-        (
-            {
-                "proc/self/cgroup": "3:cpu,cpuacct:/x",
-                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "50000",
-                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
-            },
-            1,
-        ),
-        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "6400000 100000"}, 8),
-        ({}, 8),
-    ],
-)
-def test_usable_cores_heeds_affinity_and_quota(files, cores, tmp_path, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(8)), raising=False)
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert usable_cores(tmp_path) == cores

@@ -18,7 +18,7 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from startile.runtime.base import checks
@@ -41,6 +41,8 @@ _JOULES = operator.itemgetter(5)
 
 _VICTIMS, _TASKS_PER_VICTIM = 4, 4
 """An idle worker looks at this many of the longest queues, and this many tasks of each."""
+_HOMES = 8
+"""A new group's home is the least loaded of this many workers, which are taken in turn."""
 
 
 class Dmda:
@@ -58,6 +60,7 @@ class Dmda:
         self._queues: dict[Device, Queues] = defaultdict(Queues)
         self._probes = Probes()
         self._arrivals = itertools.count()
+        self._groups: dict[Device, Iterator[int]] = defaultdict(itertools.count)
         self._victims: list[Device] | None = None
         """The devices with the longest queues, to steal from. Reset whenever a task is placed or
         taken."""
@@ -235,7 +238,11 @@ class Dmda:
             when = max(view.now, busy_until[worker.index]) + queued.get(worker, 0.0)
             return when, worker not in view.idle
 
-        return min(view.workers[device], key=free_at)
+        workers = view.workers[device]
+        if len(workers) > _HOMES:
+            first = next(self._groups[device]) % len(workers)
+            workers = [workers[(first + n) % len(workers)] for n in range(_HOMES)]
+        return min(workers, key=free_at)
 
 
 class Dmdas(Dmda):
