@@ -37,6 +37,7 @@ bench: .venv/dev-$(STAMP)
 	$(BIN)/python benchmarks/factorisation.py
 	$(BIN)/python benchmarks/prediction.py
 	$(BIN)/python benchmarks/policies.py
+	$(BIN)/python benchmarks/many_cores.py
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/cluster_protocols.py
 	$(BIN)/python benchmarks/cluster_scaling.py
