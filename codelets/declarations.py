@@ -73,7 +73,7 @@ pv = _declare(
         _state("partial", "rw", "bhqe"),
         _TABLE,
     ),
-    (Visibility, Origin, Paging, Chain, Purpose),
+    (*_TILE, Chain, Purpose),
     products=(0, 1),
     stats_columns=(STATS,),
 )

@@ -104,7 +104,7 @@ class Chain(NamedTuple):
 
 class Purpose(NamedTuple):
     for_backward: Number = False
-    """Whether a backward pass will follow. The output must then not be that of rounded weights."""
+    """Whether a backward pass will follow. It needs an output from weights of 16 bits or more."""
 
 
 class SequenceRow(NamedTuple):

@@ -78,8 +78,10 @@ class Lengths(NamedTuple):
         for index, where in tags.items():
             of_heads[*where["batch"], *where["heads"]].append(index)
         counts = sorted({*map(len, of_heads.values())})
-        if counts and counts[-1] > 1 and counts[-1] ** 2 > self.values[_SEEN] // 2 - 64:
-            return None  # With fewer keys of the same band, the last split could be empty.
+        # n even splits of over n² keys leave none empty. No step of the band has fewer than these.
+        fewest_keys = self.values[_SEEN] // 2 - 64
+        if counts and counts[-1] > 1 and counts[-1] ** 2 > fewest_keys:
+            return None
         recorded = _with_splits(counts, self.values)
 
         starts, lengths, args, firsts = {}, {}, {}, {}

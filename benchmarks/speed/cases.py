@@ -70,6 +70,25 @@ def backward(dtype: torch.dtype, causal: bool, length: int, size: int) -> Contes
     )
 
 
+def training(dtype: torch.dtype, length: int, size: int) -> Contest:
+    """Both passes, causal, through PyTorch's autograd."""
+
+    def both_passes(attend: Callable[..., Tensor], inputs: Tensor) -> Form:
+        qkv = [x.detach().requires_grad_() for x in inputs[:3]]
+        return Form(lambda: torch.autograd.grad(attend(*qkv), qkv, inputs[3]), end_to_end)
+
+    inputs = torch.randn(4, 1, HEADS, length, size, dtype=dtype)
+    ours = partial(startile.attention, causal=True)
+    sdpa = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+    return Contest(
+        both_passes(ours, inputs),
+        {PYTORCH: {"SDPA": both_passes(sdpa, inputs)}},
+        3.5 * Problem(*inputs[:3], causal=True).flops,
+        ceilings.matmul(dtype),
+        {IN_FLOAT32: both_passes(ours, inputs.float())},
+    )
+
+
 def decode(dtype: torch.dtype, keys: int, size: int) -> Contest:
     """One new token over a long cache, which takes as long as reading that cache."""
     q = torch.randn(1, 4 * HEADS, 1, size, dtype=dtype)
@@ -109,7 +128,10 @@ def packed(size: int) -> Contest:
             "SDPA on ready copies": in_a_loop([*map(pytorch.sdpa, copies)]),
         },
         ORT: {"GroupQueryAttention": in_a_loop([*map(ort.group_query, copies)])},
-        OPENVINO: {"SDPA": in_a_loop([*map(ov.sdpa, copies)])},
+        OPENVINO: {
+            "SDPA": in_a_loop([*map(ov.sdpa, copies)]),
+            "SDPA by blocks": in_a_loop([ov.by_blocks(p, 256) for p in copies]),
+        },
         ZENTORCH: {"SDPA": in_a_loop([*map(zen.sdpa, copies)])} if zen.TAKES_PART else {},
     }
     flops = sum(problem.flops for problem in views)
@@ -152,6 +174,7 @@ CASES: dict[str, Callable[[], Contest]] = {
     **_grid("float16-", partial(in_dtype, torch.float16), (2048,)),
     **_grid("bfloat16-", partial(in_dtype, torch.bfloat16), (2048,)),
     **_grid("bfloat16-backward-", partial(backward, torch.bfloat16), (2048,)),
+    "bfloat16-training-2048-128": partial(training, torch.bfloat16, 2048, 128),
     "bfloat16-decode-16384-128": partial(decode, torch.bfloat16, 16_384, 128),
     **_grid("float64-", partial(in_dtype, torch.float64), (2048,)),
 }

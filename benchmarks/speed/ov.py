@@ -28,10 +28,10 @@ def forward(problem: Problem) -> Forms:
     if problem.q.dtype == torch.float64:  # Its CPU plugin would compute in float32.
         return {}
     if problem.window:
-        return {f"SDPA, blocks of {block}": _by_blocks(problem, block) for block in (64, 128)}
+        return {f"SDPA, blocks of {block}": by_blocks(problem, block) for block in (64, 128)}
     if problem.causal:  # Its own causal form skips no hidden key, and holds the whole mask.
-        whole = {"SDPA": sdpa(problem)} if length <= 4096 else {}
-        return whole | {"SDPA by blocks": _by_blocks(problem, length // 8)}
+        forms = {"SDPA": sdpa(problem)} if length <= 4096 else {}
+        return forms | {f"SDPA in {n} blocks": by_blocks(problem, length // n) for n in (8, 16)}
     folded = problem.folded()
     forms = {"SDPA": sdpa(folded), "matmuls": _matmuls(folded)}
     return forms | ({"SDPA on its own cache": _stateful(problem)} if problem.grouped else {})
@@ -64,7 +64,7 @@ def _matmuls(p: Problem) -> Form:
     return _attention(graph, p.q * p.q.shape[-1] ** -0.5, p.k.mT, p.v)
 
 
-def _by_blocks(p: Problem, queries: int) -> Form:
+def by_blocks(p: Problem, queries: int) -> Form:
     forms = [_attention(opset13.scaled_dot_product_attention, *x) for x in p.blocks(queries)]
     return Form(
         lambda: [form.call() for form in forms],

@@ -22,13 +22,23 @@ def forward(problem: Problem) -> Forms:
         return {}
     if problem.window:  # Its own window is a whole mask, which skips no key.
         return {"SDPA by blocks": pytorch.by_blocks(_masked, problem)}
-    return {"SDPA": sdpa(problem if problem.causal else problem.folded())}
+    problem = problem if problem.causal else problem.folded()
+    forms = {"SDPA": sdpa(problem)}
+    return forms | ({"SDPA in float32": _widened(problem)} if problem.q.itemsize == 2 else {})
 
 
 def sdpa(p: Problem) -> Form:
     out = torch.empty_like(p.q)
     attend = torch.ops.zentorch.zentorch_sdpa.out
     return Form(partial(attend, p.q, p.k, p.v, 0.0, p.causal, out=out), lambda _: out)
+
+
+def _widened(p: Problem) -> Form:
+    def call() -> Tensor:
+        wide = p.q.float(), p.k.float(), p.v.float()
+        return torch.ops.zentorch.zentorch_sdpa(*wide, 0.0, p.causal)[0].to(p.q.dtype)
+
+    return Form(call)
 
 
 def _masked(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:

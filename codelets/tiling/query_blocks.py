@@ -81,6 +81,7 @@ class QueryCutter:
             options, resources.task_bytes, form is Form.STAGED, form is Form.BACKWARD
         )
         self._is_one_cpu = resources.takes_ragged
+        """Whether all the workers are CPU cores with one memory, for which a task costs least."""
         itemsize = state_dtype(options.dtype).itemsize
         self._pair_seconds = pair_seconds(options, form, resources.flops_per_second)
         self._score_elements = _SCORE_BYTES // itemsize
@@ -122,24 +123,24 @@ class QueryCutter:
     def blocks(self) -> Iterator[QueryBlock]:
         """The blocks, in rounds that shrink."""
         left, share, served = self.seconds, self._share(self.seconds, 0), 0
-        backward_share = 0.0
+        even_share = None
         for sequence, unit_seconds in zip(self._sequences, self._unit_seconds, strict=True):
             position = 0
             while position < len(sequence.batch) * self._units:
                 batch, heads = self._span(sequence.batch, position, self._units_in(share, sequence))
                 spanned, stop = len(batch) * len(heads) // self._unit, sequence.visible.queries
                 position += spanned
-                # The blocks of one unit add to the same dk, so they wait for each other. Units
-                # stay whole while they can. The rest are cut evenly, to run side by side.
+                # In a backward pass the blocks of one unit add to the same dk, so they wait for
+                # each other. Units stay whole while they can. All the rest are cut to one even
+                # share, so that several run side by side.
                 is_long = unit_seconds > 1.001 * self.seconds / self.workers
-                if is_long or left < 0.999 * (self.workers - served) * unit_seconds:
-                    backward_share = backward_share or max(
-                        self._shortest / 2, 1.001 * left / self.workers
-                    )
+                is_scarce = left < 0.999 * (self.workers - served) * unit_seconds
+                if even_share is None and (is_long or is_scarce):
+                    even_share = max(self._shortest / 2, 1.001 * left / self.workers)
                 while stop:  # From the end, where a causal call has its longest rows.
                     allowed = share / spanned
                     if self._form is Form.BACKWARD:
-                        allowed = backward_share / spanned or unit_seconds
+                        allowed = unit_seconds if even_share is None else even_share / spanned
                     queries = range(self._query_cut(stop, allowed, sequence), stop)
                     seconds = spanned * self._seconds(sequence, queries)
                     splits = self._splits(seconds, share, sequence)

@@ -12,7 +12,7 @@ from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.blocks import Blocking, Panel, store_block
 from startile.kernels.cpu.rules import Changes, drop
 from startile.kernels.cpu.sequences import Sequences, packed
-from startile.kernels.cpu.sweep import Sweep, band_of, length, within
+from startile.kernels.cpu.sweep import Sweep, length, shared_keys, within
 from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import RESCALE, STATS, Origin, Paging, Purpose, Visibility
@@ -53,8 +53,7 @@ def _attend(
     with workspace(q) as space:
         most_keys, lanes = shape = kind.block_shape(space)
         blocking = Blocking(q, k.shape[1], lanes, (q.shape[3] + v.shape[3]) * space.format.itemsize)
-        scale, is_exact = space.number(scoring.scale), purpose.for_backward > 0
-        products = kind(space, blocking, sequences.keys, packed(k), packed(v), scale, is_exact)
+        products = kind(space, blocking, sequences.keys, packed(k), packed(v), scoring, purpose)
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
         statistics = space.array(blocking.most_blocks, STATS, lanes)
         spare = space.array(most_keys + stages.SPARE_ROWS, lanes)
@@ -74,12 +73,12 @@ def _attend(
                     seen = changes.narrow(rows, span)
                     with when(length(seen) > 0):
                         scores, fetched = spare[: length(seen)], within(seen, span)
-                        band = band_of(visible, rows, seen)
-                        products.score(n, rows.count, fetched, band, scores)
+                        shared = shared_keys(visible, rows, seen)
+                        products.score(n, rows.count, fetched, shared, scores)
                         changes.apply(scores, rows, seen)
                         stages.weigh(scores, statistics[n], products.needs_marks)
                         drop(scores, rows, seen, seed, scoring.dropout, origin)
-                        products.add(n, rows.count, fetched, band, scores, statistics[n, RESCALE])
+                        products.add(n, rows.count, fetched, shared, scores, statistics[n, RESCALE])
 
                     with when(ends):
                         with when(ir.value(stats.shape[3]) < STATS):

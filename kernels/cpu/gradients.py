@@ -37,10 +37,9 @@ from startile.kernels.cpu.products import (
     padded,
     zeros_like,
 )
-from startile.kernels.cpu.residuals import Residuals
 from startile.kernels.cpu.rules import Changes, drop
 from startile.kernels.cpu.sequences import Sequences, packed
-from startile.kernels.cpu.sweep import Sweep, band_of, length, within
+from startile.kernels.cpu.sweep import Sweep, length, shared_keys, within
 from startile.kernels.cpu.wide import Accumulator, Fetched, Scorer, factor_rows
 from startile.kernels.cpu.workspace import Workspace, workspace
 from startile.kernels.scoring import Scoring
@@ -90,8 +89,7 @@ def backward(
         k_rows, v_rows = Fetched(space, keys, k, ahead), Fetched(space, keys, v, ahead)
         scorer = Scorer(space, blocking.most_blocks, k_rows, scale)
         douts = Scorer(space, blocking.most_blocks, v_rows, None)
-        dqs = Accumulator(space, blocking, k_rows, is_exact=ir.FALSE)
-        residuals = Residuals(space, blocking, keys, k) if space.pairs else None
+        dqs = Accumulator(space, blocking, k_rows, takes_rest=ir.TRUE)
         dks, dvs = (_KeySums(space, blocking, x, ahead) for x in (scorer, douts))
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
         statistics = space.array(blocking.most_blocks, FINAL_STATS, lanes)
@@ -107,10 +105,10 @@ def backward(
         def differentiate(
             n: Value, rows: Rows, span: slice, seen: slice, p: Array, ds: Array
         ) -> None:
-            fetched, band = within(seen, span), band_of(visible, rows, seen)
-            scorer.score(n, fetched, p, band)
+            fetched, shared = within(seen, span), shared_keys(visible, rows, seen)
+            scorer.score(n, fetched, p, shared)
             changes.apply(p, rows, seen, cap_derivative)
-            douts.score(n, fetched, ds, band)
+            douts.score(n, fetched, ds, shared)
             drop(ds, rows, seen, seed, scoring.dropout, origin)
             _through_softmax(p, ds, statistics[n])
             drop(p, rows, seen, seed, scoring.dropout, origin)
@@ -120,16 +118,13 @@ def backward(
                 for j in loop(0, ds.shape[0]):
                     scaled = ds[j].load() * cap_derivative[j].load()
                     ds[j].store(where(is_hidden(p[j].load()), 0.0, scaled))
-            dqs.add(n, fetched, ds, 1.0, band, marks=p)
-            if residuals:
-                residuals.note(n, seen, ds)
+            dqs.add(n, fetched, ds, 1.0, shared, marks=p)
 
         def sweep_keys(panel: Panel, q: Array, dq: Array, *saved: Array) -> None:
             for n, rows in panel:
                 scorer.load(n, rows.of(q))
-                if residuals:
+                if space.pairs:
                     douts.load(n, rows.of(saved[1]))
-                    residuals.clear(n)
                 block = wide_douts if space.pairs else douts.blocks[n]
                 _load_row_terms(rows, saved, outs, block, statistics[n])
                 dqs.blocks[n].fill(0.0)
@@ -169,8 +164,6 @@ def backward(
                 keys.add(dvs.sums, panel, span, dv)
 
             for n, rows in panel:
-                if residuals:
-                    residuals.add_to(panel, n, dqs.blocks[n])
                 scale_block(dqs.blocks[n], scale)
                 add_block(dqs.blocks[n], rows.of(dq))
 

@@ -18,11 +18,12 @@ from startile.kernels.cpu.blocks import Blocking
 from startile.kernels.cpu.formats import FORMATS
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import PIECE_BYTES, Lookahead
-from startile.kernels.cpu.products import Band, is_hidden, padded
+from startile.kernels.cpu.products import SharedKeys, is_hidden, padded
 from startile.kernels.cpu.stages import SPARE_ROWS, divide, divisor_for, finish_stats
 from startile.kernels.cpu.sweep import Sweep, length
 from startile.kernels.cpu.workspace import CACHE_LINE_BYTES, Workspace
-from startile.kernels.tile import SUM
+from startile.kernels.scoring import Scoring
+from startile.kernels.tile import SUM, Purpose
 
 LANES = 4
 KEY_BLOCK = 32
@@ -87,10 +88,10 @@ class Products:
         keys: Keys,
         k: Array,
         v: Array,
-        scale: Value,
-        is_exact: Value,
+        scoring: Scoring,
+        purpose: Purpose,
     ) -> None:
-        self._scale, self._is_paired = scale, space.pairs is not None
+        self._scale, self._is_paired = space.number(scoring.scale), space.pairs is not None
         self._k, self._v = (
             Addresses(space, keys, k, self._is_paired),
             Addresses(space, keys, v, False),
@@ -128,7 +129,7 @@ class Products:
         self._k.find(sweep, span)
         self._v.find(sweep, span)
 
-    def score(self, n: Value, count: Value, keys: slice, band: Band, scores: Array) -> None:
+    def score(self, n: Value, count: Value, keys: slice, shared: SharedKeys, scores: Array) -> None:
         """Fill `scores` with the products of the queries and keys. This also overwrites the
         `SPARE_ROWS` after it."""
         width, queries = self._k.width, self._queries[n]
@@ -150,7 +151,13 @@ class Products:
                     scores[first - keys.start].store(ir.shuffle(totals, totals, picks))
 
     def add(
-        self, n: Value, count: Value, keys: slice, band: Band, weights: Array, rescale: Array
+        self,
+        n: Value,
+        count: Value,
+        keys: slice,
+        shared: SharedKeys,
+        weights: Array,
+        rescale: Array,
     ) -> None:
         hidden, size = Variable(ir.constant(0, ir.vector(ir.I1, _ABREAST * LANES))), self._v.size
         for j in loop(0, weights.shape[0], _ABREAST):

@@ -57,12 +57,18 @@ def pair_rows(source: Array, pairs: Array) -> None:
 
 
 @subroutine
-def pair_weights(weights: Array, skipped: Value, pairs: Array, rest: Array | None) -> None:
+def pair_weights(
+    weights: Array,
+    skipped: Value,
+    pairs: Array,
+    rest: Array | None = None,
+    factor: Value | None = None,
+) -> None:
     """Round a block's rows and pair them, after `skipped` rows of zeros, which is 0 or 1. The rest
-    of `pairs` gets zeros. With `rest`, what the rounding took off is paired there.
+    of `pairs` gets zeros. With `rest`, what the rounding took off is paired there. With a
+    `factor`, the rows are multiplied by it first.
 
-    Rounding may lose a NaN. The sum of a forward pass's weights keeps it, and so does the residual
-    of a backward pass.
+    Rounding may lose a NaN. `rest` keeps it, and so does the sum of a forward pass's weights.
     """
     count = ir.value(weights.shape[0])
 
@@ -73,9 +79,11 @@ def pair_weights(weights: Array, skipped: Value, pairs: Array, rest: Array | Non
     def pair(start: Index, stop: Index, load: Callable[[Value], Value]) -> None:
         for j in loop(start, stop):
             first, second = load(2 * j - skipped), load(2 * j + 1 - skipped)
-            pairs[j].store(_pair(rounded(first), rounded(second)))
+            if factor is not None:
+                first, second = first * factor, second * factor
+            pairs[j].store(_pair(_rounded(first), _rounded(second)))
             if rest is not None:
-                rest[j].store(_pair(first - rounded(first), second - rounded(second)))
+                rest[j].store(_pair(first - _rounded(first), second - _rounded(second)))
 
     whole = (skipped + count) // 2
     pair(0, skipped, at_edge)
@@ -87,7 +95,7 @@ def first_rows(matrix: Array, count: Index) -> Array:
     return replace(matrix, shape=(count, *matrix.shape[1:]))
 
 
-def rounded(x: Value) -> Value:
+def _rounded(x: Value) -> Value:
     """To the nearest bfloat16, with ties away from zero, which takes half the instructions."""
     return ir.cast("bitcast", (_bits(x) + 0x8000) & _HIGH_HALF, F32)
 

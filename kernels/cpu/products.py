@@ -15,10 +15,10 @@ from startile.kernels.cpu.lookahead import Lookahead
 
 
 @dataclass(frozen=True, slots=True)
-class Band:
-    """Which keys of a product each half of the lanes needs. Only the low half needs those before
+class SharedKeys:
+    """The keys that both halves of a block's lanes need. Only the low half needs those before
     `start`, and only the high half those from `stop` on. So a product skips half of the hidden
-    triangle at each edge of a band, and half of a block that has few queries."""
+    triangle at each edge of the visible keys, and half of a block that has few queries."""
 
     start: Value
     stop: Value
@@ -40,12 +40,13 @@ def multiply(
     keep: "Operand | None",
     ahead: Lookahead,
     gain: Value | None = None,
-    band: Band | None = None,
+    shared: SharedKeys | None = None,
 ) -> None:
     """out[r] = keep * out[r] + gain * the sum over k of scalars[r, k] * block[k].
 
     The operands are floats, or both are pairs of bfloat16. Each call sums from zero, so rounding
-    error grows with the number of calls, not of terms. Terms outside the `band` may be left out.
+    error grows with the number of calls, not of terms. Outside the `shared` keys, half of the lanes
+    may get no terms.
     """
 
     def finish(r: Index, total: Value) -> None:
@@ -69,14 +70,14 @@ def multiply(
         for first, height in _row_panels(out.shape[0]):
             sums = [[*map(Variable, ir.split(zero, width))] for _ in range(height)]
             panel = scalars[first:]
-            start, stop = band.terms(first, height, count) if band else (0, count)
-            for k in loop(0, start) if band else ():
+            start, stop = shared.terms(first, height, count) if shared else (0, count)
+            for k in loop(0, start) if shared else ():
                 add_terms(panel, k, sums, [0])
             for k, copy in unrolled(stop - start):
                 if copy == 0 and height > 1:  # Any later, LLVM would load early and spill.
                     fetch_piece()
                 add_terms(panel, start + k, sums, [0, 1])
-            for k in loop(stop, count) if band else ():
+            for k in loop(stop, count) if shared else ():
                 add_terms(panel, k, sums, [1])
             for r, totals in enumerate(sums):
                 finish(first + r, ir.join(totals))

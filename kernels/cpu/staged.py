@@ -23,7 +23,7 @@ from startile.kernels.cpu.blocks import (
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.rules import Changes, drop, hide
-from startile.kernels.cpu.sweep import Sweep, band_of, length, seen_by_all, seen_by_any, within
+from startile.kernels.cpu.sweep import Sweep, length, seen_by_all, seen_by_any, shared_keys, within
 from startile.kernels.cpu.wide import KEY_BLOCK, Accumulator, Fetched, Scorer
 from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
@@ -71,7 +71,7 @@ def qk(
                         part = within(seen, owed)
                         block[: part.start].fill(-math.inf)
                         scorer.score(
-                            n, within(seen, span), block[part], band_of(visible, rows, seen)
+                            n, within(seen, span), block[part], shared_keys(visible, rows, seen)
                         )
                         changes.apply(block[part], rows, seen)
                         block[part.stop :].fill(-math.inf)
@@ -113,6 +113,7 @@ def pv(
     partial: Array,
     table: Array,
     visible: Visibility,
+    scoring: Scoring,
     origin: Origin,
     paging: Paging,
     chain: Chain,
@@ -124,7 +125,7 @@ def pv(
     with workspace(weights) as space:
         blocking = Blocking(weights, v.shape[1], space.lanes, v.shape[3] * space.format.itemsize)
         fetched = Fetched(space, keys, v, ahead := Lookahead.of(space))
-        sums = Accumulator(space, blocking, fetched, purpose.for_backward > 0)
+        sums = Accumulator(space, blocking, fetched, purpose.for_backward > 0, scoring.dropout)
         spare = space.array(KEY_BLOCK, space.lanes)
         for panel in blocking.panels():
             for span in (sweep := Sweep(visible, panel, KEY_BLOCK)):
@@ -151,7 +152,9 @@ def pv(
                         as_block(rows.of(weights)[:, seen], spare, "r", apart=on_edge) as block,
                     ):
                         hide(visible, block, rows, seen, -0.0)
-                        sums.add(n, within(seen, span), block, 1.0, band_of(visible, rows, seen))
+                        sums.add(
+                            n, within(seen, span), block, 1.0, shared_keys(visible, rows, seen)
+                        )
                     with when(ends):
                         store_block(sums.blocks[n], rows.of(partial))
 

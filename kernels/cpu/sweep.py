@@ -10,7 +10,7 @@ from startile.kernels.codegen import ir
 from startile.kernels.codegen.control import loop
 from startile.kernels.codegen.ir import Index, Value, maximum, minimum, where
 from startile.kernels.cpu.blocks import Panel, Rows
-from startile.kernels.cpu.products import Band
+from startile.kernels.cpu.products import SharedKeys
 from startile.kernels.tile import Visibility
 
 
@@ -36,14 +36,14 @@ def seen_by_all(visible: Visibility, rows: Rows, span: slice) -> slice:
     return _clip(start, stop, span)
 
 
-def band_of(visible: Visibility, rows: Rows, span: slice) -> Band:
-    """Which keys each half of the lanes sees, counted from the start of `span`."""
+def shared_keys(visible: Visibility, rows: Rows, span: slice) -> SharedKeys:
+    """The keys that both halves of the lanes need, counted from the start of `span`."""
     half = rows.lanes // 2
     low = replace(rows, count=minimum(rows.count, half))
     high = replace(rows, query=minimum(rows.query + half, rows.last_query))
     start = where(rows.count > half, seen_by_any(visible, high, span).start, span.stop)
     stop = maximum(seen_by_any(visible, low, span).stop, start)
-    return Band(start - span.start, stop - span.start)
+    return SharedKeys(start - span.start, stop - span.start)
 
 
 class Sweep:

@@ -25,10 +25,11 @@ from startile.kernels.cpu.paired import (
     pair_rows,
     pair_weights,
 )
-from startile.kernels.cpu.products import Band, all_finite, multiply, multiply_visible, padded
+from startile.kernels.cpu.products import SharedKeys, all_finite, multiply, multiply_visible, padded
 from startile.kernels.cpu.sweep import Sweep, length
 from startile.kernels.cpu.workspace import Workspace, workspace
-from startile.kernels.tile import Origin, Paging
+from startile.kernels.scoring import Scoring
+from startile.kernels.tile import Origin, Paging, Purpose
 
 KEY_BLOCK = 192
 """Keys that are used together. Their scores for one block of queries stay in L1."""
@@ -103,23 +104,36 @@ class Scorer:
         paired.clear(rows[matrix.shape[0] :])
         copy(along_rows(rows).T, self.blocks[n])
 
-    def score(self, n: Value, keys: slice, scores: Array, band: Band | None = None) -> None:
-        """Scores outside the `band` are left for the caller to hide."""
-        band = band and replace(band, keys_are_rows=True)
+    def score(self, n: Value, keys: slice, scores: Array, shared: SharedKeys | None = None) -> None:
+        """The caller must hide the scores that no query sees, since some are left out."""
+        shared = shared and replace(shared, keys_are_rows=True)
         rows = self._fetched.rows[keys]
         rows = along_rows(rows) if self._is_paired else rows
-        multiply(rows, self.blocks[n], scores, None, self._fetched.ahead, self.gain, band)
+        multiply(rows, self.blocks[n], scores, None, self._fetched.ahead, self.gain, shared)
 
 
 class Accumulator:
     """Holds a panel of sums of the rows of V or K, and adds weighted rows to them."""
 
     def __init__(
-        self, space: Workspace, blocking: Blocking, fetched: Fetched, is_exact: Value
+        self,
+        space: Workspace,
+        blocking: Blocking,
+        fetched: Fetched,
+        takes_rest: Value,
+        dropout: Value | None = None,
     ) -> None:
-        """If it `is_exact`, a pair unit takes a second product, with what rounding took off the
-        weights. A backward pass needs so exact an output, or dq would gain the mean of the keys."""
-        self._fetched, self._unit, self._is_exact = fetched, space.pairs, is_exact
+        """If it `takes_rest`, a pair unit adds a second product, with what rounding took off the
+        weights, which then have 16 bits. Both passes need that, or dq would gain the keys' mean.
+
+        A row's only weight must stay exactly 1, for its dS to be zero. So the factor by which
+        `dropout` raised the weights is moved from them to the product.
+        """
+        self._fetched, self._unit, self._takes_rest = fetched, space.pairs, takes_rest
+        self._kept = self._boost = None
+        if dropout is not None:
+            self._kept = space.number(1.0 - dropout)
+            self._boost = space.number(ir.constant(1.0, ir.F64) / (1.0 - dropout))
         self.blocks = space.array(blocking.most_blocks, fetched.size, blocking.lanes)
         if unit := space.pairs:
             most = KEY_BLOCK // 2 + unit.depth
@@ -144,32 +158,36 @@ class Accumulator:
         keys: slice,
         weights: Array,
         keep: Operand,
-        band: Band,
+        shared: SharedKeys,
         marks: Array | None = None,
     ) -> None:
         """sums = keep * sums + weights . rows. The hidden keys are told by `marks` or `weights`."""
         rows, sums = self._fetched.rows[keys].T, self.blocks[n]
         if self._unit:
-            self._add_pairs(keys, weights, sums, keep, band)
+            self._add_pairs(keys, weights, sums, keep, shared)
             keep = 1.0
         for finite in either(self._fetched.finite):
             if not finite:
                 multiply_visible(rows, weights, sums, keep, marks or weights, per_lane=True)
             elif not self._unit:
-                multiply(rows, weights, sums, keep, self._fetched.ahead, None, band)
+                multiply(rows, weights, sums, keep, self._fetched.ahead, None, shared)
 
     def _add_pairs(
-        self, keys: slice, weights: Array, sums: Array, keep: Operand, band: Band
+        self, keys: slice, weights: Array, sums: Array, keep: Operand, shared: SharedKeys
     ) -> None:
         skipped, ahead = keys.start & 1, self._fetched.ahead
         near, rest = (self._weights[n, : pair_count(skipped + length(keys))] for n in range(2))
         columns = self._columns[:, keys.start // 2 :]
-        band = Band((skipped + band.start) // 2, (skipped + band.stop + 1) // 2)
-        for is_exact in either(self._is_exact):
-            pair_weights(weights, skipped, near, rest if is_exact else None)
-        multiply(columns, near, sums, keep, ahead, None, band)
-        with when(self._is_exact):
-            multiply(columns, rest, sums, 1.0, ahead, None, band)
+        shared = SharedKeys((skipped + shared.start) // 2, (skipped + shared.stop + 1) // 2)
+        for takes_rest in either(self._takes_rest):
+            if takes_rest:
+                pair_weights(weights, skipped, near, rest, self._kept)
+            else:
+                pair_weights(weights, skipped, near)
+        gain = None if self._boost is None else where(self._takes_rest, self._boost, 1.0)
+        multiply(columns, near, sums, keep, ahead, gain, shared)
+        with when(self._takes_rest):
+            multiply(columns, rest, sums, 1.0, ahead, gain, shared)
 
 
 def sample_product(left: Array, right: Array, out: Array) -> None:
@@ -196,13 +214,15 @@ class Products:
         keys: Keys,
         k: Array,
         v: Array,
-        scale: Value,
-        is_exact: Value,
+        scoring: Scoring,
+        purpose: Purpose,
     ) -> None:
         self._ahead = Lookahead.of(space)
         self._k, self._v = (Fetched(space, keys, source, self._ahead) for source in (k, v))
-        self._scorer = Scorer(space, blocking.most_blocks, self._k, scale)
-        self._sums = Accumulator(space, blocking, self._v, is_exact)
+        self._scorer = Scorer(space, blocking.most_blocks, self._k, space.number(scoring.scale))
+        self._sums = Accumulator(
+            space, blocking, self._v, purpose.for_backward > 0, scoring.dropout
+        )
 
     @staticmethod
     def block_shape(space: Workspace) -> tuple[int, int]:
@@ -226,13 +246,19 @@ class Products:
         self._v.fetch(sweep, span)
         self._sums.prepare(span)
 
-    def score(self, n: Value, count: Value, keys: slice, band: Band, scores: Array) -> None:
-        self._scorer.score(n, keys, scores, band)
+    def score(self, n: Value, count: Value, keys: slice, shared: SharedKeys, scores: Array) -> None:
+        self._scorer.score(n, keys, scores, shared)
 
     def add(
-        self, n: Value, count: Value, keys: slice, band: Band, weights: Array, rescale: Array
+        self,
+        n: Value,
+        count: Value,
+        keys: slice,
+        shared: SharedKeys,
+        weights: Array,
+        rescale: Array,
     ) -> None:
-        self._sums.add(n, keys, weights, rescale.load(), band)
+        self._sums.add(n, keys, weights, rescale.load(), shared)
 
     def finish(self, n: Value, count: Value, stats: Array) -> None:
         """Divide a block's sums by those of its weights, and finish its `stats`."""

@@ -32,6 +32,7 @@ from startile.runtime.graphs.run_state import (
     wake_from,
 )
 from startile.runtime.graphs.tables import (
+    ACCEPTED,
     FIRST_PARAMETER,
     OUT_OF_BOUNDS,
     Bound,
@@ -117,7 +118,7 @@ def _serve(ndarray: Value) -> None:
         thread = atomics.load(invitation)
         with when(thread.equals(0)):
             sleep_on(mailbox.pointer(Mailbox.LOCK), is_idle, FOR_EVER)
-        with when(~thread.equals(0)), when(atomics.replace(invitation, thread, thread + 1)):
+        with when(~thread.equals(0)), when(atomics.replace(invitation, thread, thread + ACCEPTED)):
             run = RunState(Words(Words(thread)[Thread.STATE]))
             run.invite()
             ir.call(_work.__name__, ir.I32, run.state.pointer(0), run.number_of(thread))

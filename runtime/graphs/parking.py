@@ -39,18 +39,18 @@ class Parking:
     def of(cls, engine: ThreadEngine, executor: Executor) -> "Parking":
         return _by_engine.get(engine) or _by_engine.setdefault(engine, cls(engine, executor))
 
-    def addresses(
+    def park(
         self, engine: ThreadEngine, workers: Iterable[Worker], may_call_blas: bool
     ) -> list[int]:
-        """Those of the workers' mailboxes. A worker that is not parked is asked to park."""
+        """Ask the workers to park, unless they have. Returns the addresses of their mailboxes."""
         parked, modules, found = engine.parked, len(sys.modules), []
         for worker in workers:
             if worker not in parked or (may_call_blas and self._limited_at.get(worker) != modules):
-                engine.send(worker, partial(self._park, engine, worker, may_call_blas))
+                engine.send(worker, partial(self._wait, engine, worker, may_call_blas))
             found.append(self._addresses[worker])
         return found
 
-    def _park(self, engine: ThreadEngine, worker: Worker, may_call_blas: bool) -> None:
+    def _wait(self, engine: ThreadEngine, worker: Worker, may_call_blas: bool) -> None:
         if may_call_blas:
             engine.blas.lower_for_thread()
             self._limited_at[worker] = len(sys.modules)

@@ -133,7 +133,7 @@ class GraphRun(NativeRun):
             state[State.PARALLEL : State.TEAM_WORKERS + 1] = parallel, size, sharing
         if sharing < count:
             workers = islice(self.workers, sharing, None)
-            addresses = compiled.parking.addresses(compiled.engine, workers, compiled.may_call_blas)
+            addresses = compiled.parking.park(compiled.engine, workers, compiled.may_call_blas)
             mailboxes = state[FIRST_THREAD + Thread.MAILBOX :: THREAD_WORDS]
             mailboxes[sharing:count] = addresses
             state[State.NEXT_INVITED], state[State.INVITED_END] = sharing, count

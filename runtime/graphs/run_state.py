@@ -11,6 +11,7 @@ from startile.kernels.codegen.control import loop, when, while_
 from startile.kernels.codegen.ir import Index, Value, Variable, Words, where
 from startile.runtime.graphs import tables
 from startile.runtime.graphs.tables import (
+    ACCEPTED,
     FIRST_THREAD,
     STOPPED,
     THREAD_WORDS,
@@ -175,7 +176,7 @@ class RunState:
             address = ir.to_address(thread.pointer(0))
             with when(atomics.load(invitation).equals(address)):
                 atomics.replace(invitation, address, 0)
-            self._wait_while(partial(_holds, invitation, address + 1), _LEAVING_MICROSECONDS)
+            self._wait_while(partial(_holds, invitation, address + ACCEPTED), _LEAVING_MICROSECONDS)
 
     def number_of(self, thread_address: Value) -> Value:
         number: Value = (thread_address - ir.to_address(self._thread(0).pointer(0))) // (

@@ -124,11 +124,14 @@ class Thread(IntEnum):
     """The address of the whole state, once its worker has been invited."""
 
 
+ACCEPTED = 1
+
+
 class Mailbox(IntEnum):
     """A line for each worker, which lasts as long as its engine."""
 
     INVITATION = 0
-    """The address of the `Thread` that it is asked to be, plus 1 once it has accepted. Or 0."""
+    """0, or the address of the `Thread` that it is asked to be, plus `ACCEPTED` once it is."""
     MUST_RETURN = 1
     """Whether it has other mail, in Python."""
     LOCK = 2

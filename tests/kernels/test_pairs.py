@@ -106,6 +106,27 @@ def test_dq_does_not_gain_the_mean_of_the_keys(rt, fuse):
     assert products(rt) == {"bfloat16"}
 
 
+@pytest.mark.parametrize("case", ["an outlier key", "few distinct values"])
+def test_dq_is_accurate_under_nearly_uniform_attention(rt, case):
+    q, k, v = random_qkv(heads=1, queries=32, keys=2048, size=32)
+    dout = v[:, :, :32].copy()
+    if case == "an outlier key":
+        k[:, :, 0], v[:, :, 0] = 10 * k[:, :, 0], 4 * v[:, :, 0]
+    else:
+        v = v[:, :, np.arange(2048) % 4]
+    q, k, v, dout = (x.astype(BFLOAT16) for x in (q / 1000, k, v, dout))
+    assert_gradients_accurate(startile.attention_vjp(q, k, v)[1](dout), dout, q, k, v)
+
+
+@pytest.mark.parametrize("fuse", [True, False], ids=["fused", "staged"])
+@pytest.mark.parametrize("dropout", [0.1, 0.3])
+def test_a_row_with_one_key_has_no_dq_under_dropout(rt, fuse, dropout):
+    q, k, v = random_qkv(queries=40, size=32, dtype=BFLOAT16)
+    options, dout = {"window": (0, 0), "dropout": dropout, "seed": 1}, v[:, ::-1]
+    _, vjp = startile.attention_vjp(q, k, v, fuse=fuse, **options)
+    assert_gradients_accurate(vjp(dout), dout, q, k, v, **options)
+
+
 def test_strides_do_not_change_the_bits(rt):
     q, k, v = random_qkv(queries=40, keys=300, size=80, dtype=BFLOAT16)
     out = startile.attention(q, k, v)
