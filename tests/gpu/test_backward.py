@@ -92,3 +92,12 @@ def test_float32_inputs_and_a_wider_precision_keep_the_float32_kernel():
     for dtype, precision in ((np.float32, "float16"), (FLOAT16, "float32"), (BFLOAT16, "float16")):
         q, k, v = random_qkv(queries=4, dtype=dtype)
         assert gradients(q, k, v, q, precision=precision)[1][0].implementation == "float32"
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("fuse", [True, False], ids=["fused", "staged"])
+def test_a_row_with_one_key_has_no_dq_under_dropout(dtype, fuse):
+    q, k, v = random_qkv(queries=40, size=32, dtype=dtype)
+    options = {"window": (0, 0), "dropout": 0.1, "seed": 1}
+    found, _ = gradients(q, k, v, dout := dout_for(q, v), fuse=fuse, **options)
+    assert_gradients_accurate(found, dout, q, k, v, **options)

@@ -30,6 +30,7 @@ from startile.kernels.cuda.source.rows import (
     own_offset,
     own_row,
     row_at,
+    scale_by,
     span,
     store_at,
     store_own,
@@ -89,9 +90,13 @@ def tensor_flash(
             k_at = tensor_cores.fetch_keys(k, k_at, keys, block, following, tile)
         weigh(scores, sums, largest, totals, tile)
         drop(scores, seed, block, first, tile)
+        if V.has_split_weights and V.has_seed:  # A row's only weight must be 1, or its dS is not 0.
+            scale_by(scores, V.own_keys, real(1.0) / tile.boost)
         tensor_cores.accumulate(sums, scores)
         first = following
 
+    if V.has_split_weights and V.has_seed:
+        scale_by(sums, V.own_columns, tile.boost)
     finish(out, stats, sums, largest, totals, block, tile)
 
 
@@ -221,10 +226,14 @@ def pv(
         for first in range(block.start, block.stop, V.keys):
             v_at = tensor_cores.fetch_values(v, v_at, keys, block, first, tile)
             _load_weights(own, weights, block, first, tile)
+            if V.has_split_weights:  # As in `tensor_flash`.
+                scale_by(own, V.own_keys, real(1.0) / tile.boost)
             wait_for_copies()
             barrier()
             tensor_cores.accumulate(sums, own)
             barrier()
+        if V.has_split_weights:
+            scale_by(sums, V.own_columns, tile.boost)
         check = real(0.0)
         for c in range(V.own_columns):
             check = check + (sums[0, c] + sums[1, c]) * 0.0

@@ -194,3 +194,9 @@ def fill(values: Any, columns: int, value: Number) -> None:
     for r in range(V.own_rows):
         for c in range(columns):
             values[r, c] = value
+
+
+def scale_by(values: Any, columns: int, factor: Number) -> None:
+    for r in range(V.own_rows):
+        for c in range(columns):
+            values[r, c] = values[r, c] * factor
