@@ -2,6 +2,7 @@
 
 import contextvars
 import ctypes
+import dataclasses
 import itertools
 import os
 import subprocess
@@ -15,7 +16,7 @@ import numpy as np
 
 import startile
 from startile.kernels.cache import cached
-from startile.kernels.codegen import jit
+from startile.kernels.codegen import jit, target
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View
 from startile.runtime.devices import Device
@@ -100,6 +101,14 @@ def python(program, *arguments, **environment):
         command(program, *arguments), env=os.environ | environment,
         capture_output=True, text=True, timeout=120,
     )  # fmt: skip
+
+
+def host_with_granted_features():
+    """This machine, without AMX if the system refuses the process its tiles."""
+    host = target.host()
+    if target.host_pairs() == target.AMX:
+        return host
+    return dataclasses.replace(host, features=host.features.replace("+amx-bf16", "-amx-bf16"))
 
 
 def cache_kernels_in(folder):

@@ -288,8 +288,8 @@ def copy_bytes(destination: Value, source: Value, nbytes: Value) -> None:
 
 
 def prefetch(pointer: Value) -> None:
-    """Start loading a cache line. Any address is safe. Zen streams a little faster into its first-level
-    cache, and other processors get the line in their second."""
+    """Start loading a cache line. Any address is safe. Zen streams a little faster into its
+    first-level cache, and other processors get the line in their second."""
     locality = 3 if target().cpu.startswith("znver") else 2
     read, level, data = (constant(flag, I32) for flag in (0, locality, 1))
     call("llvm.prefetch.p0", VOID, pointer, read, level, data)

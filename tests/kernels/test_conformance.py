@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import startile
 from calls import check, fenced, random_call
 from gpus import ON_HARDWARE, shared_gpu
+from harness import host_with_granted_features
 from oracle import (
     DTYPES,
     assert_accurate,
@@ -33,7 +34,7 @@ TARGETS = [
 if HOST.is_x86:
     TARGETS.append(dataclasses.replace(HOST, cpu="x86-64", features="", unit=target.SSE2))
 PAIRED = [
-    dataclasses.replace(HOST, unit=target.AVX512, pairs=unit)
+    dataclasses.replace(host_with_granted_features(), unit=target.AVX512, pairs=unit)
     for unit in (target.AVX512_BF16, target.AMX)
 ]
 """Plain IR stands in for the instructions that this machine lacks. Arm's are in test_arm.py."""

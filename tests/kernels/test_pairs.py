@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import startile
+from harness import host_with_granted_features
 from oracle import assert_accurate, assert_gradients_accurate, dense, random_qkv
 from startile.codelets import narrowing
 from startile.codelets.contract import CONTRACTS
@@ -18,7 +19,7 @@ from startile.kernels.cpu import kernel, wide
 pytestmark = pytest.mark.filterwarnings("error::startile.StartileWarning")
 
 BFLOAT16, X86, ARM = np.dtype(ml_dtypes.bfloat16), "x86_64-unknown-linux-gnu", "aarch64-linux-gnu"
-HOST = target.host()
+HOST = host_with_granted_features()
 
 
 @pytest.fixture(params=[AVX512_BF16, AMX], ids=lambda unit: unit.name)
