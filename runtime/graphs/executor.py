@@ -28,6 +28,8 @@ from startile.runtime.graphs.run_state import (
     SIGNALS_NANOSECONDS,
     SPIN_NANOSECONDS,
     RunState,
+    free_held_lock,
+    new_held_lock,
     sleep_on,
     wake_from,
 )
@@ -57,21 +59,18 @@ class Executor:
             cpython.VERSION,
         )
         self._library = jit.Library(_FUNCTIONS, key, target.host(), cache)
-        holding_gil, releasing_gil = ctypes.PYFUNCTYPE, ctypes.CFUNCTYPE
-        self.lead = self._function(_lead, holding_gil)
-        self.serve = self._function(_serve, releasing_gil)
-        self.unpark = self._function(_unpark, holding_gil)
-        self.stop = self._function(_stop, holding_gil)
-        self.add_up = self._function(_add_up, holding_gil)
+        self.lead, self.stop, self.add_up = map(self._function, (_lead, _stop, _add_up))
+        self.serve, self.unpark = map(self._function, (_serve, _unpark))
         self.fill_address = self._library.address(_fill.__name__)
 
     @classmethod
     def load(cls, cache: Path | None) -> "Executor":
         return jit.load_once(__name__, partial(cls, cache))
 
-    def _function(self, generator: Any, prototype: Any) -> Callable[..., int]:
+    def _function(self, generator: Any) -> Callable[..., int]:
+        """It is called with the GIL held."""
         address = self._library.address(generator.__name__)
-        function: Callable[..., int] = prototype(ctypes.c_int32, ctypes.py_object)(address)
+        function: Callable[..., int] = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.py_object)(address)
         return function
 
 
@@ -85,6 +84,7 @@ def _lead(objects: Value) -> None:
         leave(status)
     run = RunState.of(state)
     run.state[State.CALLER], parallel = cpython.thread_ident(), run.state[State.PARALLEL]
+    run.make_locks()
     run.state[State.CALLER_STATE] = cpython.release_gil()
     first_invited = run.state[State.NEXT_INVITED]
     run.invite()
@@ -100,6 +100,7 @@ def _lead(objects: Value) -> None:
         )
     run.join(first_invited)
     cpython.take_gil(run.state[State.CALLER_STATE])
+    run.free_locks()
     leave(ir.cast("trunc", run.load(State.STOP), ir.I32))
 
 
@@ -114,16 +115,20 @@ def _serve(ndarray: Value) -> None:
     def is_idle() -> Value:
         return may_stay() & atomics.load(invitation).equals(0)
 
+    lock = new_held_lock()
+    thread_state = cpython.release_gil()
     for _ in while_(may_stay):
         thread = atomics.load(invitation)
         with when(thread.equals(0)):
-            sleep_on(mailbox.pointer(Mailbox.LOCK), is_idle, FOR_EVER)
+            sleep_on(lock, mailbox.pointer(Mailbox.LOCK), is_idle, FOR_EVER)
         with when(~thread.equals(0)), when(atomics.replace(invitation, thread, thread + ACCEPTED)):
             run = RunState(Words(Words(thread)[Thread.STATE]))
             run.invite()
             ir.call(_work.__name__, ir.I32, run.state.pointer(0), run.number_of(thread))
             atomics.exchange(invitation, 0)  # The run's state may be freed from here on.
     atomics.exchange(mailbox.pointer(Mailbox.MUST_RETURN), 0)
+    cpython.take_gil(thread_state)
+    free_held_lock(lock)
 
 
 def _unpark(ndarray: Value) -> None:

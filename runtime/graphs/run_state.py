@@ -35,19 +35,33 @@ FOR_EVER = -1
 NONE_READY, NONE_LEFT = -1, -2
 
 
-def sleep_on(published: Value, must_wait: Callable[[], Value], microseconds: int) -> None:
-    """Publish a lock in a word, look once more, and only then wait: so no `wake_from` is missed."""
+def new_held_lock() -> Value:
+    """A lock to sleep on, or 0 if there is no memory. Hold the GIL for this and `free_held_lock`:
+    CPython crashes if a thread allocates without it while another stops `tracemalloc`."""
     lock = cpython.new_lock()
     with when(~lock.equals(0)):
         cpython.acquire(lock)
+    return lock
+
+
+def free_held_lock(lock: Value) -> None:
+    with when(~lock.equals(0)):
+        cpython.release(lock)
+        cpython.free_lock(lock)
+
+
+def sleep_on(
+    lock: Value, published: Value, must_wait: Callable[[], Value], microseconds: int
+) -> None:
+    """Publish the lock in a word, look once more, and only then wait: so no `wake_from` is missed.
+    With no lock it returns at once."""
+    with when(~lock.equals(0)):
         atomics.exchange(published, lock)
         is_woken = Variable(ir.FALSE)
         with when(must_wait()):
             is_woken.set(cpython.acquire(lock, microseconds))
         with when(~is_woken), when(atomics.exchange(published, 0).equals(0)):
             cpython.acquire(lock)  # Another thread is just about to release it.
-        cpython.release(lock)
-        cpython.free_lock(lock)
 
 
 def wake_from(published: Value) -> Value:
@@ -132,6 +146,15 @@ class RunState:
         atomics.exchange(self.state.pointer(State.STOP), STOPPED)
         self.wake(self.threads)
 
+    def make_locks(self) -> None:
+        """A lone thread never waits, so it needs none."""
+        for thread in loop(0, where(self.threads > 1, self.threads, 0)):
+            self._thread(thread)[Thread.OWN_LOCK] = new_held_lock()
+
+    def free_locks(self) -> None:
+        for thread in loop(0, self.threads):
+            free_held_lock(self._thread(thread)[Thread.OWN_LOCK])
+
     def sleep(
         self,
         me: Index,
@@ -139,7 +162,8 @@ class RunState:
         microseconds: int = SIGNALS_NANOSECONDS // 1000,
     ) -> None:
         atomics.add(self.state.pointer(State.SLEEPERS), 1)
-        sleep_on(self._thread(me).pointer(Thread.LOCK), must_wait, microseconds)
+        thread = self._thread(me)
+        sleep_on(thread[Thread.OWN_LOCK], thread.pointer(Thread.LOCK), must_wait, microseconds)
         atomics.add(self.state.pointer(State.SLEEPERS), -1)
 
     def wake(self, most: Index) -> None:

@@ -122,6 +122,8 @@ class Thread(IntEnum):
     """The address of its worker's, if it does not come from the team."""
     STATE = LINE + 7
     """The address of the whole state, once its worker has been invited."""
+    OWN_LOCK = LINE + 8
+    """The lock that it publishes in `LOCK` when it sleeps."""
 
 
 ACCEPTED = 1

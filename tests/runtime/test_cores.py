@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import startile
-from harness import increment
+from harness import increment, python
 from startile.runtime.devices import cores
 from startile.runtime.devices.cores import Core
 from startile.runtime.engines import assembly, blas
@@ -218,3 +218,18 @@ def test_a_burst_of_groups_is_spread_over_many_workers():
             rt.submit(step, tile, group=f"chain {n}")
     assert len({(task.group, task.worker) for task in rt.trace.tasks}) == 64
     assert len({task.worker for task in rt.trace.tasks}) == 64
+
+
+def test_tracemalloc_may_stop_while_workers_go_to_sleep():
+    """CPython crashes if a thread without the GIL allocates just then."""
+    program = """
+        import tracemalloc, numpy as np, startile
+        q = np.ones((64, 8), np.float32)
+        with startile.Runtime(cpu=8, devices=[]):
+            for _ in range(3000):
+                tracemalloc.start()
+                out = startile.attention(q, q, q, tile=(4, 64))
+                tracemalloc.stop()
+        print(out.mean())
+    """
+    assert python(program).stdout.strip() == "1.0"
