@@ -28,7 +28,7 @@ class _Bfloat(llvm.Type):  # type: ignore[misc]
 _BFLOAT = _Bfloat()
 
 
-def halves(pairs: Value) -> tuple[Value, Value]:
+def _halves(pairs: Value) -> tuple[Value, Value]:
     """The first and the second elements, as float32."""
     return ir.cast("bitcast", pairs << 16, F32), ir.cast("bitcast", pairs & -(1 << 16), F32)
 
@@ -37,7 +37,7 @@ def dot(a: Value, b: Value, total: Value) -> Value:
     """In each lane, total + a . b. `a` may be one pair for all the lanes."""
     on, a = ir.target(), a if a.type == b.type else ir.broadcast(a, b.type.count)
     if not on.has_pair_instructions or on.pairs == AMX:
-        (a0, a1), (b0, b1) = halves(a), halves(b)
+        (a0, a1), (b0, b1) = _halves(a), _halves(b)
         return ir.fma(a0, b0, ir.fma(a1, b1, total))
     lanes, name = (
         (4, "llvm.aarch64.neon.bfdot.v4f32.v8bf16")

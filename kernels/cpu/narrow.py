@@ -258,11 +258,11 @@ def _totals(vectors: list[Value]) -> Value:
     lanes, and packs two vectors into one while there are two."""
     count, lanes = len(vectors), vectors[0].type.count
     while lanes > 1:
-        pairs = list(zip(vectors[::2], vectors[1::2] or vectors, strict=True))
-        held = count * lanes // len(pairs)
+        couples = list(zip(vectors[::2], vectors[1::2] or vectors, strict=True))
+        held = count * lanes // len(couples)
         low = [lane for lane in range(held) if lane % lanes < lanes // 2]
         lanes //= 2
         vectors = [
-            ir.shuffle(x, y, low) + ir.shuffle(x, y, [i + lanes for i in low]) for x, y in pairs
+            ir.shuffle(x, y, low) + ir.shuffle(x, y, [i + lanes for i in low]) for x, y in couples
         ]
     return ir.join(vectors)

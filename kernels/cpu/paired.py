@@ -7,7 +7,6 @@ it, so it is paired as zero, and `products.multiply_visible` adds its terms afte
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 from startile.kernels.codegen import ir
 from startile.kernels.codegen.control import loop, subroutine, when
@@ -81,18 +80,15 @@ def pair_weights(
             first, second = load(2 * j - skipped), load(2 * j + 1 - skipped)
             if factor is not None:
                 first, second = first * factor, second * factor
-            pairs[j].store(_pair(_rounded(first), _rounded(second)))
+            near = _rounded(first), _rounded(second)
+            pairs[j].store(_pair(*near))
             if rest is not None:
-                rest[j].store(_pair(first - _rounded(first), second - _rounded(second)))
+                rest[j].store(_pair(first - near[0], second - near[1]))
 
     whole = (skipped + count) // 2
     pair(0, skipped, at_edge)
     pair(skipped, whole, lambda j: weights[j].load())
     pair(ir.maximum(whole, skipped), pairs.shape[0], at_edge)
-
-
-def first_rows(matrix: Array, count: Index) -> Array:
-    return replace(matrix, shape=(count, *matrix.shape[1:]))
 
 
 def _rounded(x: Value) -> Value:
@@ -101,7 +97,7 @@ def _rounded(x: Value) -> Value:
 
 
 def _pair(first: Value, second: Value) -> Value:
-    """Of their high halves."""
+    """The pair that is made of the high halves of two float32 numbers."""
     return _bits(first) >> 16 | _bits(second) & _HIGH_HALF
 
 

@@ -20,7 +20,6 @@ from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.paired import (
     PAIRS,
     along_rows,
-    first_rows,
     pair_count,
     pair_rows,
     pair_weights,
@@ -99,7 +98,7 @@ class Scorer:
                 scale_block(self.blocks[n], self._scale)
             return
         lanes = self.blocks.shape[2]
-        rows = first_rows(self.rows[n * lanes :], lanes)
+        rows = self.rows[n * lanes :][:lanes]
         copy(matrix, rows)
         paired.clear(rows[matrix.shape[0] :])
         copy(along_rows(rows).T, self.blocks[n])
@@ -144,7 +143,7 @@ class Accumulator:
                 self._columns = space.array(fetched.size + unit.spare_rows, most, format_=PAIRS)
 
     def prepare(self, span: slice) -> None:
-        """Once the span has been fetched."""
+        """Note whether the fetched span is finite, and pair its rows for a pair unit."""
         rows = self._fetched.rows[: length(span)]
         self._fetched.finite.set(all_finite(rows))
         if self._unit:  # A product that starts at a later key may run on for one more step.

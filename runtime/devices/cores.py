@@ -21,7 +21,7 @@ class Core:
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """How many there are, under the affinity mask and the cgroups' quotas."""
+    """How many physical cores the affinity mask and the cgroups' quotas allow this process."""
     if not (cores := len(physical_cores(root))):
         import psutil
 
@@ -30,7 +30,7 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 def physical_cores(root: Path = _ROOT) -> list[Core]:
-    """Those in the affinity mask, in order of node. Empty on a system with no such mask."""
+    """The cores in the affinity mask, in order of node. Empty on a system with no such mask."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     system = root / "sys/devices/system"
     node_of = {

@@ -31,7 +31,7 @@ class Binding:
             self.worker_of_cpu[[*core.cpus]] = index
         function = ctypes.CDLL(None).sched_getcpu
         self.current_cpu_address = ctypes.cast(function, ctypes.c_void_p).value or 0
-        """That of the C function that tells a thread where it is running."""
+        """The address of the C function that tells a thread where it is running."""
 
     @classmethod
     def of(cls, devices: Sequence[Device], cores: Sequence[Core]) -> "Binding | None":

@@ -142,6 +142,7 @@ class ThreadEngine(Engine):
             uninterrupted(self.step)
 
     def send(self, worker: Worker, mail: _Mail) -> None:
+        """Give a worker's thread its next mail, and unpark the worker if it is parked."""
         self._mailboxes[worker].put(mail)
         if (unpark := self.parked.get(worker)) is not None:
             unpark()
