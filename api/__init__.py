@@ -5,6 +5,7 @@ import importlib
 from types import ModuleType
 
 from startile import policies
+from startile._cache.kv_cache import KVCache
 from startile._functions.attention import attention
 from startile._functions.matmul import matmul
 from startile._functions.merge import merge_attention
@@ -40,7 +41,13 @@ from startile.runtime.tracing import set_page_loader as _set_page_loader
 
 __version__ = "0.1.0"
 
-_EXTRAS = {"jax": "jax", "photonic": None, "torch": "torch", "transformers": "hf"}
+_EXTRAS = {
+    "flash_attn": "torch",
+    "jax": "jax",
+    "photonic": None,
+    "torch": "torch",
+    "transformers": "hf",
+}
 
 _set_page_loader(functools.partial(importlib.import_module, f"{__name__}.page"))
 
@@ -55,6 +62,7 @@ __all__ = [
     "Device",
     "FileError",
     "Handle",
+    "KVCache",
     "Link",
     "Photonic",
     "Reduce",

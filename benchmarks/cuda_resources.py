@@ -39,12 +39,14 @@ class Case(NamedTuple):
     is_aligned: bool = True
     dtype: str | None = None
     """Of the inputs, if not the products' own."""
+    storage: str | None = None
+    """The dtype of K and V, if not the other inputs'."""
 
     def __str__(self) -> str:
         words = [f"sm_{self.capability}", self.operation, self.products, str(self.size)]
         words += ["wide"] * self.is_wide + ["all-options"] * self.has_options
         words += ["unaligned"] * (not self.is_aligned) + [f"from-{self.dtype}"] * bool(self.dtype)
-        return " ".join(words)
+        return " ".join(words + [f"on-{self.storage}"] * bool(self.storage))
 
     @property
     def variant(self) -> Variant:
@@ -55,6 +57,7 @@ class Case(NamedTuple):
         real = "float64" if self.products == "float64" else "float32"
         given = self.dtype or (real if self.products == "tf32" else self.products)
         dtypes = {"input": given, "float": given, "state": real, "bool": "bool", "int64": "int64"}
+        dtypes |= {"stored": self.storage or given, "index": "int64"}
         contract, names = (
             CONTRACTS[_CODELETS.get(self.operation, self.operation)],
             operand_names(self.operation),

@@ -89,7 +89,7 @@ def submit_backward(
                     *(q, k, v, *own_saved, own_dq, *(own or (dk[keys], dv[keys]))),
                     given.part(dbias, tile, split, span),
                     *(table, *given.changes(tile, split, span), given.seeds),
-                    given.sequences_of(tile),
+                    given.sequences_of(tile, split, span, submit_here),
                     args=args,
                     tag=span.tag,
                 )

@@ -20,6 +20,7 @@ from startile.codelets.tiling.args import ROUTE_ARGS, TILE_ARGS
 from startile.kernels.cache import source_version
 from startile.kernels.codegen import target
 from startile.kernels.cpu import kernel
+from startile.kernels.storage import SCALED, row_length
 from startile.kernels.tile import (
     DTYPES,
     FINAL_STATS,
@@ -42,6 +43,7 @@ Args = Mapping[str, Any]
 CONTRACTS: dict[str, "Contract"] = {}
 """The contract of each declared codelet, by the codelet's name."""
 
+_KINDS = {"stored": (*DTYPES, *SCALED), "index": ("int32", "int64")}
 _FLOPS_PER_ELEMENT = 24
 """An exponential with its maximum and sum, in the multiply-adds that would take as long."""
 
@@ -51,14 +53,15 @@ class Operand:
     """`axes` has a letter for each axis, or "1". A letter has one length throughout a task.
 
     `kind` is its dtype: one that computes as the first operand's does ("input"), exactly the one
-    that they compute in ("state"), any "float", or a dtype's name. An `optional` operand is a list
-    of one handle or none, and its axes may have length 1 if it `broadcasts`.
+    that they compute in ("state"), any "float", any that keys are "stored" in, an "index" of 32 or
+    64 bits, or a dtype's name. An `optional` operand is a list of one handle or none, and its axes
+    may have length 1 if it `broadcasts`.
     """
 
     name: str
     mode: str
     axes: str
-    kind: Literal["input", "state", "float", "bool", "int64"] = "input"
+    kind: Literal["input", "state", "float", "stored", "index", "bool", "int64"] = "input"
     optional: bool = False
     broadcasts: bool = False
 
@@ -68,6 +71,8 @@ class Operand:
             return False
         if self.kind in ("bool", "int64"):
             return bool(dtype == self.kind)
+        if self.kind in _KINDS:
+            return dtype_name(dtype) in _KINDS[self.kind]
         wide = {"input": state_dtype(dtype), "state": dtype, "float": state_dtype(first)}
         return dtype_name(dtype) in DTYPES and wide[self.kind] == state_dtype(first)
 
@@ -85,8 +90,9 @@ class Operand:
     def usual_dtype(self, first: np.dtype[Any]) -> str:
         """The dtype that an absent operand is compiled with. It is the likeliest one, so that
         giving the operand seldom needs another compilation."""
-        floats = {"input": first, "float": first, "state": state_dtype(first)}
-        return dtype_name(floats[self.kind]) if self.kind in floats else self.kind
+        if self.kind in ("bool", "int64", "index"):
+            return "bool" if self.kind == "bool" else "int64"
+        return dtype_name(state_dtype(first) if self.kind == "state" else first)
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,7 +161,11 @@ class Contract:
 
     def can_run(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> bool | str:
         """True, or the first problem with the task. Each check relies on those before it."""
-        problems = self._bad_args(args), self._bad_dtypes(dtypes), self._bad_shapes(shapes, args)
+        problems = (
+            self._bad_args(args),
+            self._bad_dtypes(dtypes),
+            self._bad_shapes(shapes, dtypes, args),
+        )
         return next(itertools.chain(*problems), True)
 
     def footprint(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> Bucket:
@@ -172,6 +182,7 @@ class Contract:
             "pairs": power_of_two(pairs),
         }
         key |= {"ragged": True} if "u" in lengths else {"masked": pairs < whole}
+        key |= {"late": True} if args.get("late") else {}
         return Bucket(key | {"softcap": True} if "softcap" in args and "d" in lengths else key)
 
     def cost(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> Work:
@@ -191,11 +202,13 @@ class Contract:
         return Work(self.pairs(lengths, args) * (flops or _FLOPS_PER_ELEMENT), nbytes)
 
     def factor_dtype(self, dtypes: Dtypes) -> str:
-        """The narrowest dtype that holds those of q, k, v and dout, in a kernel that has products.
-        In another, the state's dtype."""
+        """The dtype of q, k, v and dout, in a kernel that has products, if they share one that
+        computes as the first operand's does. Otherwise the state's dtype."""
         factors = ("q", "k", "v", "dout") if any(self.products) else ()
         names = {dtype_name(dtype) for o, dtype in self._given(dtypes) if o.name in factors}
-        return names.pop() if len(names) == 1 else dtype_name(state_dtype(dtypes[0]))
+        wide = dtype_name(state_dtype(dtypes[0]))
+        is_shared = len(names) == 1 and wide == "float32" and names <= {"float16", "bfloat16"}
+        return names.pop() if is_shared else wide
 
     def _given(self, column: tuple[Any, ...]) -> Iterator[tuple[Operand, Any]]:
         """The operands that are present, each with its shape or dtype."""
@@ -216,7 +229,8 @@ class Contract:
         lengths = {"1": 1}
         for operand, axes, shape in self._shaped(shapes):
             if not operand.broadcasts:
-                lengths = dict(zip(axes, shape, strict=False)) | lengths
+                known = axes[:-1] if operand.kind == "stored" else axes  # Rows may have scales.
+                lengths = dict(zip(known, shape, strict=False)) | lengths
         if "u" in lengths:
             return {"q": 0, "k": lengths.get("t", 0) * lengths.get("n", 0)} | lengths
         if self.records:
@@ -256,11 +270,14 @@ class Contract:
                 first = f"{self.operands[0].name} is {dtypes[0]}"
                 yield f"{operand.name} cannot be {listed[0]} when {first}"
 
-    def _bad_shapes(self, shapes: Shapes, args: Args) -> Iterator[str]:
-        lengths = self.lengths(shapes, args)
+    def _bad_shapes(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> Iterator[str]:
+        lengths, given = self.lengths(shapes, args), dict(self._given(dtypes))
         for operand, axes, shape in self._shaped(shapes):
+            wanted = lengths
+            if operand.kind == "stored":
+                wanted = lengths | {axes[-1]: row_length(given[operand], lengths.get(axes[-1], 0))}
             if len(shape) != len(axes) or any(
-                axis != "?" and n != lengths.get(axis) and not (n == 1 and operand.broadcasts)
+                axis != "?" and n != wanted.get(axis) and not (n == 1 and operand.broadcasts)
                 for axis, n in zip(axes, shape, strict=True)
             ):
                 yield f"{operand.name} is {shape}, but its axes {axes!r} are {lengths}"
@@ -276,7 +293,7 @@ class Contract:
             yield "a tile holds up to 2**48 queries and keys"
         if max(lengths.get("d", 0), lengths.get("e", 0)) > MAX_HEAD_SIZE:
             yield f"head sizes go up to {MAX_HEAD_SIZE:,}"
-        if "t" in lengths and lengths["k"]:
+        if "t" in lengths and "u" not in lengths and lengths["k"]:
             last_slot = args.get("first_slot", 0) + args.get("step", 1) * (lengths["k"] - 1)
             if last_slot >= min(OPEN, lengths["t"] * lengths["n"]):
                 yield f"its keys run past the {lengths['t']} pages of its table"
@@ -287,8 +304,8 @@ def _bad_ragged(lengths: Mapping[str, int], args: Args) -> Iterator[str]:
         yield f"sequences must have at least one row, with the columns {SequenceRow._fields}"
     if lengths["b"] not in (1, lengths["u"]):
         yield f"the batch is {lengths['b']}, and must be 1 or the {lengths['u']} sequences"
-    if args.get("step", 1) != 1 or args.get("first_slot"):
-        yield "with sequences it takes no step or first_slot"
+    if args.get("step", 1) != 1 or args.get("key_phase"):
+        yield "with sequences it takes no step or key_phase"
 
 
 _LOWEST = {"step": 1, "segment": 1, "first_slot": 0, "query_phase": 0, "pairs": 0}

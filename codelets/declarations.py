@@ -36,7 +36,8 @@ def _state(name: str, mode: str, axes: str) -> Operand:
     return Operand(name, mode, axes, "state")
 
 
-_Q, _K, _V = Operand("q", "r", "bhqd"), Operand("k", "r", "bgkd"), Operand("v", "r", "bgke")
+_Q = Operand("q", "r", "bhqd")
+_K, _V = Operand("k", "r", "bgkd", "stored"), Operand("v", "r", "bgke", "stored")
 _OUT = Operand("out", "w", "bhqe")
 _SAVED = (
     Operand("out", "r", "bhqe"),
@@ -44,7 +45,7 @@ _SAVED = (
     _state("stats", "r", "bhqs"),
     Operand("dlse", "r", "bhq1", "state", optional=True),
 )
-_TABLE = Operand("table", "r", "bt", "int64", optional=True)
+_TABLE = Operand("table", "r", "bt", "index", optional=True)
 _CHANGES = [
     Operand(name, "r", one.axes, one.kind, optional=True, broadcasts=True)
     for name, one in SCORE_OPERANDS.items()
@@ -54,12 +55,15 @@ _SEQUENCES = Operand("sequences", "r", "uw", "int64", optional=True)
 _TILE = Visibility, Scoring, Origin, Paging
 
 qk = _declare(
-    staged.qk, (_Q, _K, _state("scores", "w", "bhqk"), _TABLE, *_CHANGES), _TILE, products=(1, 0)
+    staged.qk,
+    (_Q, _K, _state("scores", "w", "bhqk"), _TABLE, *_CHANGES, _SEQUENCES),
+    _TILE,
+    products=(1, 0),
 )
 
 softmax = _declare(
     staged.softmax,
-    (_state("scores", "rw", "bhqk"), _state("stats", "rw", "bhqs"), _SEED),
+    (_state("scores", "rw", "bhqk"), _state("stats", "rw", "bhqs"), _SEED, _SEQUENCES),
     (Visibility, Scoring, Origin, Chain),
     stats_columns=(STATS,),
 )
@@ -72,6 +76,7 @@ pv = _declare(
         _state("stats", "r", "bhqs"),
         _state("partial", "rw", "bhqe"),
         _TABLE,
+        _SEQUENCES,
     ),
     (*_TILE, Chain, Purpose),
     products=(0, 1),
@@ -126,7 +131,7 @@ reopen = _declare(
 backward = _declare(
     gradients.backward,
     (
-        *(_Q, _K, _V, *_SAVED),
+        *(_Q, Operand("k", "r", "bgkd"), Operand("v", "r", "bgke"), *_SAVED),
         *(_state("dq", "rw", "bhqd"), _state("dk", "rw", "bgkd"), _state("dv", "rw", "bgke")),
         Operand("dbias", "rw", "bhqk", "state", optional=True, broadcasts=True),
         *(_TABLE, *_CHANGES, _SEED, _SEQUENCES),

@@ -125,7 +125,7 @@ class Forward:
         self.submit(
             decode if few else flash,
             *(q, k, v, out, stats, table, *given.changes(tile, split, span), given.seeds),
-            given.sequences_of(tile),
+            given.sequences_of(tile, split, span, self.submit),
             args=self._marked(args),
             tag=span.tag,
         )
@@ -141,9 +141,10 @@ class Forward:
             k, v, table, args, *_ = given.keys(tile, span)
             scores = buffer if args["keys"] == longest else buffer[..., : args["keys"]]
             how = self._routed({"args": self._marked(args), "group": group, "tag": span.tag})
-            submit(qk, q, k, scores, table, *given.changes(tile, split, span), **how)
-            submit(softmax, scores, stats, given.seeds, **how)
-            submit(pv, scores, v, stats, partial, table, **how)
+            rows = given.sequences_of(tile, split, span, submit)
+            submit(qk, q, k, scores, table, *given.changes(tile, split, span), rows, **how)
+            submit(softmax, scores, stats, given.seeds, rows, **how)
+            submit(pv, scores, v, stats, partial, table, rows, **how)
 
     def _routed(self, how: dict[str, Any]) -> dict[str, Any]:
         if self.route is None:

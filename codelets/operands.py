@@ -4,21 +4,32 @@ Codelets see (batch, heads, rows, columns), whatever the caller's layout. An opt
 list of one view or none.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from startile.codelets.caching import bounds
 from startile.codelets.options.attention import Options
 from startile.codelets.options.layouts import as_bhld, four_axes
 from startile.codelets.options.sequences import entries_in_use
 from startile.codelets.paging import gathered
 from startile.codelets.tiling.tiles import KeyTile, KVSplit, QueryTile
 from startile.kernels.scoring import SCORE_OPERANDS
+from startile.kernels.tile import SequenceRow
 from startile.runtime import Handle
 
 _ALL = slice(None)
+
+
+class Pages(Enum):
+    """What a task takes of a pool of pages."""
+
+    RANGE = "from the lowest page that it uses to the highest"
+    GATHERED = "a copy of those that it uses, since it may run in another memory than the pool's"
+    ALL = "all, so that the tasks of every sequence and step share one copy of them"
 
 
 class Keys(NamedTuple):
@@ -49,13 +60,17 @@ class Operands:
     slopes: Handle | None
     seed: Handle | None
     sequences: Handle | None
-    keys_travel: bool
-    """Whether a task may run in another memory than that of k and v."""
+    lengths: Handle | None
+    offsets: Handle | None
+    pages: Pages
+    _bounds: dict[Hashable, Handle] = field(default_factory=dict)
+    """The tables of sequences made from late lengths so far. Tiles of all heads share them."""
 
     def __post_init__(self) -> None:
         self.q = as_bhld(self.q, self.options.layout)
         self.k, self.v = self.like_keys(self.k), self.like_keys(self.v)
         self.mask, self.bias = (x and four_axes(x) for x in (self.mask, self.bias))
+        self.offsets = self.offsets and (self.offsets if self.offsets.ndim else self.offsets[None])
         self.sinks = self.sinks and self.sinks[None, :, None, None]
 
     def like_keys(self, handle: Handle) -> Handle:
@@ -84,10 +99,16 @@ class Operands:
         if tile.is_ragged:  # Its key tile is a range of pages already.
             where, args = (span.keys, tile.kv_heads), span.args | {"first_page": span.keys.start}
             return Keys(self.k[where], self.v[where], [self.table[tile.batch]], args, where)
+        args = span.args | {"first_slot": span.keys.start % self.options.shapes.keys}
+        if self.pages is Pages.ALL:
+            where, table = (_ALL, tile.kv_heads), self.table[self._entries(tile, span)]
+            return Keys(self.k[where], self.v[where], [table], args, where)
         used, runtime = self.pages_of(tile, span), self.table.runtime
         where = (slice(int(used.min()), int(used.max()) + 1), tile.kv_heads)
-        args = span.args | {"first_slot": span.keys.start % self.options.shapes.keys}
-        if self.keys_travel and len(pages := np.unique(used)) < where[0].stop - where[0].start:
+        if (
+            self.pages is Pages.GATHERED
+            and len(pages := np.unique(used)) < where[0].stop - where[0].start
+        ):
             k, v = (gathered(x, pages.tolist(), tile.kv_heads) for x in (self.k, self.v))
             table = runtime.register(np.searchsorted(pages, used).astype(np.int64))
             return Keys(k, v, [table], args, where, pages.tolist())
@@ -95,13 +116,15 @@ class Operands:
         return Keys(self.k[where], self.v[where], [table], args, where)
 
     def pages_of(self, tile: QueryTile, span: KeyTile) -> np.ndarray:
-        """The pages that hold the tile's keys."""
+        """The pages that hold the tile's keys. With late lengths, those may be any."""
         sequences = self.options.sequences
-        assert sequences.page_table is not None
+        if sequences.page_table is None:
+            return np.arange(self.k.shape[0])
         if tile.is_ragged:
-            keys, entries = sequences.columns.keys, sequences.page_table[tile.batch]
-            keys = keys[tile.batch] if np.ndim(keys) else [keys] * len(entries)
-            in_use = entries_in_use(keys, self.options.shapes.keys)
+            assert sequences.table is not None
+            entries = sequences.page_table[tile.batch]
+            rows = SequenceRow(*sequences.table[tile.batch][: len(entries)].T)
+            in_use = entries_in_use(rows, self.options.shapes.keys)
             used: np.ndarray = entries[:, : in_use.shape[1]][in_use]
             return used
         return sequences.page_table[self._entries(tile, span)]
@@ -124,9 +147,32 @@ class Operands:
         axes = zip((tile.batch, tile.heads, *scores), handle.shape, strict=True)
         return [handle[tuple([index if length > 1 else _ALL for index, length in axes])]]
 
-    def sequences_of(self, tile: QueryTile) -> list[Handle]:
-        """A ragged tile's rows of the table of sequences."""
-        return [self.sequences[tile.batch]] if self.sequences and tile.is_ragged else []
+    def sequences_of(
+        self, tile: QueryTile, split: KVSplit, span: KeyTile, submit: Callable[..., Any]
+    ) -> list[Handle]:
+        """A task's rows of the table of sequences, if it takes any. With late lengths, a task that
+        writes them is submitted first."""
+        if (band := self.options.late_band) is None:
+            return [self.sequences[tile.batch]] if self.sequences and tile.is_ragged else []
+        batch, queries, keys = (
+            x.indices(1 << 62)[:2] for x in (tile.batch, split.queries, span.keys)
+        )
+        share, shares = span.share
+        if (rows := self._bounds.get(key := (batch, queries, keys))) is None:
+            shape = shares, batch[1] - batch[0], len(SequenceRow._fields)
+            rows = self._bounds[key] = self.q.runtime.empty(shape, np.int64)
+            all_queries, capacity = tile.sequence.visible[:2]
+            args = band._replace(capacity=capacity)._asdict() | {
+                "query": queries[0], "queries": queries[1] - queries[0],
+                "key": keys[0], "keys": keys[1] - keys[0],
+                "q_offset": -all_queries * band.from_end,
+            }  # fmt: skip
+            given = [
+                [] if x is None else [x[tile.batch] if x.shape[0] > 1 else x]
+                for x in (self.lengths, self.offsets)
+            ]
+            submit(bounds, rows, *given, args=args)
+        return [rows[share]]
 
     def sinks_of(self, tile: QueryTile) -> list[Handle]:
         is_sequence = tile.batch.start < self.options.grid[0]

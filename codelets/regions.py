@@ -35,6 +35,8 @@ def parts_read(
     if name in ("mask", "bias"):
         x = four_axes(x)
         indices = _scores(options, x.shape)
+    elif name in ("k", "v") and options.is_paged and options.late_band:
+        indices = [()]
     elif name in ("k", "v") and table is not None:
         full, indices = _pages(options, table)
         yield from _whole_pages(x, incomplete_rows(x, full) if unless_written else full)

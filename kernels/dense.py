@@ -11,6 +11,7 @@ import numpy as np
 
 from startile.kernels import scoring
 from startile.kernels.scoring import DRAWS, Scoring
+from startile.kernels.storage import decoded
 from startile.kernels.tile import Origin, Paging, Visibility, record_of, state_dtype
 
 Rows = np.ndarray | None
@@ -27,8 +28,9 @@ class DenseTile:
         self._paging: Paging = record_of(Paging, args)
         self._keys = np.arange(self.visible.keys)
 
-    def keys(self, x: np.ndarray, table: Optional) -> np.ndarray:
-        """K or V as (batch, heads, keys, size), widened and out of its pages."""
+    def keys(self, x: np.ndarray, table: Optional, like: np.ndarray) -> np.ndarray:
+        """K or V as (batch, heads, keys, size), out of its pages. It gets the size of `like`, and
+        the dtype in which that is summed."""
         if table:
             slots = self._paging.first_slot + self._origin.step * self._keys
             entries, slots = np.divmod(slots, x.shape[2])
@@ -36,7 +38,7 @@ class DenseTile:
             if pages.size and not 0 <= pages.min() <= pages.max() < len(x):
                 raise IndexError("the page table names a page out of range")
             x = x[pages, :, slots].transpose(0, 2, 1, 3)
-        return widened(x)
+        return decoded(x, like.shape[3]).astype(state_dtype(like.dtype), copy=False)
 
     def seen(self, rows: Rows = None) -> np.ndarray | None:
         """Which keys each row sees. None if all do."""

@@ -124,6 +124,20 @@ class SequenceRow(NamedTuple):
     """The sequence's `Visibility` is that of the task, with its own lengths, `low` and `high`."""
     q_offset: Number
     """Replaces the task's `Origin.q_offset`."""
+    first_key: Number = 0
+    """The keys before this one are hidden, because they are another split's."""
+
+
+class Band(NamedTuple):
+    """What the `bounds` kernel needs to know of a call whose lengths are read when it runs."""
+
+    capacity: Number = 0
+    """The most keys that a sequence may have, and its length if none is given."""
+    left: Number = OPEN // 2
+    right: Number = OPEN // 2
+    """How many keys a query sees before its position, and after it."""
+    from_end: Number = False
+    """Whether `q_offset` counts from the end of the sequence's keys, and not from their start."""
 
 
 class Visibility(NamedTuple):

@@ -52,7 +52,7 @@ class Reference(NamedTuple):
         with np.errstate(all="ignore"):
             typical = np.nanmean(queries) or 1.0
             sample = Sample.draw(sizes * (1 + queries / typical), sampled_rows(out.shape[2]), draw)
-            ours, exact = sample.of(found), self._attend(sample.rows)[0]
+            ours, exact = sample.of(found), self._attend(sample.rows, out.shape[3])[0]
             is_lost = ~np.isfinite(ours) & ~np.isfinite(exact)
             squares, spread = sample.total(squared_norms(np.where(is_lost, 0.0, ours - exact)))
         # The output's own norm has the error's in it.
@@ -67,7 +67,7 @@ class Reference(NamedTuple):
         with np.errstate(all="ignore"):
             out[...], stats[..., LSE : LSE + 1] = self._attend(rows, out.shape[3])
 
-    def _attend(self, rows: np.ndarray, value_size: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    def _attend(self, rows: np.ndarray, value_size: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows' output and lse, by the online softmax."""
         real = state_dtype(self.q.dtype)
         largest = np.full(rows.shape, -np.inf, real)
@@ -82,7 +82,7 @@ class Reference(NamedTuple):
             own, off_step = np.divmod(rows - part.rows.start, part.rows.step)
             is_own = (off_step == 0) & (own >= 0) & (own < len(part.rows))
             own = np.where(is_own, own, 0)
-            products = by_key_head(q, kv_heads) @ tile.keys(part.k, part.table).mT
+            products = by_key_head(q, kv_heads) @ tile.keys(part.k, part.table, q).mT
             scores = tile.scores(products.reshape(*rows.shape[:3], -1), own, *part.changes)
             seen = tile.seen(own)
             scores = np.where(is_own if seen is None else is_own & seen, scores, -np.inf)
@@ -93,7 +93,7 @@ class Reference(NamedTuple):
             rescale = np.exp(before - origin)
             total = total * rescale + weights.sum(-1, keepdims=True)
             weights = by_key_head(tile.dropped(weights, own, self.seed), kv_heads)
-            more = _visible_product(weights, tile.keys(part.v, part.table))
+            more = _visible_product(weights, tile.keys(part.v, part.table, sums))
             sums = sums * rescale + more.reshape(*rows.shape[:3], -1)
         return sums / np.where(total == 0, 1, total), largest + np.log(total)
 

@@ -1,6 +1,7 @@
 """`CapturedGraph`: running a recording, in the executor where it can be and otherwise as jobs."""
 
 import threading
+from contextlib import ExitStack
 
 from startile.runtime import reads
 from startile.runtime.arguments import copy_args
@@ -46,10 +47,10 @@ class CapturedGraph:
         failure among them."""
         state, recording = self._state, self._recording
         state.check_may_wait()
-        with self._lock:
+        with self._lock, ExitStack() as blocks:
             replayer, label = self._compile(), state.label()
-            for check in recording.before_run:
-                check()
+            for block in recording.around_run:
+                blocks.enter_context(block())
             self._check_data()
             if recording.accesses:  # What is written stays so, and one check is enough.
                 reads.check_in_order(recording.accesses)
@@ -61,8 +62,6 @@ class CapturedGraph:
                 self._submit(left, label)
             elif state.moves_data:
                 state.engine.wait([], takes_all_back=True)
-            for callback in recording.after_run:
-                callback()
 
     def __repr__(self) -> str:
         return f"<CapturedGraph of {len(self)} tasks>"

@@ -1,6 +1,7 @@
 """What the packages above the runtime may ask of it, beyond the methods that users see."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +11,16 @@ from startile.runtime.handle import Handle, lease_of, use, view_of
 from startile.runtime.recording import Recording
 from startile.runtime.runtime import Runtime, state_of
 from startile.runtime.scheduler.policies import Policy
+
+
+def check_usable(runtime: Runtime) -> None:
+    """Raise if it is closed, or if this thread is running one of its tasks."""
+    state_of(runtime).engine.check_usable()
+
+
+def kernel_cache_of(runtime: Runtime) -> Path | None:
+    """The folder for its compiled kernels."""
+    return state_of(runtime).engine.cache
 
 
 def label_of(runtime: Runtime) -> str | None:
@@ -51,7 +62,7 @@ def incomplete_rows(handle: Handle, rows: np.ndarray) -> np.ndarray:
 
 def settle(runtime: Runtime) -> None:
     """Wait for every task submitted so far, and leave their failures for `wait` to raise."""
-    state_of(runtime).engine.check_usable()
+    check_usable(runtime)
     state_of(runtime).engine.wait_for_all()
 
 

@@ -6,6 +6,7 @@ end. The graph keeps all its other data alive.
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 
 from startile.runtime.base.modes import SCRATCH
 from startile.runtime.data.root import Root, View
@@ -29,10 +30,8 @@ class Recording:
         """The views of those roots that tasks write."""
         self.accesses: list[Access] = []
         """The uses of data that had unwritten elements, in order. The first run checks them."""
-        self.before_run: list[Callable[[], None]] = []
-        """Each may refuse a run by raising."""
-        self.after_run: list[Callable[[], None]] = []
-        """Called after each run in which no task failed."""
+        self.around_run: list[Callable[[], AbstractContextManager[object]]] = []
+        """Each run happens inside these blocks. They see its error, and may refuse it."""
         self._jobs: list[TaskJob] = []
         self._created: dict[Root, weakref.ref[Lease]] = {}
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 # OpenBLAS reads this as it loads. Its idle threads would spin on the core that another test needs.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import startile
+from gpus import ON_HARDWARE, cupy_for, shared_gpu
 from harness import ROOT, cache_kernels_in
 from startile.runtime.tasks import states
 from startile.runtime.tasks.job import Job
@@ -80,3 +82,14 @@ def no_default_gpus():
 def rt():
     with startile.Runtime(cpu=2, home=False) as runtime:
         yield runtime
+
+
+@pytest.fixture
+def cupy(monkeypatch):
+    """CuPy, or a stand-in whose arrays are on the shared emulated GPU."""
+    if ON_HARDWARE:
+        yield pytest.importorskip("cupy")
+    else:
+        monkeypatch.setitem(sys.modules, "cupy", stand_in := cupy_for(shared_gpu()))
+        yield stand_in
+        stand_in.cuda.get_current_stream().synchronize()

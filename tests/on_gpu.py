@@ -34,6 +34,7 @@ PARTS = {
     "calls": [f"tests/gpu/test_{name}.py" for name in ("recorded", "resident", "device")],
     "tiles": ["benchmarks/cuda_tiles.py"],
     "conformance": ["tests/kernels/test_conformance.py"],
+    "cache": ["tests/cache/test_sequences.py", "tests/cache/test_storage.py"],
     "choices": ["tests/gpu/test_placement.py", "tests/gpu/test_cudnn.py"],
 }
 """The other files in tests/gpu do not depend on the GPU."""

@@ -27,15 +27,16 @@ LAYERS = [
     "runtime/cluster/",
     "runtime/",
     "codelets/options/ codelets/tiling/",
-    "codelets/contract.py codelets/narrowing.py",
+    "codelets/contract.py codelets/narrowing.py codelets/caching.py",
     "codelets/cuda/ codelets/photonic/",
     "codelets/",
     "api/_io/ api/_ops/",
     "api/torch/ api/jax/",
     "api/_functions/",
+    "api/_cache/",
     "api/",
     "api/torch/__init__.py api/torch/_module.py api/torch/_steps.py api/torch/_meter.py",
-    "api/jax/__init__.py api/jax/_mesh.py api/page/",
+    "api/jax/__init__.py api/jax/_mesh.py api/page/ api/flash_attn.py",
     "api/transformers/ api/cli/ api/__main__.py",
 ]
 RANKS = {prefix: rank for rank, layer in enumerate(LAYERS) for prefix in layer.split()}

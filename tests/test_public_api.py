@@ -16,7 +16,7 @@ from startile.cli import app
 from startile.runtime import trace
 from startile.runtime.trace import causes, comparison, counters, explanation, summary, totals
 
-MODULES = ("", ".policies", ".photonic", ".torch", ".transformers", ".jax")
+MODULES = ("", ".policies", ".photonic", ".torch", ".transformers", ".jax", ".flash_attn")
 ANSWERS = (
     *(getattr(trace, name) for name in trace.__all__ if name != "Trace"),
     summary.Summary, summary.RunSummary, summary.WorkerTime, summary.Prediction, causes.Loss,

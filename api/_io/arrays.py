@@ -73,6 +73,13 @@ def on_runtime(runtime: Runtime, value: Any) -> Data:
     return value if isinstance(value, Data) else runtime.register(value)
 
 
+def fetched(runtime: Runtime, value: Any) -> np.ndarray:
+    """What `as_input` returned, as a NumPy array: itself, or a copy that is waited for."""
+    if isinstance(value, np.ndarray):
+        return value
+    return (value if isinstance(value, Handle) else runtime.register(value)).read()
+
+
 def on_host(value: Any) -> np.ndarray | None:
     """Return a plain NumPy array as it is, view a CPU tensor as one, and otherwise return None."""
     if type(value) is np.ndarray:

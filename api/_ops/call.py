@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import difflib
 import inspect
+import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -29,8 +30,9 @@ from startile.codelets.backward import Saved, submit_backward
 from startile.codelets.cuda.implementations import warn_if_slow
 from startile.codelets.forward import Forward, Submit, saved_columns
 from startile.codelets.narrowing import why_not_narrowed
-from startile.codelets.operands import Operands
+from startile.codelets.operands import Operands, Pages
 from startile.codelets.options.attention import parse
+from startile.codelets.options.late import LATE_OPERANDS
 from startile.codelets.options.sequences import host_array
 from startile.codelets.photonic.route import Route
 from startile.codelets.regions import parts_read
@@ -46,6 +48,7 @@ from startile.runtime import (
     ArgumentTypeError,
     Handle,
     Runtime,
+    UnsupportedError,
     is_capturing,
     is_on_gpu,
     is_owned,
@@ -90,6 +93,9 @@ class Call:
         """The options' part of a key in the graph cache, taken before they can be changed."""
         on, tolerance, runtime = (options.pop(x, None) for x in ("on", "tolerance", "runtime"))
         self.inputs = {"q": as_input("q", q), "k": as_input("k", k), "v": as_input("v", v)}
+        for option, name in LATE_OPERANDS.items():
+            if isinstance(options.get(option), Handle):
+                options[name] = options.pop(option)
         for name in OPTIONAL_OPERANDS:
             if (value := options.pop(name, None)) is not None:
                 self.inputs[name] = as_input(name, _listed_as_array(name, value))
@@ -107,12 +113,17 @@ class Call:
         self.runtime = runtime_of(self.inputs.values(), runtime)
         if on is not None and not isinstance(on, str):
             raise ArgumentError(f"on={shown(on)} is not a kind of device, such as 'cpu'")
+        if self._options.late_band and on not in (None, "cpu"):
+            raise UnsupportedError(
+                f"on={on!r}, but only the CPU's kernels read kv_lens, q_offset or page_table from "
+                "a handle: leave out on=, or read() the handles"
+            )
         routing = Routing.of(self.runtime, self._options, on, tolerance, options.get("fuse"))
         if routing.route and any(_is_owned(self.inputs[name]) for name in "kv"):
             routing = routing.fitted(self.runtime, self._options)
         on = None if routing.route else on  # Only the stages of the forward pass can go optical.
-        is_resident = _is_resident(self.inputs["k"])
-        self._on, self._resources = on, resources_of(self.runtime, on, self._options, is_resident)
+        is_resident, kind = _is_resident(self.inputs["k"]), "cpu" if self._options.late_band else on
+        self._on, self._resources = on, resources_of(self.runtime, kind, self._options, is_resident)
         if self._options.precision != "auto" and on in (None, "cuda"):
             warn_if_slow(self.runtime.devices, self._options.precision)
         for name, x in self.inputs.items():
@@ -294,7 +305,7 @@ class Call:
         form, mask = self._form_and_mask(backward)
         given = self._options, form, resources, mask
         if moves_data(self.runtime) and is_sharded(inputs["q"], inputs["k"]):
-            return RingPlan(*given, inputs["q"], inputs["k"], "table" in self.tables)
+            return RingPlan(*given, inputs["q"], inputs["k"], self._options.is_paged)
         return plan_for(self.runtime, *given)
 
     def _form_and_mask(self, backward: bool) -> tuple[Form, np.ndarray | None]:
@@ -304,15 +315,24 @@ class Call:
         mask = self.inputs.get("mask")
         # A captured graph reads the mask anew in each run, so it cannot leave out what that hides.
         prunes = isinstance(mask, np.ndarray) and not is_capturing(self.runtime)
+        prunes &= self._options.late_band is None
         # A lone query's kernel skips hidden keys by itself: pruning saves only moving them.
         prunes &= self._options.grid[2] > 1 or bool(self._options.tile) or moves_data(self.runtime)
         return form, mask if prunes else None
 
     def _operands(self, handles: Handles) -> Operands:
-        names = "q", "k", "v", *OPTIONAL_OPERANDS, "table", "slopes", "seed", "sequences"
-        stays = all(_is_resident(self.inputs[name]) for name in "kv")
-        given = cast(Any, (*map(handles.get, names), moves_data(self.runtime) and not stays))
-        return Operands(self._options, *given)
+        names = "q", "k", "v", "mask", "bias", "sinks", "table", "slopes", "seed", "sequences"
+        given: Any = map(handles.get, (*names, "lengths", "offsets"))
+        return Operands(self._options, *given, pages=self._pages())  # type: ignore[misc]
+
+    def _pages(self) -> Pages:
+        if self._options.late_band:
+            return Pages.ALL
+        k, v = self.inputs["k"], self.inputs["v"]
+        if not moves_data(self.runtime) or (_is_resident(k) and _is_resident(v)):
+            return Pages.RANGE
+        fits = math.prod(k.shape[:3]) * self._options.key_bytes <= self._resources.task_bytes / 2
+        return Pages.ALL if fits and "cached_value_size" in self._given else Pages.GATHERED
 
     def _check_out(self, handles: Handles) -> None:
         for name in self.inputs:

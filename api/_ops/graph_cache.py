@@ -11,12 +11,13 @@ import numpy as np
 
 from startile._io.arrays import on_host
 from startile._ops.memo import Memos
+from startile.codelets.options.late import LATE_OPERANDS
 from startile.kernels.abi import has_aligned_rows
 from startile.runtime.data.resident import GpuArray
 from startile.runtime.graphs.parameters import Values
 from startile.runtime.recorded_call import RecordedCall
 
-OPTIONAL_OPERANDS = ("mask", "bias", "sinks")
+OPTIONAL_OPERANDS = ("mask", "bias", "sinks", *LATE_OPERANDS.values())
 
 _CACHE_BYTES = 16 << 20
 _KEY_BYTES = 2000

@@ -32,10 +32,12 @@ class Routing(NamedTuple):
             raise ArgumentError("a photonic device has only the three stages: leave out fuse=True")
         stages = {"qk": options.shapes.size, "pv": options.shapes.value_size}
         route = Route.of(runtime, on, tolerance, stages)
-        if tolerance is None or (route is not None and not must_fuse):
+        if tolerance is None or (route is not None and not must_fuse and not options.late_band):
             return cls(route)
         if on is not None:
             return _digital(runtime, f"on={on!r}")
+        if options.late_band:
+            return _digital(runtime, "it cannot read kv_lens, q_offset or page_table from a handle")
         if must_fuse:
             return _digital(runtime, "fuse=True, and it has only the three stages")
         return cls(None, objections(runtime, float(tolerance), stages) or None)

@@ -7,7 +7,8 @@
 | on a GPU, or in a registered array that tasks may yet write | a copy, made by tasks |
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -36,7 +37,7 @@ class SavedInputs:
         self._is_in_one_graph = False
         """Whether both passes were captured together, so that nothing can change between them."""
         if self._recording is not None:
-            self._recording.after_run.append(self._save_again)
+            self._recording.around_run.append(self._saving_again)
 
     def save(self, name: str, data: Data, parts: Parts = _whole) -> Data:
         """Guard the `parts` of an input, and return the data that the backward pass is to read."""
@@ -66,7 +67,7 @@ class SavedInputs:
         elif self._is_in_one_graph:
             raise StateError("this vjp was captured with its forward pass, and serves only there")
         elif recording is not None:
-            recording.before_run.append(self._refuse_changes)
+            recording.around_run.append(self._refusing_changes)
 
     def _refuse_changes(self) -> None:
         changed = [name for name, watch in self._watches.items() if watch.written] or [
@@ -80,9 +81,15 @@ class SavedInputs:
                 "would be wrong: call vjp first, or write to a copy"
             )
 
-    def _save_again(self) -> None:
-        """Take the inputs' present values as saved, after a graph has run the forward pass
-        again."""
+    @contextmanager
+    def _refusing_changes(self) -> Iterator[None]:
+        self._refuse_changes()
+        yield
+
+    @contextmanager
+    def _saving_again(self) -> Iterator[None]:
+        """Take the inputs' values as saved, after a graph has run the forward pass again."""
+        yield
         if self._is_in_one_graph:
             return
         for watch in self._watches.values():

@@ -14,10 +14,13 @@ from startile._functions.attention import attend
 from startile._ops.call import Call
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
 from startile.torch._operator import autocast
+from startile.transformers import _batching
+from startile.transformers._cache import Cache, attend_in_cache, can_stay_in_cache
+from startile.transformers._lazy import LazyTensor, materialized
 from startile.transformers._mask import make_mask, read_mask
 from startile.transformers._models import NO_WEIGHTS, check_models_that_ask_for, supports_sdpa
 
-__all__ = ["register"]
+__all__ = ["Cache", "register"]
 
 _OPTIONS = ("tile", "fuse", "on", "precision", "tolerance", "runtime")
 
@@ -30,6 +33,7 @@ _IRRELEVANT = frozenset({
     "output_hidden_states", "output_router_logits", "pixel_values", "position_ids", "return_dict",
     "seq_idx", "shift_labels", "sliding_window", "token_type_ids", "use_cache",
     "vision_feature_layer", "vision_feature_select_strategy",
+    *_batching.KEYWORDS,
     # A few hand on those of `generate` too. Three of those could be meant for attention.
     *GenerationConfig().to_dict().keys() - {"temperature", "top_k", "top_p"},
 })  # fmt: skip
@@ -65,6 +69,7 @@ def register(name: str = "startile", *, ignore: Iterable[str] = (), **options: A
     AttentionInterface.register(name, _Attention(options, _IRRELEVANT.union(ignore)))
     AttentionMaskInterface.register(name, _mask)  # Without one, padding would be ignored.
     check_models_that_ask_for(name)
+    _batching.allow_continuous_batching()
 
 
 def _mask(
@@ -112,9 +117,15 @@ class _Attention:
             others["indices"] = indices
         if output_attentions or not self._irrelevant.issuperset(others):
             self._refuse(module, output_attentions, others)
-        q, k, v = autocast(query, key, value)
+        run: Callable[..., Any] = _attend_by_token
+        is_packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+        if isinstance(key, LazyTensor) and not is_packed and can_stay_in_cache(query, key, value):
+            run, (q,), k, v = attend_in_cache, autocast(query), key, value
+            k_batch, _, keys, _ = k.step.shape
+        else:
+            q, k, v = autocast(query, materialized(key), materialized(value))
+            k_batch, _, keys, _ = k.shape
         batch, _, queries, _ = q.shape
-        k_batch, _, keys, _ = k.shape
         if batch != k_batch:  # Learned queries or keys serve the whole batch.
             q, k, v = (x.expand(max(batch, k_batch), -1, -1, -1) for x in (q, k, v))
 
@@ -136,8 +147,9 @@ class _Attention:
         index = getattr(module, "layer_idx", None)
         label = type(module).__name__ if index is None else f"layer {index}"
 
-        run: Callable[..., Any] = _attend_by_token
-        if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        if "read_index" in others:
+            run = functools.partial(_batching.attend, module, cu_seq_lens_q, cu_seq_lens_k)
+        elif is_packed:
             run = functools.partial(_packed, cu_seq_lens_q, cu_seq_lens_k)
         if s_aux is not None or sinks is not None:
             sinks = _either(s_aux, sinks)

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import (
     bidirectional_mask_function,
     causal_mask_function,
     sdpa_mask,
 )
 from transformers.utils.import_utils import is_tracing
+
+from startile.transformers._lazy import LazyTensor
 
 
 class Visibility(NamedTuple):
@@ -44,71 +45,17 @@ class Visibility(NamedTuple):
         return empty if _is_traced(empty) or empty.any() else None
 
 
-class LazyMask(Tensor):  # type: ignore[misc]
-    """A mask of (batch, 1, queries, keys), computed by the first function that reads or changes it.
-
-    Until then `dense` is `None`, and attention uses `visibility` instead. The tensor's own storage
-    is one element that nothing reads.
-    """
+class LazyMask(LazyTensor):
+    """A mask of (batch, 1, queries, keys). Until it is computed, attention uses `visibility`."""
 
     visibility: Visibility
     lengths: tuple[int, int]
     """The numbers of queries and keys. Quicker to read than `shape`."""
     uniform_rows: Tensor | None
     """If the mask is additive, the queries that see no key. They weigh all keys alike."""
-    dense: Tensor | None
 
-    @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is Tensor.contiguous:  # `generate` calls this on a static cache's masks.
-            return args[0]
-        if function not in _METADATA:
-            args, kwargs = tree_map_only(LazyMask, LazyMask.materialize, (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **(kwargs or {}))
-
-    def materialize(self) -> Tensor:
-        if self.dense is None:
-            self.dense = _dense(self.visibility, self)
-        return self.dense
-
-
-class _Dispatched(Tensor):  # type: ignore[misc]
-    """Computes a `LazyMask` for TorchScript and `torch.tensor`, which skip `__torch_function__`."""
-
-    @classmethod
-    def __torch_dispatch__(
-        cls, operator: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        args, kwargs = tree_map_only(LazyMask, LazyMask.materialize, (args, kwargs or {}))
-        return operator(*args, **kwargs)
-
-
-def _as_lazy_mask(placeholder: Tensor) -> Any:
-    """`torch.compile` refuses a class that has `__torch_dispatch__`, so only the instance gets it.
-    PyTorch decides whether to call that method when it creates a tensor, from the first class."""
-    if torch.compiler.is_compiling():
-        return placeholder.as_subclass(LazyMask)
-    mask = Tensor._make_subclass(_Dispatched, placeholder)
-    mask.__class__, mask.__torch_dispatch__ = LazyMask, _Dispatched.__torch_dispatch__
-    return mask
-
-
-# What reads no element. `torch.compile` asks most of these of a tensor that is passed in.
-_PROPERTIES = (
-    "_base", "device", "dtype", "grad", "grad_fn", "is_cuda", "is_leaf", "is_meta", "is_mkldnn",
-    "is_nested", "is_quantized", "is_sparse", "layout", "ndim", "requires_grad", "shape",
-)  # fmt: skip
-_METHODS = (
-    "_is_view", "dim", "is_conj", "is_floating_point", "is_neg", "size", "storage_offset", "stride",
-    "untyped_storage",
-)  # fmt: skip
-_METADATA = (
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
-    *(getattr(Tensor, name) for name in _METHODS),
-)
+    def compute(self) -> Tensor:
+        return _dense(self.visibility, self)
 
 
 def make_mask(
@@ -132,8 +79,8 @@ def make_mask(
     placeholder = torch.zeros((), dtype=dtype, device=device).expand(shape)
     if type(placeholder) is not Tensor or torch.jit.is_tracing():  # `torch.export` fakes tensors.
         return _dense(visibility, placeholder)
-    mask: LazyMask = _as_lazy_mask(placeholder)
-    mask.visibility, mask.lengths, mask.dense = visibility, (q_length, kv_length), None
+    mask = LazyMask.like(placeholder)
+    mask.visibility, mask.lengths = visibility, (q_length, kv_length)
     mask.uniform_rows = None if dtype == torch.bool else visibility.empty_rows(q_length)
     return mask
 

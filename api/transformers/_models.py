@@ -32,18 +32,24 @@ def check_models_that_ask_for(name: str) -> None:
     """From now on, check every model that is built with or switched to this implementation."""
     if not _names:
         for wrapper in (_get_correct_attn_implementation, _post_init, _set_attn_implementation):
-            _wrap(wrapper.__name__.removeprefix("_"), wrapper)
+            wrap_method(PreTrainedModel, wrapper)
     _names.add(name)
 
 
-def _wrap(method: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(PreTrainedModel, method)
+def is_startile(implementation: Any) -> bool:
+    """Whether this value of `attn_implementation` has been registered."""
+    return implementation in _names
+
+
+def wrap_method(owner: type, wrapper: Callable[..., Any]) -> None:
+    """Replace the method that `wrapper` is named after. The wrapper takes the original first."""
+    original = getattr(owner, method := wrapper.__name__.removeprefix("_"))
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(PreTrainedModel, method, wrapped)
+    setattr(owner, method, wrapped)
 
 
 def _get_correct_attn_implementation(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:

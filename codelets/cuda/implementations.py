@@ -16,6 +16,7 @@ from typing import Any
 from startile.codelets.contract import Args, Contract, Dtypes, Shapes
 from startile.kernels.cache import source_version
 from startile.kernels.cuda import dispatch
+from startile.kernels.storage import SCALED, is_scaled
 from startile.kernels.tile import DTYPES, dtype_name
 from startile.runtime import Codelet, Device, Work
 from startile.runtime.base.errors import warn_caller
@@ -105,6 +106,8 @@ class _Implementation:
             return "it takes no table of sequences"
         size = max(lengths.get("d", 0), lengths.get("e", 0))
         dtype, precision = self.contract.factor_dtype(dtypes), args.get("precision", "auto")
+        if precision != "auto" and any(is_scaled(x) for x in dtypes if not isinstance(x, tuple)):
+            precision = "auto"  # Tensor cores are given no scaled rows.
         chosen = dispatch.products(self.operation, capability, dtype, precision, size)
         if chosen == self.products:
             return _too_long(lengths) or True
@@ -175,8 +178,8 @@ class _CudnnImplementation:
 
 def _can_copy(shapes: Shapes, dtypes: Dtypes, args: Args) -> Any:
     """The first operand is a list of views."""
-    if not {dtype_name(dtype) for dtype in dtypes[0]} <= {*DTYPES, "bool", "int64"}:
-        return "it copies only floats, bool and int64"
+    if not {dtype_name(dtype) for dtype in dtypes[0]} <= {*DTYPES, *SCALED, "bool", "int64"}:
+        return "it copies only floats, bool, int8 and int64"
     is_small = all(len(x) <= 4 and math.prod(x) <= dispatch.MAX_INDEX for x in shapes[0])
     return is_small or f"a view has up to 4 axes and {dispatch.MAX_INDEX:,} elements"
 

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from startile.codelets.contract import CONTRACTS
 from startile.codelets.cuda import self_check
 from startile.kernels.abi import DeviceArray
 from startile.kernels.cuda.driver.gpu import Gpu, current
@@ -114,7 +115,7 @@ class OwnKernels(OnGpu):
     ) -> Sequence[Command]:
         """What a task puts on a stream. Raises `Declined` if it must run in another way."""
         self.check_enabled(gpu)
-        if self.codelet in ("flash", "decode", "backward"):
+        if CONTRACTS[self.codelet].operands[-1].name == "sequences":
             operands = operands[:-1]  # That is `sequences`, which no GPU kernel takes.
         elif self.codelet in ("merge", "total"):
             args = {"first": True}

@@ -13,6 +13,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401, since it gives NumPy the name "bfloat16".
 import numpy as np
 
+from startile.codelets.caching import load_append
 from startile.codelets.contract import CONTRACTS, Operand
 from startile.kernels.abi import DeviceArray
 from startile.kernels.cuda import dispatch
@@ -21,6 +22,7 @@ from startile.kernels.cuda.launches import Command, Launch, named
 from startile.kernels.cuda.operations import Operations
 from startile.kernels.cuda.parameters import TIMED_OUT, Tile
 from startile.kernels.cuda.variant import STAGES, Variant
+from startile.kernels.storage import is_scaled, row_length
 from startile.kernels.tile import CARRY, FINAL_MAX, FINAL_STATS, STATS
 
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 1e-2, "tf32": 1e-2, "float32": 1e-4, "float64": 1e-11}
@@ -87,7 +89,7 @@ def _check_codelet(gpu: Gpu, variant: Variant, operation: str, cache: Path | Non
         is_paged = variant.has_table and operand.axes.startswith("bgk")
         shape = [lengths[a] for a in ("pgn" + operand.axes[3:] if is_paged else operand.axes)]
         is_given = not operand.optional or getattr(variant, f"has_{operand.name}")
-        sample.append(_values(operand, shape, rng).astype(dtype) if is_given else None)
+        sample.append(_stored(_values(operand, shape, rng), dtype, cache) if is_given else None)
 
     def run(arrays: list[Any]) -> None:
         tile = Tile.of(args)._replace(patience=_PATIENCE_NANOSECONDS)
@@ -122,7 +124,10 @@ def compare(
     run(on_gpu)
     gpu.stream.synchronize()
 
-    exact = [x if x is None or x.dtype.kind in "bi" else x.astype(np.float64) for x in sample]
+    exact = [
+        x if x is None or x.dtype.kind in "bi" or is_scaled(x.dtype) else x.astype(np.float64)
+        for x in sample
+    ]
     pairs = zip_longest(contract.operands, exact)  # A sample leaves out `sequences`.
     given: list[Any] = [([] if x is None else [x]) if o.optional else x for o, x in pairs]
     dtypes = [tuple(one.dtype for one in x) if type(x) is list else x.dtype for x in given]
@@ -135,8 +140,18 @@ def compare(
             _expect(operand, found.astype(np.float64), expected, args, tolerance)
 
 
+def _stored(values: np.ndarray, name: str, cache: Path | None) -> np.ndarray:
+    if not is_scaled(dtype := np.dtype(name)):
+        return values.astype(dtype)
+    (batch, _, keys, size), slots = values.shape, np.arange(values.shape[0] * values.shape[2])
+    pool = np.empty((*values.shape[:3], row_length(dtype, size)), dtype)
+    operands = values.astype(np.float32), slots.reshape(batch, keys), pool
+    load_append(tuple([x.dtype for x in operands]), cache)(*operands)
+    return pool
+
+
 def _values(operand: Operand, shape: list[int], rng: np.random.Generator) -> np.ndarray:
-    if operand.kind == "int64":
+    if operand.kind in ("int64", "index"):
         return rng.permutation(shape[-1]).reshape(shape)
     if operand.kind == "bool":
         return rng.random(shape) < 0.8

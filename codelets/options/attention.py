@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from startile.codelets.options.late import LateOperands
 from startile.codelets.options.sequences import Lengths, Sequences, host_array
 from startile.codelets.options.shapes import Shaped, Shapes, check_float
 from startile.kernels.scoring import Scoring
-from startile.kernels.tile import MAX_LENGTH, PRECISIONS, state_dtype
+from startile.kernels.tile import MAX_LENGTH, PRECISIONS, Band, state_dtype
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
 from startile.runtime.base import checks
 from startile.runtime.base.checks import shown
@@ -38,6 +39,12 @@ class Options:
     tile: tuple[int, int] | None
     fuse: bool
     precision: str
+    key_bytes: int
+    """What K and V hold for one key of one head."""
+    is_paged: bool
+    late_band: Band | None
+    """If lengths, offsets or pages are *late*: read only when the tasks run. `sequences` then has
+    the most keys that there may be, and hides none."""
 
     @property
     def group(self) -> int:
@@ -69,21 +76,39 @@ def parse(
     tile: Any = None,
     fuse: Any = "auto",
     precision: Any = "auto",
+    lengths: Shaped | None = None,
+    offsets: Shaped | None = None,
+    table: Shaped | None = None,
+    cached_value_size: int | None = None,
 ) -> tuple[Options, dict[str, np.ndarray]]:
     """Check a call's arguments, and return its `Options` and its tables.
 
     The tables are private copies of the small arrays that the kernels read. They are named "table"
-    (of pages), "slopes", "seed" and "sequences", and a call has only those that it needs.
+    (of pages), "slopes", "seed", "sequences", "lengths" and "offsets", and a call has only those
+    that it needs.
+
+    The last four arguments are not the user's. `lengths`, `offsets` and `table` stand for a late
+    `kv_lens`, `q_offset` and `page_table`. `cached_value_size` says that k and v are the pools of a
+    `KVCache`. A mask or a bias may then have fewer columns than the page table has slots.
     """
-    shapes = Shapes.parse(q, k, v, layout, paged=page_table is not None)
-    lengths = Lengths.parse(shapes, layout == "thd", k.shape[0], cu_seqlens, kv_lens, page_table)
-    grid = lengths.batch, shapes.heads, lengths.longest_queries, lengths.longest_keys
+    is_paged = page_table is not None or table is not None
+    shapes = Shapes.parse(q, k, v, layout, is_paged, cached_value_size)
+    columns = MAX_LENGTH
+    if cached_value_size is not None:
+        widths = [x.shape[-1] for x in (mask, bias) if x is not None and x.shape]
+        columns = min([n for n in widths if n > 1], default=MAX_LENGTH)
+    late = None
+    if lengths is not None or offsets is not None or table is not None:
+        late = LateOperands(lengths, offsets, table)
+    given_lengths = cu_seqlens, kv_lens, page_table, late, columns
+    checked = Lengths.parse(shapes, layout == "thd", k.shape[0], *given_lengths)
+    grid = checked.batch, shapes.heads, checked.longest_queries, checked.longest_keys
     _check_operands(mask, bias, sinks, grid)
     wide = state_dtype(q.dtype)
     scoring = _scoring(scale, softcap, dropout, shapes.size, wide)
     slopes, seeds = _slopes(alibi, grid, wide), _seed(seed, scoring.dropout)
 
-    left, right = _window(window)
+    left, right = parse_window(window)
     causal, patterns = flag("causal", causal), _dilation(dilation)
     users = {
         "causal": causal,
@@ -92,9 +117,14 @@ def parse(
         "dilation": patterns,
     }
     given = [name for name, is_given in users.items() if is_given]
-    sequences = lengths.sequences(q_offset, (left, 0 if causal else right), given)
-    tables = {"table": lengths.page_table, "slopes": slopes, "seed": seeds}
-    tables["sequences"] = sequences.table
+    reach, band, tables = (left, 0 if causal else right), None, {"slopes": slopes, "seed": seeds}
+    if late is None:
+        sequences = checked.sequences(q_offset, reach, given)
+        tables = {"table": sequences.page_table} | tables
+    else:
+        sequences, band, own = late.plan_for(checked, q_offset, reach, given)
+        tables |= own
+    tables["sequences"] = sequences.table if late is None else None
 
     fused = (isinstance(fuse, str) and fuse == "auto") or flag("fuse", fuse, "'auto', ")
     return Options(
@@ -106,6 +136,9 @@ def parse(
         tile=_tile(tile),
         fuse=fused,
         precision=_precision(precision, q.dtype),
+        key_bytes=k.shape[-1] * k.dtype.itemsize + v.shape[-1] * v.dtype.itemsize,
+        is_paged=is_paged,
+        late_band=band,
     ), {name: x for name, x in tables.items() if x is not None}  # fmt: skip
 
 
@@ -184,7 +217,7 @@ def _precision(precision: Any, dtype: np.dtype[Any]) -> str:
     return str(precision)
 
 
-def _window(window: Any) -> tuple[int | None, int | None]:
+def parse_window(window: Any) -> tuple[int | None, int | None]:
     if window is None:
         return None, None
     if not isinstance(window, tuple | list) or len(window) != 2:

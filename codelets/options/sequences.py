@@ -38,19 +38,22 @@ class Sequences:
     Packed queries after the last sequence count as one more sequence, which has no keys.
     """
 
-    def __init__(self, columns: SequenceRow, lengths: "Lengths") -> None:
+    def __init__(
+        self, columns: SequenceRow, lengths: "Lengths", page_table: np.ndarray | None = None
+    ) -> None:
         self.columns, self._lengths = columns, lengths
         """Each field is a `PerSequence`."""
-        self.page_table = lengths.page_table
+        self.page_table = page_table
+        """As far as it is in use, with 0 in the entries that no query sees. None if it is late."""
         self.table: np.ndarray | None = None
         """The kernels' `sequences` operand. None if all are alike, and neither packed nor paged."""
-        if lengths.page_table is not None or np.ndarray in map(type, columns):
+        if page_table is not None or np.ndarray in map(type, columns):
             table = np.empty((len(columns), lengths.batch + bool(lengths.spare_queries)), np.int64)
             for destination, column in zip(table[:, : lengths.batch], columns, strict=True):
                 destination[...] = column
             if lengths.spare_queries:
                 query_end, key_end = lengths.ends
-                table[:, -1] = query_end, lengths.spare_queries, key_end, 0, -OPEN, OPEN, 0
+                table[:, -1] = query_end, lengths.spare_queries, key_end, 0, -OPEN, OPEN, 0, 0
             self.table = table.T
 
     def __iter__(self) -> Iterator[Sequence]:
@@ -114,27 +117,46 @@ class Lengths:
     spare_queries: int = 0
     """How many packed queries lie after the last sequence."""
     page_table: np.ndarray | None = None
+    """As it was given."""
+    pool: tuple[int, int] = (0, 0)
+    """The number of pages, and of slots in each."""
 
     @classmethod
     def parse(
-        cls, shapes: Shapes, packed: bool, pages: int, cu_seqlens: Any, kv_lens: Any, table: Any
+        cls,
+        shapes: Shapes,
+        packed: bool,
+        pages: int,
+        cu_seqlens: Any,
+        kv_lens: Any,
+        table: Any,
+        late: Any = None,
+        most_slots: int = MAX_LENGTH,
     ) -> "Lengths":
+        """`late` is the call's `LateOperands`, if it has any."""
         if packed != (cu_seqlens is not None):
             raise ArgumentError("layout='thd' and cu_seqlens=(cu_q, cu_k) go together: give both")
+        late_lengths, _, late_table = late or (None,) * 3
+        is_paged = table is not None or late_table is not None
         if packed:
-            found = cls._packed(shapes, cu_seqlens, paged=table is not None)
+            found = cls._packed(shapes, cu_seqlens, is_paged)
         else:
             found = cls(shapes.batch, shapes.queries, shapes.keys, shapes.queries, shapes.keys)
-        if table is not None:
-            if kv_lens is None:
+        if late is not None:
+            late.check(found.batch)
+        if is_paged:
+            if kv_lens is None and late_lengths is None:
                 raise ArgumentError("page_table needs kv_lens, to tell how full the pages are")
-            table = _integers("page_table", table, (found.batch, "pages"))
-            found.longest_keys = slots = min(table.shape[1] * shapes.keys, MAX_LENGTH)
+            if table is not None:
+                found.page_table = table = integer_array(
+                    "page_table", table, (found.batch, "pages")
+                )
+            entries = (late_table if table is None else table).shape[1]
+            found.longest_keys = slots = min(entries * shapes.keys, most_slots)
             found.keys = np.minimum(found.keys, slots) if packed else slots
+            found.pool = pages, shapes.keys
         if kv_lens is not None:
             found.keys = _kv_lens(kv_lens, found.batch, found.keys)
-        if table is not None:
-            found.page_table = _pages_in_use(table, found.keys, shapes.keys, pages)
         return found
 
     @classmethod
@@ -142,7 +164,7 @@ class Lengths:
         if not isinstance(cu_seqlens, tuple | list) or len(cu_seqlens) != 2:
             given = shown(cu_seqlens)
             raise ArgumentTypeError(f"cu_seqlens must be the pair (cu_q, cu_k), not {given}")
-        cu_q, queries = _cumulative("cu_seqlens[0]", cu_seqlens[0], shapes.queries)
+        cu_q, queries = cumulative("cu_seqlens[0]", cu_seqlens[0], shapes.queries)
         end, longest = int(cu_q[-1]), int(queries.max(initial=0))
         found = cls(len(queries), queries, MAX_LENGTH, longest, 0, True, cu_q[:-1])
         found.ends, found.spare_queries = (end, 0), shapes.queries - end
@@ -152,7 +174,7 @@ class Lengths:
         if cu_seqlens[1] is cu_seqlens[0] and end <= tokens:
             cu_k, found.keys, found.longest_keys = cu_q, queries, longest
         else:
-            cu_k, found.keys = _cumulative("cu_seqlens[1]", cu_seqlens[1], tokens)
+            cu_k, found.keys = cumulative("cu_seqlens[1]", cu_seqlens[1], tokens)
             found.longest_keys = int(found.keys.max(initial=0))
         if len(cu_q) != len(cu_k):
             counts = f"{len(cu_q) - 1} sequences of queries and {len(cu_k) - 1} of keys"
@@ -166,16 +188,24 @@ class Lengths:
     ) -> Sequences:
         """A query sees from `reach[0]` keys before its position to `reach[1]` after. `users` are
         the options given that need positions."""
-        offsets = self._q_offsets(q_offset, users)
+        offsets = self.q_offsets(q_offset, users)
         is_exact = "alibi" in users or "dilation" in users
         if is_exact and np.any(abs(offsets) > MAX_LENGTH):
             raise ArgumentError(f"with {users[-1]}, q_offset must be within 2**48 of zero")
         low = -OPEN if reach[0] is None else _clipped_sum(offsets, -reach[0])
         high = OPEN if reach[1] is None else _clipped_sum(offsets, reach[1])
         lengths = self.query_starts, self.queries, self.key_starts, self.keys
-        return Sequences(SequenceRow(*lengths, low, high, offsets if is_exact else 0), self)
+        columns = SequenceRow(*lengths, low, high, offsets if is_exact else 0)
+        if self.page_table is None:
+            return Sequences(columns, self)
+        return Sequences(columns, self, _pages_in_use(self.page_table, columns, *self.pool))
 
-    def _q_offsets(self, q_offset: Any, users: list[str]) -> PerSequence:
+    def unbounded(self) -> Sequences:
+        """The sequences, with every key visible and no page table."""
+        lengths = self.query_starts, self.queries, self.key_starts, self.keys
+        return Sequences(SequenceRow(*lengths, -OPEN, OPEN, 0), self)
+
+    def q_offsets(self, q_offset: Any, users: list[str]) -> PerSequence:
         """An array of them is of int64 if all are within OPEN / 2, and else of Python integers."""
         if q_offset is None:
             if users and self.queries is not self.keys:
@@ -188,7 +218,7 @@ class Lengths:
                 )
             return 0 if q_offset == "top_left" else self.keys - self.queries
         if hasattr(q_offset, "tolist"):
-            q_offset = _integers("q_offset", q_offset, (self.batch,) * q_offset.ndim).tolist()
+            q_offset = integer_array("q_offset", q_offset, (self.batch,) * q_offset.ndim).tolist()
         offsets = checks.integers("q_offset", q_offset)
         if isinstance(q_offset, tuple | list) and len(offsets) != self.batch:
             raise ArgumentError(f"q_offset has {len(offsets)} entries for {self.batch} sequences")
@@ -221,7 +251,7 @@ def host_array(name: str, value: Any) -> np.ndarray:
         raise ArgumentTypeError(f"{name} must be an array or a list of numbers: {error}") from None
 
 
-def _integers(name: str, value: Any, shape: tuple[int | str, ...]) -> np.ndarray:
+def integer_array(name: str, value: Any, shape: tuple[int | str, ...]) -> np.ndarray:
     """Check that `value` is an integer array of this shape. An axis named by a string may have any
     length."""
     array = host_array(name, value)
@@ -237,9 +267,9 @@ def _integers(name: str, value: Any, shape: tuple[int | str, ...]) -> np.ndarray
     return array
 
 
-def _cumulative(name: str, value: Any, tokens: int) -> tuple[np.ndarray, np.ndarray]:
+def cumulative(name: str, value: Any, tokens: int) -> tuple[np.ndarray, np.ndarray]:
     """The cumulative lengths as int64, and the lengths themselves."""
-    array = _integers(name, value, ("sequences + 1",))
+    array = integer_array(name, value, ("sequences + 1",))
     if len(array) > _MOST_SEQUENCES:
         raise ArgumentError(
             f"{name} has {len(array):,} entries, and {_MOST_SEQUENCES:,} is the most"
@@ -258,7 +288,7 @@ def _cumulative(name: str, value: Any, tokens: int) -> tuple[np.ndarray, np.ndar
 
 def _kv_lens(value: Any, batch: int, stored: PerSequence) -> PerSequence:
     """`stored` is how many keys each sequence has space for."""
-    given = _integers("kv_lens", value, (batch,))
+    given = integer_array("kv_lens", value, (batch,))
     lengths = given.astype(np.int64)  # An unsigned one that wraps round becomes negative.
     if np.count_nonzero(wrong := (lengths < 0) | (lengths > stored)):
         b = wrong.argmax()
@@ -268,9 +298,9 @@ def _kv_lens(value: Any, batch: int, stored: PerSequence) -> PerSequence:
     return int(lengths[0]) if batch and not np.count_nonzero(lengths != lengths[0]) else lengths
 
 
-def _pages_in_use(table: np.ndarray, keys: PerSequence, page_size: int, pages: int) -> np.ndarray:
+def _pages_in_use(table: np.ndarray, rows: SequenceRow, pages: int, page_size: int) -> np.ndarray:
     """A copy of the table, as wide as its longest sequence needs, with 0 in unused entries."""
-    used = entries_in_use(keys, page_size)
+    used = entries_in_use(rows, page_size)
     given = table[:, : used.shape[1]]
     table = np.where(used, given.astype(np.int64, copy=False), 0)
     if np.count_nonzero(wrong := used & ((table < 0) | (table >= pages))):
@@ -281,10 +311,14 @@ def _pages_in_use(table: np.ndarray, keys: PerSequence, page_size: int, pages: i
     return table
 
 
-def entries_in_use(keys: PerSequence, page_size: int) -> np.ndarray:
-    """Which entries of a page table hold some of so many keys, as (sequences or 1, entries)."""
-    column = np.asarray(keys).reshape(-1, 1)
-    in_use: np.ndarray = np.arange(0, column.max(initial=0), max(1, page_size)) < column
+def entries_in_use(rows: SequenceRow, page_size: int) -> np.ndarray:
+    """Which entries of a page table lie from the first key that some query sees to the last, as
+    (sequences or 1, entries). It has as many entries as the longest sequence."""
+    start = np.reshape(np.maximum(rows.low, 0), (-1, 1))
+    stop = np.reshape(np.minimum(rows.queries + rows.high, rows.keys), (-1, 1))
+    stop = stop * ((start < stop) & (np.reshape(rows.queries, (-1, 1)) > 0))
+    first_slots = np.arange(0, np.max(rows.keys, initial=0), max(1, page_size))
+    in_use: np.ndarray = (first_slots < stop) & (first_slots > start - page_size)
     return in_use
 
 

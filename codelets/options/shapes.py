@@ -36,8 +36,17 @@ class Shapes(NamedTuple):
     value_size: int
 
     @classmethod
-    def parse(cls, q: Shaped, k: Shaped, v: Shaped, layout: Any, paged: bool) -> "Shapes":
-        if not q.dtype == k.dtype == v.dtype:
+    def parse(
+        cls,
+        q: Shaped,
+        k: Shaped,
+        v: Shaped,
+        layout: Any,
+        paged: bool,
+        value_size: int | None = None,
+    ) -> "Shapes":
+        """With `value_size`, k and v are the pools of a `KVCache` whose head size is q's."""
+        if value_size is None and not q.dtype == k.dtype == v.dtype:
             dtypes = f"{q.dtype}, {k.dtype} and {v.dtype}"
             raise ArgumentTypeError(f"q, k and v must have one dtype, not {dtypes}: cast them")
         check_float("q, k and v have", q.dtype)
@@ -57,6 +66,8 @@ class Shapes(NamedTuple):
             raise mismatch("wrong number of axes")
         batch, heads, queries, size = _as_bhld(q.shape, layout)
         k_shape, v_shape = (x.shape if paged else _as_bhld(x.shape, layout) for x in (k, v))
+        if value_size is not None:
+            k_shape, v_shape = (*k_shape[:3], size), (*v_shape[:3], value_size)
         k_batch, kv_heads, keys, k_size = k_shape
         if batch != k_batch and not paged:
             raise mismatch("q and k differ in batch size")

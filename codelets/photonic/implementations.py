@@ -127,8 +127,11 @@ class _Implementation:
     stage: str
 
     def can_run(self, shapes: Shapes, dtypes: Dtypes, args: Args, device: Device) -> Any:
-        size = _head_size(self.contract.lengths(shapes, args))
-        return objection(device, self.stage, size, args.get("tolerance", 0.0)) or True
+        if "u" in (lengths := self.contract.lengths(shapes, args)):
+            return "it takes no table of sequences"
+        return (
+            objection(device, self.stage, _head_size(lengths), args.get("tolerance", 0.0)) or True
+        )
 
     def price(self, shapes: Shapes, dtypes: Dtypes, args: Args, device: Photonic) -> "Price":
         lengths, prices = self.contract.lengths(shapes, args), prices_of(device)

@@ -24,13 +24,13 @@ _ROWS_AT_ONCE = 32
 
 @np.errstate(all="ignore")
 def qk(
-    q: np.ndarray, k: np.ndarray, scores: np.ndarray, table: Optional, *changes: Optional,
+    q: np.ndarray, k: np.ndarray, scores: np.ndarray, table: Optional, *optional: Optional,
     **args: Any,
 ) -> Report | None:  # fmt: skip
     if not scores.size:
         return None
-    tile = DenseTile(args)
-    a, b = widened(q), _for_each_head(tile.keys(k, table), q.shape[1]).mT
+    tile, changes = DenseTile(args), optional[:-1]  # The last is `sequences`, which it never has.
+    a, b = widened(q), _for_each_head(tile.keys(k, table, q), q.shape[1]).mT
 
     def visible_scores(sampled: np.ndarray, rows: np.ndarray) -> np.ndarray:
         found, seen = tile.scores(sampled, rows, *changes), tile.seen(rows)
@@ -48,13 +48,13 @@ def qk(
 @np.errstate(all="ignore")
 def pv(
     weights: np.ndarray, v: np.ndarray, stats: np.ndarray, sums: np.ndarray, table: Optional,
-    **args: Any,
+    sequences: Optional, **args: Any,
 ) -> Report | None:  # fmt: skip
     if not sums.size:
         return None
     tile = DenseTile(args)
     a = weights if (seen := tile.seen()) is None else np.where(seen, weights, -0.0)
-    b = _for_each_head(tile.keys(v, table), weights.shape[1])
+    b = _for_each_head(tile.keys(v, table, sums), weights.shape[1])
     # A block of values shares one scale, which a hidden key must not set.
     is_used = ~np.signbit(a).all(-2)[..., None]
     result, report = multiply("pv", a, np.where(is_used, b, 0), products.for_values, args)

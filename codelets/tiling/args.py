@@ -15,5 +15,7 @@ TILE_ARGS = {
     "density": 1.0,
     # The visible pairs of one head, in all the sequences of a ragged task. It too is only a cost.
     "pairs": 0,
+    # Whether those are a guess, since the lengths are read when it runs. It has models of its own.
+    "late": False,
 }
 """Every codelet that works on a tile accepts all of these."""

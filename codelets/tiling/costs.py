@@ -16,6 +16,9 @@ SHORTEST_STEP_SECONDS = 0.2e-3
 """The same for a step of decoding on cores that would be idle. Its tasks serve many steps."""
 SMALL_SECONDS = 0.75e-3
 """A shorter call is quicker as one task on the calling thread than shared among workers."""
+SHARED_SECONDS = 0.25e-3
+"""A ragged call this long gets a second task. Short sequences, and steps of decoding, take well
+over their nominal time."""
 TEAM_SECONDS = 20e-6
 """The shortest part of a small call that is worth giving to a thread that is already spinning."""
 LONGEST_SECONDS = 0.1

@@ -20,7 +20,7 @@ class TileLimits:
         self._splits_keys = not staged and not backward
         columns, keys = shapes.size + shapes.value_size, options.grid[3]
         self._query_bytes = (columns + STATS) * wide * (3 if backward else 1)
-        self._key_bytes = max(1, columns) * (options.dtype.itemsize + wide * backward)
+        self._key_bytes = max(options.dtype.itemsize, options.key_bytes) + columns * wide * backward
         self._pair_bytes = options.pair_bytes * (3 if backward else 1) + wide * staged
         self._partial_bytes = (shapes.value_size + STATS) * wide
         self._reaches = [min(keys, segment) for segment, _ in options.dilation] or [keys]

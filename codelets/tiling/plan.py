@@ -56,33 +56,39 @@ class Plan:
         mask: np.ndarray | None = None,
     ) -> None:
         self.options, self.form, self.resources = options, form, resources
+        self.most_kept = max(_KEPT_TILES, _KEPT_TILES_PER_WORKER * resources.workers)
+        self.is_brief = False
+        """Whether the whole call is too short to be worth sharing among workers."""
+        self._mask = mask
+        self._tiles: list[QueryTile] | None = None
+        self.count_work()
+        is_serial = resources.workers == 1 and options.tile is None and form is not Form.STAGED
+        self.is_small = self.is_brief or is_serial
+        """Whether it is quicker to run on the calling thread than to hand over."""
+
+    def count_work(self) -> None:
+        """Prepare to `cut` the call, and set `is_brief`."""
+        options, form, resources, mask = self.options, self.form, self.resources, self._mask
         self.ragged = cut_ragged(options, form, resources, prunes=mask is not None)
         sequences = options.sequences
         others = sequences if self.ragged is None else sequences.at(self.ragged.left_out)
         self.cutter = QueryCutter(options, form, resources, others)
         self.is_brief = self.ragged.seconds < SMALL_SECONDS if self.ragged else self.cutter.is_small
-        """Whether the whole call is too short to be worth sharing among workers."""
         is_all_ragged = self.ragged is not None and not self.ragged.left_out
-        self._has_mask = mask is not None
         self._coverage = None if mask is None or is_all_ragged else Coverage(mask)
-        self._tiles: list[QueryTile] | None = None
         self.workers = self.cutter.workers
-        self._most_kept = max(_KEPT_TILES, _KEPT_TILES_PER_WORKER * resources.workers)
-        is_serial = resources.workers == 1 and options.tile is None and form is not Form.STAGED
-        self.is_small = self.is_brief or is_serial
-        """Whether it is quicker to run on the calling thread than to hand over."""
 
     def can_be_recorded(self) -> bool:
         """Whether its tasks can serve later calls: no mask prunes them, and they are few."""
-        if self._coverage is not None or self.cutter.least_tasks() > 3 * self._most_kept:
+        if self._coverage is not None or self.cutter.least_tasks() > 3 * self.most_kept:
             return False
-        return all(size <= self._most_kept for size in itertools.accumulate(map(_size, self)))
+        return all(size <= self.most_kept for size in itertools.accumulate(map(_size, self)))
 
     @property
     def kept_bytes(self) -> int | None:
         """About how much memory it takes with its options, once it has been iterated over and has
         kept its tiles. None before that, and if it cannot serve later calls."""
-        if self._tiles is None or self._has_mask:
+        if self._tiles is None or self._mask is not None:
             return None
         tiles = 1 + sum(map(_size, self._tiles))
         return _BYTES_PER_TILE * tiles + self.options.sequences.nbytes
@@ -94,9 +100,9 @@ class Plan:
         kept, size = [], 0
         for tile in _with_first_marked(self.cut()):
             yield tile
-            if (size := size + _size(tile)) <= self._most_kept:
+            if (size := size + _size(tile)) <= self.most_kept:
                 kept.append(tile)
-        if size <= self._most_kept:
+        if size <= self.most_kept:
             self._tiles = kept
 
     def count_tasks(self) -> int:
@@ -118,25 +124,25 @@ class Plan:
         """The query tile of a block, with splits that cover the keys of the segments `found`."""
         options = self.options
         axes = {"batch": block.batch, "heads": block.heads, "queries": block.queries}
-        where = {"grid": options.grid} | {name: _ends(span) for name, span in axes.items()}
+        where = {"grid": options.grid} | {name: ends_of(span) for name, span in axes.items()}
         splits: list[KVSplit] = []
         slots = 0
         for _, of_pattern in itertools.groupby(found, lambda segment: segment.pattern):
             first_slot = slots
             for segment in of_pattern:
-                rows = _slice(segment.queries, -block.queries.start)
+                rows = as_slice(segment.queries, -block.queries.start)
                 is_narrow = len(segment.queries) * min(len(block.heads), options.group) <= FEW_ROWS
                 for slot, chain in enumerate(self._chains(block, segment), first_slot):
                     tiles = [self._key_tile(block, segment, *link, where) for link in chain]
                     if self.form is Form.STAGED:
                         tiles[0].args["first"] = True
-                    queries = _slice(segment.queries)
+                    queries = as_slice(segment.queries)
                     splits.append(KVSplit(slot, queries, rows, tuple(tiles), is_narrow))
                     slots = max(slots, slot + 1)
 
-        whole = len(splits) == 1 and splits[0].queries == _slice(block.queries)
+        whole = len(splits) == 1 and splits[0].queries == as_slice(block.queries)
         merged = self.form is Form.STAGED or options.has_sinks or not whole
-        batch, heads, queries = map(_slice, axes.values())
+        batch, heads, queries = map(as_slice, axes.values())
         kv_heads = slice(heads.start // options.group, _ceil(heads.stop, options.group))
         return QueryTile(
             block.sequence, batch, heads, kv_heads, queries,
@@ -210,13 +216,15 @@ class Plan:
         if options.needs_origin:  # Left out where it can be, so that like tiles have equal args.
             corner = block.batch.start, block.heads.start, queries.start, keys.start
             args |= Origin(*corner, keys.step, block.sequence.q_offset)._asdict()
+        if options.late_band:
+            args["pairs"] = len(block.batch) * visible.pairs
         if share < 1:
             eighths = math.ceil(8 * share * len(queries) * len(keys) / visible.pairs)
             args["density"] = min(eighths / 8, 1.0)
-        tag = where | {"queries": _ends(queries), "keys": _ends(keys)}
+        tag = where | {"queries": ends_of(queries), "keys": ends_of(keys)}
         return KeyTile(
-            _slice(keys),
-            self._all_args(args),
+            as_slice(keys),
+            self.all_args(args),
             json.dumps(tag | {"step": keys.step} if keys.step > 1 else tag),
         )
 
@@ -226,11 +234,11 @@ class Plan:
         where = {
             "grid": grid,
             "batch": (part.start, min(part.stop, grid[0])),
-            "heads": _ends(heads),
+            "heads": ends_of(heads),
         }
         where["queries"] = 0, most_queries
         # A recorded graph changes these args, so they stay even where they have their defaults.
-        args = self._all_args({}) | {"pairs": part.pairs}
+        args = self.all_args({}) | {"pairs": part.pairs}
         if options.needs_origin:
             args |= {"batch": part.start, "head": heads.start}
         keys, queries = slice(part.key_start, part.key_stop, 1), slice(*part[2:4], 1)
@@ -238,13 +246,14 @@ class Plan:
         split = KVSplit(0, queries, slice(None), (span,), is_narrow)
         kv_heads = slice(heads.start // options.group, heads.stop // options.group)
         return QueryTile(
-            Sequence(batch, Visibility()), _slice(batch), _slice(heads), kv_heads, queries,
+            Sequence(batch, Visibility()), as_slice(batch), as_slice(heads), kv_heads, queries,
             (split,), 1, options.has_sinks, json.dumps(where), is_ragged=True,
         )  # fmt: skip
 
-    def _all_args(self, own: dict[str, Any]) -> dict[str, Any]:
+    def all_args(self, own: dict[str, Any]) -> dict[str, Any]:
         """A tile's own args with those of the call, less any that have their default values."""
         args = own | self.options.scoring._asdict() | {"precision": self.options.precision}
+        args["late"] = self.options.late_band is not None
         return {name: value for name, value in args.items() if value != TILE_ARGS[name]}
 
 
@@ -276,12 +285,12 @@ def _unbroken(starts: range | list[int], length: int) -> Iterator[tuple[int, int
     yield first, starts[-1]
 
 
-def _slice(span: range, shift: int = 0) -> slice:
-    start, stop = _ends(span)
+def as_slice(span: range, shift: int = 0) -> slice:
+    start, stop = ends_of(span) if span else (0, 0)
     return slice(start + shift, stop + shift, span.step)
 
 
-def _ends(span: range) -> tuple[int, int]:
+def ends_of(span: range) -> tuple[int, int]:
     return span.start, span[-1] + 1
 
 

@@ -22,8 +22,6 @@ from startile.codelets.tiling.costs import FEW_ROWS, LONGEST_SECONDS, SHORTEST_S
 from startile.codelets.tiling.resources import Resources
 from startile.kernels.tile import OPEN, SequenceRow, Visibility, power_of_two
 
-_SHARED_SECONDS = 0.25e-3
-"""A call this long gets a second task. Short sequences take well over their nominal time."""
 _GRAINS_PER_WORKER = 32
 """Heads are cut until no sequence is more than one part in this many of a worker's work."""
 _DECODED_PAIRS = 256
@@ -69,7 +67,7 @@ def cut_ragged(
     table, kv_heads, group = options.sequences.table, options.shapes.kv_heads, options.group
     if table is None or not len(table) or not group or not resources.takes_ragged:
         return None
-    if form is Form.STAGED or options.tile or options.dilation:
+    if form is Form.STAGED or options.tile or options.dilation or options.late_band:
         return None
     rows = SequenceRow(*table.T)
     pairs = _visible_pairs(rows, options)
@@ -80,7 +78,7 @@ def cut_ragged(
         return None
 
     workers, grain = 1, LONGEST_SECONDS
-    if resources.workers > 1 and seconds >= _SHARED_SECONDS:
+    if resources.workers > 1 and seconds >= costs.SHARED_SECONDS:
         workers = min(resources.workers, max(2, math.ceil(2 * seconds / SHORTEST_SECONDS)))
         shortest = min(SHORTEST_SECONDS / 2, seconds / 4)
         grain = min(grain, max(seconds / (_GRAINS_PER_WORKER * workers), shortest))
@@ -183,7 +181,7 @@ def _page_bounds(
     """For each range, its lowest page and one more than its highest. Both are 0 if it has none."""
     table = options.sequences.page_table
     assert table is not None
-    in_use = entries_in_use(rows.keys[: len(table)], options.shapes.keys)
+    in_use = entries_in_use(rows, options.shapes.keys)[: len(table)]
     lowest, highest = np.full(len(rows.keys), OPEN), np.full(len(rows.keys), -1)
     table.min(1, out=lowest[: len(table)], initial=OPEN, where=in_use)
     table.max(1, out=highest[: len(table)], initial=-1, where=in_use)

@@ -15,6 +15,9 @@ class KeyTile:
     """In a ragged tile that has a page table, these are pages."""
     args: dict[str, Any]
     tag: str
+    share: tuple[int, int] = (0, 1)
+    """With late lengths, (n, count) says that it takes the nth of so many even shares of each
+    sequence's keys."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -190,6 +190,10 @@ def split(x: Value, lanes: int) -> list[Value]:
     return [shuffle(x, x, range(first, first + lanes)) for first in range(0, x.type.count, lanes)]
 
 
+def first_lane(x: Value) -> Value:
+    return Value(builder().extract_element(x.llvm, I32(0)))
+
+
 def cast(instruction: str, x: Value, element: Type) -> Value:
     """Apply one of LLVM's conversions, such as "fpext" or "bitcast", to each lane."""
     return Value(getattr(builder(), instruction)(x.llvm, like(x, element)))

@@ -6,6 +6,7 @@ one layout.
 
 from dataclasses import dataclass, replace
 
+from startile.kernels import storage
 from startile.kernels.codegen import ir
 from startile.kernels.codegen.control import loop, subroutine, when
 from startile.kernels.codegen.ir import Index, Value, where
@@ -64,6 +65,21 @@ class Array:
             lanes = length
         return self.format.widen(ir.load(self.data, ir.vector(self.format.stored, lanes)))
 
+    def values(self, column: Index, lanes: int) -> Value:
+        """Load adjacent values of the row of K or V that starts here, widened and scaled. They must
+        lie in one group, if the format has scales."""
+        format_ = self.format
+        offset = storage.value_offset(column) if format_.largest else column * format_.itemsize
+        values = replace(self, data=ir.advance(self.data, offset)).load(lanes)
+        if not format_.largest:
+            return values
+        scale = ir.load(ir.advance(self.data, storage.scale_offset(column)), ir.F32)
+        return values * (scale * format_.gain)
+
+    def with_size(self, size: Index) -> "Array":
+        """K or V with the head size as its last axis, which leaves out any scales."""
+        return replace(self, shape=(*self.shape[:-1], size))
+
     def store(self, x: Value) -> None:
         if self.format.stored != ir.element_of(x.type):
             x = self.format.narrow(convert(x, self.format.wide.stored))
@@ -80,7 +96,7 @@ class Array:
 
 def copy(source: Array, destination: Array) -> None:
     """Copy a matrix into the top left corner of another, converting its format."""
-    _copy(_general(source), _general(destination))
+    (_copy_scaled if source.format.largest else _copy)(_general(source), _general(destination))
 
 
 def add(source: Array, destination: Array) -> None:
@@ -135,6 +151,17 @@ def _copy(source: Array, destination: Array) -> None:
         for i in loop(0, rows):
             for j in loop(done, columns):
                 destination[i, j].store(source[i, j].load())
+
+
+@subroutine
+def _copy_scaled(source: Array, destination: Array) -> None:
+    """The rows of both matrices must be contiguous."""
+    rows, columns = source.shape
+    whole = columns // storage.HALF_GROUP * storage.HALF_GROUP
+    for i in loop(0, rows):
+        for start, stop, width in ((0, whole, storage.HALF_GROUP), (whole, columns, 1)):
+            for j in loop(start, stop, width):
+                destination[i, j].store(source[i].values(j, width))
 
 
 def _copy_squares(source: Array, destination: Array, side: int) -> None:

@@ -127,14 +127,14 @@ class Blocking:
         return Rows(lanes, batch, kv_head * self._group + head, query, count, across)
 
 
-def keyless_panels(array: Array, lanes: int) -> Iterator[Panel]:
-    """The panels of a kernel that uses no keys, so that any heads may share a block."""
+def keyless_blocking(array: Array, lanes: int) -> Blocking:
+    """The blocking of a kernel that uses no keys, so that any heads may share a block."""
     groups = where(ir.value(array.shape[2]) < lanes, 1, array.shape[1])
-    return Blocking(array, groups, lanes, 0).panels()
+    return Blocking(array, groups, lanes, 0)
 
 
 def each_block(array: Array, lanes: int) -> Iterator[Rows]:
-    for panel in keyless_panels(array, lanes):
+    for panel in keyless_blocking(array, lanes).panels():
         for _, rows in panel:
             yield rows
 

@@ -27,6 +27,7 @@ from startile.kernels.codegen.ir import (
     target,
     where,
 )
+from startile.kernels.storage import SCALED
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,10 @@ class Format:
     stored: Type
     widen: Callable[[Value], Value] = lambda x: x
     narrow: Callable[[Value], Value] = lambda x: x
+    largest: float = 0.0
+    """Its largest value if it is stored with scales, as `storage.py` describes. Otherwise 0."""
+    gain: float = 1.0
+    """The factor that `widen` leaves out, since it is cheaper to apply to a group's scale."""
 
     @property
     def wide(self) -> "Format":
@@ -99,6 +104,24 @@ def _narrow_float16(x: Value) -> Value:
     return cast("trunc", narrow | ((bits >> 16) & 0x8000), I16)
 
 
+def _narrow_int8(x: Value) -> Value:
+    """Next to 1.5 * 2^23 a float32 steps by 1, so the addition rounds, into the low bits."""
+    return cast("trunc", cast("bitcast", x + 1.5 * 2.0**23, I32), I8)
+
+
+def _widen_float8(x: Value) -> Value:
+    """Shifted into place, its bits are those of a float16 that is 256 times smaller."""
+    return _widen_float16((cast("sext", x, I16) << 7) & ~0x4000)
+
+
+def _narrow_float8(x: Value) -> Value:
+    """For finite numbers within its range. It rounds as `_narrow_float16` does."""
+    bits = cast("bitcast", x, I32)
+    subnormal = cast("bitcast", abs(x) + 2.0**14, I32) & 0xF
+    normal = _round_off((bits & 0x7FFFFFFF) - ((127 - 7) << 23), 20)
+    return cast("trunc", where(abs(x) < 2.0**-6, subnormal, normal) | ((bits >> 24) & 0x80), I8)
+
+
 def _mask_as_bias(x: Value) -> Value:
     return where(x.equals(0), constant(-math.inf, like(x, F32)), 0.0)
 
@@ -108,7 +131,10 @@ FORMATS = {
     "float32": Format(4, F32),
     "float16": Format(2, I16, _widen_float16, _narrow_float16),
     "bfloat16": Format(2, I16, _widen_bfloat16, _narrow_bfloat16),
+    "int8": Format(1, I8, lambda x: cast("sitofp", x, F32), _narrow_int8, SCALED["int8"]),
+    "float8_e4m3fn": Format(1, I8, _widen_float8, _narrow_float8, SCALED["float8_e4m3fn"], 256.0),
     "bool": Format(1, I8, _mask_as_bias),
     "int64": Format(8, I64),
+    "int32": Format(4, I32, lambda x: cast("sext", x, I64)),
     "pairs": Format(4, I32),  # Of bfloat16. See `paired.py`.
 }

@@ -49,6 +49,7 @@ def _attend(
 ) -> None:
     sequences = Sequences(sequence_rows, table, visible, origin, paging)
     sequences.check(q, k, (mask, bias, slopes))
+    k, v = k.with_size(q.shape[3]), v.with_size(out.shape[3])
     visible, origin = sequences.visible, sequences.origin
     with workspace(q) as space:
         most_keys, lanes = shape = kind.block_shape(space)
@@ -86,7 +87,5 @@ def _attend(
                         products.store(n, rows.of(out))
                         store_block(statistics[n], rows.of(stats))
 
-        for batch in sequences.batches(q):
-            own = [sequences.queries_of(x) for x in (q, out, stats)]
-            for panel in blocking.part(own[0], batch).panels():
-                attend(panel, *own)
+        for panel, own in sequences.panels(blocking, q, out, stats):
+            attend(panel, *own)

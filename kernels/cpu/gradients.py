@@ -167,10 +167,8 @@ def backward(
                 scale_block(dqs.blocks[n], scale)
                 add_block(dqs.blocks[n], rows.of(dq))
 
-        for batch in sequences.batches(q):
-            own = [sequences.queries_of(x) for x in (q, dq, out, dout, stats, dlse)]
-            for panel in blocking.part(own[0], batch).panels():
-                sweep_keys(panel, *own)
+        for panel, own in sequences.panels(blocking, q, dq, out, dout, stats, dlse):
+            sweep_keys(panel, *own)
 
 
 def sink_gradient(

@@ -117,6 +117,10 @@ class Kernel:
             raise IndexError(f"the page table of the {self._name} kernel names a page out of range")
         if status == abi.BAD_SEQUENCE:
             raise IndexError(f"a sequence of the {self._name} kernel lies outside its operands")
+        if status == abi.BAD_LENGTH:
+            raise IndexError("kv_lens has a length below 0, or above the keys that are there")
+        if status == abi.BAD_OFFSET:
+            raise IndexError("a q_offset that is read from a handle must be within 2**48 of zero")
 
 
 def load(variant: Variant, cache: Path | None) -> Kernel:

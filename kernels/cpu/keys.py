@@ -8,8 +8,14 @@ from startile.kernels.codegen.control import leave, loop, when, while_
 from startile.kernels.codegen.ir import Index, Value, Variable, minimum, where
 from startile.kernels.cpu.arrays import Array, add, copy
 from startile.kernels.cpu.blocks import Panel
+from startile.kernels.cpu.formats import FORMATS
 from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.tile import Origin, Paging
+
+
+def no_table(like: Array) -> Array:
+    """An absent page table, for code that has none. `like` only lends it an address."""
+    return Array(like.data, (0, 0), (0, 0), FORMATS["int64"])
 
 
 class Keys:
@@ -21,8 +27,7 @@ class Keys:
         self._step = where(self.paged, origin.step, 1)
 
     def check_pages(self, pool: Array, entries: Array) -> None:
-        """Leave the kernel if these entries of the table name a page outside the pool. Call this
-        before making a workspace."""
+        """Leave the kernel if these entries of the table name a page outside the pool."""
         for batch in loop(0, entries.shape[0]):
             for entry in loop(0, entries.shape[1]):
                 page = entries[batch, entry].load() - self._paging.first_page

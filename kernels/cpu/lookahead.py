@@ -14,6 +14,7 @@ from startile.kernels.codegen.ir import Value, Variable, maximum, minimum, where
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.formats import FORMATS
 from startile.kernels.cpu.workspace import CACHE_LINE_BYTES, Workspace
+from startile.kernels.storage import scaled_row_bytes
 
 PIECE_BYTES = 2 * CACHE_LINE_BYTES
 _MOST_PIECES = 4096
@@ -39,6 +40,7 @@ class Lookahead:
     def expect(self, matrix: Array) -> None:
         """Put a matrix on the stack, or as much of it as fits."""
         (rows, columns), by_rows = matrix.shape, matrix.contiguous(1)
+        columns = scaled_row_bytes(columns) if matrix.format.largest else columns
         runs, stride = where(by_rows, rows, columns), where(by_rows, *matrix.strides)
         run_bytes = where(by_rows, columns, rows) * matrix.format.itemsize
         _push(self._stack, ir.to_address(matrix.data), runs, stride, run_bytes)

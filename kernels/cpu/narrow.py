@@ -15,9 +15,10 @@ from startile.kernels.codegen.control import either, loop, when
 from startile.kernels.codegen.ir import Index, Value, Variable, fma, where
 from startile.kernels.cpu.arrays import Array, copy
 from startile.kernels.cpu.blocks import Blocking
-from startile.kernels.cpu.formats import FORMATS
+from startile.kernels.cpu.formats import FORMATS, convert
 from startile.kernels.cpu.keys import Keys
 from startile.kernels.cpu.lookahead import PIECE_BYTES, Lookahead
+from startile.kernels.cpu.paired import split_scale
 from startile.kernels.cpu.products import SharedKeys, is_hidden, padded
 from startile.kernels.cpu.stages import SPARE_ROWS, divide, divisor_for, finish_stats
 from startile.kernels.cpu.sweep import Sweep, length
@@ -42,7 +43,10 @@ class Addresses:
         self._is_paired = is_paired
         self.size = padded(source.shape[3], self.width)
         self._in_place = source.contiguous(3) & ir.value(self.size).equals(source.shape[3])
+        self._real = space.format.stored
         self._addresses = space.array(KEY_BLOCK + 2 * _ABREAST, format_=FORMATS["int64"])
+        if source.format.largest:  # Such rows are always contiguous and padded.
+            return
         self._copies = space.array(KEY_BLOCK, self.size, format_=source.format)
         with when(ir.value(source.shape[3]) < self.size):
             for j in loop(0, KEY_BLOCK):
@@ -50,7 +54,7 @@ class Addresses:
                 last.store(ir.constant(0.0, last.load(self.width).type))
 
     def find(self, sweep: Sweep, span: slice) -> None:
-        for in_place in either(self._in_place):
+        for in_place in [True] if self._source.format.largest else either(self._in_place):
             if in_place:
                 for done, matrix in self._keys.matrices(self._source, sweep.panel, span):
                     self._note(done, matrix)
@@ -61,8 +65,11 @@ class Addresses:
         self._keys.expect(self._source, *sweep.after(span), self.ahead)
 
     def load(self, j: Index, column: Index) -> Value:
-        row, format_ = ir.to_pointer(self._addresses[j].load()), self._source.format
-        return self.vector(Array(ir.advance(row, column * format_.itemsize), (), (), format_))
+        format_ = self._source.format
+        row = Array(ir.to_pointer(self._addresses[j].load()), (0,), (format_.itemsize,), format_)
+        if self._is_paired:
+            return self.vector(row[column])
+        return convert(row.values(column, self.width), self._real)
 
     def vector(self, first: Array) -> Value:
         """The `width` elements from this one, as a product takes them."""
@@ -92,6 +99,8 @@ class Products:
         purpose: Purpose,
     ) -> None:
         self._scale, self._is_paired = space.number(scoring.scale), space.pairs is not None
+        if self._is_paired:
+            self._scale, self._gain = split_scale(self._scale)
         self._k, self._v = (
             Addresses(space, keys, k, self._is_paired),
             Addresses(space, keys, v, False),
@@ -122,7 +131,7 @@ class Products:
             for vector in self._vectors(matrix):
                 vector.store(self._zero)
         copy(queries, self._queries[n])
-        for vector in () if self._is_paired else self._vectors(self._queries[n]):
+        for vector in self._vectors(self._queries[n]):
             vector.store(vector.load(self._width) * self._scale)
 
     def fetch(self, sweep: Sweep, span: slice) -> None:
@@ -146,7 +155,7 @@ class Products:
                             for r, total in enumerate(row):
                                 total.set(add_term(self._k.vector(queries[r, d]), part, total))
                     totals = _totals([total for row in sums for total in row])
-                    totals = totals * self._scale if self._is_paired else totals
+                    totals = totals * self._gain if self._is_paired else totals
                     picks = [lane * height // LANES for lane in range(abreast * LANES)]
                     scores[first - keys.start].store(ir.shuffle(totals, totals, picks))
 

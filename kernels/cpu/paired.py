@@ -31,6 +31,13 @@ def along_rows(matrix: Array) -> Array:
     return Array(matrix.data, shape, (matrix.strides[0], PAIRS.itemsize), PAIRS)
 
 
+def split_scale(scale: Value) -> tuple[Value, Value]:
+    """The scale as a power of two, by which bfloat16 queries are multiplied exactly, and a factor
+    from 1 to 2 in magnitude for their products. So no product overflows unless its score does."""
+    power = ir.cast("bitcast", _bits(scale) & 0x7F800000, F32)
+    return power, where(power > 0.0, scale / power, 1.0)
+
+
 def clear(matrix: Array, first_column: Index = 0) -> None:
     """Zero a workspace matrix's columns from one on."""
     for row in loop(0, matrix.shape[0]):

@@ -5,6 +5,7 @@ adjacent in memory.
 """
 
 import math
+from dataclasses import replace
 
 from startile.kernels.codegen import ir
 from startile.kernels.codegen.control import when
@@ -15,14 +16,15 @@ from startile.kernels.cpu.blocks import (
     Blocking,
     Panel,
     as_block,
-    keyless_panels,
+    keyless_blocking,
     load_block,
     scale_block,
     store_block,
 )
-from startile.kernels.cpu.keys import Keys
+from startile.kernels.cpu.keys import no_table
 from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.rules import Changes, drop, hide
+from startile.kernels.cpu.sequences import Sequences, packed
 from startile.kernels.cpu.sweep import Sweep, length, seen_by_all, seen_by_any, shared_keys, within
 from startile.kernels.cpu.wide import KEY_BLOCK, Accumulator, Fetched, Scorer
 from startile.kernels.cpu.workspace import workspace
@@ -38,34 +40,36 @@ def qk(
     mask: Array,
     bias: Array,
     slopes: Array,
+    sequence_rows: Array,
     visible: Visibility,
     scoring: Scoring,
     origin: Origin,
     paging: Paging,
 ) -> None:
     """scores = scale * q . k, capped, biased and masked."""
-    keys = Keys(table, origin, paging)
-    keys.check_pages(k, table)
+    sequences = Sequences(sequence_rows, table, visible, origin, paging)
+    sequences.check(q, k, (mask, bias, slopes), scores.shape[3])
+    visible, origin, k = sequences.visible, sequences.origin, k.with_size(q.shape[3])
     with workspace(q) as space:
         shape = KEY_BLOCK, space.lanes
         blocking = Blocking(q, k.shape[1], space.lanes, q.shape[3] * space.format.itemsize)
-        fetched = Fetched(space, keys, k, ahead := Lookahead.of(space))
+        fetched = Fetched(space, sequences.keys, packed(k), ahead := Lookahead.of(space))
         scorer = Scorer(space, blocking.most_blocks, fetched, space.number(scoring.scale))
         spare = space.array(*shape)
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
-        for panel in blocking.panels():
+        for panel, (own_q, own_scores) in sequences.panels(blocking, q, scores):
             for span in (sweep := Sweep(visible, panel, KEY_BLOCK)):
                 ahead.clear()
                 fetched.fetch(sweep, span)
                 for n, rows in panel:
                     with when(sweep.begins(rows, span)):
-                        scorer.load(n, rows.of(q))
-                        ahead.expect(panel.after(n).of(q))
-                    _expect_next(ahead, scores, visible, panel, n, span)
+                        scorer.load(n, rows.of(own_q))
+                        ahead.expect(panel.after(n).of(own_q))
+                    _expect_next(ahead, own_scores, visible, panel, n, span)
                     owed = seen_by_any(visible, rows, span)
                     with (
                         when(length(owed) > 0),
-                        as_block(rows.of(scores)[:, owed], spare, "w") as block,
+                        as_block(rows.of(own_scores)[:, owed], spare, "w") as block,
                     ):
                         seen = changes.narrow(rows, owed)
                         part = within(seen, owed)
@@ -81,29 +85,35 @@ def softmax(
     scores: Array,
     stats: Array,
     seed: Array,
+    sequence_rows: Array,
     visible: Visibility,
     scoring: Scoring,
     origin: Origin,
     chain: Chain,
 ) -> None:
     """Turn scores into weights in place, with dropout, and move `stats` on."""
+    sequences = Sequences(sequence_rows, no_table(scores), visible, origin, Paging())
+    sequences.check(scores, replace(scores, shape=(1, 1, scores.shape[3], 1)), ())
+    visible, origin = sequences.visible, sequences.origin
     with workspace(scores) as space:
-        spare, statistics = space.array(visible.keys, space.lanes), space.array(STATS, space.lanes)
-        ahead, span = Lookahead.of(space), slice(0, visible.keys)
-        for panel in keyless_panels(scores, space.lanes):
+        spare = space.array(scores.shape[3], space.lanes)
+        statistics, ahead = space.array(STATS, space.lanes), Lookahead.of(space)
+        blocking = keyless_blocking(scores, space.lanes)
+        for panel, (own_scores, own_stats) in sequences.panels(blocking, scores, stats):
+            span = slice(0, visible.keys)
             for n, rows in panel:
                 stages.clear(statistics)
                 with when(chain.first.equals(0)):
-                    load_block(rows.of(stats), statistics)
+                    load_block(rows.of(own_stats), statistics)
                 ahead.clear()
-                _expect_next(ahead, scores, visible, panel, n, span)
+                _expect_next(ahead, own_scores, visible, panel, n, span)
                 seen = seen_by_any(visible, rows, span)
-                with as_block(rows.of(scores)[:, seen], spare, "rw") as block:
+                with as_block(rows.of(own_scores)[:, seen], spare, "rw") as block:
                     hide(visible, block, rows, seen, -math.inf)
                     with ahead.fetching() as fetch_piece:
                         stages.weigh(block, statistics, ir.TRUE, fetch_piece)
                     drop(block, rows, seen, seed, scoring.dropout, origin)
-                store_block(statistics, rows.of(stats))
+                store_block(statistics, rows.of(own_stats))
 
 
 def pv(
@@ -112,6 +122,7 @@ def pv(
     stats: Array,
     partial: Array,
     table: Array,
+    sequence_rows: Array,
     visible: Visibility,
     scoring: Scoring,
     origin: Origin,
@@ -120,14 +131,16 @@ def pv(
     purpose: Purpose,
 ) -> None:
     """partial = RESCALE * partial + weights . v."""
-    keys = Keys(table, origin, paging)
-    keys.check_pages(v, table)
+    sequences = Sequences(sequence_rows, table, visible, origin, paging)
+    sequences.check(weights, v, (), weights.shape[3])
+    visible, v = sequences.visible, v.with_size(partial.shape[3])
     with workspace(weights) as space:
         blocking = Blocking(weights, v.shape[1], space.lanes, v.shape[3] * space.format.itemsize)
-        fetched = Fetched(space, keys, v, ahead := Lookahead.of(space))
+        fetched = Fetched(space, sequences.keys, packed(v), ahead := Lookahead.of(space))
         sums = Accumulator(space, blocking, fetched, purpose.for_backward > 0, scoring.dropout)
         spare = space.array(KEY_BLOCK, space.lanes)
-        for panel in blocking.panels():
+        for panel, own in sequences.panels(blocking, weights, stats, partial):
+            weights, stats, partial = own
             for span in (sweep := Sweep(visible, panel, KEY_BLOCK)):
                 ahead.clear()
                 fetched.fetch(sweep, span)

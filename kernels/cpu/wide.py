@@ -8,14 +8,13 @@ and need no widening, and else from a copy. With a pair unit the operands are bf
 from dataclasses import replace
 
 from startile.kernels.codegen import ir
-from startile.kernels.codegen.control import either, when
+from startile.kernels.codegen.control import either, loop, when
 from startile.kernels.codegen.ir import Index, Operand, Value, Variable, where
 from startile.kernels.codegen.target import AMX
 from startile.kernels.cpu import paired, stages
 from startile.kernels.cpu.arrays import Array, copy
 from startile.kernels.cpu.blocks import Blocking, load_block, scale_block, store_block
-from startile.kernels.cpu.formats import FORMATS
-from startile.kernels.cpu.keys import Keys
+from startile.kernels.cpu.keys import Keys, no_table
 from startile.kernels.cpu.lookahead import Lookahead
 from startile.kernels.cpu.paired import (
     PAIRS,
@@ -81,9 +80,11 @@ class Scorer:
         self, space: Workspace, blocks: Index, fetched: Fetched, scale: Value | None
     ) -> None:
         self._fetched, self._scale, self._is_paired = fetched, scale, space.pairs is not None
-        self.size = fetched.size
-        self.gain = scale if self._is_paired else None
-        """What the products must still be multiplied by. bfloat16 could not hold scaled rows."""
+        self.size, self._lanes = fetched.size, space.lanes
+        self.gain = None
+        """What the products must still be multiplied by."""
+        if self._is_paired and scale is not None:
+            self._scale, self.gain = paired.split_scale(scale)
         if not self._is_paired:
             self.blocks = space.array(blocks, fetched.size, space.lanes)
             return
@@ -97,10 +98,14 @@ class Scorer:
             if self._scale is not None:
                 scale_block(self.blocks[n], self._scale)
             return
-        lanes = self.blocks.shape[2]
+        lanes = self._lanes
         rows = self.rows[n * lanes :][:lanes]
         copy(matrix, rows)
         paired.clear(rows[matrix.shape[0] :])
+        if self._scale is not None:
+            for i in loop(0, matrix.shape[0]):
+                for d in loop(0, self.size, lanes):
+                    rows[i, d].store(rows[i, d].load(lanes) * self._scale)
         copy(along_rows(rows).T, self.blocks[n])
 
     def score(self, n: Value, keys: slice, scores: Array, shared: SharedKeys | None = None) -> None:
@@ -192,8 +197,7 @@ class Accumulator:
 def sample_product(left: Array, right: Array, out: Array) -> None:
     """left right^T as scores are made, for a self-check. `right` has a few rows."""
     with workspace(out) as space:
-        no_table = Array(out.data, (0, 0), (0, 0), FORMATS["int64"])
-        keys = Keys(no_table, Origin(), Paging())
+        keys = Keys(no_table(out), Origin(), Paging())
         never_in_place = Array(left.data, (1, 1, *left.shape), (0, 0, 0, 0), left.format)
         fetched = Fetched(space, keys, never_in_place, Lookahead.of(space))
         scorer, scores = Scorer(space, 1, fetched, None), space.array(SAMPLE_ROWS, space.lanes)

@@ -11,6 +11,7 @@ from startile.kernels.cuda import dispatch, source
 from startile.kernels.cuda.parameters import Tile
 from startile.kernels.cuda.variant import THREADS, Variant
 from startile.kernels.scoring import SCORE_OPERANDS
+from startile.kernels.storage import is_scaled
 from startile.kernels.tile import OPEN, dtype_name
 
 _OPTIONAL = {
@@ -64,6 +65,8 @@ class Launch(NamedTuple):
         if args.get("for_backward") and v is not None and products not in dispatch.REALS:
             features.add("split_weights")
         values = arrays.get("out") if operation in dispatch.ROW_WISE else v
+        if v is not None and is_scaled(v.dtype):  # Its rows are longer than the value size.
+            values = arrays.get("partial") or arrays["out"]
         task = dispatch.Task(
             operation,
             products,

@@ -167,9 +167,14 @@ def is_minus_zero(x: Number) -> Number:
 
 
 def load(tensor: Tensor, offset: Number, when: Number) -> Number:
-    """A real, or of a tensor of integers or booleans an integer. Zero if it is not read."""
+    """A real, or of a tensor of integers, booleans or bytes an integer. Zero if it is not read."""
     values = tensor.data.read(each(offset), each(when))
-    return values.astype(np.int64 if values.dtype.kind in "bi" else V.real)
+    return values.astype(np.int64 if values.dtype.kind in "biu" else V.real)
+
+
+def load_float32(tensor: Tensor, offset: Number, when: Number) -> Number:
+    """The real that four bytes hold, in a tensor of bytes."""
+    return real(tensor.data.read_words(each(offset), each(when), 1).view(np.float32)[:, 0])
 
 
 def store(tensor: Tensor, offset: Number, value: Number, when: Number) -> None:
@@ -216,7 +221,7 @@ def shared_store_word(address: Number, word: Number) -> None:
 
 def copy_async(address: Number, tensor: Tensor, offset: Number, when: Number) -> None:
     """Start copying 16 bytes to shared memory, or writing zeros there."""
-    running.shared.start_copy(each(address), tensor.data.read16(each(offset), each(when)))
+    running.shared.start_copy(each(address), tensor.data.read_words(each(offset), each(when), 4))
 
 
 def wait_for_copies() -> None:

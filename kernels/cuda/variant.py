@@ -8,6 +8,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from startile.kernels.storage import SCALED
+
 ENTRY = "kernel"
 """The name of the one function in each cubin."""
 THREADS = 128
@@ -91,6 +93,15 @@ class Variant:
     def may_overflow(self) -> bool:
         """Whether its first two operands are narrowed to a type with less range."""
         return self.products == "float16" and any(x != "float16" for x, _ in self.tensors[:2])
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether K and V are stored with scales, as `kernels/storage.py` describes."""
+        return any(dtype in SCALED for dtype, _ in self.tensors)
+
+    @property
+    def stores_int8(self) -> bool:
+        return any(dtype == "int8" for dtype, _ in self.tensors)
 
     @property
     def tf32(self) -> bool:

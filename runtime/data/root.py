@@ -38,6 +38,8 @@ class Root:
         self.identity = (id, shape, dtype.itemsize, array is None)
         self.size = math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
+        self.counted_bytes = self.nbytes
+        """What the budget counts for it. That is less for a `ReservedArray`."""
         self.broadcast = array is not None and 0 in array.strides
         self.owned = array is None
         self.usage = Usage(shape)
@@ -70,6 +72,10 @@ class Root:
             self._buffers.append(self._new_buffer())
             del self._buffers[1:]
         return self._buffers[0]
+
+    def use_buffer(self, buffer: np.ndarray) -> None:
+        """Give an owned root its bytes, before anything uses it."""
+        self._buffers = [buffer]
 
     def free(self) -> None:
         self._buffers, self.spoilage = [], None

@@ -80,6 +80,17 @@ class Coherence:
             copy.box, lambda s: State(s.valid - {copy}, s.moving, s.expected - {copy.node})
         )
 
+    def drop(self, directory: Directory, box: Box) -> list[Copy]:
+        """Leave the box with no value anywhere. Returns the idle copies that then hold nothing."""
+        holders: set[Copy] = set()
+        for _, state in directory.states.items(box):
+            holders |= state.valid
+            for transfer in state.moving:
+                transfer.is_stale = True
+        directory.update(box, lambda s: State(moving=s.moving))
+        idle = [x for x in holders - {directory.home} if not x.users and not x.transfers]
+        return [x for x in idle if all(x not in s.valid for _, s in directory.states.items(x.box))]
+
     def trust_only_home(self, directory: Directory) -> None:
         """Wherever the home is valid, invalidate the other copies and the transfers to them."""
         home = frozenset((directory.home,))

@@ -25,7 +25,7 @@ class Transfer:
     """"fetch", "prefetch", "evict" or "write back"."""
     job: int | None
     is_stale: bool = False
-    """Whether the user may have changed the source since the transfer started."""
+    """Whether the source may have been changed by the user, or dropped, since it started."""
     start: float = 0.0
     end: float = 0.0
 

@@ -46,7 +46,7 @@ class Budget:
         """Take from the head of the queue the jobs that may now have their memory."""
         while self.waiting:
             job = self.waiting[0]
-            nbytes = sum([root.nbytes for root in job.owned if not root.reserved])
+            nbytes = sum([root.counted_bytes for root in job.owned if not root.reserved])
             if nbytes and job.failure is None:
                 ahead_bytes = self._temporary_bytes - self._needed_bytes
                 # However large temporaries are, each worker may have one to work on.
@@ -58,6 +58,11 @@ class Budget:
         """Admit the head of the queue past the budget."""
         self._needed_bytes = self._temporary_bytes
         return self._admit()
+
+    def recount(self, root: Root, nbytes: int) -> None:
+        """Change what is counted for a root that has been admitted, and is not released."""
+        self.reserved_bytes += nbytes - root.counted_bytes
+        root.counted_bytes = nbytes
 
     def release(self, root: Root) -> None:
         """No task will be submitted on `root` again."""
@@ -72,7 +77,7 @@ class Budget:
             self._released.remove(root)
             root.free()
             if root.reserved:
-                self.reserved_bytes -= root.nbytes
+                self.reserved_bytes -= root.counted_bytes
                 self._count_temporary(root, -1)
 
     def _admit(self) -> Job:
@@ -80,12 +85,12 @@ class Budget:
         for root in job.owned:
             if not root.reserved and job.failure is None:
                 root.reserved = True
-                self.reserved_bytes += root.nbytes
+                self.reserved_bytes += root.counted_bytes
                 if root in self._released:
                     self._count_temporary(root, +1)
         return job
 
     def _count_temporary(self, root: Root, sign: int) -> None:
         self._temporaries += sign
-        self._temporary_bytes += sign * root.nbytes
+        self._temporary_bytes += sign * root.counted_bytes
         self._needed_bytes = min(self._needed_bytes, self._temporary_bytes)

@@ -13,7 +13,7 @@ from heapq import heappop, heappush
 from typing import Any
 
 from startile.runtime.data.overlap import aliases
-from startile.runtime.data.root import Root
+from startile.runtime.data.root import Root, View
 from startile.runtime.memory import eviction
 from startile.runtime.memory.coherence import Coherence
 from startile.runtime.memory.directory import Directory
@@ -119,6 +119,13 @@ class Staging:
         if (directory := self.topology.directories.get(root)) is not None:
             directory.released = True
             self._tidy(directory)
+
+    def drop(self, view: View) -> None:
+        """Forget the values of a view that no job is using, and free the copies of nothing else."""
+        if (directory := self.topology.directories.get(view.root)) is not None:
+            for copy in self.coherence.drop(directory, directory.box_of(view.layout)):
+                self._changed[copy.node] = None
+                eviction.vacate(copy)
 
     def arrived(self, transfer: Transfer, error: BaseException | None) -> None:
         self.coherence.arrived(transfer, succeeded=error is None)

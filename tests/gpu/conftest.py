@@ -1,5 +1,4 @@
 import gc
-import sys
 import warnings
 
 import pytest
@@ -45,17 +44,6 @@ def launched(monkeypatch):
 
     monkeypatch.setattr(Context, "frame", spy)
     return found
-
-
-@pytest.fixture
-def cupy(monkeypatch):
-    """CuPy, or a stand-in whose arrays are on the shared emulated GPU."""
-    if ON_HARDWARE:
-        yield pytest.importorskip("cupy")
-    else:
-        monkeypatch.setitem(sys.modules, "cupy", stand_in := cupy_for(shared_gpu()))
-        yield stand_in
-        stand_in.cuda.get_current_stream().synchronize()
 
 
 @pytest.fixture

@@ -32,6 +32,7 @@ SAMPLE = [
     Case("flash", "float16", 256, 90),
     Case("flash", "tf32", 128, 80),
     Case("flash", "float32", 128, 75, dtype="float16"),
+    Case("flash", "float32", 128, 80, dtype="bfloat16", storage="int8"),
     Case("qk", "float16", 128, 80),
     Case("qk", "tf32", 64, 90),
     Case("qk", "float32", 64, 75, dtype="bfloat16"),

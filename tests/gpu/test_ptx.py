@@ -89,6 +89,20 @@ def test_split_keys_in_float64():
     assert check_forward(call).keys() == {"shared_flash", "merging.merge"}
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float8"])
+def test_rows_that_are_stored_with_scales(dtype):
+    q, k, v = random_qkv(heads=1, queries=3, keys=20, size=40)
+
+    def step(rt):
+        cache = startile.KVCache(1, 40, dtype, page_size=8)
+        cache.append([sequence := cache.new()], k, v)
+        return cache.attention(q, [sequence]), *cache.read(sequence)
+
+    (out, *stored), variants = interpret(step)
+    assert variants["shared_flash"].is_scaled
+    assert_accurate(out, None, q, *(x[None] for x in stored))
+
+
 def test_the_separate_stages():
     call = plain_call(np.float16, {"fuse": False, "tile": (35, 40)}, queries=35, keys=70)
     assert check_forward(call).keys() == {"qk", "softmax", "pv", "merging.merge"}

@@ -152,11 +152,11 @@ def test_the_state_between_stages_is_as_documented_in_any_layout(rt, order):
     seen = np.tri(40, 50, 3, dtype=bool)
     step = {"queries": 40, "keys": 50, "high": 3, "scale": 0.5, "first": True}
 
-    rt.submit(qk, hq, hk, scores, [], [], [], [], args=step)
+    rt.submit(qk, hq, hk, scores, [], [], [], [], [], args=step)
     expected = np.where(seen, 0.5 * q[0, 0] @ k[0, 0].T, -np.inf)
     np.testing.assert_allclose(scores.read()[0, 0][seen], expected[seen], atol=1e-5)
 
-    rt.submit(softmax, scores, stats, [], args=step)
+    rt.submit(softmax, scores, stats, [], [], args=step)
     weights = np.exp(expected - expected.max(1, keepdims=True))
     np.testing.assert_allclose(stats.read()[0, 0, :, MAX], expected.max(1), atol=1e-5)
     np.testing.assert_allclose(stats.read()[0, 0, :, SUM], weights.sum(1), rtol=1e-5)
@@ -164,7 +164,7 @@ def test_the_state_between_stages_is_as_documented_in_any_layout(rt, order):
         np.testing.assert_allclose(array[0, 0][seen], weights[seen], atol=1e-5)
         array[0, 0][~seen] = np.nan  # Hidden entries may hold anything.
 
-    rt.submit(pv, scores, hv, stats, partial, [], args=step)
+    rt.submit(pv, scores, hv, stats, partial, [], [], args=step)
     np.testing.assert_allclose(partial.read()[0, 0], weights @ v[0, 0], atol=1e-5)
     rt.submit(merge, partial[None], stats[None], out, lse, [])
     assert_accurate(out.read(), lse.read()[..., 0], q, k, v, causal=True, q_offset=3, scale=0.5)
@@ -214,9 +214,9 @@ def run_every_kernel(rt, dtype, queries, keys, size, value_size, low, high, segm
     for fused in (decode, flash):
         rt.submit(fused, q, k, v, out, final, [], *changes, [], [], args=args)
         np.testing.assert_array_equal(out.read(), expected)
-    rt.submit(qk, q, k, scores, [], *changes, args=args)
-    rt.submit(softmax, scores, stats, [], args=args)
-    rt.submit(pv, scores, v, stats, partial, [], args=args)
+    rt.submit(qk, q, k, scores, [], *changes, [], args=args)
+    rt.submit(softmax, scores, stats, [], [], args=args)
+    rt.submit(pv, scores, v, stats, partial, [], [], args=args)
     rt.submit(merge, partial[None], stats[None], out, final, [])
     np.testing.assert_array_equal(out.read(), expected)
     rt.submit(

@@ -163,3 +163,12 @@ def test_a_unit_that_fails_its_self_check_is_not_used(monkeypatch):
     monkeypatch.setattr(kernel, "load", with_columns_reversed)
     with pytest.warns(startile.StartileWarning, match="amx-bf16 failed its self-check"):
         assert narrowing.checked.__wrapped__(on, None).pairs is None
+
+
+@pytest.mark.parametrize(("queries", "fuse"), [(1, True), (40, True), (40, False)])
+def test_a_product_that_overflows_only_before_it_is_scaled(rt, queries, fuse):
+    q, k, v = random_qkv(queries=queries, keys=9, size=64, dtype=BFLOAT16)
+    q[...], k[...] = 5e18, 5e18
+    out = startile.attention(q, k, v, scale=0.1, fuse=fuse)
+    mean = v.astype(np.float32).mean(2, keepdims=True)
+    np.testing.assert_allclose(out.astype(np.float32), np.broadcast_to(mean, out.shape), atol=0.01)

@@ -2,7 +2,7 @@
 
 numba-cuda has no tensor-core operations, so they are inline assembly. Memory is reached that way
 too, which makes a guarded access one predicated instruction. 16-bit floats are carried as
-integers: float16 as unsigned ones, and bfloat16 as signed.
+integers: float16 as unsigned ones, and bfloat16 as signed. Both 8-bit formats are plain bytes.
 """
 
 import functools
@@ -18,6 +18,7 @@ from startile.kernels.tile import power_of_two
 STORED = {
     "float64": types.float64, "float32": types.float32, "float16": types.uint16,
     "bfloat16": types.int16, "bool": types.uint8, "int64": types.int64,
+    "int8": types.int8, "float8_e4m3fn": types.int8,
 }  # fmt: skip
 """What a tensor of each dtype points to."""
 
@@ -26,7 +27,9 @@ _WORDS = types.UniTuple(_WORD, 4)
 _IN_MEMORY = {
     types.float64: (F64, "f64"), types.float32: (F32, "f32"), types.uint16: (I16, "b16"),
     types.int16: (I16, "b16"), types.uint8: (I16, "u8"), types.int64: (I64, "b64"),
+    types.int8: (I16, "u8"),
 }  # fmt: skip
+_INTEGERS = (types.uint8, types.int8, types.int64)
 _OF_PRODUCTS = ("store", "pack", "rounded", "mma")
 _OF_THREADS = ("thread", "warp_group")
 """The other primitives depend only on the real type."""
@@ -155,9 +158,14 @@ class _Emitter(Emitter):
         bits = 8 * self.context.get_abi_sizeof(register)
         text = f"mov.b{bits} $0, 0; @p ld.global.{suffix} $0, [$2];"
         value = self.guarded(text, [register], when, self.address(tensor, offset))
-        if stored in (types.uint8, types.int64):
+        if stored in _INTEGERS:
             return value if register == I64 else self._b.zext(value, I64)
         return self._resized(self._widened(value, stored) if register == I16 else value, self._real)
+
+    def load_float32(self, tensor: Any, offset: Any, when: Any) -> Any:
+        text = "mov.b32 $0, 0; @p ld.global.f32 $0, [$2];"
+        value = self.guarded(text, [F32], when, self.address(tensor, offset))
+        return self._resized(value, self._real)
 
     def store(self, tensor: Any, offset: Any, value: Any, when: Any) -> None:
         register, suffix = _IN_MEMORY[stored := self._stored()]
@@ -165,7 +173,7 @@ class _Emitter(Emitter):
             value = self.asm(f"cvt.rn.f16.{self._suffix} $0, $1;", [I16], value, pure=True)
         elif stored == types.int16:
             value = self._bfloat16(self._resized(value, F32))
-        elif stored == types.uint8:
+        elif stored in (types.uint8, types.int8):
             value = self._b.trunc(value, I16)
         elif stored != types.int64:
             value = self._resized(value, register)
@@ -302,7 +310,7 @@ def _typings(products: str) -> dict[str, Callable[..., Any]]:
         return real if any(isinstance(x, types.Float) for x in given) else _INT
 
     def element(tensor: Any) -> Any:
-        return _INT if tensor[0].dtype in (types.uint8, types.int64) else real
+        return _INT if tensor[0].dtype in _INTEGERS else real
 
     return {
         "thread": lambda: _INT(),
@@ -327,6 +335,7 @@ def _typings(products: str) -> dict[str, Callable[..., Any]]:
         "exp2": lambda x: real(real),
         "is_minus_zero": lambda x: _BOOL(real),
         "load": lambda tensor, offset, when: element(tensor)(tensor, _INT, _BOOL),
+        "load_float32": lambda tensor, offset, when: real(tensor, _INT, _BOOL),
         "store": lambda tensor, offset, value, when: void(tensor, _INT, element(tensor), _BOOL),
         "atomic_add": lambda tensor, offset, value, when: void(tensor, _INT, real, _BOOL),
         "rebased": lambda tensor, address: tensor(tensor, _INT),

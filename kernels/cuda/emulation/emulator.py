@@ -18,6 +18,7 @@ from startile.kernels.cuda.emulation.tensor_maps import TensorMap
 from startile.kernels.cuda.emulation.warp_groups import WarpGroups, running
 from startile.kernels.cuda.parameters import Tensor
 from startile.kernels.cuda.variant import THREADS, V, Variant
+from startile.kernels.storage import SCALED
 
 Memory = Callable[[int, int], np.ndarray]
 """Gives so many bytes at an address, and raises unless the device can reach them."""
@@ -34,7 +35,10 @@ def launch(variant: Variant, blocks: int, given: Sequence[bytes], memory: Memory
 
     *tensors, tile = parameters.unpack(variant, given)
     pairs = zip(tensors, variant.tensors, strict=True)
-    arguments = *(resolved(tensor, np.dtype(dtype)) for tensor, (dtype, _) in pairs), tile
+    dtypes = {
+        dtype: np.dtype("uint8" if dtype in SCALED else dtype) for dtype, _ in variant.tensors
+    }
+    arguments = *(resolved(tensor, dtypes[dtype]) for tensor, (dtype, _) in pairs), tile
 
     def run(state: dict[str, Any], group: int) -> None:
         vars(V).update(variant.constants)

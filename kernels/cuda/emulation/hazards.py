@@ -112,13 +112,13 @@ class GlobalMemory:
         self._loads.append(self._touch(indices, when))
         return values
 
-    def read16(self, offset: np.ndarray, when: np.ndarray) -> np.ndarray:
-        """Four words for each thread."""
-        size = self._elements.itemsize
-        indices = self._indices(offset[when][:, None] + np.arange(16 // size))
-        if ((self._elements.ctypes.data + size * indices[:, 0]) % 16).any():
+    def read_words(self, offset: np.ndarray, when: np.ndarray, count: int) -> np.ndarray:
+        """So many words for each thread, in one access."""
+        size, nbytes = self._elements.itemsize, 4 * count
+        indices = self._indices(offset[when][:, None] + np.arange(nbytes // size))
+        if ((self._elements.ctypes.data + size * indices[:, 0]) % nbytes).any():
             raise KernelFault(f"a misaligned global address at {located(caller())}")
-        words = np.zeros((THREADS, 4), np.uint32)
+        words = np.zeros((THREADS, count), np.uint32)
         words[when] = self._elements[indices].view(np.uint32)
         return words
 

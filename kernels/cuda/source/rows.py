@@ -16,19 +16,23 @@ from startile.kernels.cuda.primitives import (
     block_index,
     divide,
     load,
+    load_float32,
     maximum,
     minimum,
     narrow,
     opaque,
+    real,
     store,
     thread,
     where,
 )
 from startile.kernels.cuda.variant import THREADS, V
+from startile.kernels.storage import scale_offset, value_offset
 from startile.kernels.tile import OPEN, Number, Visibility
 
 _span = Visibility.span
 _LARGEST_DIVISOR = (1 << 31) - 1
+_FLOAT8_UNIT = 2.0**-10
 
 
 class Block(NamedTuple):
@@ -188,6 +192,25 @@ def key_offset(tensor: Tensor, keys: Keys, block: Block, key: Number, tile: Tile
         store(keys.alarms, NO_SUCH_PAGE, 1, is_missing)
         matrix = where(is_missing, 0, page)
     return matrix * tensor.strides[0] + block.kv_head * tensor.strides[1] + row * tensor.strides[2]
+
+
+def load_column(source: Tensor, row: Number, column: Number) -> Number:
+    """An element of the row at that offset, or zero past its end."""
+    return load(source, row + column * source.strides[3], column < source.shape[3])
+
+
+def load_stored(source: Tensor, row: Number, column: Number) -> Number:
+    """`load_column` for K or V, which may be stored with scales."""
+    if not V.is_scaled:
+        return load_column(source, row, column)
+    is_there = value_offset(column) < source.shape[3]
+    scale = load_float32(source, row + scale_offset(column), is_there)
+    byte = load(source, row + value_offset(column), is_there)
+    if V.stores_int8:
+        return real((byte ^ 128) - 128) * scale
+    exponent, fraction = byte >> 3 & 15, byte & 7
+    units = where(exponent == 0, 2 * fraction, (8 + fraction) << exponent)
+    return real(where(byte < 128, units, -units)) * _FLOAT8_UNIT * scale
 
 
 def fill(values: Any, columns: int, value: Number) -> None:

@@ -16,7 +16,6 @@ from startile.kernels.cuda.primitives import (
     barrier,
     fma,
     is_minus_zero,
-    load,
     minimum,
     registers,
     shared_load,
@@ -32,6 +31,8 @@ from startile.kernels.cuda.source.rows import (
     Keys,
     fill,
     key_offset,
+    load_column,
+    load_stored,
     own_column,
     own_row,
     row_at,
@@ -68,8 +69,8 @@ def score(
     fill(scores, V.own_keys, 0.0)
     for first in range(0, left.shape[3], WIDTH):
         barrier()
-        _stage(_LEFT, left, left_rows, rows, first + thread() % 32)
-        _stage(_RIGHT, right, right_rows, keys, first + thread() % 32)
+        _stage(load_column, _LEFT, left, left_rows, rows, first + thread() % 32)
+        _stage(load_stored, _RIGHT, right, right_rows, keys, first + thread() % 32)
         barrier()
         for d in range(0, minimum(left.shape[3] - first, WIDTH), 4):
             upper = shared_load4(_at(_LEFT + own_row(0), d))
@@ -95,7 +96,7 @@ def accumulate(sums: Any, size: int, right: Tensor, right_rows: int, keys: int) 
     part = registers((2, 8))
     for chunk in range(size // WIDTH):
         barrier()
-        _stage(_RIGHT, right, right_rows, keys, WIDTH * chunk + _interleaved())
+        _stage(load_stored, _RIGHT, right, right_rows, keys, WIDTH * chunk + _interleaved())
         barrier()
         fill(part, 8, 0.0)
         for key in range(keys):
@@ -115,7 +116,7 @@ def add_transposed(
     part = registers((2, 8))
     for first in range(0, left.shape[3], WIDTH):
         barrier()
-        _stage(_LEFT, left, left_rows, rows, first + _interleaved())
+        _stage(load_column, _LEFT, left, left_rows, rows, first + _interleaved())
         barrier()
         fill(part, 8, 0.0)
         for row in range(rows):
@@ -127,14 +128,16 @@ def add_transposed(
             atomic_add(sums, offset + column * sums.strides[3], part[0, c] * factor, is_there)
 
 
-def _stage(first_row: int, source: Tensor, directory: int, rows: int, column: Number) -> None:
+def _stage(
+    read: Any, first_row: int, source: Tensor, directory: int, rows: int, column: Number
+) -> None:
     """A warp copies a row, and has four loads in flight."""
-    values, is_there = registers(4), column < source.shape[3]
+    values = registers(4)
     for first in range(0, rows, 16):
         own = first + thread() // 32
         for i in range(4):
             offset = shared_load_index(directory + 8 * (own + 4 * i))
-            values[i] = load(source, offset + column * source.strides[3], is_there)
+            values[i] = read(source, offset, column)
         for i in range(4):
             shared_store(_at(first_row + own + 4 * i, thread() % 32), values[i])
 

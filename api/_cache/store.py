@@ -1,0 +1,151 @@
+"""A cache's pages with their contents. An append either happens whole, or changes no sequence."""
+
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from startile._cache.pages import CachedSequence, Pages
+from startile._cache.pool import Pool
+from startile._cache.settings import Settings
+from startile.runtime import (
+    ArgumentError,
+    ArgumentTypeError,
+    Runtime,
+    StartileError,
+    StateError,
+    moves_data,
+)
+from startile.runtime.base.checks import shown
+
+_MOST_PAGES = 1 << 24
+_SPARE_BYTES = 1 << 20
+"""Free pages keep their memory up to this much, since beams free and take pages in every step."""
+
+
+class Store:
+    """Whoever uses it holds `lock`."""
+
+    def __init__(self, runtime: Runtime, settings: Settings) -> None:
+        self.runtime, self.settings, self.lock = runtime, settings, threading.RLock()
+        self.capacity = min(settings.max_bytes // settings.page_bytes, _MOST_PAGES)
+        if not self.capacity:
+            raise ArgumentError(
+                f"a page takes {settings.page_bytes:,} bytes, and max_bytes is "
+                f"{settings.max_bytes:,}: give a smaller page_size or a larger max_bytes"
+            )
+        self.pages = Pages(settings.page_size, self.capacity)
+        leading = self.capacity, settings.kv_heads, settings.page_size
+        try:
+            self.keys, self.values = (
+                Pool(runtime, (*leading, size), settings.dtype)
+                for size in (settings.head_size, settings.value_size)
+            )
+        except (OSError, OverflowError) as error:
+            raise ArgumentError(
+                f"the system will not reserve addresses for max_bytes={settings.max_bytes:,} "
+                f"({error}): give a smaller max_bytes"
+            ) from None
+        # Where memory is short, a free page must not cost another page its place.
+        self._most_spare = 0 if moves_data(runtime) else _SPARE_BYTES // settings.page_bytes
+        self._counted = 0
+
+    def sequences(self, given: Any) -> Sequence[CachedSequence]:
+        """Check a list of this cache's sequences."""
+        if not isinstance(given, list | tuple):
+            raise ArgumentTypeError(f"sequences must be a list, such as [a], not {shown(given)}")
+        for n, sequence in enumerate(given):
+            if getattr(sequence, "pages", None) is not self.pages:
+                self.sequence(sequence, f"sequences[{n}]")
+        return given
+
+    def sequence(self, given: Any, name: str = "the sequence") -> CachedSequence:
+        if not isinstance(given, CachedSequence):
+            raise ArgumentTypeError(f"{name} must come from new() or fork(), not be {shown(given)}")
+        if given.pages is not self.pages:
+            problem = "was freed" if given.pages is None else "belongs to another cache"
+            raise ArgumentError(f"{name} {problem}")
+        return given
+
+    @contextmanager
+    def growing(
+        self, sequences: Sequence[CachedSequence], counts: Sequence[int]
+    ) -> Iterator[np.ndarray]:
+        """Lengthen each sequence by its count, and yield the new tokens' slots for the block to
+        write. If that fails, the sequences are put back as they were."""
+        pages, window = self.pages, self.settings.window
+        lengths = [sequence.length for sequence in sequences]
+        if pages.abandoned:
+            self.tidy()
+        try:
+            for sequence, count in zip(sequences, counts, strict=True):
+                if count:
+                    self._own_last_page(sequence)
+                    pages.resize(sequence, sequence.length + count)
+            slots = [*map(pages.slots, sequences, lengths)]
+            yield np.asarray(slots[0]) if len(slots) == 1 else np.concatenate(slots)
+        except BaseException:
+            for sequence, length in zip(sequences, lengths, strict=True):
+                pages.resize(sequence, length)
+            with suppress(StartileError):  # The runtime may be what failed.
+                self.tidy()
+            raise
+        for sequence, length in zip(sequences, lengths, strict=True) if window else ():
+            pages.release_before(sequence, self.first_needed(length) - self.settings.rollback)
+        self.tidy()
+
+    def first_needed(self, position: int) -> int:
+        """The first token that a query at this position may see."""
+        left = self.settings.window and self.settings.window[0]
+        return 0 if left is None else max(0, position - left)
+
+    def require(self, sequence: CachedSequence, token: int, purpose: str) -> None:
+        """Raise if the sequence no longer has its tokens from this one on."""
+        if (first := sequence.first * self.pages.page_size) > max(token, 0):
+            raise StateError(
+                f"{purpose} needs the tokens from {max(token, 0)} on, but those before {first} lay "
+                "behind the window and were freed: make the cache with a larger rollback"
+            )
+
+    def require_for(
+        self, sequences: Sequence[CachedSequence], counts: Sequence[int], options: dict[str, Any]
+    ) -> None:
+        """`require` what attention with so many queries for each sequence will read. With a
+        `q_offset` of the user's, that is left to the checks of the page table."""
+        left = options.get("window", (None,))[0]
+        if left is not None and "q_offset" not in options:
+            for sequence, count in zip(sequences, counts, strict=True):
+                if count and sequence.first:
+                    self.require(sequence, sequence.length - count - left, "this attention")
+
+    def tidy(self) -> None:
+        """Give back the memory of free pages, unless they are few."""
+        pages = self.pages
+        pages.release_abandoned()
+        if len(pages.released) > self._most_spare:
+            runs = itertools.groupby(enumerate(sorted(pages.released)), lambda x: x[1] - x[0])
+            for _, ((_, first), *others) in runs:
+                for pool in (self.keys, self.values):
+                    pool.memory.drop(range(first, first + 1 + len(others)))
+            pages.released.clear()
+        if self._counted != pages.in_use:
+            self._counted = pages.in_use
+            for pool in (self.keys, self.values):
+                pool.memory.count_rows(pages.in_use)
+
+    def _own_last_page(self, sequence: CachedSequence) -> None:
+        """Copy the page that the next token goes into, if another sequence holds it too."""
+        pages = self.pages
+        entry, used = divmod(sequence.length, pages.page_size)
+        if not used or not pages.is_shared(page := sequence.table.item(entry)):
+            return
+        spare = pages.take()
+        try:
+            for pool in (self.keys, self.values):
+                pool.copy(page, spare, used)
+            sequence.table[entry], spare = spare, page
+        finally:
+            pages.release([spare])
