@@ -29,6 +29,8 @@ bench: .venv/dev-$(STAMP)
 	$(INSTALL) '.[peers]'
 	$(BIN)/python benchmarks/suite.py
 	$(BIN)/python benchmarks/ragged.py
+	$(BIN)/python benchmarks/cache.py
+	$(BIN)/python benchmarks/cache_accuracy.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/jax_calls.py

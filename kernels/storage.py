@@ -13,7 +13,10 @@ import numpy as np
 
 from startile.kernels.tile import Number, dtype_name
 
-SCALED = {"int8": 127.0, "float8_e4m3fn": 448.0}
+FLOAT8_UNIT = 2.0**-8
+"""A float8 stands for so much of its usual value. Shifted into place, its bits are then those of
+the same number as a float16, which processors widen in one instruction."""
+SCALED = {"int8": 127.0, "float8_e4m3fn": 448.0 * FLOAT8_UNIT}
 """The dtypes that are stored with scales, each with its largest value."""
 
 GROUP, HALF_GROUP, SCALE_BYTES = 32, 16, 4
@@ -52,5 +55,6 @@ def decoded(rows: np.ndarray, size: int) -> np.ndarray:
     scale_bytes = scale_offset(columns[::GROUP, None]) + np.arange(SCALE_BYTES)
     scales = np.ascontiguousarray(rows[..., scale_bytes.ravel()]).view(np.float32)
     values: np.ndarray = rows[..., value_offset(columns)].astype(np.float32)
+    values *= 1.0 if rows.dtype == np.int8 else FLOAT8_UNIT
     values *= scales[..., columns // GROUP]
     return values

@@ -1,8 +1,10 @@
 """The code in the docs and in examples/ runs."""
 
 import re
+import runpy
 import subprocess
 import sys
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -49,6 +51,19 @@ def test_distilgpt2_example_matches_the_model_and_feeds_the_command(tmp_path):
     np.testing.assert_array_equal(
         np.load(out)["out"][first_token], np.load(saved)["v"][first_token]
     )
+
+
+def test_the_captured_decoder_gives_the_tokens_of_transformers(rt):
+    """Its text crosses into a second page."""
+    from tiny_models import TOKENS, tiny
+
+    module = runpy.run_path(ROOT / "examples" / "captured_decoder.py")
+    model, prompt = tiny("llama", "sdpa"), TOKENS[0].tolist() * 24
+    decoder = module["Decoder"](model, rt)
+    ours, theirs = decoder.generate(prompt), module["with_transformers"](model, prompt)
+    assert decoder.graph.compiled
+    assert (tokens := [*islice(ours, 30)]) == [*islice(theirs, 30)]
+    assert len(set(tokens)) > 5
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 
 from startile._cache.pages import NO_PAGE, CachedSequence
 from startile._cache.store import Store
-from startile._functions.attention import attend
+from startile._functions.attention import attend_unobserved
 from startile._io.arrays import on_host
 from startile.kernels.tile import power_of_two
 from startile.runtime import ArgumentError
@@ -33,12 +33,14 @@ class Request(NamedTuple):
     """Of each sequence's queries."""
     options: dict[str, Any]
     """Those of `attention` that are not None. `window` is within the cache's own."""
-    return_lse: Any
+    wants_lse: bool
     out: Any
+    is_on_host: bool
+    """Whether `q` is an array or a tensor in the host's memory."""
 
 
 def attend_in_pages(store: Store, request: Request) -> Any:
-    q, sequences, counts, options, return_lse, out = request
+    _, sequences, counts, options, _, _, is_on_host = request
     lengths = [sequence.length for sequence in sequences]
     longest, page_size = max(lengths, default=0), store.pages.page_size
     entries = max(1, -(-longest // page_size))
@@ -47,7 +49,7 @@ def attend_in_pages(store: Store, request: Request) -> Any:
         and max(counts, default=0) <= _STEP_QUERIES
         and _STEP_OPTIONS.issuperset(options)
         and options.get("on", "cpu") == "cpu"
-        and on_host(q) is not None
+        and is_on_host
     )
     entries = power_of_two(entries) if is_step else entries
     if len(sequences) == 1:
@@ -56,26 +58,27 @@ def attend_in_pages(store: Store, request: Request) -> Any:
         table = table_of([sequence.table[:entries] for sequence in sequences], entries)
 
     options = {"q_offset": "bottom_right", **options}
-    for name in options.keys() & {"mask", "bias"}:
-        options[name] = _fitted(name, options[name], longest, entries * page_size * is_step)
+    for name in ("mask", "bias"):
+        if name in options:
+            options[name] = _fitted(name, options[name], longest, entries * page_size * is_step)
     if is_step:
         options["lengths"], options["table"] = np.array(lengths, np.int64), table
     else:
         options["kv_lens"], options["page_table"] = np.array(lengths, np.int64), table
-    return attend_over(store, q, options, return_lse, out)
+    return attend_over(store, request, options)
 
 
-def attend_over(store: Store, q: Any, options: dict[str, Any], return_lse: Any, out: Any) -> Any:
+def attend_over(store: Store, request: Request, options: dict[str, Any]) -> Any:
     """`attention` on the pools. A call on host arrays waits, so it can read them in place."""
     options["cached_value_size"], options["runtime"] = store.values.size, store.runtime
     k: Any = store.keys.memory.array
     v: Any = store.values.memory.array
-    if k is None or on_host(q) is None:
+    if k is None or not request.is_on_host:
         # Rounded up, so that a device's copy of these pages serves for many steps.
         step = 1 << max(0, store.pages.extent.bit_length() - 3)
         pages = (store.pages.extent // step + 1) * step
         k, v = store.keys.lend(pages), store.values.lend(pages)
-    return attend(q, k, v, options, None, return_lse, out)
+    return attend_unobserved(request.q, k, v, options, None, request.wants_lse, request.out)
 
 
 def table_of(rows: Sequence[np.ndarray], entries: int) -> np.ndarray:

@@ -62,7 +62,7 @@ def capture_append(
 
 
 def capture_attention(store: Store, request: Request) -> Any:
-    q, given, counts, options, return_lse, out = request
+    q, given, counts, options, wants_lse, out, _ = request
     _check(store, q=q)
     if options.get("tile") is not None or options.get("fuse", True) is False:
         raise UnsupportedError(
@@ -77,7 +77,7 @@ def capture_attention(store: Store, request: Request) -> Any:
     own = {"cached_value_size": store.values.size, "runtime": runtime}
     pools = store.keys.memory.handle, store.values.memory.handle
     result = attend(
-        q, *pools, {"q_offset": "bottom_right", **options, **late, **own}, None, return_lse, out
+        q, *pools, {"q_offset": "bottom_right", **options, **late, **own}, None, wants_lse, out
     )
 
     @contextmanager

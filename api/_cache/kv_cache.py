@@ -15,6 +15,7 @@ from startile._io.arrays import as_input, fetched, on_host
 from startile._io.pytorch import is_unobserved
 from startile._ops.call import refuse_unknown
 from startile._ops.registered import runtime_of
+from startile.codelets.options.attention import flag
 from startile.codelets.options.layouts import as_bhld
 from startile.codelets.options.sequences import cumulative
 from startile.codelets.options.shapes import check_float
@@ -59,7 +60,7 @@ class KVCache:
         dtype: Any = "float32",
         *,
         value_size: int | None = None,
-        page_size: int = 64,
+        page_size: int = 256,
         window: int | tuple[int | None, int | None] | None = None,
         rollback: int = 16,
         max_bytes: int | str = "64GiB",
@@ -181,24 +182,19 @@ class KVCache:
         return self._store
 
     def _append(self, sequences: Any, k: Any, v: Any, layout: Any, cu_seqlens: Any) -> None:
-        store, settings = self._store, self._store.settings
+        store = self._store
         check_usable(self.runtime)
         k, v = _operand("k", k), _operand("v", v)
         with store.lock:
             if len(store.sequences(sequences)) > 1 and len({*sequences}) < len(sequences):
                 raise ArgumentError("a sequence is listed twice: join its tokens, or append twice")
             counts = _counts("k", k, len(sequences), layout, cu_seqlens, column=1)
-            for name, x, size in (("k", k, settings.head_size), ("v", v, settings.value_size)):
-                check_float(f"{name} has", x.dtype)
-                wanted = [*k.shape[:-1], size]
-                wanted[_AXES[layout].index("heads")] = settings.kv_heads
-                if [*x.shape] != wanted:
-                    axes = ", ".join(_AXES[layout])
-                    raise ArgumentError(f"{name} is {x.shape}, and must be ({axes}) = {(*wanted,)}")
+            _check_rows(k, v, layout, store.settings)
             if sum(counts) and is_capturing(self.runtime):
                 captured.capture_append(store, sequences, counts, k, v, layout)
             elif sum(counts):
-                k, v = (as_bhld(fetched(self.runtime, x), layout) for x in (k, v))
+                k = as_bhld(fetched(self.runtime, k), layout)
+                v = as_bhld(fetched(self.runtime, v), layout)
                 with store.growing(sequences, counts) as slots:
                     store.keys.write(k, slots := slots.reshape(len(k), -1))
                     store.values.write(v, slots)
@@ -225,7 +221,9 @@ class KVCache:
                 )
             if layout == "thd":
                 options["cu_seqlens"] = np.cumsum([0, *counts]), None
-            request = Request(q, sequences, counts, options, return_lse, out)
+            wants_lse = return_lse is not False and flag("return_lse", return_lse)
+            is_on_host = isinstance(operand, np.ndarray)
+            request = Request(q, sequences, counts, options, wants_lse, out, is_on_host)
             if is_capturing(self.runtime):
                 return captured.capture_attention(store, request)
             if settings.window:
@@ -239,6 +237,16 @@ def _operand(name: str, value: Any) -> Any:
     """`as_input`, which is slow for a plain array or tensor."""
     array = on_host(value)
     return as_input(name, value) if array is None or not array.dtype.isnative else array
+
+
+def _check_rows(k: Any, v: Any, layout: str, settings: Settings) -> None:
+    for name, x, size in (("k", k, settings.head_size), ("v", v, settings.value_size)):
+        check_float(f"{name} has", x.dtype)
+        wanted = [*k.shape[:-1], size]
+        wanted[_AXES[layout].index("heads")] = settings.kv_heads
+        if [*x.shape] != wanted:
+            axes = ", ".join(_AXES[layout])
+            raise ArgumentError(f"{name} is {x.shape}, and must be ({axes}) = {(*wanted,)}")
 
 
 def _counts(

@@ -20,7 +20,6 @@ from startile._io.arrays import Data, as_input, as_kind_of, new_like, on_runtime
 from startile._ops.merge import Merge
 from startile._ops.registered import RegisteredArrays
 from startile.codelets.copying import submit_copies
-from startile.codelets.options.attention import flag
 from startile.kernels.tile import state_dtype
 from startile.runtime import Handle
 
@@ -98,7 +97,7 @@ def _runs(ends: list[int], first: int, least_spared: float) -> Iterator[tuple[in
 
 
 def attend_by_levels(store: Store, request: Request, tree: Tree) -> Any:
-    wants_lse, runtime = flag("return_lse", request.return_lse), store.runtime
+    wants_lse, runtime = request.wants_lse, store.runtime
     q = on_runtime(runtime, as_input("q", request.q))
     out = new_like(q, (*q.shape[:-1], store.values.size), q.dtype)
     lse = new_like(q, (*q.shape[:-1], 1), state_dtype(q.dtype))
@@ -131,19 +130,18 @@ class _Cascade:
         folded: Any = new_like(q, (tokens, group, kv_heads, size), wide)
         self._copy([(rows.reshape(tokens, kv_heads, group, size), folded.transpose(0, 2, 1, 3))])
 
+        # Each part's out and lse become (kv_heads, group, tokens, ...), where merging is quickest.
         parts = [
-            [x.reshape(tokens, kv_heads, group, *x.shape[2:]) for x in part]
+            [_regrouped(x, (tokens, kv_heads, group), (1, 2, 0)) for x in part]
             for part in self._own_parts(rows)
         ]
         for level in self._tree.levels:
-            part = self._level(folded.reshape(-1, kv_heads, size), level, group)
-            unfolded = [x.reshape(tokens, group, *x.shape[1:]) for x in part]
-            parts.append([x.transpose(0, 2, 1, *range(3, x.ndim)) for x in unfolded])
-        for result, merged in zip(
-            (out, lse), Merge(parts, self._store.runtime).forward(), strict=True
-        ):
-            pairs = self._by_sequence(result, merged.reshape(tokens, heads, result.shape[-1]))
-            self._copy([pair[::-1] for pair in pairs])
+            part = self._level(folded.reshape(tokens * group, kv_heads, size), level, group)
+            parts.append([_regrouped(x, (tokens, group, kv_heads), (2, 1, 0)) for x in part])
+        merged = Merge(parts, self._store.runtime).forward()
+        for result, ours in zip((out, lse), merged, strict=True):
+            by_token = ours.reshape(heads, tokens, result.shape[-1]).transpose(1, 0, 2)
+            self._copy([pair[::-1] for pair in self._by_sequence(result, by_token)])
 
     def _own_parts(self, rows: Any) -> Iterator[Any]:
         """The results over what each sequence has after its runs, and with a window before."""
@@ -181,7 +179,8 @@ class _Cascade:
     ) -> Any:
         table = table_of(rows, max(1, *map(len, rows)))
         where = {"cu_seqlens": (ends, None), "page_table": table, "kv_lens": lengths}
-        return attend_over(self._store, q, options | where | {"layout": "thd"}, True, None)
+        request = self._request._replace(q=q, wants_lse=True)
+        return attend_over(self._store, request, options | where | {"layout": "thd"})
 
     def _by_sequence(self, theirs: Any, ours: Any) -> list[tuple[Any, Any]]:
         """Each sequence's rows in an array laid out like the user's q, and in one of ours."""
@@ -199,3 +198,8 @@ class _Cascade:
         else:
             for source, destination in pairs:
                 destination[...] = source
+
+
+def _regrouped(x: Any, lengths: tuple[int, int, int], order: tuple[int, int, int]) -> Any:
+    """A view in which the first two axes are reshaped to three, and those put in a new order."""
+    return x.reshape(*lengths, *x.shape[2:]).transpose(*order, *range(3, x.ndim + 1))

@@ -51,7 +51,7 @@ def attend(
     wants_lse = return_lse is not False and flag("return_lse", return_lse)
     given = (q, k, v, out, *options.values())
     if is_unobserved(*given):
-        return _run(q, k, v, options, label, wants_lse, out)
+        return attend_unobserved(q, k, v, options, label, wants_lse, out)
     if is_traced(*given) or needs_autograd(*given):
         from startile.torch._operator import attend_as_operator
 
@@ -61,13 +61,13 @@ def attend(
     if is_tensor(q) and options.get("runtime") is None:
         options["runtime"] = runtime_behind_backward()
     with profiled("attention"):
-        return _run(q, k, v, options, label, wants_lse, out)
+        return attend_unobserved(q, k, v, options, label, wants_lse, out)
 
 
-def _run(
+def attend_unobserved(
     q: Any, k: Any, v: Any, options: dict[str, Any], label: str | None, wants_lse: bool, out: Any
 ) -> Any:
-    """Run the tasks on the arrays' own memory."""
+    """`attend`, with its tasks run on the arrays' own memory, where PyTorch cannot see them."""
     if "dropout" in options:
         seed_from_torch(q, options)
     if out is None:
@@ -140,7 +140,8 @@ def attention(
         kv_lens: how many keys of each sequence are valid. The rest are never read.
         cu_seqlens: (cu_q, cu_k), the cumulative lengths of the sequences in layout "thd".
         page_table: (batch, pages) indices into K and V, which are then (pages, heads, page size,
-            size). Needs `kv_lens`.
+            size). Needs `kv_lens`. It, `kv_lens` and `q_offset` may be handles, which tasks read
+            when they run.
         softcap: scores become softcap * tanh(score / softcap).
         alibi: slopes, (heads,) or (batch, heads). Adds -slope * |p - j|.
         sinks: (heads,) logits that join the softmax's denominator and have no value.

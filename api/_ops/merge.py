@@ -1,18 +1,25 @@
 """One merge of attentions: checked once, then run forward or backward."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from startile._io.arrays import Data, as_input, as_kind_of, new_like, on_runtime
+import numpy as np
+
+from startile._io.arrays import Data, as_input, as_kind_of, new_like, on_runtime, team_for
 from startile._ops.call import like_result
+from startile._ops.graph_cache import Entry, graphs, key_bytes, spec_of
 from startile._ops.registered import RegisteredArrays, runtime_of
 from startile.codelets.merging import submit_merge, submit_merge_gradients
 from startile.codelets.options.shapes import check_float
 from startile.kernels.tile import MAX_HEAD_SIZE, state_dtype
 from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime
+from startile.runtime.recorded_call import RecordedCall, can_record_calls, record_call
 
 _SMALL_ELEMENTS = 1 << 18
+_RECORDED_ELEMENTS = 1 << 23
+"""A larger merge takes so long that submitting its tasks costs little."""
 
 
 class Merge:
@@ -29,12 +36,33 @@ class Merge:
         first = self._first
         out = new_like(first, first.shape, first.dtype)
         lse = new_like(first, first.shape[:-1], state_dtype(first.dtype))
-        with RegisteredArrays(self.runtime) as registered:
-            parts = [_handles(registered.handle, pair) for pair in self.pairs]
-            merged = _handles(registered.result, (out, lse))
-            submit_merge(registered.submitter(self._is_small), parts, merged)
-            registered.wait_for(merged[1:])
+        if not self._run_graph([*itertools.chain(*self.pairs), out, lse]):
+            with RegisteredArrays(self.runtime) as registered:
+                parts = [_handles(registered.handle, pair) for pair in self.pairs]
+                merged = _handles(registered.result, (out, lse))
+                submit_merge(registered.submitter(self._is_small), parts, merged)
+                registered.wait_for(merged[1:])
         return as_kind_of(self._given, out), as_kind_of(self._given, lse)
+
+    def _run_graph(self, arrays: list[Any]) -> bool:
+        """Run the merge as a recorded graph, on each part's out and lse and then the result's.
+        Returns False if it has to be submitted."""
+        runtime, is_on_host = self.runtime, all(type(x) is np.ndarray for x in arrays)
+        elements = len(self.pairs) * math.prod(self._first.shape)
+        if not (is_on_host and 0 < elements <= _RECORDED_ELEMENTS and can_record_calls(runtime)):
+            return False
+
+        def submit_all(handles: list[Handle], submit: Callable[..., Any]) -> None:
+            pairs = zip(handles[::2], handles[1::2], strict=True)
+            *parts, merged = [(out, lse[..., None]) for out, lse in pairs]
+            submit_merge(submit, parts, merged)
+
+        cache, key = graphs[runtime], ("merge", *map(spec_of, arrays))
+        if (entry := cache.get(key)) is None:
+            recorded = RecordedCall(runtime, record_call(runtime, arrays, submit_all))
+            entry = Entry(recorded, (), {}, (), key_bytes({}))
+            cache.keep(key, entry, entry.nbytes)
+        return entry.call.run(runtime, arrays, team=team_for(self._given))
 
     def backward(self, dout: Any, dlse: Any = None) -> list[tuple[Any, Any]]:
         """The (dout, dlse) of each part, given those of the result."""

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from startile._io.pytorch import is_being_compiled, is_traced, needs_autograd, uncompiled
+from startile._io.pytorch import is_being_compiled, is_traced, needs_autograd, profiled, uncompiled
 from startile.runtime import UnsupportedError
 
 
@@ -38,7 +38,7 @@ def run_unobserved(
             "a tensor subclass"
         )
     needs_gradients = needs_autograd(*inputs)
-    with torch.no_grad():
+    with torch.no_grad(), profiled("cache"):
         return function(*arguments), needs_gradients
 
 

@@ -97,14 +97,14 @@ def measure(case: tuple[str, Run], rounds: int) -> Result:
         with torch.inference_mode():
             return run(model)
 
-    sides = _models(name)
+    sides = models(name)
     torch.testing.assert_close(*(on(side)[1] for side in sides), rtol=1e-4, atol=1e-3)
     seconds = np.array([[on(side)[0] for side in sides] for _ in range(RUNS_IN_A_ROUND * rounds)])
     return Result(seconds[:, 0], {PYTORCH: ("SDPA", seconds[:, 1])})
 
 
 @functools.cache
-def _models(name: str) -> tuple[Any, Any]:
+def models(name: str) -> tuple[Any, Any]:
     """The model on Startile, and on SDPA. They share their weights, but are two objects, so that
     only the first pays for the hooks that Startile adds to a model."""
     import transformers

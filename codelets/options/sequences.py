@@ -6,11 +6,11 @@ kernels touch. It copies whatever it keeps, and checks all sequences at once wit
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from startile.codelets.options.shapes import Shapes
+from startile.codelets.options.shapes import Shaped, Shapes
 from startile.kernels.tile import MAX_LENGTH, OPEN, SequenceRow, Visibility
 from startile.runtime import ArgumentError, ArgumentTypeError, Handle
 from startile.runtime.base import checks
@@ -151,7 +151,7 @@ class Lengths:
                 found.page_table = table = integer_array(
                     "page_table", table, (found.batch, "pages")
                 )
-            entries = (late_table if table is None else table).shape[1]
+            entries = cast(Shaped, late_table if table is None else table).shape[1]
             found.longest_keys = slots = min(entries * shapes.keys, most_slots)
             found.keys = np.minimum(found.keys, slots) if packed else slots
             found.pool = pages, shapes.keys

@@ -73,8 +73,7 @@ class Array:
         values = replace(self, data=ir.advance(self.data, offset)).load(lanes)
         if not format_.largest:
             return values
-        scale = ir.load(ir.advance(self.data, storage.scale_offset(column)), ir.F32)
-        return values * (scale * format_.gain)
+        return values * ir.load(ir.advance(self.data, storage.scale_offset(column)), ir.F32)
 
     def with_size(self, size: Index) -> "Array":
         """K or V with the head size as its last axis, which leaves out any scales."""

@@ -27,7 +27,7 @@ from startile.kernels.codegen.ir import (
     target,
     where,
 )
-from startile.kernels.storage import SCALED
+from startile.kernels.storage import FLOAT8_UNIT, SCALED
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +38,6 @@ class Format:
     narrow: Callable[[Value], Value] = lambda x: x
     largest: float = 0.0
     """Its largest value if it is stored with scales, as `storage.py` describes. Otherwise 0."""
-    gain: float = 1.0
-    """The factor that `widen` leaves out, since it is cheaper to apply to a group's scale."""
 
     @property
     def wide(self) -> "Format":
@@ -110,12 +108,12 @@ def _narrow_int8(x: Value) -> Value:
 
 
 def _widen_float8(x: Value) -> Value:
-    """Shifted into place, its bits are those of a float16 that is 256 times smaller."""
     return _widen_float16((cast("sext", x, I16) << 7) & ~0x4000)
 
 
 def _narrow_float8(x: Value) -> Value:
     """For finite numbers within its range. It rounds as `_narrow_float16` does."""
+    x = x / FLOAT8_UNIT
     bits = cast("bitcast", x, I32)
     subnormal = cast("bitcast", abs(x) + 2.0**14, I32) & 0xF
     normal = _round_off((bits & 0x7FFFFFFF) - ((127 - 7) << 23), 20)
@@ -132,7 +130,7 @@ FORMATS = {
     "float16": Format(2, I16, _widen_float16, _narrow_float16),
     "bfloat16": Format(2, I16, _widen_bfloat16, _narrow_bfloat16),
     "int8": Format(1, I8, lambda x: cast("sitofp", x, F32), _narrow_int8, SCALED["int8"]),
-    "float8_e4m3fn": Format(1, I8, _widen_float8, _narrow_float8, SCALED["float8_e4m3fn"], 256.0),
+    "float8_e4m3fn": Format(1, I8, _widen_float8, _narrow_float8, SCALED["float8_e4m3fn"]),
     "bool": Format(1, I8, _mask_as_bias),
     "int64": Format(8, I64),
     "int32": Format(4, I32, lambda x: cast("sext", x, I64)),

@@ -52,7 +52,7 @@ def _attend(
     k, v = k.with_size(q.shape[3]), v.with_size(out.shape[3])
     visible, origin = sequences.visible, sequences.origin
     with workspace(q) as space:
-        most_keys, lanes = shape = kind.block_shape(space)
+        most_keys, lanes = shape = kind.block_shape(space, k)
         blocking = Blocking(q, k.shape[1], lanes, (q.shape[3] + v.shape[3]) * space.format.itemsize)
         products = kind(space, blocking, sequences.keys, packed(k), packed(v), scoring, purpose)
         changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))

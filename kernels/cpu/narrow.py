@@ -24,11 +24,13 @@ from startile.kernels.cpu.stages import SPARE_ROWS, divide, divisor_for, finish_
 from startile.kernels.cpu.sweep import Sweep, length
 from startile.kernels.cpu.workspace import CACHE_LINE_BYTES, Workspace
 from startile.kernels.scoring import Scoring
+from startile.kernels.storage import GROUP, GROUP_BYTES
 from startile.kernels.tile import SUM, Purpose
 
 LANES = 4
-KEY_BLOCK = 32
-"""Each block costs a step of the softmax, but a longer one would sum with more rounding error."""
+KEY_BLOCK, SCALED_KEY_BLOCK = 32, 128
+"""Each block costs a step of the softmax, but a longer one sums with more rounding error. Beside
+the error of 8-bit rows, that is nothing."""
 _ABREAST = SPARE_ROWS
 """Keys that are scored together, or vectors of a value summed together, registers allowing."""
 
@@ -37,19 +39,21 @@ class Addresses:
     """Where each of some rows of K or V lies. Rows that are not made of whole contiguous vectors
     are copied first, with zeros after them. A few places past the last row can be read too."""
 
-    def __init__(self, space: Workspace, keys: Keys, source: Array, is_paired: bool) -> None:
+    def __init__(
+        self, space: Workspace, keys: Keys, source: Array, most_keys: int, is_paired: bool
+    ) -> None:
         self._keys, self._source, self.ahead = keys, source, Lookahead.of(space)
         self.width = CACHE_LINE_BYTES // (space.factors if is_paired else space.format).itemsize
         self._is_paired = is_paired
         self.size = padded(source.shape[3], self.width)
         self._in_place = source.contiguous(3) & ir.value(self.size).equals(source.shape[3])
         self._real = space.format.stored
-        self._addresses = space.array(KEY_BLOCK + 2 * _ABREAST, format_=FORMATS["int64"])
+        self._addresses = space.array(most_keys + 2 * _ABREAST, format_=FORMATS["int64"])
         if source.format.largest:  # Such rows are always contiguous and padded.
             return
-        self._copies = space.array(KEY_BLOCK, self.size, format_=source.format)
+        self._copies = space.array(most_keys, self.size, format_=source.format)
         with when(ir.value(source.shape[3]) < self.size):
-            for j in loop(0, KEY_BLOCK):
+            for j in loop(0, most_keys):
                 last = self._copies[j, self.size - self.width]
                 last.store(ir.constant(0.0, last.load(self.width).type))
 
@@ -101,10 +105,9 @@ class Products:
         self._scale, self._is_paired = space.number(scoring.scale), space.pairs is not None
         if self._is_paired:
             self._scale, self._gain = split_scale(self._scale)
-        self._k, self._v = (
-            Addresses(space, keys, k, self._is_paired),
-            Addresses(space, keys, v, False),
-        )
+        most_keys, _ = self.block_shape(space, k)
+        self._k = Addresses(space, keys, k, most_keys, self._is_paired)
+        self._v = Addresses(space, keys, v, most_keys, False)
         self._queries = space.array(
             blocking.most_blocks, LANES, self._k.size, format_=space.factors
         )
@@ -113,11 +116,13 @@ class Products:
         )
         self._width = self._v.width
         self._vector_bytes = self._width * k.format.itemsize
+        if k.format.largest:
+            self._vector_bytes = self._width * GROUP_BYTES // GROUP
         self._zero = ir.constant(0.0, ir.vector(space.format.stored, self._width))
 
     @staticmethod
-    def block_shape(space: Workspace) -> tuple[int, int]:
-        return KEY_BLOCK, LANES
+    def block_shape(space: Workspace, k: Array) -> tuple[int, int]:
+        return SCALED_KEY_BLOCK if k.format.largest else KEY_BLOCK, LANES
 
     @property
     def needs_marks(self) -> Value:
@@ -237,8 +242,9 @@ class Products:
         with self._k.ahead.fetching() as fetch_k, self._v.ahead.fetching() as fetch_v:
 
             def keep_pace(vectors: int) -> None:
-                owed.set((owed + vectors * self._vector_bytes) & (2 * PIECE_BYTES - 1))
-                with when(owed.equals(0)):
+                owed.set(owed + vectors * self._vector_bytes)
+                with when(owed >= 2 * PIECE_BYTES):
+                    owed.set(owed - 2 * PIECE_BYTES)
                     fetch_k()
                     fetch_v()
 

@@ -228,7 +228,7 @@ class Products:
         )
 
     @staticmethod
-    def block_shape(space: Workspace) -> tuple[int, int]:
+    def block_shape(space: Workspace, k: Array) -> tuple[int, int]:
         return KEY_BLOCK, space.lanes
 
     @property

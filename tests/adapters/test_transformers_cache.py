@@ -12,17 +12,18 @@ from startile.transformers import Cache, register
 from startile.transformers._cache import PagedLayer
 from tiny_models import DECODER, LEFT_PADDED, TOKENS, tiny
 
+PAGE_BYTES = 256 * 2 * 16 * 4
+LONG = TOKENS.repeat(1, 25)
+"""Prompts that end just before their first page does."""
 WAYS = {
-    "greedy": {"input_ids": TOKENS[:1], "max_new_tokens": 140},
+    "greedy": {"input_ids": LONG[:1], "max_new_tokens": 20},
     "padded": {"input_ids": TOKENS, "attention_mask": LEFT_PADDED, "max_new_tokens": 12},
     "beams": {
-        "input_ids": TOKENS[:2], "attention_mask": LEFT_PADDED[:2], "num_beams": 3,
-        "max_new_tokens": 70,
+        "input_ids": LONG[:2], "attention_mask": LEFT_PADDED[:2].repeat_interleave(25, 1),
+        "num_beams": 3, "max_new_tokens": 20,
     },
     "chunks": {"input_ids": TOKENS, "prefill_chunk_size": 4, "max_new_tokens": 3},
-    "lookup": {
-        "input_ids": TOKENS[:1].repeat(1, 2), "prompt_lookup_num_tokens": 4, "max_new_tokens": 60,
-    },
+    "lookup": {"input_ids": LONG[:1], "prompt_lookup_num_tokens": 4, "max_new_tokens": 20},
 }  # fmt: skip
 
 
@@ -98,18 +99,18 @@ def test_a_sliding_layer_holds_little(rt):
     generate(
         model, cache := Cache(model.config), input_ids=TOKENS[:1].repeat(1, 60), max_new_tokens=3
     )
-    assert [layer.cache.nbytes // (64 * 2 * 16 * 4) for layer in cache.layers] == [2, 10]
+    assert [layer.cache.nbytes // PAGE_BYTES for layer in cache.layers] == [1, 3]
     assert [tuple(keys.shape) for keys, *_ in cache] == [(1, 2, 3, 8), (1, 2, 602, 8)]
 
 
 def test_copies_share_a_prompt(rt):
-    model, prompt = tiny("llama"), TOKENS[:1].repeat(1, 20)
+    model, prompt = tiny("llama"), TOKENS[:1].repeat(1, 60)
     model(prompt, cache=(cache := Cache(model.config)))
     for row in TOKENS[:2]:
         how = {"input_ids": torch.cat([prompt, row[None]], 1), "max_new_tokens": 4}
         assert_same(generate(model, other := copy.deepcopy(cache), **how), generate(model, **how))
-    assert other.layers[0].cache.nbytes == 5 * 64 * 2 * 16 * 4
-    assert cache.get_seq_length() == 200
+    assert other.layers[0].cache.nbytes == 4 * PAGE_BYTES  # Two are shared.
+    assert cache.get_seq_length() == 600
 
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])

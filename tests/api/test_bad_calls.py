@@ -159,11 +159,8 @@ def test_the_calls_that_the_bad_ones_vary_are_good(rt, options):
     np.testing.assert_allclose(startile.attention(**GOOD | options), 1, rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["kv_lens", "page_table", "q_offset", "alibi"])
-def test_a_host_option_cannot_be_a_handle(rt, name):
-    options = PAGED | {"q_offset": [0, 0], "alibi": ones(4)}
-    options[name] = rt.register(np.array(options[name]))
-    assert_refused(rt, TypeError, name, startile.attention, **GOOD | options)
+def test_slopes_cannot_be_a_handle(rt):
+    assert_refused(rt, TypeError, "alibi", startile.attention, **GOOD, alibi=rt.register(ones(4)))
 
 
 @pytest.mark.parametrize(

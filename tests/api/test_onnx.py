@@ -159,7 +159,7 @@ def test_the_scores(rt, cases, tile):
             rt.submit(
                 qk,
                 *(hq[:, :, i], hk[:, :, j], scores[:, :, i, j]),
-                *([], [], [bias[:, :, i, j] for bias in biases], []),
+                *([], [], [bias[:, :, i, j] for bias in biases], [], []),
                 args=args | whole.tile(queries, keys)._asdict(),
             )
         # Beyond the diagonal, `qk` leaves anything at all.

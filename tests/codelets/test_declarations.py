@@ -32,7 +32,7 @@ def test_any_one_wrong_length_is_refused_at_submission(rt):
         for axis in range(4):
             with pytest.raises(startile.ArgumentError, match="nothing can run flash"):
                 submit_flash(rt, **{name: (*shape[:axis], shape[axis] + 1, *shape[axis + 1 :])})
-        with pytest.raises(startile.ArgumentError, match=name):
+        with pytest.raises(startile.ArgumentError, match="but its axes"):
             submit_flash(rt, **{name: shape[1:]})
 
 
@@ -40,7 +40,8 @@ def test_any_one_wrong_length_is_refused_at_submission(rt):
     "wrong",
     [
         {"dtypes": {"stats": "f2"}},
-        {"dtypes": {"k": "f8"}},
+        {"dtypes": {"k": "u1"}},
+        {"dtypes": {"k": "i1"}},
         {"dtypes": {"v": "i4"}},
         {"dtypes": {"q": ">f4"}},
         {"args": {"scale": 1.0}},
@@ -52,7 +53,7 @@ def test_any_one_wrong_length_is_refused_at_submission(rt):
         {"mask": np.ones((1, 2, 5, 6), bool)},
         {"mask": np.ones((5, 6), bool)},
         {"mask": np.ones((1, 4, 5, 6), "u1")},
-        {"table": np.zeros((1, 1), "i4")},
+        {"table": np.zeros((1, 1), "i2")},
         {"table": np.zeros((2, 1), "i8")},
         {"table": np.zeros((1, 0), "i8")},
         {"table": np.zeros((1, 1), "i8"), "args": ARGS | {"first_slot": 1}},
@@ -107,7 +108,7 @@ def test_merging_far_apart_and_empty_states(rt, states, expected):
     assert (out.read().item(), lse.read().item()) == expected
 
 
-ROWS = np.array([[7, 2, 9, 4, -OPEN, OPEN, 0], [9, 3, 13, 2, -OPEN, OPEN, 0]])
+ROWS = np.array([[7, 2, 9, 4, -OPEN, OPEN, 0, 0], [9, 3, 13, 2, -OPEN, OPEN, 0, 0]])
 """Two packed sequences that fill SHAPES."""
 
 

@@ -83,11 +83,13 @@ def operands(probe):
         names = "shuffled", "chosen", "unfused", "added", "shared", "shared_fours", "passed"
         return {"x": x, "edges": edges().astype(real)}, outputs(real, *names, "approximate")
     if probe.kernel == "conversions":
-        results = outputs(real, "loaded")
+        results = outputs(real, "loaded", "in_bytes")
         for name, dtype in floats.items():
             results |= outputs(dtype, f"as_{name}")
         with np.errstate(over="ignore"):
-            return {name: edges().astype(dtype) for name, dtype in floats.items()}, results
+            inputs = {name: edges().astype(dtype) for name, dtype in floats.items()}
+        inputs["i8"] = edges().astype(np.float32).view(np.int8).reshape(4, THREADS)
+        return inputs, results
     if probe.kernel == "hopper":
         lengths = {"q": 128, "k": 60, "v": 30}
         inputs = {

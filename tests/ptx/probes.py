@@ -32,6 +32,7 @@ from startile.kernels.cuda.primitives import (
     fma,
     is_minus_zero,
     load,
+    load_float32,
     load_matrices,
     load_transposed,
     log,
@@ -129,12 +130,14 @@ def reals(
     _put_four(shared_fours, shared_load4(4 * _scattered() * V.real_bytes))
 
 
-def conversions(f16, bf16, f32, f64, loaded, as_f16, as_bf16, as_f32, as_f64, tile):
+def conversions(f16, bf16, f32, f64, i8, loaded, in_bytes, as_f16, as_bf16, as_f32, as_f64, tile):
     """A thread that stays out has an offset far from any memory."""
     when = thread() % 9 != 8
     at = where(when, thread(), 1 << 40)
     x = load(f64, at, when)
     _put_four(loaded, (load(f16, at, when), load(bf16, at, when), load(f32, at, when), x))
+    _put(in_bytes, 0, real(load(i8, at, when)))
+    _put(in_bytes, 1, load_float32(i8, 4 * at, when))
     store(as_f16, at, x, when)
     store(as_bf16, at, x, when)
     store(as_f32, at, x, when)

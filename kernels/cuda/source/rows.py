@@ -27,12 +27,13 @@ from startile.kernels.cuda.primitives import (
     where,
 )
 from startile.kernels.cuda.variant import THREADS, V
-from startile.kernels.storage import scale_offset, value_offset
+from startile.kernels.storage import FLOAT8_UNIT, scale_offset, value_offset
 from startile.kernels.tile import OPEN, Number, Visibility
 
 _span = Visibility.span
 _LARGEST_DIVISOR = (1 << 31) - 1
-_FLOAT8_UNIT = 2.0**-10
+_FLOAT8_STEP = FLOAT8_UNIT * 2.0**-10
+"""Half of the smallest float8."""
 
 
 class Block(NamedTuple):
@@ -210,7 +211,7 @@ def load_stored(source: Tensor, row: Number, column: Number) -> Number:
         return real((byte ^ 128) - 128) * scale
     exponent, fraction = byte >> 3 & 15, byte & 7
     units = where(exponent == 0, 2 * fraction, (8 + fraction) << exponent)
-    return real(where(byte < 128, units, -units)) * _FLOAT8_UNIT * scale
+    return real(where(byte < 128, units, -units)) * _FLOAT8_STEP * scale
 
 
 def fill(values: Any, columns: int, value: Number) -> None:
