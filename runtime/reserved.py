@@ -23,6 +23,9 @@ _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 """Without it, Linux refuses to map more than its memory. Python 3.11 lacks the name."""
 _SMALL_PAGES_BYTES = 4 << 20
 """So much of an array gets no huge pages, so that a little data takes little memory."""
+_STAGGER_BYTES = 2 << 20
+"""Reserved after each array. Two arrays that lie a large power of two apart collide in the
+processor's caches: on Zen 5, reading both at once was 10% slower."""
 
 
 def reserve_addresses(nbytes: int) -> mmap.mmap:
@@ -44,10 +47,10 @@ class ReservedArray:
         self.array: np.ndarray | None = None
         """The data itself, if the runtime has one memory. Use it only while no task does."""
         if state.settings.limit_bytes is None and state.cluster is None:
-            self._memory = memory = reserve_addresses(root.nbytes)
+            self._memory = memory = reserve_addresses(root.nbytes + _STAGGER_BYTES)
             if root.nbytes > _SMALL_PAGES_BYTES:
                 advise(memory, "MADV_HUGEPAGE", _SMALL_PAGES_BYTES, root.nbytes)
-            root.use_buffer(np.frombuffer(memory, np.uint8))
+            root.use_buffer(np.frombuffer(memory, np.uint8, root.nbytes))
             if not state.moves_data:
                 self.array = root.buffer().view(dtype).reshape(shape)
 

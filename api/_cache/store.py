@@ -23,7 +23,8 @@ from startile.runtime.base.checks import shown
 
 _MOST_PAGES = 1 << 24
 _SPARE_BYTES = 1 << 20
-"""Free pages keep their memory up to this much, since beams free and take pages in every step."""
+"""Free pages keep their memory up to this much, or one page, since beams free and take pages in
+every step. Giving memory back also breaks up the system's huge pages, which are quicker to read."""
 
 
 class Store:
@@ -49,8 +50,9 @@ class Store:
                 f"the system will not reserve addresses for max_bytes={settings.max_bytes:,} "
                 f"({error}): give a smaller max_bytes"
             ) from None
-        # Where memory is short, a free page must not cost another page its place.
-        self._most_spare = 0 if moves_data(runtime) else _SPARE_BYTES // settings.page_bytes
+        self._most_spare = max(1, _SPARE_BYTES // settings.page_bytes)
+        if moves_data(runtime):  # Memory is short, and a free page must not displace another.
+            self._most_spare = 0
         self._counted = 0
 
     def sequences(self, given: Any) -> Sequence[CachedSequence]:

@@ -20,7 +20,7 @@ _MOST_KEYS = 1 << 16
 """A sequence with room for more is planned for as if it had so many. That fills any machine."""
 _LEAST_KEYS, _LEAST_QUERIES = 256, 128
 """For a task of their own."""
-_TASK_SECONDS, _MOST_ROUNDS = 4e-3, 4
+_TASK_SECONDS, _MOST_ROUNDS = 4e-3, 8
 """A worker gets a task for each so many seconds of its work, up to this many."""
 
 
