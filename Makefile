@@ -29,6 +29,7 @@ bench: .venv/dev-$(STAMP)
 	$(INSTALL) '.[peers]'
 	$(BIN)/python benchmarks/suite.py
 	$(BIN)/python benchmarks/ragged.py
+	$(BIN)/python benchmarks/flex.py
 	$(BIN)/python benchmarks/cache.py
 	$(BIN)/python benchmarks/cache_accuracy.py
 	$(BIN)/python benchmarks/scaling.py

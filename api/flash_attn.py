@@ -145,6 +145,9 @@ def flash_attn_with_kvcache(
         num_splits: into how many parts the keys are cut, at most. 0 leaves that to Startile.
     """
     _check_axes(4, q=q, k_cache=k_cache, v_cache=v_cache)
+    if k_cache.shape[:3] != v_cache.shape[:3]:
+        shapes = f"{tuple(k_cache.shape)} and {tuple(v_cache.shape)}"
+        raise ArgumentError(f"k_cache and v_cache may differ only in head size, and are {shapes}")
     if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
         raise ArgumentError("k, v and cache_seqlens go together when tokens are appended")
     if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
@@ -171,8 +174,12 @@ def flash_attn_with_kvcache(
 
 
 def _options(scale: Any, causal: Any, window: Any, softcap: Any, slopes: Any) -> dict[str, Any]:
-    if not isinstance(window, tuple | list) or len(window) != 2:
-        raise ArgumentTypeError(f"window_size must be (left, right), not {shown(window)}")
+    if not isinstance(window, tuple | list) or len(window) != 2 or None in window:
+        raise ArgumentTypeError(
+            f"window_size must be (left, right), with -1 for open, not {shown(window)}"
+        )
+    if softcap is None:
+        raise ArgumentTypeError("softcap must be a number, with 0 for no cap, not None")
     return {
         "layout": "blhd",
         "q_offset": "bottom_right",

@@ -11,10 +11,12 @@ import time
 from typing import NamedTuple
 
 from startile.codelets.contract import CONTRACTS, Operand
+from startile.codelets.options.mods import Mods
 from startile.kernels.cuda import dispatch
 from startile.kernels.cuda.compiling import compiler
 from startile.kernels.cuda.launches import operand_names
 from startile.kernels.cuda.variant import Variant
+from startile.kernels.expressions.derivatives import differentiated
 
 CHIPS = (75, 80, 86, 90)
 SIZES = (64, 128, 256)
@@ -67,9 +69,12 @@ class Case(NamedTuple):
         operands = {x: known[x] for x in names} if known.keys() >= {*names} else dict(in_order)
         options = {name for name, operand in operands.items() if operand.optional}
         options |= {"segments"} if contract.records and self.operation != "survey" else set()
-        options |= {"softcap"} if "mask" in names else set()
+        program = None
         if self.operation == "hopper_flash":
             options = set()
+        elif self.has_options and "mask" in names:
+            program = Mods.of(None, softcap=1.0, has_alibi=True).program
+            program = differentiated(program, ()) if "dout" in names else program
         if "v" in names and "dout" not in names and self.products not in dispatch.REALS:
             options.add("split_weights")
         return dispatch.Task(
@@ -81,6 +86,8 @@ class Case(NamedTuple):
             features=frozenset(options if self.has_options else ()),
             rows=4096 if self.is_wide else 1,
             is_aligned=self.is_aligned,
+            program=program,
+            of_program=[(real, 2), ("uint8", 4)] if program else (),
         )
 
 

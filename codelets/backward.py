@@ -6,12 +6,12 @@ bits. Nothing is stored but the gradients themselves, in float32 or wider.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from startile.codelets.declarations import backward, sink_gradient, total
+from startile.codelets.declarations import backward, sink_gradient, total, with_program
 from startile.codelets.forward import Submit, unrounded
 from startile.codelets.operands import Operands
 from startile.codelets.options.layouts import as_bhld, four_axes
@@ -19,12 +19,15 @@ from startile.codelets.paging import add_back
 from startile.codelets.row_boxes import row_boxes
 from startile.codelets.tiling.plan import Plan
 from startile.codelets.tiling.resources import Resources
+from startile.kernels.expressions.derivatives import differentiated
 from startile.kernels.tile import state_dtype
 from startile.runtime import Handle
 
 _MOST_COPIES = 4
 """Tasks that add to one broadcast dbias would run one at a time, so they add to up to this many
 copies of it, which are then summed."""
+_COPIED_ELEMENTS = 1 << 22
+"""The gradient of a small captured array has more copies, with up to so many elements in all."""
 
 
 class Saved(NamedTuple):
@@ -50,9 +53,11 @@ def submit_backward(
     plan: Plan,
     saved: Saved,
     gradients: list[Any],
+    dcaptured: Mapping[int, Handle],
 ) -> None:
     """Submit the backward pass. `gradients` has dq, dk, dv, dbias and dsinks, zeroed and in the
-    caller's layout. The last two may be None."""
+    caller's layout. The last two may be None. `dcaptured` has those of some captured arrays, by
+    their numbers, each with its elements in a row."""
     layout, wide = given.options.layout, state_dtype(given.options.dtype)
     out, stats = unrounded(saved.out, saved.stats)
     saved = saved._replace(out=out, stats=stats).mapped(lambda x: as_bhld(x, layout))
@@ -63,6 +68,11 @@ def submit_backward(
         results.append(four_axes(dbias))
         sharing = math.prod(given.options.grid[:3]) // max(1, math.prod(results[3].shape[:3]))
         copies.append(max(1, min(sharing, plan.workers, _MOST_COPIES)))
+    for row in dcaptured.values():
+        results.append(row[None, None, :, None])
+        fitting = max(_MOST_COPIES, _COPIED_ELEMENTS // max(1, row.shape[0]))
+        copies.append(1 if plan.workers == 1 else min(2 * plan.workers, fitting))
+    program = given.options.program and differentiated(given.options.program, (*dcaptured,))
     # A result serves as its own sum where it can.
     direct = [n == 1 and x.dtype == wide for x, n in zip(results, copies, strict=True)]
     sums = [
@@ -75,6 +85,7 @@ def submit_backward(
 
     for number, tile in enumerate(plan):
         dbias = sums[3][number % copies[3]] if dbias else None
+        learned = [x[number % x.shape[0], 0, 0, :, 0] for x in sums[len(sums) - len(dcaptured) :]]
         submit_here = submit if tile.ring_step is None else tile.ring_step.with_hints(submit)
         for split in tile.splits:
             rows = given.rows(tile, split.queries)
@@ -85,12 +96,13 @@ def submit_backward(
                 used_rows[... if table else keys[2]] = True
                 own = [x.runtime.zeros(x.shape, wide) for x in (k, v)] if pages else []
                 submit_here(
-                    backward,
+                    with_program(backward, program),
                     *(q, k, v, *own_saved, own_dq, *(own or (dk[keys], dv[keys]))),
                     given.part(dbias, tile, split, span),
                     *(table, *given.changes(tile, split, span), given.seeds),
                     given.sequences_of(tile, split, span, submit_here),
-                    args=args,
+                    *(*given.of_program, *learned),
+                    args=args | given.options.numbers,
                     tag=span.tag,
                 )
                 for small, pool in zip(own, (dk, dv), strict=False):

@@ -19,7 +19,10 @@ from startile.codelets import narrowing
 from startile.codelets.tiling.args import ROUTE_ARGS, TILE_ARGS
 from startile.kernels.cache import source_version
 from startile.kernels.codegen import target
-from startile.kernels.cpu import kernel
+from startile.kernels.cpu import fused, kernel, narrow
+from startile.kernels.cpu.programs import entry
+from startile.kernels.expressions.program import CAPTURED_DTYPES, Program
+from startile.kernels.expressions.sparsity import BlockSize
 from startile.kernels.storage import SCALED, row_length
 from startile.kernels.tile import (
     DTYPES,
@@ -39,11 +42,19 @@ from startile.runtime import Bucket, Codelet, Device, Work
 Shapes = tuple[Any, ...]
 Dtypes = tuple[Any, ...]
 Args = Mapping[str, Any]
+Kind = Literal["input", "state", "float", "stored", "index", "captured", "bool", "uint8", "int64"]
 
 CONTRACTS: dict[str, "Contract"] = {}
-"""The contract of each declared codelet, by the codelet's name."""
+"""The contract of each declared codelet with no program, by the codelet's name."""
 
-_KINDS = {"stored": (*DTYPES, *SCALED), "index": ("int32", "int64")}
+TAKES_NO_PROGRAM = "it takes no softcap, alibi, score_mod or mask_mod"
+
+_KINDS = {
+    **{name: (name,) for name in ("bool", "uint8", "int64")},
+    "index": ("int64", "int32"),
+    "stored": (*DTYPES, *SCALED),
+    "captured": (*CAPTURED_DTYPES,),
+}
 _FLOPS_PER_ELEMENT = 24
 """An exponential with its maximum and sum, in the multiply-adds that would take as long."""
 
@@ -54,14 +65,14 @@ class Operand:
 
     `kind` is its dtype: one that computes as the first operand's does ("input"), exactly the one
     that they compute in ("state"), any "float", any that keys are "stored" in, an "index" of 32 or
-    64 bits, or a dtype's name. An `optional` operand is a list of one handle or none, and its axes
-    may have length 1 if it `broadcasts`.
+    64 bits, any that a program may have "captured", or a dtype's name. An `optional` operand is a
+    list of one handle or none, and its axes may have length 1 if it `broadcasts`.
     """
 
     name: str
     mode: str
     axes: str
-    kind: Literal["input", "state", "float", "stored", "index", "bool", "int64"] = "input"
+    kind: Kind = "input"
     optional: bool = False
     broadcasts: bool = False
 
@@ -69,8 +80,6 @@ class Operand:
         """Whether the operand may have this dtype, when the first operand has dtype `first`."""
         if not isinstance(dtype, np.dtype) or not dtype.isnative:
             return False
-        if self.kind in ("bool", "int64"):
-            return bool(dtype == self.kind)
         if self.kind in _KINDS:
             return dtype_name(dtype) in _KINDS[self.kind]
         wide = {"input": state_dtype(dtype), "state": dtype, "float": state_dtype(first)}
@@ -90,8 +99,8 @@ class Operand:
     def usual_dtype(self, first: np.dtype[Any]) -> str:
         """The dtype that an absent operand is compiled with. It is the likeliest one, so that
         giving the operand seldom needs another compilation."""
-        if self.kind in ("bool", "int64", "index"):
-            return "bool" if self.kind == "bool" else "int64"
+        if self.kind in _KINDS:
+            return _KINDS[self.kind][0]
         return dtype_name(state_dtype(first) if self.kind == "state" else first)
 
 
@@ -107,6 +116,21 @@ class Contract:
     """How many matrix products run over the head size, and how many over the value size."""
     stats_columns: tuple[int, ...] = ()
     """The numbers of columns that `stats` may have."""
+    program: Program | None = None
+    """It changes the scores. Its operands come last: see `with_program`."""
+
+    def with_program(self, program: Program) -> "Contract":
+        """It also takes the captured arrays, a block table if there is one, and the gradient of
+        each learned array, with its elements in a row."""
+        own = (
+            *(
+                Operand(f"captured{n}", "r", "?" * x, "captured")
+                for n, x in enumerate(program.ranks)
+            ),
+            Operand("blocks", "r", "????", "uint8", optional=True),
+            *(Operand(f"dcaptured{n}", "rw", "?", "state") for n in program.learned),
+        )
+        return dataclasses.replace(self, operands=self.operands + own, program=program)
 
     def declare(self) -> Codelet:
         """Make the codelet, with its CPU implementations."""
@@ -115,7 +139,8 @@ class Contract:
         codelet = Codelet(
             name, modes, can_run=self.can_run, footprint=self.footprint, cost=self.cost
         )
-        codelet.__doc__, CONTRACTS[name] = self.generator.__doc__, self
+        codelet.__doc__ = self.generator.__doc__
+        CONTRACTS.setdefault(name, self)
         codelet.skips_unwritten = True  # A tile's state before its first stage, and unused pages.
         add_cpu = codelet.implementation(
             "cpu",
@@ -143,9 +168,12 @@ class Contract:
         arrays = tuple(
             (given.get(o.name) or o.usual_dtype(dtypes[0]), len(o.axes)) for o in self.operands
         )
-        return kernel.load(
-            kernel.Variant(self.generator, arrays, self.records, on or target.host()), cache
-        )
+        fields = self.generator, arrays, self.records, on or target.host()
+        if self.program is None:
+            return kernel.load(kernel.Variant(*fields), cache)
+        lanes = fields[-1].unit.lanes(state_dtype(dtypes[0]).itemsize)
+        lanes = narrow.LANES if self.generator is fused.decode else lanes
+        return entry.load(entry.ProgramVariant(*fields, self.program, lanes), cache)
 
     def _compile_narrowed(self, dtypes: Dtypes, cache: Path | None) -> kernel.Kernel:
         on = dataclasses.replace(target.host(), pairs=target.host_pairs())
@@ -183,7 +211,7 @@ class Contract:
         }
         key |= {"ragged": True} if "u" in lengths else {"masked": pairs < whole}
         key |= {"late": True} if args.get("late") else {}
-        return Bucket(key | {"softcap": True} if "softcap" in args and "d" in lengths else key)
+        return Bucket(key | {"program": self.program.name} if self.program else key)
 
     def cost(self, shapes: Shapes, dtypes: Dtypes, args: Args) -> Work:
         lengths = self.lengths(shapes, args)
@@ -198,6 +226,7 @@ class Contract:
             for (operand, shape), (_, dtype) in zip(
                 *map(self._given, (shapes, dtypes)), strict=True
             )
+            if "?" not in operand.axes  # A task reads little of what its program has captured.
         )
         return Work(self.pairs(lengths, args) * (flops or _FLOPS_PER_ELEMENT), nbytes)
 
@@ -231,6 +260,7 @@ class Contract:
             if not operand.broadcasts:
                 known = axes[:-1] if operand.kind == "stored" else axes  # Rows may have scales.
                 lengths = dict(zip(known, shape, strict=False)) | lengths
+        lengths.pop("?", None)
         if "u" in lengths:
             return {"q": 0, "k": lengths.get("t", 0) * lengths.get("n", 0)} | lengths
         if self.records:
@@ -249,12 +279,15 @@ class Contract:
         return round(lengths["b"] * lengths["h"] * pairs * float(args.get("density", 1)))
 
     def _bad_args(self, args: Args) -> Iterator[str]:
-        known = TILE_ARGS if self.records else ROUTE_ARGS
+        numbers = self.program.numbers if self.program else {}
+        known = TILE_ARGS | numbers if self.records else ROUTE_ARGS
         for name, value in args.items():
             if name not in known:
                 yield f"{name!r} is not one of its args, {list(known)}"
             elif type(value) is not type(known[name]):
                 yield f"{name} must be of type {type(known[name]).__name__}, not {value!r}"
+            elif name in numbers:
+                continue
             elif type(value) is int and not (low := _LOWEST.get(name, -OPEN)) <= value <= OPEN:
                 yield f"{name} must be from {low} to 2**60, not {value}"
             elif name == "precision" and value not in PRECISIONS:
@@ -309,3 +342,4 @@ def _bad_ragged(lengths: Mapping[str, int], args: Args) -> Iterator[str]:
 
 
 _LOWEST = {"step": 1, "segment": 1, "first_slot": 0, "query_phase": 0, "pairs": 0}
+_LOWEST |= dict.fromkeys(BlockSize._fields, 1)

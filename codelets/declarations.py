@@ -6,13 +6,16 @@ sequences of a ragged task and w their columns.
 `startile.kernels.tile` describes the state between stages, and the args.
 """
 
+import functools
 from collections.abc import Callable
 
-from startile.codelets.contract import Contract, Operand
+from startile.codelets.contract import CONTRACTS, Contract, Operand
 from startile.codelets.cuda import implementations as cuda
 from startile.codelets.photonic import implementations as photonic
 from startile.kernels.cpu import fused, gradients, merging, staged
-from startile.kernels.scoring import SCORE_OPERANDS, Scoring
+from startile.kernels.cpu.programs.hooks import Hooks
+from startile.kernels.expressions.program import Program
+from startile.kernels.scoring import Scoring
 from startile.kernels.tile import FINAL_STATS, STATS, Chain, Origin, Paging, Purpose, Visibility
 from startile.runtime import Codelet
 
@@ -24,8 +27,19 @@ def _declare(
     products: tuple[int, int] = (0, 0),
     stats_columns: tuple[int, ...] = (),
 ) -> Codelet:
-    """The codelet of a `Contract`, with its implementations for every kind of device."""
-    contract = Contract(generator, operands, records, products, stats_columns)
+    return _codelet_of(Contract(generator, operands, records, products, stats_columns))
+
+
+@functools.lru_cache(maxsize=256)
+def with_program(codelet: Codelet, program: Program | None) -> Codelet:
+    """A codelet that makes scores, or one of the same name that also runs a program on them."""
+    return (
+        codelet if program is None else _codelet_of(CONTRACTS[codelet.name].with_program(program))
+    )
+
+
+def _codelet_of(contract: Contract) -> Codelet:
+    """With its implementations for every kind of device."""
     codelet = contract.declare()
     cuda.attach(codelet, contract)
     photonic.attach(codelet, contract)
@@ -46,10 +60,10 @@ _SAVED = (
     Operand("dlse", "r", "bhq1", "state", optional=True),
 )
 _TABLE = Operand("table", "r", "bt", "index", optional=True)
-_CHANGES = [
-    Operand(name, "r", one.axes, one.kind, optional=True, broadcasts=True)
-    for name, one in SCORE_OPERANDS.items()
-]
+_CHANGES = (
+    Operand("mask", "r", "bhqk", "bool", optional=True, broadcasts=True),
+    Operand("bias", "r", "bhqk", "float", optional=True, broadcasts=True),
+)
 _SEED = Operand("seed", "r", "1", "int64", optional=True)
 _SEQUENCES = Operand("sequences", "r", "uw", "int64", optional=True)
 _TILE = Visibility, Scoring, Origin, Paging
@@ -57,7 +71,7 @@ _TILE = Visibility, Scoring, Origin, Paging
 qk = _declare(
     staged.qk,
     (_Q, _K, _state("scores", "w", "bhqk"), _TABLE, *_CHANGES, _SEQUENCES),
-    _TILE,
+    (*_TILE, Hooks),
     products=(1, 0),
 )
 
@@ -87,7 +101,7 @@ flash, decode = (
     _declare(
         generator,
         (_Q, _K, _V, _OUT, _state("stats", "w", "bhqs"), _TABLE, *_CHANGES, _SEED, _SEQUENCES),
-        (*_TILE, Purpose),
+        (*_TILE, Purpose, Hooks),
         products=(1, 1),
         stats_columns=(1, FINAL_STATS, STATS),
     )
@@ -136,7 +150,7 @@ backward = _declare(
         Operand("dbias", "rw", "bhqk", "state", optional=True, broadcasts=True),
         *(_TABLE, *_CHANGES, _SEED, _SEQUENCES),
     ),
-    _TILE,
+    (*_TILE, Hooks),
     products=(3, 2),
     stats_columns=(FINAL_STATS,),
 )

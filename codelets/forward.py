@@ -21,6 +21,7 @@ from startile.codelets.declarations import (
     qk,
     softmax,
     total,
+    with_program,
 )
 from startile.codelets.operands import Operands
 from startile.codelets.options.layouts import as_bhld
@@ -123,10 +124,11 @@ class Forward:
         # The backward pass must get the same scores again, so it cannot follow `decode`.
         few = split.is_narrow and self.stats.shape[3] == 1
         self.submit(
-            decode if few else flash,
+            with_program(decode if few else flash, given.options.program),
             *(q, k, v, out, stats, table, *given.changes(tile, split, span), given.seeds),
             given.sequences_of(tile, split, span, self.submit),
-            args=self._marked(args),
+            *given.of_program,
+            args=self._marked(args) | given.options.numbers,
             tag=span.tag,
         )
 
@@ -142,7 +144,11 @@ class Forward:
             scores = buffer if args["keys"] == longest else buffer[..., : args["keys"]]
             how = self._routed({"args": self._marked(args), "group": group, "tag": span.tag})
             rows = given.sequences_of(tile, split, span, submit)
-            submit(qk, q, k, scores, table, *given.changes(tile, split, span), rows, **how)
+            submit(
+                with_program(qk, given.options.program),
+                *(q, k, scores, table, *given.changes(tile, split, span), rows, *given.of_program),
+                **how | {"args": how["args"] | given.options.numbers},
+            )
             submit(softmax, scores, stats, given.seeds, rows, **how)
             submit(pv, scores, v, stats, partial, table, rows, **how)
 

@@ -57,11 +57,13 @@ class Operands:
     bias: Handle | None
     sinks: Handle | None
     table: Handle | None
-    slopes: Handle | None
     seed: Handle | None
     sequences: Handle | None
     lengths: Handle | None
     offsets: Handle | None
+    blocks: Handle | None
+    captured: list[Handle]
+    """The arrays that the call's program reads."""
     pages: Pages
     _bounds: dict[Hashable, Handle] = field(default_factory=dict)
     """The tables of sequences made from late lengths so far. Tiles of all heads share them."""
@@ -177,6 +179,15 @@ class Operands:
     def sinks_of(self, tile: QueryTile) -> list[Handle]:
         is_sequence = tile.batch.start < self.options.grid[0]
         return [self.sinks[:, tile.heads]] if self.sinks and is_sequence else []
+
+    @property
+    def of_program(self) -> list[Any]:
+        """What a task that makes scores takes last. Every task takes the whole of each."""
+        return [*self.captured, self.block_tables] if self.options.mods else []
+
+    @property
+    def block_tables(self) -> list[Handle]:
+        return [self.blocks] if self.blocks else []
 
     @property
     def seeds(self) -> list[Handle]:

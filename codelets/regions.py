@@ -26,7 +26,7 @@ _STRIPE = 128
 def parts_read(
     options: Options, table: np.ndarray | None, name: str, x: Any, unless_written: bool = False
 ) -> Iterator[Any]:
-    """The parts of the input `name`, with four axes each.
+    """The parts of the input `name`, with four axes each, or more.
 
     For a handle they are views, and `unless_written` may leave out some that have all their values.
     For an array they may be small copies.
@@ -43,7 +43,7 @@ def parts_read(
     elif name in ("q", "k", "v"):
         x, indices = as_bhld(x, options.layout), _rows(options, of_keys=name != "q")
     else:
-        x, indices = four_axes(x), [()]
+        x, indices = four_axes(x) if len(x.shape) < 4 else x, [()]
     for index in dict.fromkeys(indices):
         yield x[tuple([slice(None) if n is None else slice(n.start, n.stop) for n in index])]
 

@@ -12,6 +12,8 @@ import numpy as np
 from startile.codelets.operands import Operands
 from startile.codelets.photonic.route import Route
 from startile.codelets.tiling.tiles import QueryTile
+from startile.kernels.dense import Mods
+from startile.kernels.expressions.program import Program
 from startile.kernels.scoring import SCORE_OPERANDS
 from startile.kernels.tile import Visibility, record_of
 from startile.kernels.verification import Part, Reference, sampled_rows
@@ -36,21 +38,22 @@ def _footprint(shapes: Any, dtypes: Any, args: Any) -> Bucket:
     return Bucket([shapes[0][3], int(_cost(shapes, dtypes, args).flops).bit_length()])
 
 
-verify = Codelet("verify", (*["r"] * 9, "rw", "rw"), cost=_cost, footprint=_footprint)
+verify = Codelet("verify", (*["r"] * 10, "rw", "rw"), cost=_cost, footprint=_footprint)
 verify.skips_unwritten = True  # Unused pages.
 
 
 @verify.implementation("cpu", name="sampled", reports=True)
 def _(
     q: np.ndarray, keys: Arrays, values: Arrays, tables: Arrays, masks: Arrays, biases: Arrays,
-    slopes: Arrays, seed: Arrays, sinks: Arrays, out: np.ndarray, stats: np.ndarray, *,
-    parts: str, tolerance: float, may_redo: bool, draw: int,
+    captured: Arrays, blocks: Arrays, seed: Arrays, sinks: Arrays, out: np.ndarray,
+    stats: np.ndarray, *, parts: str, program: str, tolerance: float, may_redo: bool, draw: int,
 ) -> Report:  # fmt: skip
     listed = []
     for n, (rows, args) in enumerate(json.loads(parts)):
-        table, *changes = (x[n : n + 1] for x in (tables, masks, biases, slopes))
+        table, *changes = (x[n : n + 1] for x in (tables, masks, biases))
         listed.append(Part(range(*rows), args, keys[n], values[n], table, changes))
-    reference = Reference(q, listed, seed, sinks)
+    mods = Mods(Program.of(program), captured, blocks) if program else None
+    reference = Reference(q, listed, seed, sinks, mods)
     error, passed = reference.judge(out, tolerance, draw)
     notes = {"estimated_error": error if error < math.inf else 1.0, "redone": not passed}
     if passed:
@@ -82,8 +85,12 @@ def submit_verify(
                 lists, ([k], [v], table, *given.changes(tile, split, span)), strict=True
             ):
                 whole += own
-            parts.append([(split.rows.start, split.rows.stop, split.rows.step), args])
+            parts.append(
+                [(split.rows.start, split.rows.stop, split.rows.step), args | given.options.numbers]
+            )
     how = {"parts": json.dumps(parts), "tolerance": route.tolerance, "may_redo": route.on is None}
     how["draw"] = zlib.crc32(tile.tag.encode())
+    how["program"] = mods.program.text if (mods := given.options.mods) else ""
+    lists += [given.captured, given.block_tables]
     q, sinks = given.q[given.rows(tile, tile.queries)], given.sinks_of(tile)
     submit(verify, q, *lists, given.seeds, sinks, *results, args=how, tag=tile.tag)

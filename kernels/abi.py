@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-OUT_OF_MEMORY, NO_SUCH_PAGE, BAD_SEQUENCE, BAD_LENGTH, BAD_OFFSET = range(1, 6)
+OUT_OF_MEMORY, NO_SUCH_PAGE, BAD_SEQUENCE, BAD_LENGTH, BAD_OFFSET, BAD_SCORE, BAD_MASK = range(1, 8)
 
 ROW_ALIGNMENT_BYTES = 16
 

@@ -15,7 +15,8 @@ from pathlib import Path
 def source_version(backend: str) -> str:
     """A hash of all the source that shapes a back end's kernels, so any edit outdates them."""
     here = Path(__file__).parent
-    folders = ("codegen", "cpu") if backend == "cpu" else (backend,)
+    others = {"cpu": ("codegen", "expressions"), "codegen": ()}.get(backend, ("expressions",))
+    folders = backend, *others
     files = sorted([*here.glob("*.py"), *(f for d in folders for f in (here / d).rglob("*.py"))])
     return version_of(*files)
 

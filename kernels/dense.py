@@ -4,12 +4,15 @@
 all of them in order. Optional operands are lists of one array or none, as codelets get them.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from startile.kernels import scoring
+from startile.kernels.expressions.evaluation import Evaluator
+from startile.kernels.expressions.program import Program, invalid_program
+from startile.kernels.expressions.sparsity import FULL, PARTIAL, BlockSize
 from startile.kernels.scoring import DRAWS, Scoring
 from startile.kernels.storage import decoded
 from startile.kernels.tile import Origin, Paging, Visibility, record_of, state_dtype
@@ -20,8 +23,17 @@ Optional = list[np.ndarray]
 _WORD = 0xFFFFFFFF
 
 
+class Mods(NamedTuple):
+    """A task's program, with the operands that only it reads."""
+
+    program: Program
+    captured: Sequence[np.ndarray]
+    blocks: Optional
+
+
 class DenseTile:
-    def __init__(self, args: Mapping[str, Any]) -> None:
+    def __init__(self, args: Mapping[str, Any], mods: Mods | None = None) -> None:
+        self._args, self._mods = args, mods
         self.visible: Visibility = record_of(Visibility, args)
         self.scoring: Scoring = record_of(Scoring, args)
         self._origin: Origin = record_of(Origin, args)
@@ -50,20 +62,50 @@ class DenseTile:
         return is_seen
 
     def scores(
-        self, products: np.ndarray, rows: Rows, mask: Optional, bias: Optional, slopes: Optional
+        self, products: np.ndarray, rows: Rows, mask: Optional, bias: Optional
     ) -> np.ndarray:
         """From q . k, which is used up. Outside `seen` they are as if it were seen."""
-        (scale, softcap, _), origin = self.scoring, self._origin
-        scores = np.multiply(products, scale, out=products)
-        if softcap:
-            scores = scoring.capped(scores, softcap, np)[0]
-        if slopes:
-            position = scoring.position(origin, self._indices(rows))
-            scores += scoring.alibi(slopes[0], position, scoring.key_index(origin, self._keys))
+        scores = np.multiply(products, self.scoring.scale, out=products)
+        is_kept = picked(mask[0], rows) if mask else None
         if bias:
             term = picked(bias[0], rows).astype(scores.dtype)
-            scores = np.where(term == -np.inf, term, scores + term)
-        return np.where(picked(mask[0], rows), scores, -np.inf) if mask else scores
+            is_kept = (term != -np.inf) if is_kept is None else (term != -np.inf) & is_kept
+        if self._mods is not None:
+            scores, is_kept = self._modified(self._mods, scores, rows, is_kept)
+        scores = scores + term if bias else scores
+        return scores if is_kept is None else np.where(is_kept, scores, -np.inf)
+
+    def _modified(
+        self, mods: Mods, scores: np.ndarray, rows: Rows, is_kept: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The scores and the kept keys after a program. Raises if it fails where a key is seen."""
+        origin, (program, captured, blocks) = self._origin, mods
+        batch, head = np.ogrid[: scores.shape[0], : scores.shape[1], :1, :1][:2]
+        batch, head = origin.batch + batch, origin.head + head
+        query = scoring.query_index(origin, self._indices(rows))
+        key, seen = scoring.key_index(origin, self._keys), self.seen(rows)
+        results = Evaluator(program, self._args, captured, scores.dtype).run(
+            program.outputs.values(),
+            score=scores, batch=batch, head=head, query=query + origin.q_offset, key=key,
+        )  # fmt: skip
+        found, states = dict(zip(program.outputs, results, strict=True)), np.uint8(PARTIAL)
+        if blocks:
+            size = record_of(BlockSize, self._args)
+            places = batch, head, query // size.block_queries, key // size.block_keys
+            states = blocks[0][*map(np.minimum, places, np.subtract(blocks[0].shape, 1))]
+
+        def check(name: str, where: Any) -> None:
+            for condition in (seen, is_kept):
+                where = where if condition is None else where & condition
+            if name + "_is_valid" in found and np.any(where & ~found[name + "_is_valid"]):
+                raise invalid_program(name + "_mod")
+
+        if "mask" in found:
+            check("mask", states == PARTIAL)
+            by_mask = (states == FULL) | ((states == PARTIAL) & found["mask"])
+            is_kept = by_mask if is_kept is None else is_kept & by_mask
+        check("score", True)
+        return np.broadcast_to(found.get("score", scores), scores.shape), is_kept
 
     def dropped(self, weights: np.ndarray, rows: Rows, seed: Optional) -> np.ndarray:
         if not seed:

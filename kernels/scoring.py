@@ -1,13 +1,13 @@
 """The changes that attention's options make to scores and weights, written once for every device.
 
-A score is scale * q.k. It is then `capped`, gains its bias and its `alibi` term, and becomes -inf
-where the mask is False or the bias is -inf. After the softmax, dropout zeroes the weights that
-`keeps` rejects and divides the others by 1 - dropout.
+A score is scale * q.k. A program of `kernels/expressions` may then change it. It gains its bias,
+and becomes -inf where a mask is False or the bias is -inf. After the softmax, dropout zeroes the
+weights that `keeps` rejects and divides the others by 1 - dropout.
 
 The functions take NumPy arrays as readily as values in generated code: see `tile.Number`.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 from startile.kernels.tile import Number, Origin
 
@@ -16,33 +16,12 @@ class Scoring(NamedTuple):
     """The scalar options. Each one's default leaves the scores and weights unchanged."""
 
     scale: Number = 1.0
-    softcap: Number = 0.0
     dropout: Number = 0.0
 
 
-class ScoreOperand(NamedTuple):
-    """An optional array that changes scores, and broadcasts along any axis of length 1."""
-
-    option: str
-    """The option of `attention` that gives it."""
-    axes: str
-    """Of (batch, heads, queries, keys), with "1" for one along which it never varies."""
-    kind: Literal["bool", "float", "state"]
-    """Its dtype: boolean, any float, or that of the state."""
-
-
-SCORE_OPERANDS = {
-    "mask": ScoreOperand("mask", "bhqk", "bool"),
-    "bias": ScoreOperand("bias", "bhqk", "float"),
-    "slopes": ScoreOperand("alibi", "bh11", "state"),
-}
-"""By the name that kernels use, in the order in which they take them."""
-
-
-def capped(score: Number, softcap: Number, xp: Any) -> tuple[Number, Number]:
-    """softcap * tanh(score / softcap), and its derivative."""
-    ratio = xp.tanh(score / softcap)
-    return ratio * softcap, (1.0 - ratio) * (1.0 + ratio)
+SCORE_OPERANDS = ("mask", "bias")
+"""The optional arrays that change scores, in the order in which kernels take them. They broadcast
+to (batch, heads, queries, keys)."""
 
 
 def query_index(origin: Origin, i: Number) -> Number:
@@ -55,10 +34,6 @@ def key_index(origin: Origin, j: Number) -> Number:
 
 def position(origin: Origin, i: Number) -> Number:
     return query_index(origin, i) + origin.q_offset
-
-
-def alibi(slope: Number, position: Number, key: Number) -> Number:
-    return -slope * abs(position - key)
 
 
 # Dropout is a hash of (seed, batch, head, query, key), so any tile on any device can redraw its own

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from startile.kernels.dense import DenseTile, Optional, by_key_head, picked, spoiled, widened
+from startile.kernels.dense import DenseTile, Mods, Optional, by_key_head, picked, spoiled, widened
 from startile.kernels.sampling import Sample, squared_norms
 from startile.kernels.tile import LSE, state_dtype
 
@@ -44,6 +44,7 @@ class Reference(NamedTuple):
     parts: Sequence[Part]
     seed: Optional
     sinks: Optional
+    mods: Mods | None = None
 
     def judge(self, out: np.ndarray, tolerance: float, draw: int) -> Verdict:
         """A row's error grows with its query's norm, and with its own."""
@@ -78,7 +79,7 @@ class Reference(NamedTuple):
         )
         q = widened(picked(self.q, rows))
         for part in self.parts:
-            tile, kv_heads = DenseTile(part.args), part.k.shape[1]
+            tile, kv_heads = DenseTile(part.args, self.mods), part.k.shape[1]
             own, off_step = np.divmod(rows - part.rows.start, part.rows.step)
             is_own = (off_step == 0) & (own >= 0) & (own < len(part.rows))
             own = np.where(is_own, own, 0)

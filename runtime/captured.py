@@ -1,20 +1,49 @@
 """`CapturedGraph`: running a recording, in the executor where it can be and otherwise as jobs."""
 
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from startile.runtime import reads
 from startile.runtime.arguments import copy_args
 from startile.runtime.base.errors import ArgumentError, StateError
 from startile.runtime.base.modes import READ, WRITE
+from startile.runtime.engines.interrupts import uninterrupted
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.graphs.frames import NotCompilable
 from startile.runtime.graphs.graph import TaskGraph
 from startile.runtime.graphs.lowering import is_native
 from startile.runtime.graphs.replay import Replayer
 from startile.runtime.graphs.submit import Remainder, submit
-from startile.runtime.recording import Recording
+from startile.runtime.recording import Recording, RunHook
 from startile.runtime.state import RuntimeState
+
+
+class _Hooks:
+    """The hooks of one run. Each is noted before it starts, since Ctrl-C may come at any point."""
+
+    def __init__(self, hooks: list[RunHook]) -> None:
+        self._hooks, self._to_end, self.has_succeeded = hooks, ExitStack(), False
+        # In one order, whichever graph takes them.
+        self._locks = sorted({hook.lock for hook in hooks if hook.lock is not None}, key=id)
+
+    def begin(self) -> None:
+        for lock in self._locks:
+            lock.acquire()
+        for hook in self._hooks:
+            self._to_end.callback(self._end, hook)
+            hook.begin()
+
+    def end(self) -> None:
+        """It may be called again."""
+        try:
+            uninterrupted(self._to_end.close)
+        finally:
+            for lock in self._locks:
+                with suppress(RuntimeError):  # It was never taken, or has been released.
+                    lock.release()
+
+    def _end(self, hook: RunHook) -> None:
+        hook.end(self.has_succeeded)
 
 
 class CapturedGraph:
@@ -45,23 +74,35 @@ class CapturedGraph:
     def run(self) -> None:
         """Run the tasks on the handles' current contents, and wait for them. Raises the first
         failure among them."""
-        state, recording = self._state, self._recording
-        state.check_may_wait()
-        with self._lock, ExitStack() as blocks:
-            replayer, label = self._compile(), state.label()
-            for block in recording.around_run:
-                blocks.enter_context(block())
-            self._check_data()
-            if recording.accesses:  # What is written stays so, and one check is enough.
-                reads.check_in_order(recording.accesses)
-                reads.note_writes(recording.accesses)
-                recording.accesses.clear()
-            self._tell_watches()
-            left = Remainder() if isinstance(replayer, str) else replayer.run(label)
-            if left is not None:
-                self._submit(left, label)
-            elif state.moves_data:
-                state.engine.wait([], takes_all_back=True)
+        self._state.check_may_wait()
+        with self._lock:
+            replayer = self._compile()
+            if not self._recording.hooks:
+                self._run(replayer)
+                return
+            hooks = _Hooks(self._recording.hooks)
+            try:
+                hooks.begin()
+                self._run(replayer)
+                hooks.has_succeeded = True
+                hooks.end()
+            except BaseException:
+                hooks.end()
+                raise
+
+    def _run(self, replayer: Replayer | str) -> None:
+        state, recording, label = self._state, self._recording, self._state.label()
+        self._check_data()
+        if recording.accesses:  # What is written stays so, and one check is enough.
+            reads.check_in_order(recording.accesses)
+            reads.note_writes(recording.accesses)
+            recording.accesses.clear()
+        self._tell_watches()
+        left = Remainder() if isinstance(replayer, str) else replayer.run(label)
+        if left is not None:
+            self._submit(left, label)
+        elif state.moves_data:
+            state.engine.wait([], takes_all_back=True)
 
     def __repr__(self) -> str:
         return f"<CapturedGraph of {len(self)} tasks>"

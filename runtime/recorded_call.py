@@ -141,7 +141,7 @@ class RecordedCall:
             if (nbytes := lowering.arena_bytes) > (compiled.device.memory_bytes or 0):
                 return False
             if lowering.uploads:
-                reason = "dropout, alibi and page_table come from the host"
+                reason = "dropout, alibi, page_table and block masks come from the host"
                 refuse_capture(cast(Cuda, compiled.device), stream, reason)
             arena = beside.new((nbytes,), _BYTES) if nbytes else beside
             on_gpu = stream or 0, *addresses, arena.address

@@ -6,7 +6,7 @@ end. The graph keeps all its other data alive.
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 from startile.runtime.base.modes import SCRATCH
 from startile.runtime.data.root import Root, View
@@ -14,6 +14,17 @@ from startile.runtime.graphs.graph import TaskGraph, graph_of
 from startile.runtime.lease import Lease
 from startile.runtime.reads import Access
 from startile.runtime.tasks.job import TaskJob
+
+
+class RunHook(NamedTuple):
+    """Work for the calling thread around each run. Ctrl-C never leaves only some hooks ended."""
+
+    begin: Callable[[], None] = lambda: None
+    """It may refuse the run."""
+    end: Callable[[bool], None] = lambda has_succeeded: None
+    """It is called even if `begin` raised."""
+    lock: Any = None
+    """Held from before any hook begins until all have ended."""
 
 
 class Recording:
@@ -30,8 +41,7 @@ class Recording:
         """The views of those roots that tasks write."""
         self.accesses: list[Access] = []
         """The uses of data that had unwritten elements, in order. The first run checks them."""
-        self.around_run: list[Callable[[], AbstractContextManager[object]]] = []
-        """Each run happens inside these blocks. They see its error, and may refuse it."""
+        self.hooks: list[RunHook] = []
         self._jobs: list[TaskJob] = []
         self._created: dict[Root, weakref.ref[Lease]] = {}
 

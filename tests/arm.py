@@ -4,6 +4,7 @@ Each kernel is linked into a program that needs no C library. That maps a file, 
 mapped too, and calls the kernel on the frame at its start whenever a byte comes on its input.
 """
 
+import functools
 import mmap
 import shutil
 import struct
@@ -33,7 +34,7 @@ _start:
 1:  mov x0, 0; mov x1, sp; mov x2, 1; mov x8, 63; svc 0     // read
     cbz x0, 2f
     adrp x1, used; str xzr, [x1, :lo12:used]
-    mov x0, {_START}; bl KERNEL; str w0, [sp]
+    mov x0, {_START}; LINK; bl KERNEL; str w0, [sp]
     mov x0, 1; mov x1, sp; mov x2, 4; mov x8, 64; svc 0     // write its status
     b 1b
 2:  mov x8, 93; svc 0                               // exit
@@ -96,8 +97,22 @@ class ArmKernel:
 
 
 def _linked(variant, file, folder):
+    """A program's entry is linked with its kernel, whose address is the frame's last word."""
+    plain, words = (
+        getattr(variant, "plain", None),
+        sum(abi.operand_words(n) for _, n in variant.arrays),
+    )
+    last = 8 * (words + len(variant.scalars) - 1)
     text = _PROGRAM.replace("KERNEL", variant.name).replace("FILE", str(file))
+    text = text.replace("LINK", f"ldr x1, ={plain.name}; str x1, [x0, {last}]" if plain else "nop")
     subprocess.run([ASSEMBLER, "-o", "main.o"], input=text.encode(), cwd=folder, check=True)
-    (folder / "kernel.o").write_bytes(jit.object_code(variant.functions[:1], variant.target))
-    subprocess.run([LINKER, "main.o", "kernel.o", "-o", "kernel"], cwd=folder, check=True)
+    parts = {f"{one.name}.o": one for one in (variant, plain) if one}
+    for name, one in parts.items():
+        (folder / name).write_bytes(_object_code(one))
+    subprocess.run([LINKER, "main.o", *parts, "-o", "kernel"], cwd=folder, check=True)
     return folder / "kernel"
+
+
+@functools.cache
+def _object_code(variant):
+    return jit.object_code(variant.functions[:-1], variant.target)

@@ -35,6 +35,7 @@ PARTS = {
     "tiles": ["benchmarks/cuda_tiles.py"],
     "conformance": ["tests/kernels/test_conformance.py"],
     "cache": ["tests/cache/test_sequences.py", "tests/cache/test_storage.py"],
+    "functions": [f"tests/mods/test_{name}.py" for name in ("results", "language", "sparsity")],
     "choices": ["tests/gpu/test_placement.py", "tests/gpu/test_cudnn.py"],
 }
 """The other files in tests/gpu do not depend on the GPU."""

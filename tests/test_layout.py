@@ -30,12 +30,13 @@ LAYERS = [
     "codelets/contract.py codelets/narrowing.py codelets/caching.py",
     "codelets/cuda/ codelets/photonic/",
     "codelets/",
-    "api/_io/ api/_ops/",
+    "api/_io/ api/_mods/ api/_ops/",
     "api/torch/ api/jax/",
     "api/_functions/",
     "api/_cache/",
     "api/",
-    "api/torch/__init__.py api/torch/_module.py api/torch/_steps.py api/torch/_meter.py",
+    "api/torch/__init__.py api/torch/_module.py api/torch/_steps.py api/torch/_meter.py "
+    "api/torch/_flex.py",
     "api/jax/__init__.py api/jax/_mesh.py api/page/ api/flash_attn.py",
     "api/transformers/ api/cli/ api/__main__.py",
 ]

@@ -13,6 +13,7 @@ from startile._cache.pages import NO_PAGE, CachedSequence
 from startile._cache.store import Store
 from startile._functions.attention import attend_unobserved
 from startile._io.arrays import on_host
+from startile.codelets.options.mods import CAPTURED
 from startile.kernels.tile import power_of_two
 from startile.runtime import ArgumentError
 
@@ -47,7 +48,7 @@ def attend_in_pages(store: Store, request: Request) -> Any:
     is_step = (
         store.keys.memory.array is not None
         and max(counts, default=0) <= _STEP_QUERIES
-        and _STEP_OPTIONS.issuperset(options)
+        and (_STEP_OPTIONS.issuperset(options) or _has_only_mods_more(options))
         and options.get("on", "cpu") == "cpu"
         and is_on_host
     )
@@ -66,6 +67,10 @@ def attend_in_pages(store: Store, request: Request) -> Any:
     else:
         options["kv_lens"], options["page_table"] = np.array(lengths, np.int64), table
     return attend_over(store, request, options)
+
+
+def _has_only_mods_more(options: dict[str, Any]) -> bool:
+    return all(name.startswith(("source", CAPTURED)) for name in options.keys() - _STEP_OPTIONS)
 
 
 def attend_over(store: Store, request: Request, options: dict[str, Any]) -> Any:

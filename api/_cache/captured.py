@@ -5,8 +5,8 @@ small arrays: the slots to write, the lengths and the page table. Before each ru
 its usual bookkeeping and fills those in.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from startile.runtime import (
     check_readable,
     recording_of,
 )
+from startile.runtime.recording import RunHook
 from startile.runtime.reserved import reserve_addresses
 
 
@@ -44,21 +45,26 @@ def capture_append(
     for rows, pool in zip((k, v), pools, strict=True):
         runtime.submit(append, rows, where, pool.memory.handle)
 
-    @contextmanager
-    def around_run() -> Iterator[None]:
-        with store.lock, store.growing(store.sequences(sequences), counts) as new_slots:
-            slots[...] = new_slots.reshape(slots.shape)
-            try:
-                yield
-            except BaseException:
-                # A task that failed counts as having spoiled a whole pool. In fact it can have
-                # touched only the new slots, which `growing` gives up.
-                with suppress(StartileError):
-                    for pool in pools:
-                        pool.take_back()
-                raise
+    lengths: list[int] = []
+    """Those before the run. It is empty until the sequences may have changed."""
 
-    _wrap_runs(store, around_run)
+    def begin() -> None:
+        lengths[:] = [sequence.length for sequence in store.sequences(sequences)]
+        slots[...] = store.grow(sequences, counts).reshape(slots.shape)
+
+    def end(has_succeeded: bool) -> None:
+        before, lengths[:] = [*lengths], []
+        if has_succeeded:
+            store.commit(sequences, before)
+        elif before:
+            # A task that failed counts as having spoiled a whole pool. In fact it can have
+            # touched only the new slots, which are given up.
+            with suppress(StartileError):
+                for pool in pools:
+                    pool.take_back()
+            store.restore(sequences, before)
+
+    _add_hook(store, RunHook(begin, end, store.lock))
 
 
 def capture_attention(store: Store, request: Request) -> Any:
@@ -80,16 +86,21 @@ def capture_attention(store: Store, request: Request) -> Any:
         q, *pools, {"q_offset": "bottom_right", **options, **late, **own}, None, wants_lse, out
     )
 
-    @contextmanager
-    def around_run() -> Iterator[None]:
-        with store.lock:
-            store.require_for(store.sequences(sequences), counts, options)
-            for n, sequence in enumerate(sequences):
-                lengths[n] = sequence.length
-                table[n, : sequence.stop] = sequence.table[: sequence.stop]
-            yield
+    shapes = {name: np.shape(options[name]) for name in options.keys() & {"mask", "bias"}}
 
-    _wrap_runs(store, around_run)
+    def begin() -> None:
+        store.require_for(store.sequences(sequences), counts, options)
+        for n, sequence in enumerate(sequences):
+            lengths[n] = sequence.length
+            table[n, : sequence.stop] = sequence.table[: sequence.stop]
+        for name, shape in shapes.items():
+            if shape and 1 < shape[-1] < lengths.max(initial=0):
+                raise StateError(
+                    f"{name} has {shape[-1]} columns, and a sequence now has {lengths.max()} "
+                    "tokens: capture the step with a column for each token that there will be"
+                )
+
+    _add_hook(store, RunHook(begin, lock=store.lock))
     return result
 
 
@@ -108,7 +119,7 @@ def _check(store: Store, **operands: Any) -> None:
         check_readable(operand, "the call")
 
 
-def _wrap_runs(store: Store, around_run: Any) -> None:
+def _add_hook(store: Store, hook: RunHook) -> None:
     recording = recording_of(store.runtime)
     assert recording is not None
-    recording.around_run.append(around_run)
+    recording.hooks.append(hook)

@@ -13,6 +13,7 @@ from startile._cache.store import Store
 from startile._functions.attention import KEYWORDS
 from startile._io.arrays import as_input, fetched, on_host
 from startile._io.pytorch import is_unobserved
+from startile._mods.tracing import trace_mods
 from startile._ops.call import refuse_unknown
 from startile._ops.registered import runtime_of
 from startile.codelets.options.attention import flag
@@ -73,7 +74,7 @@ class KVCache:
         check_usable(self.runtime)
         self._store, self.dtype = Store(self.runtime, settings), settings.dtype
         self._has_lost_gradients = False
-        """Whether it has been given a tensor that requires them."""
+        """Whether any of its sequences ever has."""
 
     @property
     def nbytes(self) -> int:
@@ -140,7 +141,10 @@ class KVCache:
             self._append(sequences, k, v, layout, cu_seqlens)
         else:
             given = sequences, k, v, layout, cu_seqlens
-            self._has_lost_gradients |= _pytorch().run_unobserved(self._append, given, (k, v))[1]
+            if _pytorch().run_unobserved(self._append, given, (k, v))[1]:
+                self._has_lost_gradients = True
+                for sequence in sequences:
+                    sequence.has_lost_gradients = True
 
     def attention(
         self,
@@ -161,11 +165,16 @@ class KVCache:
             for name in options.keys() & {"kv_lens", "page_table"}:
                 raise ArgumentTypeError(f"the cache knows the sequences' {name}: leave it out")
             refuse_unknown(options, _OPTIONS)
+        if "score_mod" in options or "mask_mod" in options:
+            trace_mods(q, options)
         given, inputs = (q, sequences, options, return_lse, out), (q, out, *options.values())
-        if is_unobserved(*inputs) and not self._has_lost_gradients:
+        has_lost_gradients = self._has_lost_gradients and any(
+            sequence.has_lost_gradients for sequence in self._store.sequences(sequences)
+        )
+        if is_unobserved(*inputs) and not has_lost_gradients:
             return self._attend(*given)
         return _pytorch().without_derivative(
-            self._attend, given, inputs, "a KVCache", self._has_lost_gradients
+            self._attend, given, inputs, "a KVCache", has_lost_gradients
         )
 
     def __repr__(self) -> str:
@@ -195,9 +204,7 @@ class KVCache:
             elif sum(counts):
                 k = as_bhld(fetched(self.runtime, k), layout)
                 v = as_bhld(fetched(self.runtime, v), layout)
-                with store.growing(sequences, counts) as slots:
-                    store.keys.write(k, slots := slots.reshape(len(k), -1))
-                    store.values.write(v, slots)
+                store.append(sequences, counts, k, v)
 
     def _attend(
         self, q: Any, sequences: Any, given: dict[str, Any], return_lse: Any, out: Any

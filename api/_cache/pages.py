@@ -20,7 +20,7 @@ NO_PAGE = -1
 class CachedSequence:
     """One sequence of a `KVCache`. It is freed by the cache's `free`, or when it is garbage."""
 
-    __slots__ = ("family", "first", "length", "pages", "stop", "table")
+    __slots__ = ("family", "first", "has_lost_gradients", "length", "pages", "stop", "table")
 
     def __init__(self, pages: "Pages", family: int) -> None:
         self.length, self.table = 0, np.full(1, NO_PAGE)
@@ -29,6 +29,8 @@ class CachedSequence:
         """The entries whose pages it holds. Those before were freed behind a window."""
         self.family = family
         """A number that only its forks share."""
+        self.has_lost_gradients = False
+        """Whether it has been given a tensor that requires them."""
         self.pages: Pages | None = pages
         """None once it has been freed."""
 
@@ -46,7 +48,7 @@ class CachedSequence:
         )
 
     def __reduce__(self) -> NoReturn:
-        raise ArgumentTypeError(f"{self!r} cannot be copied or pickled: use the cache's fork()")
+        raise ArgumentTypeError(f"{self!r} cannot be pickled, and only its own cache can copy it")
 
 
 class Pages:
@@ -79,6 +81,7 @@ class Pages:
             self._holders[page] += 1
         copy.table, copy.length = original.table.copy(), original.length
         copy.first, copy.stop = original.first, original.stop
+        copy.has_lost_gradients = original.has_lost_gradients
         return copy
 
     def is_shared(self, page: int) -> bool:

@@ -2,8 +2,8 @@
 
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,11 @@ class Store:
             raise ArgumentError(
                 f"a page takes {settings.page_bytes:,} bytes, and max_bytes is "
                 f"{settings.max_bytes:,}: give a smaller page_size or a larger max_bytes"
+            )
+        if (limit := runtime.memory_limit) is not None and settings.page_bytes > limit // 2:
+            raise ArgumentError(
+                f"a page takes {settings.page_bytes:,} bytes, which is over half of memory_limit: "
+                "give a smaller page_size"
             )
         self.pages = Pages(settings.page_size, self.capacity)
         leading = self.capacity, settings.kv_heads, settings.page_size
@@ -72,31 +77,51 @@ class Store:
             raise ArgumentError(f"{name} {problem}")
         return given
 
-    @contextmanager
-    def growing(
-        self, sequences: Sequence[CachedSequence], counts: Sequence[int]
-    ) -> Iterator[np.ndarray]:
-        """Lengthen each sequence by its count, and yield the new tokens' slots for the block to
-        write. If that fails, the sequences are put back as they were."""
-        pages, window = self.pages, self.settings.window
+    def append(
+        self,
+        sequences: Sequence[CachedSequence],
+        counts: Sequence[int],
+        k: np.ndarray,
+        v: np.ndarray,
+    ) -> None:
         lengths = [sequence.length for sequence in sequences]
+        try:
+            slots = self.grow(sequences, counts).reshape(len(k), -1)
+            self.keys.write(k, slots)
+            self.values.write(v, slots)
+        except BaseException:
+            self.restore(sequences, lengths)
+            raise
+        self.commit(sequences, lengths)
+
+    def grow(self, sequences: Sequence[CachedSequence], counts: Sequence[int]) -> np.ndarray:
+        """Lengthen each sequence by its count, and return the new tokens' slots. Then `commit`, or
+        `restore` if this or the writing fails."""
+        pages, slots = self.pages, []
         if pages.abandoned:
             self.tidy()
-        try:
-            for sequence, count in zip(sequences, counts, strict=True):
-                if count:
-                    self._own_last_page(sequence)
-                    pages.resize(sequence, sequence.length + count)
-            slots = [*map(pages.slots, sequences, lengths)]
-            yield np.asarray(slots[0]) if len(slots) == 1 else np.concatenate(slots)
-        except BaseException:
-            for sequence, length in zip(sequences, lengths, strict=True):
-                pages.resize(sequence, length)
-            with suppress(StartileError):  # The runtime may be what failed.
-                self.tidy()
-            raise
-        for sequence, length in zip(sequences, lengths, strict=True) if window else ():
-            pages.release_before(sequence, self.first_needed(length) - self.settings.rollback)
+        for sequence, count in zip(sequences, counts, strict=True):
+            if count:
+                self._own_last_page(sequence)
+                pages.resize(sequence, sequence.length + count)
+            slots.append(pages.slots(sequence, sequence.length - count))
+        return np.asarray(slots[0]) if len(slots) == 1 else np.concatenate(slots)
+
+    def restore(self, sequences: Sequence[CachedSequence], lengths: Sequence[int]) -> None:
+        for sequence, length in zip(sequences, lengths, strict=True):
+            self.pages.resize(sequence, length)
+        with suppress(StartileError):  # The runtime may be what failed.
+            self.tidy()
+
+    def commit(self, sequences: Sequence[CachedSequence], lengths: Sequence[int]) -> None:
+        """Free what lies behind the window of the sequences that have grown from these lengths."""
+        for sequence, length in (
+            zip(sequences, lengths, strict=True) if self.settings.window else ()
+        ):
+            if sequence.length > length:
+                self.pages.release_before(
+                    sequence, self.first_needed(length) - self.settings.rollback
+                )
         self.tidy()
 
     def first_needed(self, position: int) -> int:

@@ -17,6 +17,7 @@ from startile._io.pytorch import (
     runtime_behind_backward,
     uncompiled,
 )
+from startile._mods.tracing import trace_mods
 from startile._ops.call import Call, refuse_unknown
 from startile._ops.forward import forward
 from startile.codelets.options.attention import flag
@@ -49,6 +50,8 @@ def attend(
     `label` names the call's tasks. Unlike a `Runtime.label` block, it can be compiled.
     """
     wants_lse = return_lse is not False and flag("return_lse", return_lse)
+    if "score_mod" in options or "mask_mod" in options:
+        trace_mods(q, options)
     given = (q, k, v, out, *options.values())
     if is_unobserved(*given):
         return attend_unobserved(q, k, v, options, label, wants_lse, out)
@@ -104,6 +107,8 @@ def attention(
     softcap: float | None = None,
     alibi: Any = None,
     sinks: Any = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     dilation: Sequence[tuple[int, int]] | None = None,
     dropout: float = 0.0,
     seed: int | Handle | None = None,
@@ -124,8 +129,8 @@ def attention(
     Otherwise it waits. Tensors that require gradients get them.
 
     Query i stands at position p = i + q_offset, and j is a key's index. Scores pass through scale,
-    softcap, bias and ALiBi, masks, softmax with sinks, and dropout. All restrictions intersect, and
-    a query that sees no key gives zeros.
+    softcap, `score_mod`, ALiBi and bias, masks, softmax with sinks, and dropout. All restrictions
+    intersect, and a query that sees no key gives zeros.
 
     Args:
         q, k, v: of one dtype: float64, float32, float16 or bfloat16. Any strides. K and V may have
@@ -145,6 +150,9 @@ def attention(
         softcap: scores become softcap * tanh(score / softcap).
         alibi: slopes, (heads,) or (batch, heads). Adds -slope * |p - j|.
         sinks: (heads,) logits that join the softmax's denominator and have no value.
+        score_mod: a function of (score, batch, head, p, j) that returns the new score, as in
+            PyTorch's FlexAttention. It is traced and compiled, and may index arrays.
+        mask_mod: likewise, a function of (batch, head, p, j) that returns True to keep.
         dilation: LongNet's patterns, as (segment, rate).
         dropout, seed: which weights drop depends only on (seed, batch, head, i, j). By default
             each call draws a new seed. That follows `torch.manual_seed` if `q` is a tensor. A

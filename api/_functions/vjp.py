@@ -12,11 +12,14 @@ from startile._io.pytorch import (
     profiled,
     uncompiled,
 )
+from startile._mods.tracing import trace_mods
 from startile._ops.call import Gradients, refuse_unknown
 from startile._ops.merge import Merge
 from startile._ops.saved import SavedInputs
 from startile.codelets.options.attention import flag
-from startile.runtime import Handle, Runtime, UnsupportedError
+from startile.codelets.options.mods import CAPTURED
+from startile.runtime import ArgumentError, ArgumentTypeError, Handle, Runtime, UnsupportedError
+from startile.runtime.base.checks import shown
 from startile.runtime.data.arrays import is_tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -58,11 +61,14 @@ def attention_vjp(
     """What `attention` returns for the same arguments, to rounding, and its gradient function.
 
     `vjp(dout, dlse=None)` gives the gradients of sum(out * dout) + sum(lse * dlse), as `dq`, `dk`,
-    `dv`, `dbias` and `dsinks`. It may be called any number of times. If an input has changed since,
-    it either raises `StateError` or still gives the gradients of this call.
+    `dv`, `dbias` and `dsinks`. With `captured=[table]`, `dcaptured` lists those of some arrays that
+    `score_mod` reads. It may be called any number of times. If an input has changed since, it
+    either raises `StateError` or still gives the gradients of this call.
     """
     refuse_unknown(options, KEYWORDS)
     seed_from_torch(q, options)
+    used_by_numpy = trace_mods(q, options)
+    arrays = [x for name, x in options.items() if name.startswith(CAPTURED)]
     wants_lse, call = flag("return_lse", return_lse), call_for(q, k, v, out, options)
     result, stats = call.forward(out, for_backward=not call.repeats_forward)
     returned = as_returned(q, out, result, stats if wants_lse else None)
@@ -80,12 +86,40 @@ def attention_vjp(
     inputs = q, k, v, options.get("bias"), options.get("sinks")
 
     @_never_traced
-    def vjp(dout: Any, dlse: Any = None) -> Gradients:
+    def vjp(dout: Any, dlse: Any = None, *, captured: Sequence[Any] = ()) -> Gradients:
+        numbers = _numbers_of(captured, arrays, used_by_numpy)
         saved.check()
-        pairs = zip(call.backward(result, stats, dout, dlse), inputs, strict=True)
-        return Gradients(*(None if x is None else as_kind_of(q, x, like) for x, like in pairs))
+        found = call.backward(result, stats, dout, dlse, learned=(learned := sorted({*numbers})))
+        rows = dict(zip(learned, found.dcaptured, strict=True))
+        return Gradients.of(
+            (
+                None if x is None else as_kind_of(q, x, like)
+                for x, like in zip(found, inputs, strict=True)
+            ),
+            (as_kind_of(q, rows[n]).reshape(arrays[n].shape) for n in numbers),
+        )
 
     return returned, vjp
+
+
+def _numbers_of(wanted: Any, arrays: list[Any], used_by_numpy: set[int]) -> list[int]:
+    """Where each of the wanted arrays is among those that a call has captured."""
+    if not isinstance(wanted, list | tuple):
+        raise ArgumentTypeError(f"captured must be a list of arrays, not {shown(wanted)}")
+    places = {id(array): n for n, array in enumerate(arrays)}
+    for n, array in enumerate(wanted):
+        if is_tensor(array):
+            raise UnsupportedError(
+                "a captured tensor gets its gradient from autograd: call attention"
+            )
+        if id(array) in used_by_numpy:
+            raise UnsupportedError(
+                f"captured[{n}] is also computed with in NumPy, which its gradient would miss: "
+                "index it with a traced value first, or capture the result"
+            )
+        if id(array) not in places or "float" not in array.dtype.name:
+            raise ArgumentError(f"captured[{n}] is not an array of floats that the functions read")
+    return [places[id(array)] for array in wanted]
 
 
 @_never_traced

@@ -5,13 +5,15 @@ import dataclasses
 import difflib
 import inspect
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from startile._io.arrays import Data, as_host, as_input, as_operand, new_like, on_runtime, team_for
+from startile._ops.blocks import BlockLists, derived_table, listed_table
 from startile._ops.graph_cache import (
     OPTIONAL_OPERANDS,
     Entry,
@@ -33,15 +35,18 @@ from startile.codelets.narrowing import why_not_narrowed
 from startile.codelets.operands import Operands, Pages
 from startile.codelets.options.attention import parse
 from startile.codelets.options.late import LATE_OPERANDS
+from startile.codelets.options.mods import CAPTURED
 from startile.codelets.options.sequences import host_array
 from startile.codelets.photonic.route import Route
 from startile.codelets.regions import parts_read
 from startile.codelets.tiling.costs import Form
+from startile.codelets.tiling.coverage import Mask
 from startile.codelets.tiling.plan import Plan
 from startile.codelets.tiling.ragged import cut_ragged
 from startile.codelets.tiling.resources import Resources
 from startile.codelets.tiling.ring import RingPlan, is_sharded
 from startile.codelets.workers import resources_of
+from startile.kernels.expressions.sparsity import BlockTable
 from startile.kernels.tile import state_dtype
 from startile.runtime import (
     ArgumentError,
@@ -55,6 +60,7 @@ from startile.runtime import (
     moves_data,
 )
 from startile.runtime.base.checks import shown
+from startile.runtime.data.checksum import checksum
 from startile.runtime.data.resident import GpuArray, library_of
 from startile.runtime.devices.cuda import refuse_capture
 from startile.runtime.graphs.compiled import NO_PARAMETERS
@@ -71,9 +77,7 @@ _GRADIENTS = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias", "dsinks": "sinks
 Handles = dict[str, Handle]
 
 
-class Gradients(NamedTuple):
-    """Each has the shape and dtype of its input, or is None if there was no such input."""
-
+class _Gradients(NamedTuple):
     dq: Any
     dk: Any
     dv: Any
@@ -81,13 +85,28 @@ class Gradients(NamedTuple):
     dsinks: Any
 
 
+class Gradients(_Gradients):
+    """Each has the shape and dtype of its input, or is None if there was no such input."""
+
+    dcaptured: Sequence[Any] = ()
+    """Those of the captured arrays that were asked for. It is not one of the tuple's items."""
+
+    @classmethod
+    def of(cls, items: Iterable[Any], dcaptured: Iterable[Any]) -> "Gradients":
+        gradients = cls(*items)
+        gradients.dcaptured = [*dcaptured]
+        return gradients
+
+
 class Call:
     """Takes the options of `attention` but for `out` and `return_lse`. Its results are where `q`
     is: handles, arrays on a GPU, or NumPy arrays."""
 
     def __init__(self, q: Any, k: Any, v: Any, **options: Any) -> None:
-        refuse_unknown(options, _OPTIONS)
         self._given = dict(options)
+        source, lists = options.pop("source", None), options.pop("block_lists", None)
+        captured = {x: options.pop(x) for x in self._given if source and x.startswith(CAPTURED)}
+        refuse_unknown(options, _OPTIONS)
         self._team = None if library_of(q) else team_for(q)
         self._settings = settings_of(options, self._team is not None)
         """The options' part of a key in the graph cache, taken before they can be changed."""
@@ -102,7 +121,10 @@ class Call:
         if "alibi" in options:
             options["alibi"] = as_host("alibi", options["alibi"])
         seed = options.pop("seed") if isinstance(options.get("seed"), Handle) else None
-        self._options, self.tables = parse(**self.inputs, **options)
+        self._options, self.tables = parse(**self.inputs, **options, source=source)
+        for name, x in captured.items():
+            x = as_input("a captured array", x if len(x.shape) else x[None])
+            self.inputs[name] = x
         if seed is not None:
             if seed.dtype != np.int64 or seed.shape not in ((), (1,)):
                 raise ArgumentError(f"a handle given as seed must hold one int64, not {seed!r}")
@@ -111,6 +133,9 @@ class Call:
         self.shape = (*self.inputs["q"].shape[:-1], self._options.shapes.value_size)
         self.dtype, self.needs_positions = self._options.dtype, self._options.needs_positions
         self.runtime = runtime_of(self.inputs.values(), runtime)
+        self._blocks: BlockTable | None = None
+        if source is not None:
+            self._add_blocks(lists, [self.inputs[name] for name in captured])
         if on is not None and not isinstance(on, str):
             raise ArgumentError(f"on={shown(on)} is not a kind of device, such as 'cpu'")
         if self._options.late_band and on not in (None, "cpu"):
@@ -133,6 +158,21 @@ class Call:
             self._resources = self._resources._replace(has_team=True)
         self._model = self.inputs["q"]
         """The results are of its kind, and in its memory."""
+
+    def _add_blocks(self, lists: BlockLists | None, captured: list[Any]) -> None:
+        """Give a call that has a user's functions its block table, and its key."""
+        options, mods = self._options, self._options.mods
+        assert mods is not None
+        if is_capturing(self.runtime) or not self.runtime.compute:  # Each run reads them anew.
+            captured = [SimpleNamespace(shape=x.shape) for x in captured]
+        table = (
+            derived_table(options, captured) if lists is None else listed_table(lists, options.grid)
+        )
+        if table is not None and table.states.size:
+            self._blocks, self.tables["blocks"] = table, table.states
+            self._options = dataclasses.replace(options, mods=(mods := mods.in_blocks(table.size)))
+        if self._settings is not None:
+            self._settings["source"] = mods.program, mods.key, table and table.states.shape
 
     @property
     def repeats_forward(self) -> bool:
@@ -182,12 +222,19 @@ class Call:
         return result, stats
 
     def backward(
-        self, out: Any, stats: Any, dout: Any, dlse: Any = None, bias_gradient: bool = True
+        self,
+        out: Any,
+        stats: Any,
+        dout: Any,
+        dlse: Any = None,
+        bias_gradient: bool = True,
+        learned: Sequence[int] = (),
     ) -> Gradients:
         """The gradients of sum(out * dout) + sum(lse * dlse).
 
         `out` and `stats` come from `forward(for_backward=True)` with the same seed. They are
-        ignored if the call `repeats_forward`.
+        ignored if the call `repeats_forward`. `learned` has the numbers of the captured arrays that
+        are to get gradients, each of which has its elements in a row.
         """
         saved = {"dout": self._saved("dout", dout)}
         if dlse is not None:
@@ -196,7 +243,9 @@ class Call:
             options = dataclasses.replace(self._options, precision="auto")
             exact = self._changed(_route=None, _options=options)
             out, stats = exact.forward(for_backward=True)
-            return exact.backward(out, stats, saved["dout"], saved.get("dlse"), bias_gradient)
+            return exact.backward(
+                out, stats, saved["dout"], saved.get("dlse"), bias_gradient, learned
+            )
         saved |= {"out": self._saved("out", out), "stats": as_input("stats", stats)}
         runtime_of(saved.values(), self.runtime)
         gradients = {
@@ -204,16 +253,24 @@ class Call:
             for name, source in _GRADIENTS.items()
             if (x := self.inputs.get(source)) is not None and (bias_gradient or source != "bias")
         }
+        for n in learned:
+            x = self.inputs[f"{CAPTURED}{n}"]
+            gradients[f"d{CAPTURED}{n}"] = new_like(
+                self._model, (math.prod(x.shape),), x.dtype, zeroed=True
+            )
 
         def submit_all(planned: Plan, handles: Handles, submit: Submit) -> None:
             dlses = [handles["dlse"][..., None]] if "dlse" in handles else []
             held = Saved(handles["out"], handles["dout"], handles["stats"], dlses)
             results = [*map(handles.get, _GRADIENTS)]
-            submit_backward(self._operands(handles), submit, planned, held, results)
+            rows = {n: handles[f"d{CAPTURED}{n}"] for n in learned}
+            submit_backward(self._operands(handles), submit, planned, held, results, rows)
 
         if not self._run_graph("backward", submit_all, saved | gradients):
             self._submit(True, submit_all, saved, gradients, [*gradients])
-        return Gradients(*map(gradients.get, _GRADIENTS))
+        return Gradients.of(
+            map(gradients.get, _GRADIENTS), [gradients[f"d{CAPTURED}{n}"] for n in learned]
+        )
 
     def _run_graph(
         self, name: str, submit_all: Callable[[Plan, Handles, Submit], None], more: dict[str, Data]
@@ -221,7 +278,9 @@ class Call:
         """Run the pass of this name as a recorded graph, on its inputs, tables and `more` arrays.
         Returns False if it has to be submitted."""
         runtime, given, gpu = self.runtime, self.inputs | more, None
-        if self._on in (None, "cuda") and self._route is None:
+        # A recorded call on a GPU does not wait, so it could not raise a program's fault.
+        can_fail = (program := self._options.program) is not None and program.can_fail
+        if self._on in (None, "cuda") and self._route is None and not can_fail:
             gpu = gpu_for_calls(runtime, given.values())
         tables = {n: np.ascontiguousarray(x) for n, x in self.tables.items()}
         data = self.inputs | tables | more
@@ -230,6 +289,8 @@ class Call:
             return False
         settings, cache, key, lengths = self._settings, graphs[runtime], None, None
         resources, beside = self._resources, None
+        if settings is not None and self._blocks and self._form_and_mask(False)[1] is self._blocks:
+            settings = {**settings, "blocks": checksum([self._blocks.states])}
         if gpu is not None:
             resources = resources_of(runtime, "cuda", self._options, True, gpu)
             beside, keyed = cast(GpuArray, self._model), self.inputs if name == "forward" else given
@@ -308,22 +369,24 @@ class Call:
             return RingPlan(*given, inputs["q"], inputs["k"], self._options.is_paged)
         return plan_for(self.runtime, *given)
 
-    def _form_and_mask(self, backward: bool) -> tuple[Form, np.ndarray | None]:
-        """The form of a pass, and the mask if that is to prune its tiles."""
+    def _form_and_mask(self, backward: bool) -> tuple[Form, Mask | None]:
+        """The form of a pass, and the mask or the block table if that is to prune its tiles."""
         is_fused = self._options.fuse and self._route is None
         form = Form.BACKWARD if backward else Form.FUSED if is_fused else Form.STAGED
-        mask = self.inputs.get("mask")
+        mask = self._blocks or self.inputs.get("mask")
         # A captured graph reads the mask anew in each run, so it cannot leave out what that hides.
         prunes = isinstance(mask, np.ndarray) and not is_capturing(self.runtime)
+        prunes |= self._blocks is not None
         prunes &= self._options.late_band is None
         # A lone query's kernel skips hidden keys by itself: pruning saves only moving them.
         prunes &= self._options.grid[2] > 1 or bool(self._options.tile) or moves_data(self.runtime)
         return form, mask if prunes else None
 
     def _operands(self, handles: Handles) -> Operands:
-        names = "q", "k", "v", "mask", "bias", "sinks", "table", "slopes", "seed", "sequences"
-        given: Any = map(handles.get, (*names, "lengths", "offsets"))
-        return Operands(self._options, *given, pages=self._pages())  # type: ignore[misc]
+        names = "q", "k", "v", "mask", "bias", "sinks", "table", "seed", "sequences", "lengths"
+        given: Any = map(handles.get, (*names, "offsets", "blocks"))
+        captured = [x for name, x in handles.items() if name.startswith(CAPTURED)]
+        return Operands(self._options, *given, captured=captured, pages=self._pages())  # type: ignore[misc]
 
     def _pages(self) -> Pages:
         if self._options.late_band:

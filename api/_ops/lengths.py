@@ -22,10 +22,10 @@ _SEQLEN_CACHE, _CACHE_SEQLENS, _FIRST_SEEN, _SEEN = range(4)
 """The parameters: the length of the cache, how many of its keys are valid, the first that the query
 sees, and how many it sees. Two more follow for each split of those keys."""
 _KNOWN_ARGS = {
-    "queries", "keys", "scale", "softcap", "precision", "dropout", "batch", "head", "key",
+    "queries", "keys", "scale", "real0", "precision", "dropout", "batch", "head", "key",
     "q_offset",
 }  # fmt: skip
-"""Not "first", which marks a staged call: its temporaries would have to grow too."""
+"""A softcap is "real0". A staged call has "first", and its temporaries would have to grow too."""
 _STEADY = frozenset({
     "causal", "scale", "q_offset", "window", "mask", "bias", "kv_lens", "softcap", "sinks",
     "dropout", "seed", "layout", "fuse", "on", "precision", "tolerance", "runtime", "alibi",

@@ -6,11 +6,10 @@ Planning a small one takes over half as long as all the rest of its submission.
 
 import math
 
-import numpy as np
-
 from startile._ops.memo import Memos
 from startile.codelets.options.attention import Options
 from startile.codelets.tiling.costs import Form
+from startile.codelets.tiling.coverage import Mask
 from startile.codelets.tiling.late import LatePlan
 from startile.codelets.tiling.plan import Plan
 from startile.codelets.tiling.resources import Resources
@@ -20,7 +19,7 @@ _plans: Memos[Plan] = Memos(4 << 20)
 
 
 def plan_for(
-    runtime: Runtime, options: Options, form: Form, resources: Resources, mask: np.ndarray | None
+    runtime: Runtime, options: Options, form: Form, resources: Resources, mask: Mask | None
 ) -> Plan:
     """A brief call ignores its mask, since looking at it would take longer than pruning saves."""
     takes_all_keys = form is Form.FUSED and not options.tile and resources.task_bytes == math.inf

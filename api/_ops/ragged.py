@@ -15,12 +15,13 @@ import numpy as np
 
 from startile._ops.graph_cache import spec_of
 from startile.codelets.options.attention import Options
+from startile.codelets.options.mods import CAPTURED
 from startile.codelets.tiling.ragged import RaggedCut
 from startile.runtime.graphs.graph import TaskGraph
 from startile.runtime.graphs.parameters import Parameters, Values
 
 _LIKE_KEYS = ("k", "v", "dk", "dv")
-_LIKE_SCORES = ("mask", "bias", "dbias", "slopes")
+_LIKE_SCORES = ("mask", "bias", "dbias")
 _FIXED = ("sinks", "dsinks", "seed")
 
 
@@ -78,7 +79,7 @@ class RaggedLengths(NamedTuple):
                 values.append(shape[axis])
                 shape[axis] = -1
             specs.append((operand, *shape, *spec_of(array)[1:]))
-        args = options.scoring, options.precision, options.needs_origin
+        args = options.scoring, options.mods, options.precision, options.needs_origin
         kinds = name, options.layout, args, cut.kinds, *specs
         return cls(kinds, (*values, *options.grid), all_axes, cut)
 
@@ -116,6 +117,8 @@ def _axes_of(operand: str, array: np.ndarray, options: Options) -> _Axes:
         return {0: (_Own.FIRST_SEQUENCE, _Own.ROWS)}
     if operand == "table":
         return {0: _BY_SEQUENCE, 1: None}
+    if operand == "blocks" or CAPTURED in operand:
+        return dict.fromkeys(range(array.ndim))
     if operand in _FIXED:
         return {}
     if operand in _LIKE_SCORES:

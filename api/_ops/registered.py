@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 from startile._io.arrays import Data
+from startile.codelets.options.mods import CAPTURED
 from startile.runtime import (
     ArgumentError,
     ArgumentTypeError,
@@ -51,7 +52,8 @@ class RegisteredArrays:
                 check_readable(data, "the call", parts)
             return data
         capturing = is_capturing(self._runtime)
-        if (capturing or not self._runtime.compute) and name not in ("mask", "bias", "sinks"):
+        may_be_array = name in ("mask", "bias", "sinks") or name.startswith(CAPTURED)
+        if (capturing or not self._runtime.compute) and not may_be_array:
             where = "inside capture()" if capturing else "with compute=False"
             raise StateError(f"{where} a call has no values to return: pass {name} as a handle")
         handle = self._runtime.register(data)

@@ -7,8 +7,7 @@
 | on a GPU, or in a registered array that tasks may yet write | a copy, made by tasks |
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -21,6 +20,7 @@ from startile.codelets.options.layouts import four_axes
 from startile.runtime import Handle, Runtime, StateError, is_on_gpu, is_owned, recording_of
 from startile.runtime.data.checksum import checksum
 from startile.runtime.data.root import Watch
+from startile.runtime.recording import RunHook
 from startile.runtime.watch import has_had_writers, host_array, unexpanded, watch_writes
 
 
@@ -37,7 +37,7 @@ class SavedInputs:
         self._is_in_one_graph = False
         """Whether both passes were captured together, so that nothing can change between them."""
         if self._recording is not None:
-            self._recording.around_run.append(self._saving_again)
+            self._recording.hooks.append(RunHook(end=self._save_again))
 
     def save(self, name: str, data: Data, parts: Parts = _whole) -> Data:
         """Guard the `parts` of an input, and return the data that the backward pass is to read."""
@@ -67,7 +67,7 @@ class SavedInputs:
         elif self._is_in_one_graph:
             raise StateError("this vjp was captured with its forward pass, and serves only there")
         elif recording is not None:
-            recording.around_run.append(self._refusing_changes)
+            recording.hooks.append(RunHook(self._refuse_changes))
 
     def _refuse_changes(self) -> None:
         changed = [name for name, watch in self._watches.items() if watch.written] or [
@@ -81,16 +81,9 @@ class SavedInputs:
                 "would be wrong: call vjp first, or write to a copy"
             )
 
-    @contextmanager
-    def _refusing_changes(self) -> Iterator[None]:
-        self._refuse_changes()
-        yield
-
-    @contextmanager
-    def _saving_again(self) -> Iterator[None]:
+    def _save_again(self, has_succeeded: bool) -> None:
         """Take the inputs' values as saved, after a graph has run the forward pass again."""
-        yield
-        if self._is_in_one_graph:
+        if self._is_in_one_graph or not has_succeeded:
             return
         for watch in self._watches.values():
             watch.written = False

@@ -1,4 +1,4 @@
-"""For PyTorch: a drop-in `scaled_dot_product_attention`, and `PhotonicFlashAttention`."""
+"""For PyTorch: drop-ins for SDPA and FlexAttention, and `PhotonicFlashAttention`."""
 
 import math
 import sys
@@ -13,10 +13,11 @@ from startile._functions.attention import attend
 from startile._io.pytorch import is_traced, needs_autograd
 from startile.codelets.options.attention import flag
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
+from startile.torch._flex import flex_attention
 from startile.torch._module import PhotonicFlashAttention
 from startile.torch._operator import autocast
 
-__all__ = ["PhotonicFlashAttention", "scaled_dot_product_attention"]
+__all__ = ["PhotonicFlashAttention", "flex_attention", "scaled_dot_product_attention"]
 
 Shape = tuple[int, ...]
 

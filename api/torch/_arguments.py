@@ -15,6 +15,8 @@ from startile._io.pytorch import (
     holds_tensor,
     is_recording,
 )
+from startile._ops.blocks import BlockLists
+from startile.codelets.options.mods import CAPTURED, Source
 from startile.runtime import ArgumentTypeError, Handle, Runtime, UnsupportedError
 from startile.runtime.data.arrays import unexpanded
 from startile.torch._library import number_of
@@ -24,10 +26,12 @@ SCHEMA = (
     "Tensor? q_offsets, Tensor? kv_lens, Tensor? cu_q, Tensor? cu_k, Tensor? page_table, "
     "Tensor? seed, bool causal, float? scale, str? alignment, int? left, int? right, "
     "float? softcap, int[]? dilation, float dropout, str layout, int[]? tile, bool? fuse, "
-    "str? on, str precision, float? tolerance, int? runtime, str? label, bool for_backward"
+    "str? on, str precision, float? tolerance, int? runtime, str? label, bool for_backward, "
+    "str? program=None, SymInt[]? integers=None, float[]? reals=None, int[]? block_size=None, "
+    "Tensor[]? block_lists=None, Tensor[]? captured=None"
 )
 TENSORS = 13
-"""How many arguments are tensors. They come first, led by those that have gradients."""
+"""How many arguments are single tensors. They come first, led by those that have gradients."""
 DIFFERENTIABLE = 5
 
 
@@ -72,6 +76,13 @@ class Arguments(NamedTuple):
     """The tasks' label. None is the label that is current when the operator runs."""
     for_backward: bool = True
     """False allows a faster kernel, after which a backward pass must repeat the forward one."""
+    program: str | None = None
+    integers: Sequence[int] | None = None
+    reals: Sequence[float] | None = None
+    """The fields of the `Source` that stands for `score_mod` and `mask_mod`."""
+    block_size: Sequence[int] | None = None
+    block_lists: Sequence[Tensor] | None = None
+    captured: Sequence[Tensor] | None = None
 
     @classmethod
     def pack(
@@ -93,8 +104,12 @@ class Arguments(NamedTuple):
         dilation: Any = None,
         fuse: Any = "auto",
         runtime: Runtime | None = None,
+        source: Source | None = None,
+        block_lists: BlockLists | None = None,
         **unchanged: Any,
     ) -> "Arguments":
+        names = [name for name in unchanged if name.startswith(CAPTURED)]
+        captured = [as_tensor("a captured array", unchanged.pop(name)) for name in names]
         if is_recording(torch):
             _check_constants(window=window, dilation=dilation, **unchanged)
         alignment, q_offsets = (q_offset, None) if isinstance(q_offset, str) else (None, q_offset)
@@ -123,12 +138,18 @@ class Arguments(NamedTuple):
             fuse=None if isinstance(fuse, str) and fuse == "auto" else fuse,
             runtime=number_of(runtime),
             **unchanged,
+            **_lists(source, block_lists, captured) if source is not None else {},
         )
 
     def options(self) -> dict[str, Any]:
         """The keywords of `Call`, but for `runtime`."""
-        pairs = self.dilation
-        return {
+        pairs, mods = self.dilation, dict[str, Any]()
+        if self.program is not None:
+            mods = {f"{CAPTURED}{n}": x for n, x in enumerate(self.captured or ())}
+            mods["source"] = Source(self.program, (*(self.integers or ()),), (*(self.reals or ()),))
+        if self.block_size is not None and self.block_lists is not None:
+            mods["block_lists"] = BlockLists(self.block_size, self.block_lists)
+        return mods | {
             "causal": self.causal,
             "scale": self.scale,
             "q_offset": self.alignment if self.q_offsets is None else self.q_offsets.tolist(),
@@ -141,7 +162,7 @@ class Arguments(NamedTuple):
             "softcap": self.softcap,
             "alibi": self.alibi,
             "sinks": self.sinks,
-            "dilation": pairs and list(zip(pairs[::2], pairs[1::2], strict=True)),
+            "dilation": [*zip(pairs[::2], pairs[1::2], strict=True)] if pairs else pairs,
             "dropout": self.dropout,
             "seed": None if self.seed is None else int(self.seed),
             "layout": self.layout,
@@ -151,6 +172,17 @@ class Arguments(NamedTuple):
             "precision": self.precision,
             "tolerance": self.tolerance,
         }
+
+
+def _lists(source: Source, blocks: BlockLists | None, captured: list[Tensor]) -> dict[str, Any]:
+    return {
+        "program": source.text,
+        "integers": [*source.integers] or None,
+        "reals": [*source.reals] or None,
+        "block_size": None if blocks is None else [*blocks.size],
+        "block_lists": None if blocks is None else [*blocks.arrays],
+        "captured": captured or None,
+    }
 
 
 def _check_constants(**options: Any) -> None:

@@ -68,7 +68,7 @@ def below_autograd(operator: Any, *arguments: Any) -> Any:
 
 def derivative(
     save: Callable[[Any, Sequence[Any], Sequence[Tensor]], None],
-    gradients: Callable[..., Sequence[Tensor]],
+    gradients: Callable[..., Sequence[Tensor | None]],
 ) -> Callable[..., Any]:
     """An `autograd` for `define`. PyTorch's `register_autograd` would drop forward-mode tangents
     without a word, and does not work under `torch.func`.

@@ -40,7 +40,21 @@ def attend_as_operator(
     q: Any, k: Any, v: Any, options: dict[str, Any], label: str | None, wants_lse: bool, out: Any
 ) -> Any:
     """`attend`, for a call that PyTorch traces or differentiates. Gradients reach `q`, `k`, `v`,
-    `bias` and `sinks`."""
+    `bias`, `sinks` and the tensors that `score_mod` captures."""
+    result, stats = call_operator(q, k, v, options, label, out)
+    return (result, stats[..., LSE].contiguous()) if wants_lse else result
+
+
+def call_operator(
+    q: Any,
+    k: Any,
+    v: Any,
+    options: dict[str, Any],
+    label: str | None = None,
+    out: Any = None,
+    wants_maxima: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The output and the statistics of its rows, of which only the lse has a gradient."""
     given = (q, k, v, out, *options.values())
     for_backward = needs_autograd(*given)
     _check_arguments(q, out, options.get("alibi"), for_backward)
@@ -50,12 +64,10 @@ def attend_as_operator(
     if not is_traced(*given):
         Call(q, k, v, **options)  # The operator's own checks would not name the option.
     # `jit.trace` checks that it gets the same program again under `no_grad`.
-    saves = for_backward and not torch.jit.is_tracing()
+    saves = wants_maxima or (for_backward and not torch.jit.is_tracing())
     arguments = Arguments.pack(q, k, v, label=label, for_backward=saves, **options)
     result, stats, _ = torch.ops.startile.attention.default(*arguments)
-    if out is not None:
-        result = _copy_into(out, result)
-    return (result, stats[..., LSE].contiguous()) if wants_lse else result
+    return result if out is None else _copy_into(out, result), stats
 
 
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:
@@ -113,48 +125,77 @@ def _fake(*flat: Any) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def _save(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*outputs, *arguments[:TENSORS])
-    ctx.constants = arguments[TENSORS:]
-    if (number := Arguments(*arguments).runtime) is not None:
-        ctx.site = Site.find(number)  # The caller may keep no other reference to its runtime.
+def _save(ctx: Any, flat: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    arguments = Arguments(*flat)
+    lists, captured = arguments.block_lists or (), arguments.captured or ()
+    ctx.save_for_backward(*outputs, *arguments[:TENSORS], *lists, *captured)
+    ctx.constants, ctx.lists = arguments[TENSORS:-2], len(lists)
+    if arguments.runtime is not None:  # The caller may keep no other reference to its runtime.
+        ctx.site = Site.find(arguments.runtime)
 
 
-def _gradients(ctx: Any, *doutputs: Any) -> Sequence[Tensor]:
-    (dout, dstats, _), saved = doutputs, ctx.saved_tensors
-    wanted = Arguments(*ctx.needs_input_grad[:TENSORS])
+def _gradients(ctx: Any, *doutputs: Any) -> Sequence[Tensor | None]:
+    (dout, dstats, _), tensors, needs = doutputs, ctx.saved_tensors, ctx.needs_input_grad
+    saved, listed = tensors[: len(doutputs) + TENSORS], tensors[len(doutputs) + TENSORS :]
+    lists, captured = [*listed[: ctx.lists]], [*listed[ctx.lists :]]
+    wanted = Arguments(*needs[:TENSORS])
     if wanted.alibi:  # A traced program can be given slopes that its example's were not.
         raise UnsupportedError(_NO_ALIBI_GRADIENT)
     dout = torch.zeros_like(saved[0]) if dout is None else dout
     dlse = None if dstats is None else dstats[..., LSE]  # No other statistic is returned.
-    backward = torch.ops.startile.attention_backward.default
-    return tuple(backward(wanted.bias, dout, dlse, *saved, *ctx.constants))
+    first = len(needs) - 1 - len(captured)  # One input of `derivative`'s own follows them.
+    learned = [n for n in range(len(captured)) if needs[first + n]]
+    found = torch.ops.startile.attention_backward.default(
+        wanted.bias, learned, dout, dlse, *saved, *ctx.constants, lists or None, captured or None
+    )
+    places = [*range(DIFFERENTIABLE), *(first + n for n in learned)]
+    return [*map(dict(zip(places, found, strict=True)).get, range(len(needs)))]
 
 
-# `attention_backward` gives the gradients of q, k, v, bias and sinks. An absent one is empty.
+# `attention_backward` gives the gradients of q, k, v, bias and sinks, and then of the `learned`
+# among the captured tensors. An absent one is empty.
 
 
 def _run_backward(
-    bias_gradient: bool, dout: Tensor, dlse: Any, out: Any, stats: Any, number: Tensor, *flat: Any
-) -> tuple[Tensor, ...]:
+    bias_gradient: bool,
+    learned: list[int],
+    dout: Tensor,
+    dlse: Any,
+    out: Any,
+    stats: Any,
+    number: Tensor,
+    *flat: Any,
+) -> list[Tensor]:
     arguments, site = Arguments(*flat), site_numbered(int(number))
     call = Call(*arguments[:3], runtime=site.runtime, **arguments.options())
     with site.labelling():
         if not arguments.for_backward:
             out, stats = call.forward(for_backward=True)
-        gradients = call.backward(out, stats, dout, dlse, bias_gradient)
-    return tuple(
-        dout.new_empty(0) if gradient is None else as_kind_of(x, gradient).to(x.device)
-        for x, gradient in zip(flat, gradients, strict=False)
-    )
+        found = call.backward(out, stats, dout, dlse, bias_gradient, learned)
+    inputs = _differentiated(arguments, bias_gradient, learned)
+    return [
+        dout.new_empty(0) if x is None else as_kind_of(x, gradient).to(x.device).view(x.shape)
+        for x, gradient in zip(inputs, (*found, *found.dcaptured), strict=True)
+    ]
 
 
 def _fake_backward(
-    bias_gradient: bool, dout: Tensor, dlse: Any, out: Any, stats: Any, number: Tensor, *flat: Any
-) -> tuple[Tensor, ...]:
-    q, k, v, bias, sinks = flat[:DIFFERENTIABLE]
-    inputs = (q, k, v, bias if bias_gradient else None, sinks)
-    return tuple(dout.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
+    bias_gradient: bool,
+    learned: list[int],
+    dout: Tensor,
+    dlse: Any,
+    out: Any,
+    stats: Any,
+    number: Tensor,
+    *flat: Any,
+) -> list[Tensor]:
+    inputs = _differentiated(Arguments(*flat), bias_gradient, learned)
+    return [dout.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs]
+
+
+def _differentiated(arguments: Arguments, bias_gradient: bool, learned: list[int]) -> list[Any]:
+    captured, bias = arguments.captured or (), arguments.bias if bias_gradient else None
+    return [*arguments[:3], bias, arguments.sinks, *(captured[n] for n in learned)]
 
 
 define(
@@ -166,8 +207,8 @@ define(
 )
 define(
     "attention_backward",
-    "(bool bias_gradient, Tensor dout, Tensor? dlse, Tensor out, Tensor stats, Tensor site, "
-    f"{SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "(bool bias_gradient, int[] learned, Tensor dout, Tensor? dlse, Tensor out, Tensor stats, "
+    f"Tensor site, {SCHEMA}) -> Tensor[]",
     run=_run_backward,
     fake=_fake_backward,
     autograd=no_derivative,

@@ -7,6 +7,7 @@ attention reads the pages behind those, and any other code that touches them get
 import copy
 from typing import Any, NamedTuple, NoReturn, Self
 
+import psutil
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, cache_utils
@@ -17,14 +18,14 @@ from startile._cache.settings import storage_dtype
 from startile._io.arrays import as_kind_of
 from startile._io.pytorch import is_being_compiled, needs_autograd, uncompiled
 from startile.runtime import ArgumentTypeError, Runtime, StateError, UnsupportedError
+from startile.runtime.base import checks
 from startile.runtime.base.checks import shown
 from startile.torch._inference import without_derivative
+from startile.torch._operator import autocast
 from startile.transformers._lazy import LazyTensor, materialized
 
 _PAGED = ("full_attention", "sliding_attention", "chunked_attention")
 _WITHOUT_KEYS = ("linear_attention", "conv", "dummy")
-_ROLLBACK = 64
-"""How many tokens of earlier steps a sliding layer can take back, as a draft model must."""
 
 
 class Cache(cache_utils.Cache):  # type: ignore[misc]
@@ -34,19 +35,36 @@ class Cache(cache_utils.Cache):  # type: ignore[misc]
     Args:
         config: the model's.
         dtype: how keys and values are stored, as for `KVCache`. By default, the model's own dtype.
+        rollback: how many tokens of earlier steps a sliding layer can take back.
+        max_bytes: the most that one layer may hold. By default, its share of the machine's memory.
         runtime: by default, the one that is current when the first tokens come.
     """
 
     def __init__(
-        self, config: PreTrainedConfig, dtype: Any = None, *, runtime: Runtime | None = None
+        self,
+        config: PreTrainedConfig,
+        dtype: Any = None,
+        *,
+        rollback: int = 64,
+        max_bytes: int | str | None = None,
+        runtime: Runtime | None = None,
     ) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise ArgumentTypeError(f"config must be a model's config, not {shown(config)}")
         stored, layers = None if dtype is None else storage_dtype(dtype), []
         kinds = cache_utils.get_layer_types_and_kwargs(config.get_text_config(decoder=True))
+        if max_bytes is None:  # Addresses are reserved for it, and a process has only so many.
+            max_bytes = psutil.virtual_memory().total // max(
+                1, kinds[0].count(_PAGED[0]) or len(kinds[0])
+            )
+        options = {
+            "rollback": checks.integer("rollback", rollback, 0),
+            "max_bytes": checks.byte_count("max_bytes", max_bytes),
+            "runtime": runtime,
+        }
         for kind, settings in zip(*kinds, strict=False):
             if kind in _PAGED:
-                layers.append(PagedLayer(stored, settings.get("sliding_window"), runtime))
+                layers.append(PagedLayer(stored, settings.get("sliding_window"), options))
             elif kind in _WITHOUT_KEYS:
                 layers.append(cache_utils.DYNAMIC_LAYER_TYPE_MAPPING[kind](**settings))
             else:
@@ -93,8 +111,8 @@ class PagedLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
 
     is_croppable = True
 
-    def __init__(self, dtype: Any, window: int | None, runtime: Runtime | None) -> None:
-        self._stored, self._runtime = dtype, runtime
+    def __init__(self, dtype: Any, window: int | None, options: dict[str, Any]) -> None:
+        self._stored, self._options = dtype, options
         self.sliding_window, self.is_sliding = window, window is not None
         self.reset()
 
@@ -108,8 +126,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
         own = storage_dtype(torch.promote_types(key_states.dtype, value_states.dtype))
         self.cache = KVCache(
             heads, size, self._stored or own, value_size=value_states.shape[-1],
-            window=self.sliding_window and (self.sliding_window - 1, None), rollback=_ROLLBACK,
-            runtime=self._runtime,
+            window=self.sliding_window and (self.sliding_window - 1, None), **self._options,
         )  # fmt: skip
         self._is_exact, self.device = self.cache.dtype == own, key_states.device
         self._elements = [
@@ -126,6 +143,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
                 key_states, value_states
             )
             return dense
+        key_states, value_states = autocast(key_states, value_states)  # As attention would.
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         self.cache.append(self.sequences, key_states, value_states)
@@ -145,6 +163,10 @@ class PagedLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
         """Copies of the keys and values from a token on."""
 
         def stacked() -> tuple[Tensor, ...]:
+            if not self.sequences:
+                return tuple(
+                    x.expand(0, -1, self.cumulative_length - start, -1) for x in self._elements
+                )
             columns = zip(*[self.cache.read(x, start) for x in self.sequences], strict=True)
             return tuple(
                 torch.stack([as_kind_of(like, x) for x in rows]).to(like)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from startile.codelets.contract import Args, Contract, Dtypes, Shapes
+from startile.codelets.contract import CONTRACTS, TAKES_NO_PROGRAM, Args, Contract, Dtypes, Shapes
 from startile.codelets.cuda import self_check
 from startile.codelets.cuda.running import OnGpu, OwnKernels, redone
 from startile.kernels.cuda import cudnn, dispatch
@@ -56,7 +56,9 @@ def refusals(
         yield f"its 16-bit rounding can spoil dq, which only precision={dtype!r} accepts"
 
     tile = Tile.of(args)
-    options = {name: one.option for name, one in SCORE_OPERANDS.items()}
+    if contract.program is not None:
+        yield TAKES_NO_PROGRAM
+    options = {name: name for name in SCORE_OPERANDS}
     options |= {"table": "page table", "sequences": "table of sequences", "seed": "dropout"}
     options |= {"dbias": "bias", "dlse": "gradient of the lse"}
     yield from (f"it takes no {word}" for name, word in options.items() if named.get(name))
@@ -126,12 +128,12 @@ class _Kind(NamedTuple):
         args: dict[str, Any] = {"queries": rows[2], "keys": keys[2], "scale": 2 / self.size**0.5}
         args |= {"low": self.low, "high": self.high}
         if not self.is_backward:
-            return [q, k, v, out, np.zeros((*rows, 1), np.float32), *[None] * 5], args
+            return [q, k, v, out, np.zeros((*rows, 1), np.float32), *[None] * 4], args
         stats = np.full((*rows, FINAL_STATS), _ABOVE_EVERY_SCORE, np.float32)
         stats[..., FINAL_SUM] = rng.uniform(0.5, 1.5, rows)
         stats[..., LSE] = stats[..., FINAL_MAX] + np.log(stats[..., FINAL_SUM])
         gradients = [np.zeros(shape, np.float32) for shape in shapes]
-        return [q, k, v, out, dout, stats, None, *gradients, *[None] * 6], args
+        return [q, k, v, out, dout, stats, None, *gradients, *[None] * 5], args
 
 
 class Cudnn(OnGpu):
@@ -173,4 +175,4 @@ class Cudnn(OnGpu):
             if not self._pass(passes, arrays, args):
                 raise self_check.Mismatch("its results are not finite, or far too large")
 
-        self_check.compare(gpu, self.codelet, sample, args, kind.dtype, run, self.cache)
+        self_check.compare(gpu, CONTRACTS[self.codelet], sample, args, kind.dtype, run, self.cache)

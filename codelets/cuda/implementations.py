@@ -13,9 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from startile.codelets.contract import Args, Contract, Dtypes, Shapes
+from startile.codelets.contract import TAKES_NO_PROGRAM, Args, Contract, Dtypes, Shapes
+from startile.kernels.abi import operand_words
 from startile.kernels.cache import source_version
 from startile.kernels.cuda import dispatch
+from startile.kernels.expressions.program import Program
 from startile.kernels.storage import SCALED, is_scaled
 from startile.kernels.tile import DTYPES, dtype_name
 from startile.runtime import Codelet, Device, Work
@@ -46,14 +48,14 @@ def attach(codelet: Codelet, contract: Contract) -> None:
             "cuda", name=name, can_run=one.can_run, cost=one.cost,
             version=source_version("cuda"), compiles=True, reports=is_narrow,
         )  # fmt: skip
-        add(partial(_start, codelet.name, name, operation, products))
+        add(partial(_start, codelet.name, name, operation, products, contract.program))
     for products in dispatch.product_types("hopper_flash") if codelet.name == "flash" else ():
         hopper, name = _HopperImplementation(contract, products), f"hopper-{products}"
         add = codelet.implementation(
             "cuda", name=name, can_run=hopper.can_run, cost=hopper.cost,
             version=source_version("cuda"), compiles=True, reports=True,
         )  # fmt: skip
-        add(partial(_start, codelet.name, name, "hopper_flash", products))
+        add(partial(_start, codelet.name, name, "hopper_flash", products, None))
     if codelet.name in _CUDNN_CODELETS:
         other = _CudnnImplementation(contract)
         add = codelet.implementation(
@@ -104,6 +106,8 @@ class _Implementation:
         lengths, capability = self.contract.lengths(shapes, args), capability_of(device)
         if "u" in lengths:
             return "it takes no table of sequences"
+        if problem := _unfit_program(self.contract, dtypes):
+            return problem
         size = max(lengths.get("d", 0), lengths.get("e", 0))
         dtype, precision = self.contract.factor_dtype(dtypes), args.get("precision", "auto")
         if precision != "auto" and any(is_scaled(x) for x in dtypes if not isinstance(x, tuple)):
@@ -144,10 +148,12 @@ class _HopperImplementation:
         dtype, precision = self.contract.factor_dtype(dtypes), args.get("precision", "auto")
         if not dtype == dispatch.wanted(dtype, precision) == self.products:
             yield f"it needs q, k and v in {self.products}, and a precision that allows that"
+        if self.contract.program is not None:
+            yield TAKES_NO_PROGRAM
         for operand, given in zip(self.contract.operands, dtypes, strict=True):
             if operand.optional and given:
                 yield f"it takes no {operand.name}"
-        yield from (f"it takes no {x}" for x in ("softcap", "segment", "key_phase") if args.get(x))
+        yield from (f"it takes no {x}" for x in ("segment", "key_phase") if args.get(x))
         if not args.get("scale", 1.0) > dispatch.LEAST_SCALE:
             yield "it needs a positive scale"
         lengths = self.contract.lengths(shapes, args)
@@ -184,6 +190,21 @@ def _can_copy(shapes: Shapes, dtypes: Dtypes, args: Args) -> Any:
     return is_small or f"a view has up to 4 axes and {dispatch.MAX_INDEX:,} elements"
 
 
+def _unfit_program(contract: Contract, dtypes: Dtypes) -> str | None:
+    if (program := contract.program) is None:
+        return None
+    from startile.kernels.cuda import parameters, programs
+
+    for operand, dtype in zip(contract.operands, dtypes, strict=True):
+        if operand.kind == "captured" and dtype_name(dtype) not in programs.DTYPES:
+            return f"it reads no captured array of {dtype}"
+    words = len(program.numbers) + sum(
+        map(operand_words, program.ranks + [1] * len(program.learned))
+    )
+    is_large = words > parameters.MOST_OF_PROGRAM
+    return "its program has more numbers and arrays than a kernel takes" if is_large else None
+
+
 def _too_long(lengths: Mapping[str, int]) -> str | None:
     rows, slots = (math.prod(lengths.get(axis, 1) for axis in axes) for axes in ("bhq", "tn"))
     if max(rows, slots, lengths.get("k", 0)) > dispatch.MAX_INDEX:
@@ -192,11 +213,17 @@ def _too_long(lengths: Mapping[str, int]) -> str | None:
 
 
 def _start(
-    codelet: str, name: str, operation: str, products: str, dtypes: Dtypes, cache: Path | None
+    codelet: str,
+    name: str,
+    operation: str,
+    products: str,
+    program: Program | None,
+    dtypes: Dtypes,
+    cache: Path | None,
 ) -> Callable[..., Any]:
     from startile.codelets.cuda.running import OwnKernels  # Most processes never need it.
 
-    return OwnKernels(codelet, name, cache, operation, products)
+    return OwnKernels(codelet, name, cache, operation, products, program)
 
 
 def _start_view_copies(

@@ -18,8 +18,9 @@ from startile.kernels.abi import DeviceArray
 from startile.kernels.cuda.driver.gpu import Gpu, current
 from startile.kernels.cuda.launches import Command, Launch
 from startile.kernels.cuda.operations import Args, Operations
-from startile.kernels.cuda.parameters import NO_SUCH_PAGE, REPAIRED
+from startile.kernels.cuda.parameters import BAD_MASK, BAD_SCORE, NO_SUCH_PAGE, REPAIRED
 from startile.kernels.cuda.variant import Variant
+from startile.kernels.expressions.program import Program, invalid_program
 from startile.runtime import Declined, Disabled, Report, StartileWarning
 
 Scratch = Callable[[tuple[int, ...], np.dtype[Any]], DeviceArray]
@@ -98,16 +99,25 @@ class OwnKernels(OnGpu):
     """An implementation of an attention codelet with Startile's own kernels."""
 
     def __init__(
-        self, codelet: str, name: str, cache: Path | None, operation: str, products: str
+        self,
+        codelet: str,
+        name: str,
+        cache: Path | None,
+        operation: str,
+        products: str,
+        program: Program | None = None,
     ) -> None:
-        super().__init__(codelet, name, cache)
-        self._operation, self._products = operation, products
+        """A kernel that fails its self-check with one program is still tried with others."""
+        super().__init__(codelet, f"{name} with program {program.name}" if program else name, cache)
+        self._operation, self._products, self._program = operation, products, program
 
     def run_on(self, gpu: Gpu, operands: Sequence[Any], args: Args) -> Report | None:
         gpu.start(self.commands(gpu, operands, args, gpu.scratch_array))
         alarms = gpu.wait_for_alarms()
         if alarms[NO_SUCH_PAGE]:
             raise IndexError(f"the page table of {self.codelet} names a page out of range")
+        if alarms[BAD_SCORE] or alarms[BAD_MASK]:
+            raise invalid_program("mask_mod" if alarms[BAD_MASK] else "score_mod")
         return redone("tensor cores met a NaN or an infinity") if alarms[REPAIRED] else None
 
     def commands(
@@ -115,11 +125,14 @@ class OwnKernels(OnGpu):
     ) -> Sequence[Command]:
         """What a task puts on a stream. Raises `Declined` if it must run in another way."""
         self.check_enabled(gpu)
-        if CONTRACTS[self.codelet].operands[-1].name == "sequences":
-            operands = operands[:-1]  # That is `sequences`, which no GPU kernel takes.
+        plain = CONTRACTS[self.codelet].operands
+        operands, of_program = operands[: len(plain)], operands[len(plain) :]
+        if plain[-1].name == "sequences":
+            operands = operands[:-1]  # No GPU kernel takes it.
         elif self.codelet in ("merge", "total"):
             args = {"first": True}
-        operations = Operations(gpu.context.capability, gpu.context.multiprocessors, scratch)
+        chip = gpu.context.capability, gpu.context.multiprocessors
+        operations = Operations(*chip, scratch, self._program, of_program)
         if self._operation == "hopper_flash" and not all(map(_suits_tma, operands[:3])):
             raise Declined("TMA needs dense rows at multiples of 16 bytes, and no broadcasting")
         try:

@@ -6,6 +6,7 @@ that would never end gives up, so a mistake cannot hang the GPU.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -14,20 +15,23 @@ import ml_dtypes  # noqa: F401, since it gives NumPy the name "bfloat16".
 import numpy as np
 
 from startile.codelets.caching import load_append
-from startile.codelets.contract import CONTRACTS, Operand
+from startile.codelets.contract import CONTRACTS, Contract, Operand
 from startile.kernels.abi import DeviceArray
 from startile.kernels.cuda import dispatch
 from startile.kernels.cuda.driver.gpu import Gpu
-from startile.kernels.cuda.launches import Command, Launch, named
+from startile.kernels.cuda.launches import Command, Launch, described, named
 from startile.kernels.cuda.operations import Operations
 from startile.kernels.cuda.parameters import TIMED_OUT, Tile
 from startile.kernels.cuda.variant import STAGES, Variant
+from startile.kernels.dense import DenseTile, Mods, widened
+from startile.kernels.expressions.building import Builder
+from startile.kernels.expressions.program import Program
 from startile.kernels.storage import is_scaled, row_length
 from startile.kernels.tile import CARRY, FINAL_MAX, FINAL_STATS, STATS
 
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 1e-2, "tf32": 1e-2, "float32": 1e-4, "float64": 1e-11}
 """As a share of an output's largest element. A wrong kernel is off by about all of that."""
-_PAGE_SLOTS = 16
+_PAGE_SLOTS, _CAPTURED_ELEMENTS = 16, 1 << 14
 _ABOVE_EVERY_SCORE = 8.0
 _PATIENCE_NANOSECONDS = 200_000_000
 """For each wait. It is far more than another process's slice of the GPU's time."""
@@ -68,7 +72,9 @@ def _operations(gpu: Gpu) -> Operations:
 
 def _check_codelet(gpu: Gpu, variant: Variant, operation: str, cache: Path | None) -> None:
     codelet = operation.removeprefix("hopper_")
-    operands = [x for x in CONTRACTS[codelet].operands if x.name != "sequences"]
+    program, plain = variant.program, CONTRACTS[codelet]
+    contract = plain if program is None else plain.with_program(program)
+    operands = [x for x in plain.operands if x.name != "sequences"]
     ragged = 8 if variant.aligned else 3
     queries, keys = variant.rows // 2 + 3, variant.block_keys + 9
     if variant.is_hopper:  # Its heads do not share a block, and every stage is to be used twice.
@@ -76,12 +82,12 @@ def _check_codelet(gpu: Gpu, variant: Variant, operation: str, cache: Path | Non
     lengths = {
         "1": 1, "r": 3, "b": 1, "h": 2, "g": 1, "q": queries, "k": keys, "f": FINAL_STATS,
         "d": variant.size - ragged, **dict.fromkeys("ec", variant.value_size - ragged),
-        "s": FINAL_STATS if FINAL_STATS in CONTRACTS[codelet].stats_columns else STATS,
+        "s": FINAL_STATS if FINAL_STATS in plain.stats_columns else STATS,
         "n": _PAGE_SLOTS, **dict.fromkeys("pt", keys // _PAGE_SLOTS + 1),
     }  # fmt: skip
     args: dict[str, Any] = {"queries": queries, "keys": keys, "high": keys - queries + 2}
     args |= {"scale": 2 / lengths["d"] ** 0.5, "first": operation in ("merge", "total")}
-    args |= {"softcap": 1.5 * variant.has_softcap, "dropout": 0.25 * variant.has_seed}
+    args |= {"dropout": 0.25 * variant.has_seed}
     args |= {"segment": 24} if variant.has_segments else {}
 
     rng, sample = np.random.default_rng(0), []
@@ -90,11 +96,21 @@ def _check_codelet(gpu: Gpu, variant: Variant, operation: str, cache: Path | Non
         shape = [lengths[a] for a in ("pgn" + operand.axes[3:] if is_paged else operand.axes)]
         is_given = not operand.optional or getattr(variant, f"has_{operand.name}")
         sample.append(_stored(_values(operand, shape, rng), dtype, cache) if is_given else None)
+    if program is not None:
+        args |= {
+            name: zero + (3 if type(zero) is int else 1.5) for name, zero in program.numbers.items()
+        }
+        args |= {"block_queries": 8, "block_keys": 16}
+        sample += None, *_program_sample(variant, program, rng)  # After `sequences`.
+        _suit_to_program(
+            dict(zip([x.name for x in contract.operands], sample, strict=True)), program, args
+        )
 
     def run(arrays: list[Any]) -> None:
-        tile = Tile.of(args)._replace(patience=_PATIENCE_NANOSECONDS)
+        tile = Tile.of(args, program)._replace(patience=_PATIENCE_NANOSECONDS)
+        own = [*map(described, arrays[len(plain.operands) :])]
         commands: Sequence[Command] = [
-            launch := Launch.using(variant, named(operation, arrays), tile)
+            launch := Launch.using(variant, named(operation, arrays[: len(operands)]), tile, own)
         ]
         if operation == "backward" and variant.on_tensor_cores:
             _, survey, _ = commands = _operations(gpu).surveyed(launch)
@@ -103,12 +119,43 @@ def _check_codelet(gpu: Gpu, variant: Variant, operation: str, cache: Path | Non
         if gpu.wait_for_alarms()[TIMED_OUT]:
             raise Mismatch("it would have waited for ever at an mbarrier")
 
-    compare(gpu, codelet, sample, args, variant.products, run, cache)
+    compare(gpu, contract, sample, args, variant.products, run, cache)
+
+
+def _program_sample(variant: Variant, program: Program, rng: np.random.Generator) -> list[Any]:
+    """The captured arrays, the block table and the gradients. An index that is out of range
+    loads zero on both sides."""
+    captured = []
+    for dtype, rank in variant.tensors[-variant.program_tensors :][: len(program.ranks)]:
+        shape = [max(2, round(_CAPTURED_ELEMENTS ** (1 / rank)))] * rank
+        values = rng.uniform(0.25, 1.0, shape) if "float" in dtype else rng.integers(0, 4, shape)
+        captured.append(values.astype(dtype))
+    blocks = rng.integers(0, 3, (1, 2, 4, 3), np.uint8) if variant.has_blocks else None
+    return [*captured, blocks, *(np.zeros(captured[n].size, variant.real) for n in program.learned)]
+
+
+def _suit_to_program(sample: dict[str, Any], program: Program, args: Mapping[str, Any]) -> None:
+    """Make the products positive, as a logarithm or a root needs, and each saved maximum true."""
+    q, k, table = sample["q"], sample["k"], [x for x in [sample["table"]] if x is not None]
+    for x in (q, k) if not is_scaled(k.dtype) else ():
+        x[...] = abs(x.astype(float)) * q.shape[3] ** -0.25
+    if "dout" in sample:
+        captured = [sample[f"captured{n}"] for n in range(len(program.ranks))]
+        mask, bias, blocks = (
+            [] if sample[x] is None else [sample[x]] for x in ("mask", "bias", "blocks")
+        )
+        unchecked = Builder()
+        outputs = unchecked.include(program)[1]
+        forward = unchecked.finish({x: outputs[x] for x in outputs.keys() & {"score", "mask"}})
+        tile = DenseTile(args, Mods(forward, captured, blocks))
+        with np.errstate(all="ignore"):
+            scores = tile.scores(widened(q) @ tile.keys(k, table, q).mT, None, mask, bias)
+        sample["stats"][..., FINAL_MAX] = 1 + scores.max(-1, where=np.isfinite(scores), initial=0)
 
 
 def compare(
     gpu: Gpu,
-    codelet: str,
+    contract: Contract,
     sample: list[np.ndarray | None],
     args: Mapping[str, Any],
     products: str,
@@ -116,7 +163,6 @@ def compare(
     cache: Path | None,
 ) -> None:
     """Raises a `Mismatch` unless `run` does on the GPU what the codelet does on the CPU."""
-    contract = CONTRACTS[codelet]
     on_gpu: list[Any] = [None if x is None else gpu.scratch(x.shape, x.dtype) for x in sample]
     for destination, source in zip(on_gpu, sample, strict=True):
         if source is not None:
@@ -125,13 +171,16 @@ def compare(
     gpu.stream.synchronize()
 
     exact = [
-        x if x is None or x.dtype.kind in "bi" or is_scaled(x.dtype) else x.astype(np.float64)
+        x if x is None or x.dtype.kind in "biu" or is_scaled(x.dtype) else x.astype(np.float64)
         for x in sample
     ]
     pairs = zip_longest(contract.operands, exact)  # A sample leaves out `sequences`.
     given: list[Any] = [([] if x is None else [x]) if o.optional else x for o, x in pairs]
     dtypes = [tuple(one.dtype for one in x) if type(x) is list else x.dtype for x in given]
-    contract.compile(tuple(dtypes), cache)(*given, **args)
+    with suppress(IndexError):  # A program's fault, which leaves the results whole.
+        contract.compile(tuple(dtypes), cache)(*given, **args)
+    if contract.program and any(np.isnan(x).any() for x in exact if x is not None):
+        return  # It is not defined on this sample, and a NaN spreads in each kernel's own way.
 
     for operand, result, expected in zip(contract.operands, on_gpu, exact, strict=False):
         if operand.mode != "r" and expected is not None:
@@ -157,8 +206,6 @@ def _values(operand: Operand, shape: list[int], rng: np.random.Generator) -> np.
         return rng.random(shape) < 0.8
     if operand.name in ("dq", "dk", "dv", "dbias"):
         return np.zeros(shape)
-    if operand.name == "slopes":
-        return rng.uniform(0.0, 0.1, shape)
     if operand.name not in ("stats", "weights"):
         return rng.uniform(-1.0, 1.0, shape)
     values = rng.uniform(0.5, 1.5, shape)

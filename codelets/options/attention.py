@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from startile.codelets.options.late import LateOperands
+from startile.codelets.options.mods import CAPTURED, Mods, Source
 from startile.codelets.options.sequences import Lengths, Sequences, host_array
 from startile.codelets.options.shapes import Shaped, Shapes, check_float
+from startile.kernels.expressions.program import Program
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import MAX_LENGTH, PRECISIONS, Band, state_dtype
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -30,6 +32,7 @@ class Options:
     """(sequences, heads, most queries, most keys): what a mask or a bias broadcasts to."""
     sequences: Sequences
     scoring: Scoring
+    mods: Mods | None
     dilation: tuple[tuple[int, int], ...]
     needs_positions: bool
     needs_origin: bool
@@ -50,6 +53,15 @@ class Options:
     def group(self) -> int:
         """Query heads to a key head."""
         return self.shapes.heads // max(1, self.shapes.kv_heads)
+
+    @property
+    def program(self) -> Program | None:
+        return self.mods.program if self.mods else None
+
+    @property
+    def numbers(self) -> dict[str, Any]:
+        """The args that only a task which runs the program takes."""
+        return self.mods.args if self.mods else {}
 
 
 def parse(
@@ -80,16 +92,18 @@ def parse(
     offsets: Shaped | None = None,
     table: Shaped | None = None,
     cached_value_size: int | None = None,
+    source: Source | None = None,
 ) -> tuple[Options, dict[str, np.ndarray]]:
     """Check a call's arguments, and return its `Options` and its tables.
 
     The tables are private copies of the small arrays that the kernels read. They are named "table"
-    (of pages), "slopes", "seed", "sequences", "lengths" and "offsets", and a call has only those
-    that it needs.
+    (of pages), "seed", "sequences", "lengths" and "offsets", and a call has only those that it
+    needs. ALiBi's slopes are a table too, named as the program's last captured array.
 
-    The last four arguments are not the user's. `lengths`, `offsets` and `table` stand for a late
+    The last five arguments are not the user's. `lengths`, `offsets` and `table` stand for a late
     `kv_lens`, `q_offset` and `page_table`. `cached_value_size` says that k and v are the pools of a
-    `KVCache`. A mask or a bias may then have fewer columns than the page table has slots.
+    `KVCache`. A mask or a bias may then have fewer columns than the page table has slots. `source`
+    stands for `score_mod` and `mask_mod`.
     """
     is_paged = page_table is not None or table is not None
     shapes = Shapes.parse(q, k, v, layout, is_paged, cached_value_size)
@@ -105,8 +119,12 @@ def parse(
     grid = checked.batch, shapes.heads, checked.longest_queries, checked.longest_keys
     _check_operands(mask, bias, sinks, grid)
     wide = state_dtype(q.dtype)
-    scoring = _scoring(scale, softcap, dropout, shapes.size, wide)
-    slopes, seeds = _slopes(alibi, grid, wide), _seed(seed, scoring.dropout)
+    scoring = _scoring(scale, dropout, shapes.size, wide)
+    cap = None if softcap is None else _softcap(softcap, wide)
+    slopes, mods = _slopes(alibi, grid, wide), Mods.of(source, cap, alibi is not None)
+    tables = {"seed": _seed(seed, scoring.dropout)}
+    if mods is not None and slopes is not None:
+        tables[f"{CAPTURED}{len(mods.program.ranks) - 1}"] = slopes
 
     left, right = parse_window(window)
     causal, patterns = flag("causal", causal), _dilation(dilation)
@@ -117,7 +135,9 @@ def parse(
         "dilation": patterns,
     }
     given = [name for name, is_given in users.items() if is_given]
-    reach, band, tables = (left, 0 if causal else right), None, {"slopes": slopes, "seed": seeds}
+    if source is not None and q_offset is not None:
+        given.append("score_mod or mask_mod")
+    reach, band = (left, 0 if causal else right), None
     if late is None:
         sequences = checked.sequences(q_offset, reach, given)
         tables = {"table": sequences.page_table} | tables
@@ -128,9 +148,9 @@ def parse(
 
     fused = (isinstance(fuse, str) and fuse == "auto") or flag("fuse", fuse, "'auto', ")
     return Options(
-        shapes, q.dtype, layout, grid, sequences, scoring, patterns,
+        shapes, q.dtype, layout, grid, sequences, scoring, mods, patterns,
         needs_positions=bool(given),
-        needs_origin=alibi is not None or scoring.dropout > 0,
+        needs_origin=scoring.dropout > 0 or (mods is not None and mods.program.needs_origin),
         has_sinks=sinks is not None,
         pair_bytes=sum([_pair_bytes(x) for x in (mask, bias) if x is not None]),
         tile=_tile(tile),
@@ -190,12 +210,11 @@ def _number(name: str, value: Any, dtype: np.dtype[Any]) -> float:
 _LARGEST = {np.dtype(type_): float(np.finfo(type_).max) for type_ in (np.float32, np.float64)}
 
 
-def _scoring(scale: Any, softcap: Any, dropout: Any, size: int, dtype: np.dtype[Any]) -> Scoring:
+def _scoring(scale: Any, dropout: Any, size: int, dtype: np.dtype[Any]) -> Scoring:
     scale = 1 / math.sqrt(size or 1) if scale is None else _number("scale", scale, dtype)
-    cap = 0.0 if softcap is None else _softcap(softcap, dtype)
     if not 0 <= _number("dropout", dropout, dtype) < 1:
         raise ArgumentError(f"dropout must be in [0, 1), not {shown(dropout)}")
-    return Scoring(scale, cap, float(dropout))
+    return Scoring(scale, float(dropout))
 
 
 def _softcap(softcap: Any, dtype: np.dtype[Any]) -> float:
@@ -272,7 +291,7 @@ def _slopes(alibi: Any, grid: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarr
         slopes = np.atleast_2d(slopes.astype(dtype))
     if not np.isfinite(slopes).all():
         raise ArgumentError(f"alibi's slopes must be finite in {dtype}")
-    return slopes[..., None, None]
+    return slopes
 
 
 def _seed(seed: Any, dropout: float) -> np.ndarray | None:

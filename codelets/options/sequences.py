@@ -189,7 +189,7 @@ class Lengths:
         """A query sees from `reach[0]` keys before its position to `reach[1]` after. `users` are
         the options given that need positions."""
         offsets = self.q_offsets(q_offset, users)
-        is_exact = "alibi" in users or "dilation" in users
+        is_exact = bool({*users} - {"causal", "window"})
         if is_exact and np.any(abs(offsets) > MAX_LENGTH):
             raise ArgumentError(f"with {users[-1]}, q_offset must be within 2**48 of zero")
         low = -OPEN if reach[0] is None else _clipped_sum(offsets, -reach[0])

@@ -16,6 +16,7 @@ import numpy as np
 
 from startile.codelets.contract import CONTRACTS, Args, Contract, Dtypes, Shapes
 from startile.kernels.cache import source_version
+from startile.kernels.expressions.program import Program
 from startile.kernels.photonic import products
 from startile.kernels.photonic.accuracy import Quote
 from startile.kernels.photonic.core import Effort
@@ -43,7 +44,7 @@ def attach(codelet: Codelet, contract: Contract) -> None:
             can_run=one.can_run, version=source_version("photonic"), compiles=True, reports=True,
             **cost_and_energy(one.price),
         )  # fmt: skip
-        add(partial(_start, stage))
+        add(partial(_start, stage, contract.program))
 
 
 def cost_and_energy(price: Callable[..., "Price"]) -> dict[str, Any]:
@@ -151,9 +152,11 @@ def _head_size(lengths: dict[str, int]) -> int:
     return lengths.get("d", lengths.get("e", 0))
 
 
-def _start(stage: str, dtypes: Dtypes, cache: Path | None) -> Callable[..., Any]:
+def _start(
+    stage: str, program: Program | None, dtypes: Dtypes, cache: Path | None
+) -> Callable[..., Any]:
     from startile.codelets.photonic import running
 
     if stage in _ELECTRONIC:  # The chip's electronics are exact, as the CPU's kernel is.
         return CONTRACTS[stage].compile(dtypes, cache)
-    return running.qk if stage == "qk" else running.pv
+    return partial(running.qk, program) if stage == "qk" else running.pv

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from startile.codelets.photonic.implementations import budget_for, price
-from startile.kernels.dense import DenseTile, Optional, spoiled, widened
+from startile.kernels.dense import DenseTile, Mods, Optional, spoiled, widened
+from startile.kernels.expressions.program import Program
 from startile.kernels.photonic import products
 from startile.kernels.photonic.products import Product
 from startile.kernels.tile import OPEN, RESCALE
@@ -24,12 +25,13 @@ _ROWS_AT_ONCE = 32
 
 @np.errstate(all="ignore")
 def qk(
-    q: np.ndarray, k: np.ndarray, scores: np.ndarray, table: Optional, *optional: Optional,
-    **args: Any,
+    program: Program | None, q: np.ndarray, k: np.ndarray, scores: np.ndarray, table: Optional,
+    mask: Optional, bias: Optional, sequences: Optional, *of_program: Any, **args: Any,
 ) -> Report | None:  # fmt: skip
     if not scores.size:
         return None
-    tile, changes = DenseTile(args), optional[:-1]  # The last is `sequences`, which it never has.
+    mods = Mods(program, of_program[:-1], of_program[-1]) if program else None
+    tile, changes = DenseTile(args, mods), (mask, bias)
     a, b = widened(q), _for_each_head(tile.keys(k, table, q), q.shape[1]).mT
 
     def visible_scores(sampled: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -27,12 +27,13 @@ from startile.codelets.tiling.costs import (
     SMALL_SECONDS,
     Form,
 )
-from startile.codelets.tiling.coverage import Coverage, trim
+from startile.codelets.tiling.coverage import Mask, MaskCoverage, coverage_of
 from startile.codelets.tiling.dilation import DilatedSegment, segments
 from startile.codelets.tiling.query_blocks import QueryBlock, QueryCutter
 from startile.codelets.tiling.ragged import SequenceRange, cut_ragged
 from startile.codelets.tiling.resources import Resources
 from startile.codelets.tiling.tiles import KeyTile, KVSplit, QueryTile
+from startile.kernels.expressions.sparsity import BlockTable
 from startile.kernels.tile import Origin, Visibility
 
 _KEPT_TILES, _KEPT_TILES_PER_WORKER = 512, 64
@@ -53,7 +54,7 @@ class Plan:
         options: Options,
         form: Form,
         resources: Resources,
-        mask: np.ndarray | None = None,
+        mask: Mask | None = None,
     ) -> None:
         self.options, self.form, self.resources = options, form, resources
         self.most_kept = max(_KEPT_TILES, _KEPT_TILES_PER_WORKER * resources.workers)
@@ -72,15 +73,20 @@ class Plan:
         self.ragged = cut_ragged(options, form, resources, prunes=mask is not None)
         sequences = options.sequences
         others = sequences if self.ragged is None else sequences.at(self.ragged.left_out)
-        self.cutter = QueryCutter(options, form, resources, others)
+        table = mask if isinstance(mask, BlockTable) else None
+        self.cutter = QueryCutter(options, form, resources, others, table)
         self.is_brief = self.ragged.seconds < SMALL_SECONDS if self.ragged else self.cutter.is_small
         is_all_ragged = self.ragged is not None and not self.ragged.left_out
-        self._coverage = None if mask is None or is_all_ragged else Coverage(mask)
+        self._coverage = None if mask is None or is_all_ragged else coverage_of(mask)
         self.workers = self.cutter.workers
 
     def can_be_recorded(self) -> bool:
-        """Whether its tasks can serve later calls: no mask prunes them, and they are few."""
-        if self._coverage is not None or self.cutter.least_tasks() > 3 * self.most_kept:
+        """Whether its tasks can serve later calls: no mask prunes them, and they are few. Those
+        that a block table prunes serve the calls that have the same table."""
+        if (
+            isinstance(self._coverage, MaskCoverage)
+            or self.cutter.least_tasks() > 3 * self.most_kept
+        ):
             return False
         return all(size <= self.most_kept for size in itertools.accumulate(map(_size, self)))
 
@@ -166,7 +172,7 @@ class Plan:
 
         if self._coverage is not None:
             stripes = self._coverage.stripes(block.batch, block.heads, segment)
-            seen = np.logical_or.reduceat(stripes.any(0), np.maximum(starts, 0))
+            seen = np.logical_or.reduceat(stripes.seen_keys(), np.maximum(starts, 0))
             starts = list(itertools.compress(starts, seen))
 
         count = min(splits, len(starts))
@@ -177,7 +183,7 @@ class Plan:
             else:
                 chains = [[keys(*ends)] for ends in _unbroken(split, length)]
             for chain in chains:
-                yield [(k, 1.0) if self._coverage is None else trim(stripes, k) for k in chain]
+                yield [(k, 1.0) if self._coverage is None else stripes.trim(k) for k in chain]
 
     def _tile_length(
         self, block: QueryBlock, segment: DilatedSegment, splits: int, fitting: int
@@ -198,7 +204,9 @@ class Plan:
         if self.form is Form.STAGED:
             most = self.cutter.most_staged_keys(block, segment.visible)
         else:
-            most = keys if self._coverage is None else _MASKED_KEYS
+            # Kernels skip what a block table hides, so breaks would spare only moving those keys.
+            skips = isinstance(self._mask, BlockTable) and self.resources.takes_ragged
+            most = keys if self._coverage is None or skips else _MASKED_KEYS
         return _ceil(keys, splits * _ceil(keys, splits * min(most, fitting))), False
 
     def _key_tile(
@@ -219,7 +227,7 @@ class Plan:
         if options.late_band:
             args["pairs"] = len(block.batch) * visible.pairs
         if share < 1:
-            eighths = math.ceil(8 * share * len(queries) * len(keys) / visible.pairs)
+            eighths = math.ceil(8 * share * len(queries) * len(keys) / max(1, visible.pairs))
             args["density"] = min(eighths / 8, 1.0)
         tag = where | {"queries": ends_of(queries), "keys": ends_of(keys)}
         return KeyTile(

@@ -30,8 +30,10 @@ from startile.codelets.tiling.costs import (
     effective_pairs,
     pair_seconds,
 )
+from startile.codelets.tiling.coverage import UnhiddenPairs
 from startile.codelets.tiling.limits import TileLimits
 from startile.codelets.tiling.resources import Resources
+from startile.kernels.expressions.sparsity import BlockTable
 from startile.kernels.tile import Visibility, state_dtype
 from startile.runtime import ArgumentError
 
@@ -73,8 +75,14 @@ class QueryCutter:
     """Cuts some of a call's sequences into query blocks."""
 
     def __init__(
-        self, options: Options, form: Form, resources: Resources, sequences: Iterable[Sequence]
+        self,
+        options: Options,
+        form: Form,
+        resources: Resources,
+        sequences: Iterable[Sequence],
+        table: BlockTable | None = None,
     ) -> None:
+        self._unhidden = table and UnhiddenPairs(table, options.grid)
         self._options, self._form, shapes = options, form, options.shapes
         self.workers = _WORKERS_WITH_TILE if options.tile else resources.workers
         self.limits = TileLimits(
@@ -264,6 +272,7 @@ class QueryCutter:
         """The nominal time of these queries, for one unit."""
         patterns, rows = self._options.dilation, self._unit * len(queries)
         pairs = dilation.pairs(sequence, patterns, queries)
+        pairs = pairs if self._unhidden is None else min(pairs, self._unhidden.of(queries))
         pairs = self._unit * (band_of(pairs) if sequence.visible.queries == 1 else pairs)
         return float(effective_pairs(pairs, rows, max(1, len(patterns))) * self._pair_seconds)
 

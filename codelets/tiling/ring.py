@@ -18,6 +18,7 @@ import numpy as np
 from startile.codelets.options.attention import Options
 from startile.codelets.options.layouts import as_bhld
 from startile.codelets.tiling.costs import Form
+from startile.codelets.tiling.coverage import Mask
 from startile.codelets.tiling.dilation import DilatedSegment
 from startile.codelets.tiling.plan import Plan
 from startile.codelets.tiling.query_blocks import QueryBlock
@@ -43,7 +44,7 @@ class RingPlan(Plan):
         options: Options,
         form: Form,
         resources: Resources,
-        mask: np.ndarray | None,
+        mask: Mask | None,
         q: Handle,
         k: Handle,
         is_paged: bool,

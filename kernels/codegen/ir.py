@@ -18,6 +18,8 @@ Operand: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+INTEGERS = {1: I8, 2: I16, 4: I32, 8: I64}
+"""By their bytes."""
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER, VOID = ir.PointerType(), ir.VoidType()
 
@@ -93,7 +95,7 @@ class Value:
         return Value(builder().fneg(self.llvm))
 
     def __abs__(self) -> "Value":
-        return _intrinsic("fabs", self)
+        return intrinsic("fabs", self)
 
     def __invert__(self) -> "Value":
         return self ^ 1
@@ -144,6 +146,14 @@ def _unify(*operands: Operand) -> list[Any]:
 
 def vector(element: Type, lanes: int) -> Type:
     return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+def array(element: Type, length: int) -> Type:
+    return ir.ArrayType(element, length)
+
+
+def bytes_of(element: Type) -> int:
+    return {F16: 2, F32: 4, F64: 8}.get(element) or int(element.width) // 8
 
 
 def like(x: Value, element: Type) -> Type:
@@ -214,6 +224,10 @@ def minimum(a: Operand, b: Operand) -> Value:
     return where(x < y, x, y)
 
 
+def shift_right_signed(x: Value, count: Operand) -> Value:
+    return Value(builder().ashr(*_unify(x, count)))
+
+
 def is_nan(x: Value) -> Value:
     return Value(builder().fcmp_unordered("uno", x.llvm, x.llvm))
 
@@ -228,15 +242,16 @@ def any_lane(conditions: Value) -> Value:
 
 
 def copysign(magnitude: Value, sign: Value) -> Value:
-    return _intrinsic("copysign", magnitude, sign)
+    return intrinsic("copysign", magnitude, sign)
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """a * b + c, rounded once on processors that can."""
-    return _intrinsic("fmuladd", a, b, c)
+    return intrinsic("fmuladd", a, b, c)
 
 
-def _intrinsic(name: str, *operands: Operand) -> Value:
+def intrinsic(name: str, *operands: Operand) -> Value:
+    """One of LLVM's lane-wise functions, such as "sqrt"."""
     values = [Value(x) for x in _unify(*operands)]
     type_ = values[0].type
     lanes = f"v{type_.count}" if isinstance(type_, ir.VectorType) else ""
@@ -315,7 +330,7 @@ class Words:
 
     @classmethod
     def on_stack(cls, count: int) -> "Words":
-        return cls(stack_slot(ir.ArrayType(I64, count)))
+        return cls(stack_slot(array(I64, count)))
 
     def pointer(self, index: Index) -> Value:
         return advance(self._start, 8 * index)

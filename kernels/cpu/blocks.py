@@ -93,8 +93,8 @@ class Blocking:
         batch = batch or slice(0, q.shape[0])
         self.lanes, self._bytes_per_query, self._first_batch = lanes, bytes_per_query, batch.start
         heads, self._queries = map(ir.value, q.shape[1:3])
-        self._kv_heads, self._group = kv_heads, heads // maximum(kv_heads, 1)
-        queries, group = self._queries, self._group
+        self._kv_heads, self.group = kv_heads, heads // maximum(kv_heads, 1)
+        queries, group = self._queries, self.group
         self._across = (queries < lanes) & (queries * _ceil(group, lanes) < group)
         self._abreast = where(self._across, _ceil(group, lanes), group)
         self._blocks = self._abreast * where(self._across, queries, _ceil(queries, lanes))
@@ -123,8 +123,8 @@ class Blocking:
         across, lanes = self._across, self.lanes
         query = block // self._abreast * where(across, 1, lanes)
         head = block % self._abreast * where(across, lanes, 1)
-        count = minimum(lanes, where(across, self._group - head, self._queries - query))
-        return Rows(lanes, batch, kv_head * self._group + head, query, count, across)
+        count = minimum(lanes, where(across, self.group - head, self._queries - query))
+        return Rows(lanes, batch, kv_head * self.group + head, query, count, across)
 
 
 def keyless_blocking(array: Array, lanes: int) -> Blocking:

@@ -134,5 +134,6 @@ FORMATS = {
     "bool": Format(1, I8, _mask_as_bias),
     "int64": Format(8, I64),
     "int32": Format(4, I32, lambda x: cast("sext", x, I64)),
+    "uint8": Format(1, I8, lambda x: cast("zext", x, I64)),
     "pairs": Format(4, I32),  # Of bfloat16. See `paired.py`.
 }

@@ -10,9 +10,10 @@ from startile.kernels.codegen.control import when
 from startile.kernels.cpu import narrow, stages, wide
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.blocks import Blocking, Panel, store_block
+from startile.kernels.cpu.programs.hooks import Hooks
 from startile.kernels.cpu.rules import Changes, drop
 from startile.kernels.cpu.sequences import Sequences, packed
-from startile.kernels.cpu.sweep import Sweep, length, shared_keys, within
+from startile.kernels.cpu.sweep import length, shared_keys, within
 from startile.kernels.cpu.workspace import workspace
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import RESCALE, STATS, Origin, Paging, Purpose, Visibility
@@ -38,7 +39,6 @@ def _attend(
     table: Array,
     mask: Array,
     bias: Array,
-    slopes: Array,
     seed: Array,
     sequence_rows: Array,
     visible: Visibility,
@@ -46,22 +46,24 @@ def _attend(
     origin: Origin,
     paging: Paging,
     purpose: Purpose,
+    hooks: Hooks,
 ) -> None:
     sequences = Sequences(sequence_rows, table, visible, origin, paging)
-    sequences.check(q, k, (mask, bias, slopes))
+    sequences.check(q, k, (mask, bias))
     k, v = k.with_size(q.shape[3]), v.with_size(out.shape[3])
     visible, origin = sequences.visible, sequences.origin
     with workspace(q) as space:
         most_keys, lanes = shape = kind.block_shape(space, k)
         blocking = Blocking(q, k.shape[1], lanes, (q.shape[3] + v.shape[3]) * space.format.itemsize)
         products = kind(space, blocking, sequences.keys, packed(k), packed(v), scoring, purpose)
-        changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
+        changes = Changes(space, shape, (mask, bias), (visible, origin, hooks))
         statistics = space.array(blocking.most_blocks, STATS, lanes)
         spare = space.array(most_keys + stages.SPARE_ROWS, lanes)
 
         def attend(panel: Panel, q: Array, out: Array, stats: Array) -> None:
-            for span in (sweep := Sweep(visible, panel, most_keys)):
-                products.fetch(sweep, span)
+            for span in (sweep := changes.sweep(panel, most_keys)):
+                with when(changes.has_keys(panel, span)):
+                    products.fetch(sweep, span)
                 for n, rows in panel:
                     begins, ends = sweep.begins(rows, span), sweep.ends(rows, span)
                     with when(ends):
@@ -89,3 +91,4 @@ def _attend(
 
         for panel, own in sequences.panels(blocking, q, out, stats):
             attend(panel, *own)
+    changes.finish()

@@ -4,13 +4,13 @@
     dP    = dout v^T                      dk += scale * dS^T q
     dS    = P * (dP - delta)              dq += scale * dS k          dbias += dS
 
-Dropout scales dP, and the P in dv, as it scaled the weights. A softcap's derivative multiplies dS
+Dropout scales dP, and the P in dv, as it scaled the weights. dS goes back through a program
 after dbias has taken it. S comes from the forward pass's own routines, so it has the same bits and
 never exceeds the saved maximum.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from startile.kernels.codegen import ir
@@ -37,6 +37,7 @@ from startile.kernels.cpu.products import (
     padded,
     zeros_like,
 )
+from startile.kernels.cpu.programs.hooks import Hooks
 from startile.kernels.cpu.rules import Changes, drop
 from startile.kernels.cpu.sequences import Sequences, packed
 from startile.kernels.cpu.sweep import Sweep, length, shared_keys, within
@@ -68,17 +69,17 @@ def backward(
     table: Array,
     mask: Array,
     bias: Array,
-    slopes: Array,
     seed: Array,
     sequence_rows: Array,
     visible: Visibility,
     scoring: Scoring,
     origin: Origin,
     paging: Paging,
+    hooks: Hooks,
 ) -> None:
     """Add one tile's part of each gradient."""
     sequences = Sequences(sequence_rows, table, visible, origin, paging)
-    sequences.check(q, k, (mask, bias, slopes, dbias))
+    sequences.check(q, k, (mask, bias, dbias))
     visible, origin, keys = sequences.visible, sequences.origin, sequences.keys
     k, v, dk, dv = map(packed, (k, v, dk, dv))
     with workspace(q) as space:
@@ -91,10 +92,9 @@ def backward(
         douts = Scorer(space, blocking.most_blocks, v_rows, None)
         dqs = Accumulator(space, blocking, k_rows, takes_rest=ir.TRUE)
         dks, dvs = (_KeySums(space, blocking, x, ahead) for x in (scorer, douts))
-        changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
+        changes = Changes(space, shape, (mask, bias), (visible, origin, hooks))
         statistics = space.array(blocking.most_blocks, FINAL_STATS, lanes)
         all_p, all_ds = (space.array(KEY_BLOCK, GROUP_QUERIES) for _ in range(2))
-        cap_derivative = space.array(*shape)
         outs, wide_douts = (space.array(v.shape[3], lanes) for _ in range(2))
         spare = space.array(lanes, maximum(size, KEY_BLOCK))
 
@@ -107,17 +107,14 @@ def backward(
         ) -> None:
             fetched, shared = within(seen, span), shared_keys(visible, rows, seen)
             scorer.score(n, fetched, p, shared)
-            changes.apply(p, rows, seen, cap_derivative)
+            changes.apply(p, rows, seen)
             douts.score(n, fetched, ds, shared)
             drop(ds, rows, seen, seed, scoring.dropout, origin)
             _through_softmax(p, ds, statistics[n])
             drop(p, rows, seen, seed, scoring.dropout, origin)
             with when(dbias.given):
                 add_block(ds, rows.of(dbias.broadcast())[:, seen])
-            with when(changes.has_softcap):
-                for j in loop(0, ds.shape[0]):
-                    scaled = ds[j].load() * cap_derivative[j].load()
-                    ds[j].store(where(is_hidden(p[j].load()), 0.0, scaled))
+            changes.differentiate(ds, p, rows, seen)
             dqs.add(n, fetched, ds, 1.0, shared, marks=p)
 
         def sweep_keys(panel: Panel, q: Array, dq: Array, *saved: Array) -> None:
@@ -131,7 +128,7 @@ def backward(
             dks.load(panel)
             dvs.load(panel)
 
-            for span in (sweep := Sweep(visible, panel, KEY_BLOCK)):
+            for span in _spans_with_keys(sweep := changes.sweep(panel, KEY_BLOCK), changes):
                 ahead.clear()
                 for fetched_rows, sums, gradient in ((k_rows, dks, dk), (v_rows, dvs, dv)):
                     fetched_rows.fetch(sweep, span)
@@ -169,6 +166,13 @@ def backward(
 
         for panel, own in sequences.panels(blocking, q, dq, out, dout, stats, dlse):
             sweep_keys(panel, *own)
+    changes.finish()
+
+
+def _spans_with_keys(sweep: Sweep, changes: Changes) -> Iterator[slice]:
+    for span in sweep:
+        with when(changes.has_keys(sweep.panel, span)):
+            yield span
 
 
 def sink_gradient(

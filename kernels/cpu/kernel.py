@@ -22,6 +22,7 @@ from startile.kernels.codegen.control import Function, leave
 from startile.kernels.codegen.target import Target
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.formats import FORMATS
+from startile.kernels.expressions.program import invalid_program
 
 _ABSENT = np.empty((0,) * 8)
 
@@ -46,25 +47,31 @@ class Variant:
         return scalars_of(self.records)
 
     @property
-    def functions(self) -> tuple[Function, Function]:
+    def functions(self) -> list[Function]:
         """The kernel, and the function that calls it with `np.ndarray` objects."""
         objects = [ir.POINTER] * (len(self.arrays) + 1)
-        return (
+        return [
             Function(self.name, [ir.POINTER], self._on_frame),
             Function(f"{self.name}_on_arrays", objects, self._on_arrays),
-        )
+        ]
 
-    def _on_frame(self, frame: ir.Value) -> None:
+    def unpack(self, frame: ir.Value) -> tuple[list[Array], dict[str, ir.Value]]:
+        """An array of a dtype that only programs read has the format of bytes."""
         words, places = ir.Words(frame), count()
         arrays = []
         for dtype, rank in self.arrays:
             address, *geometry = [words[next(places)] for _ in range(abi.operand_words(rank))]
             shape, strides = tuple(geometry[:rank]), tuple(geometry[rank:])
-            arrays.append(Array(ir.to_pointer(address), shape, strides, FORMATS[dtype]))
+            format_ = FORMATS.get(dtype, FORMATS["uint8"])
+            arrays.append(Array(ir.to_pointer(address), shape, strides, format_))
         scalars = {
             name: ir.load(words.pointer(next(places)), ir.F64 if type(default) is float else ir.I64)
             for name, default in self.scalars.items()
         }
+        return arrays, scalars
+
+    def _on_frame(self, frame: ir.Value) -> None:
+        arrays, scalars = self.unpack(frame)
         records = [record(*map(scalars.get, record._fields)) for record in self.records]
         self.generator(*arrays, *records)
 
@@ -96,13 +103,13 @@ class Kernel:
 
     def __init__(self, variant: Variant, cache: Path | None) -> None:
         self.ranks, self.scalars = [rank for _, rank in variant.arrays], variant.scalars
-        key = source_version("cpu"), variant.arrays, self.scalars
+        key = source_version("cpu"), variant.name, variant.arrays, self.scalars
         self._library = jit.Library(variant.functions, key, variant.target, cache)
-        self.address, on_arrays = [self._library.address(f.name) for f in variant.functions]
+        self.address, on_arrays = [self._library.address(f.name) for f in variant.functions[-2:]]
         takes: list[Any] = [*[ctypes.py_object] * len(self.ranks), ctypes.c_char_p]
         self._on_arrays = ctypes.CFUNCTYPE(ctypes.c_int32, *takes)(on_arrays)
         codes = ["d" if type(default) is float else "q" for default in self.scalars.values()]
-        self._name, self._pack = variant.name, struct.Struct("".join(codes)).pack
+        self._name, self._pack = variant.generator.__name__, struct.Struct("".join(codes)).pack
 
     def __call__(self, *operands: np.ndarray | list[np.ndarray], **scalars: float) -> None:
         arrays = [x if type(x) is not list else x[0] if x else _ABSENT for x in operands]
@@ -121,6 +128,8 @@ class Kernel:
             raise IndexError("kv_lens has a length below 0, or above the keys that are there")
         if status == abi.BAD_OFFSET:
             raise IndexError("a q_offset that is read from a handle must be within 2**48 of zero")
+        if status in (abi.BAD_SCORE, abi.BAD_MASK):
+            raise invalid_program("score_mod" if status == abi.BAD_SCORE else "mask_mod")
 
 
 def load(variant: Variant, cache: Path | None) -> Kernel:

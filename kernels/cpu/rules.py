@@ -1,4 +1,4 @@
-"""Attention's options on one block: `tile.Visibility` and `scoring`, as vector code.
+"""Attention's options on one block: `tile.Visibility`, `scoring` and a program, as vector code.
 
 Each option is a branch around a pass over the block, taken when the kernel runs. So one compiled
 kernel serves every combination, and an option that is not given costs a comparison a block.
@@ -7,17 +7,21 @@ A block's row 0 is its span's first key.
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 from startile.kernels import scoring
+from startile.kernels.abi import BAD_MASK, BAD_SCORE
 from startile.kernels.codegen import ir
-from startile.kernels.codegen.control import either, loop, when, while_
+from startile.kernels.codegen.control import either, leave, loop, when, while_
 from startile.kernels.codegen.ir import Value, Variable, maximum, minimum, where
-from startile.kernels.cpu import exponential
 from startile.kernels.cpu.arrays import Array
-from startile.kernels.cpu.blocks import Rows, load_block
-from startile.kernels.cpu.sweep import length, seen_by_all, seen_by_any, within
+from startile.kernels.cpu.blocks import Panel, Rows, load_block
+from startile.kernels.cpu.programs import hooks
+from startile.kernels.cpu.programs.hooks import Hooks, Region
+from startile.kernels.cpu.sweep import Sweep, length, seen_by_all, seen_by_any, within
 from startile.kernels.cpu.workspace import Workspace
-from startile.kernels.scoring import Scoring
 from startile.kernels.tile import OPEN, Origin, Visibility
 
 
@@ -63,32 +67,56 @@ class Changes:
         self,
         space: Workspace,
         block_shape: tuple[int, int],
-        operands: tuple[Array, Array, Array],
-        records: tuple[Visibility, Scoring, Origin],
+        operands: tuple[Array, Array],
+        records: tuple[Visibility, Origin, Hooks],
     ) -> None:
-        self._mask, self._bias, self._slopes = (array.broadcast() for array in operands)
-        self._visible, options, self._origin = records
-        self.has_softcap: Value = options.softcap > 0.0
-        self._softcap = space.number(options.softcap)
-        self._has_addend = self._mask.given | self._bias.given
-        self._addend, self._spare = space.array(*block_shape), space.array(*block_shape)
-        self._addend_start = Variable(ir.constant(0))
+        assert block_shape[0] <= hooks.MOST_KEYS
+        self._mask, self._bias = (array.broadcast() for array in operands)
+        self._visible, self._origin, self._hooks = records
+        self._addend, self._spare, self._faults, self._saved = (
+            space.array(*block_shape) for _ in range(4)
+        )
+        self._has_addend, self._addend_start = Variable(ir.FALSE), Variable(ir.constant(0))
+        self._status = Variable(ir.constant(0, ir.I32))
+
+    def finish(self) -> None:
+        """Leave the kernel with a status, if its program had a fault at a score that is seen.
+        Call this after the workspace has closed."""
+        leave(self._status)
+
+    def unhidden(self, part: Rows | Panel, span: slice) -> tuple[slice, Value]:
+        """The part of `span` from the first key that a block table leaves to the last, and whether
+        a program's mask has nothing to hide there."""
+        found = ir.Words.on_stack(3)
+        found[0], found[1], found[2] = 0, length(span), 1
+        with when((self._hooks.find_keys > 0) & (length(span) > 0)):
+            results = replace(self._spare, data=found.pointer(0))
+            self._call(self._hooks.find_keys, part, span, results)
+        return slice(span.start + found[0], span.start + found[1]), found[2] > 0
+
+    def sweep(self, panel: Panel, most_keys: int) -> Sweep:
+        keys = self.unhidden(panel, slice(0, self._visible.keys))[0]
+        return Sweep(self._visible, panel, most_keys, keys)
+
+    def has_keys(self, panel: Panel, span: slice) -> Value:
+        """False if a block table hides the whole span from the panel."""
+        return length(self.unhidden(panel, span)[0]) > 0
 
     def narrow(self, rows: Rows, span: slice) -> slice:
         """The part of `span` worth computing: from the first key that some lane sees to the last.
 
-        Call this before `apply`, for which it loads the mask and the bias as one addend.
+        Call this before `apply`, for which it loads the masks and the bias as one addend.
         """
-        span = seen_by_any(self._visible, rows, span)
+        span, is_full = self.unhidden(rows, seen_by_any(self._visible, rows, span))
         start, stop = Variable(span.start), Variable(span.stop)
-        with when(self._has_addend & (start < stop)):
+        self._has_addend.set(ir.FALSE)
+        with when((self._mask.given | self._bias.given | ~is_full) & (start < stop)):
             self._addend_start.set(start)
-            self._load_addend(rows, span)
-            real = ir.lane_numbers(rows.lanes) < rows.count
+            self._load_addend(rows, span, is_full)
 
             def is_dark(key: Value) -> Value:
                 row = self._addend[minimum(maximum(key, span.start), span.stop - 1) - span.start]
-                return ~ir.any_lane(real & ~row.load().equals(-math.inf))
+                return ~_any_seen(row, rows)
 
             for _ in while_(lambda: (start < stop) & is_dark(start)):
                 start.set(start + 1)
@@ -96,38 +124,54 @@ class Changes:
                 stop.set(stop - 1)
         return slice(Value(start.llvm), Value(stop.llvm))
 
-    def apply(
-        self, scores: Array, rows: Rows, span: slice, cap_derivative: Array | None = None
-    ) -> None:
-        with when(self.has_softcap):
-            for j in loop(0, scores.shape[0]):
-                score, derivative = scoring.capped(scores[j].load(), self._softcap, exponential)
-                scores[j].store(score)
-                if cap_derivative is not None:
-                    cap_derivative[j].store(derivative)
-        with when(self._slopes.given):
-            self._add_alibi(scores, rows, span)
+    def apply(self, scores: Array, rows: Rows, span: slice) -> None:
+        with when(self._hooks.modify > 0):
+            blocks = scores, self._faults, self._saved
+            with when(self._call(self._hooks.modify, rows, span, *blocks)):
+                self._look_into_faults(rows, span, BAD_SCORE)
+        self._hide(scores, rows, span)
+
+    def differentiate(self, ds: Array, weights: Array, rows: Rows, span: slice) -> None:
+        """Turn the gradients of the scores that `apply` last made into those of its input."""
+        with when(self._hooks.differentiate > 0):
+            self._call(self._hooks.differentiate, rows, span, ds, self._saved, weights)
+
+    def _hide(self, block: Array, rows: Rows, span: slice) -> None:
         with when(self._has_addend):
-            _add_or_hide(scores, self._addend[span.start - self._addend_start :])
-        hide(self._visible, scores, rows, span, -math.inf)
+            _add_or_hide(block, self._addend[span.start - self._addend_start :])
+        hide(self._visible, block, rows, span, -math.inf)
 
-    def _load_addend(self, rows: Rows, span: slice) -> None:
+    def _load_addend(self, rows: Rows, span: slice, is_full: Value) -> None:
         addend = self._addend[: length(span)]
-        for has_bias in either(self._bias.given):
-            load_block(rows.of(self._bias if has_bias else self._mask)[:, span], addend)
-        with when(self._bias.given & self._mask.given):
-            load_block(rows.of(self._mask)[:, span], self._spare)
-            _add_or_hide(addend, self._spare)
 
-    def _add_alibi(self, scores: Array, rows: Rows, span: slice) -> None:
-        """Add ALiBi's term, computed in float64, which holds any index exactly."""
-        load_block(rows.of(self._slopes), self._spare)
-        slope = ir.cast("fpext", self._spare[0].load(), ir.F64)
-        position = ir.cast("sitofp", scoring.position(self._origin, rows.lane_queries), ir.F64)
-        for j in loop(0, scores.shape[0]):
-            key = ir.cast("sitofp", scoring.key_index(self._origin, span.start + j), ir.F64)
-            term = ir.cast("fptrunc", scoring.alibi(slope, position, key), scores.format.stored)
-            scores[j].store(scores[j].load() + term)
+        def include(write: Callable[[Array], None]) -> None:
+            write(replace(addend, data=where(self._has_addend, self._spare.data, addend.data)))
+            with when(self._has_addend):
+                _add_or_hide(addend, self._spare)
+            self._has_addend.set(ir.TRUE)
+
+        def evaluate_mask(block: Array) -> None:
+            with when(self._call(self._hooks.mask, rows, span, block, self._faults)):
+                self._look_into_faults(rows, span, BAD_MASK)
+
+        for array in (self._bias, self._mask):
+            with when(array.given):
+                include(partial(load_block, rows.of(array)[:, span]))
+        with when(~is_full):
+            include(evaluate_mask)
+
+    def _look_into_faults(self, rows: Rows, span: slice, status: int) -> None:
+        """A fault counts only at a score that nothing else hides."""
+        self._hide(faults := self._faults[: length(span)], rows, span)
+        for j in loop(0, length(span)):
+            self._status.set(where(_any_seen(faults[j], rows), status, self._status))
+
+    def _call(self, function: Value, part: Rows | Panel, span: slice, *blocks: Array) -> Value:
+        return hooks.call(function, self._hooks, Region.of(part, span, self._origin), blocks)
+
+
+def _any_seen(row: Array, rows: Rows) -> Value:
+    return ir.any_lane((ir.lane_numbers(rows.lanes) < rows.count) & ~row.load().equals(-math.inf))
 
 
 def _word(x: Value) -> Value:

@@ -23,6 +23,7 @@ from startile.kernels.cpu.blocks import (
 )
 from startile.kernels.cpu.keys import no_table
 from startile.kernels.cpu.lookahead import Lookahead
+from startile.kernels.cpu.programs.hooks import Hooks
 from startile.kernels.cpu.rules import Changes, drop, hide
 from startile.kernels.cpu.sequences import Sequences, packed
 from startile.kernels.cpu.sweep import Sweep, length, seen_by_all, seen_by_any, shared_keys, within
@@ -39,16 +40,16 @@ def qk(
     table: Array,
     mask: Array,
     bias: Array,
-    slopes: Array,
     sequence_rows: Array,
     visible: Visibility,
     scoring: Scoring,
     origin: Origin,
     paging: Paging,
+    hooks: Hooks,
 ) -> None:
-    """scores = scale * q . k, capped, biased and masked."""
+    """scores = scale * q . k, changed by any program, biased and masked."""
     sequences = Sequences(sequence_rows, table, visible, origin, paging)
-    sequences.check(q, k, (mask, bias, slopes), scores.shape[3])
+    sequences.check(q, k, (mask, bias), scores.shape[3])
     visible, origin, k = sequences.visible, sequences.origin, k.with_size(q.shape[3])
     with workspace(q) as space:
         shape = KEY_BLOCK, space.lanes
@@ -56,7 +57,7 @@ def qk(
         fetched = Fetched(space, sequences.keys, packed(k), ahead := Lookahead.of(space))
         scorer = Scorer(space, blocking.most_blocks, fetched, space.number(scoring.scale))
         spare = space.array(*shape)
-        changes = Changes(space, shape, (mask, bias, slopes), (visible, scoring, origin))
+        changes = Changes(space, shape, (mask, bias), (visible, origin, hooks))
         for panel, (own_q, own_scores) in sequences.panels(blocking, q, scores):
             for span in (sweep := Sweep(visible, panel, KEY_BLOCK)):
                 ahead.clear()
@@ -79,6 +80,7 @@ def qk(
                         )
                         changes.apply(block[part], rows, seen)
                         block[part.stop :].fill(-math.inf)
+    changes.finish()
 
 
 def softmax(

@@ -50,11 +50,15 @@ class Sweep:
     """The keys that some block of a panel sees, in spans of up to `most`. There is at least one
     span, even with no keys. Each block of the panel begins in one span and ends in one."""
 
-    def __init__(self, visible: Visibility, panel: Panel, most: int) -> None:
+    def __init__(
+        self, visible: Visibility, panel: Panel, most: int, within: slice | None = None
+    ) -> None:
         self._visible, self.panel, self._most = visible, panel, most
         start = minimum(visible.span(panel[0].query, ir)[0], visible.keys)
         stop = visible.span(panel[panel.count - 1].last_query, ir)[1]
         self._keys = slice(start, maximum(start, stop))
+        if within is not None:
+            self._keys = _clip(within.start, within.stop, self._keys)
 
     def __iter__(self) -> Iterator[slice]:
         start, stop = self._keys.start, self._keys.stop

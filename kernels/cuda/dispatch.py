@@ -4,10 +4,11 @@ A compute capability is written as in sm_80. A row fits only if the chip has the
 it. `benchmarks/cuda_tiles.py` times other tile sizes on a GPU, and prints the best as such rows.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from startile.kernels.cuda.variant import PANEL_COLUMNS, WIDTH, Variant, shared_limit
+from startile.kernels.expressions.program import Program
 from startile.kernels.scoring import SCORE_OPERANDS
 
 MAX_HEAD_SIZE = 256
@@ -19,6 +20,7 @@ OLDEST, TENSOR_CORES, HOPPER = 60, 80, 90
 """The least capability for any kernel and for tensor cores, and the only one with wgmma."""
 
 _ANY_SIZE = 1 << 62
+_NODES_IN_A_CHANGE = 40
 _WIDE_ROWS = 128
 """A task with fewer rows to a key head would leave half of a wide block idle."""
 
@@ -128,21 +130,29 @@ class Task(NamedTuple):
     """To a key head."""
     has_positive_scale: bool = True
     is_aligned: bool = False
+    program: Program | None = None
+    of_program: Sequence[tuple[str, int]] = ()
+    """Like `tensors`, for the program's operands."""
+
+    @property
+    def changes(self) -> int:
+        """How many things are done to each score. A long program counts as several."""
+        of_program = -(-len(self.program.nodes) // _NODES_IN_A_CHANGE) if self.program else 0
+        return len(self.features.intersection(SCORE_OPERANDS)) + of_program
 
 
-_CHANGES = frozenset((*SCORE_OPERANDS, "softcap"))
 _MOST_WITH_MORE_KEYS = {"flash": 2, "backward": 0}
 """Of the options that take registers for each score. With more, a block takes few keys."""
 
 
 def variant(task: Task, capability: int) -> Variant:
     fitting = entries(task.operation, capability, task.products, max(task.size, task.value_size))
-    options = task.features & (_CHANGES | {"seed"})
-    if len(options) > _MOST_WITH_MORE_KEYS.get(task.operation, len(options)):
+    options = task.changes + ("seed" in task.features)
+    if options > _MOST_WITH_MORE_KEYS.get(task.operation, options):
         fitting = [entry for entry in fitting if entry.keys <= WIDTH]
     if "split_weights" in task.features:
         fitting = [entry for entry in fitting if entry.splits_weights]
-    is_long = task.has_positive_scale and not task.features and task.rows >= _WIDE_ROWS
+    is_long = task.has_positive_scale and not (task.features or options) and task.rows >= _WIDE_ROWS
     return next(
         one
         for one in (variant_from(entry, task) for entry in fitting)
@@ -157,7 +167,7 @@ def variant_from(entry: Entry, task: Task) -> Variant:
     on_tensor_cores = task.products not in REALS
     aligned = task.is_aligned and on_tensor_cores
     aligned &= all(task.tensors[x][0] == stored for x in task.tensors.keys() & {*"qkv", "dout"})
-    is_plain = task.has_positive_scale and not task.features & _CHANGES
+    is_plain = task.has_positive_scale and not task.changes
     scales_last = is_plain and entry.kernel in ("forward.tensor_flash", "hopper.flash")
 
     step = PANEL_COLUMNS if entry.kernel in (_BACKWARD, "hopper.flash") else WIDTH
@@ -170,9 +180,10 @@ def variant_from(entry: Entry, task: Task) -> Variant:
         value_size = WIDTH
     if not on_tensor_cores and task.operation != "backward":
         size = WIDTH
+    tensors = *task.tensors.values(), ("int64", 1), *task.of_program
     return Variant(
-        entry.kernel, (*task.tensors.values(), ("int64", 1)), task.products, size, value_size,
-        entry.keys, entry.warp_tiles, entry.warp_groups,
+        entry.kernel, tensors, task.products, size, value_size,
+        entry.keys, entry.warp_tiles, entry.warp_groups, task.program,
         **{f"has_{name}": True for name in task.features}, scales_first=not scales_last,
         aligned=aligned,
     )  # fmt: skip

@@ -10,13 +10,13 @@ from startile.kernels.abi import DeviceArray
 from startile.kernels.cuda import dispatch, source
 from startile.kernels.cuda.parameters import Tile
 from startile.kernels.cuda.variant import THREADS, Variant
-from startile.kernels.scoring import SCORE_OPERANDS
+from startile.kernels.expressions.program import Program
 from startile.kernels.storage import is_scaled
 from startile.kernels.tile import OPEN, dtype_name
 
 _OPTIONAL = {
-    **{name: ("bool" if x.kind == "bool" else "float32", 4) for name, x in SCORE_OPERANDS.items()},
-    **dict.fromkeys(("sinks", "dbias", "dlse"), ("float32", 4)),
+    "mask": ("bool", 4),
+    **dict.fromkeys(("bias", "sinks", "dbias", "dlse"), ("float32", 4)),
     "table": ("int64", 2),
     "seed": ("int64", 1),
 }
@@ -43,6 +43,8 @@ class Launch(NamedTuple):
     """By the names of the kernel's parameters, in their order. None where absent."""
     tile: Tile
     blocks: int
+    of_program: Sequence[DeviceArray | None] = ()
+    """The captured arrays, the block table and the gradients."""
 
     @classmethod
     def of(
@@ -53,12 +55,16 @@ class Launch(NamedTuple):
         operands: Sequence[Any],
         args: Mapping[str, Any],
         parts: int = 1,
+        program: Program | None = None,
+        of_program: Sequence[Any] = (),
     ) -> "Launch":
         """An operand is a `DeviceArray` or a CuPy array. An optional one is a list of one or none,
         and those at the end may be left out."""
-        arrays, tile = named(operation, operands), Tile.of(args)._replace(parts=parts)
+        arrays, tile = named(operation, operands), Tile.of(args, program)._replace(parts=parts)
         features = {name for name in _OPTIONAL if arrays.get(name) is not None}
-        features |= {"softcap"} if tile.softcap and "mask" in arrays else set()
+        own = [*map(described, of_program)]
+        if program is not None and own[len(program.ranks)] is not None:
+            features.add("blocks")
         if "queries" in args and (tile.visible.segment != OPEN or tile.visible.key_phase):
             features.add("segments")
         q, k, v, dout = map(arrays.get, ("q", "k", "v", "dout"))
@@ -80,24 +86,35 @@ class Launch(NamedTuple):
             rows=0 if q is None or k is None else q.shape[1] // k.shape[1] * q.shape[2],
             has_positive_scale=tile.scale > dispatch.LEAST_SCALE,
             is_aligned=all(x.is_aligned for x in (q, k, v, dout) if x is not None),
+            program=program,
+            of_program=[
+                ("uint8", 4) if x is None else (dtype_name(x.dtype), len(x.shape)) for x in own
+            ],
         )
-        return cls.using(dispatch.variant(task, capability), arrays, tile)
+        return cls.using(dispatch.variant(task, capability), arrays, tile, own)
 
     @classmethod
     def using(
-        cls, variant: Variant, arrays: Mapping[str, DeviceArray | None], tile: Tile
+        cls,
+        variant: Variant,
+        arrays: Mapping[str, DeviceArray | None],
+        tile: Tile,
+        of_program: Sequence[DeviceArray | None] = (),
     ) -> "Launch":
         shapes = {name: x.shape for name, x in arrays.items() if x is not None}
-        return cls(variant, arrays, tile, _blocks(variant, shapes, tile))
+        return cls(variant, arrays, tile, _blocks(variant, shapes, tile), of_program)
 
 
 Command = Zero | Upload | Launch
 
 
 def named(operation: str, operands: Sequence[Any]) -> dict[str, DeviceArray | None]:
-    given = (x if type(x) is not list else x[0] if x else None for x in operands)
-    arrays = (None if x is None else DeviceArray.of(x) for x in given)
-    return dict(zip_longest(operand_names(operation), arrays))
+    return dict(zip_longest(operand_names(operation), map(described, operands)))
+
+
+def described(operand: Any) -> DeviceArray | None:
+    array = operand if type(operand) is not list else operand[0] if operand else None
+    return None if array is None else DeviceArray.of(array)
 
 
 @functools.cache

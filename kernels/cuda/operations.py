@@ -17,6 +17,7 @@ from startile.kernels.cuda import dispatch
 from startile.kernels.cuda.launches import Command, Launch, Upload, Zero, operand_names
 from startile.kernels.cuda.parameters import TERMS
 from startile.kernels.cuda.variant import THREADS
+from startile.kernels.expressions.program import Program
 from startile.kernels.tile import STATS
 
 Args = Mapping[str, Any]
@@ -32,6 +33,9 @@ class Operations(NamedTuple):
     multiprocessors: int
     scratch: Callable[[tuple[int, ...], np.dtype[Any]], DeviceArray]
     """Gives a compact array that lasts until the task's commands have run."""
+    program: Program | None = None
+    of_program: Sequence[Any] = ()
+    """The task's operands after `sequences`."""
 
     def commands(
         self, operation: str, products: str, operands: Sequence[Any], args: Args
@@ -57,7 +61,7 @@ class Operations(NamedTuple):
         survey = self._launch("survey", "float32", [*map(arrays.get, operand_names("survey"))], {})
         return (
             Zero(marks.address, marks.nbytes),
-            Launch.using(survey.variant, survey.arrays, tile._replace(parts=1)),
+            Launch.using(survey.variant, survey.arrays, tile._replace(parts=1, numbers=())),
             backward._replace(arrays=arrays),
         )
 
@@ -109,7 +113,9 @@ class Operations(NamedTuple):
         if not q.shape[3]:  # There is no dq to add its padding to.
             return [self._launch("backward", "float32", operands, args)]
         tile = whole.tile._replace(parts=self._parts(whole, q.shape[1] // k.shape[1] * q.shape[2]))
-        zero, survey, backward = self.surveyed(Launch.using(whole.variant, whole.arrays, tile))
+        zero, survey, backward = self.surveyed(
+            Launch.using(whole.variant, whole.arrays, tile, whole.of_program)
+        )
         return [zero, survey, backward, self._repair("backward", [*backward.arrays.values()], args)]
 
     def _parts(self, whole: Launch, length: int) -> int:
@@ -124,4 +130,5 @@ class Operations(NamedTuple):
     def _launch(
         self, operation: str, products: str, operands: Sequence[Any], args: Args, parts: int = 1
     ) -> Launch:
-        return Launch.of(operation, products, self.capability, operands, args, parts)
+        own = (self.program, self.of_program) if "mask" in operand_names(operation) else (None, ())
+        return Launch.of(operation, products, self.capability, operands, args, parts, *own)

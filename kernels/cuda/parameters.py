@@ -5,18 +5,24 @@ eight bytes for each, of which a float32 takes the first four. A tensor map has 
 """
 
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from startile.kernels.cuda.variant import Variant
+from startile.kernels.expressions.program import Program
+from startile.kernels.expressions.sparsity import BlockSize
 from startile.kernels.scoring import DRAWS, Scoring
 from startile.kernels.tile import Chain, Number, Origin, Paging, Visibility, record_of
 
 MAP_BYTES = 128
+MOST_PARAMETERS, MOST_OF_PROGRAM = 512, 300
+"""A kernel's parameters have up to 4 KiB. So many are left for its program's numbers and arrays."""
 FOR_EVER = 0xFFFFFFFF
 """The patience of a kernel that has passed its self-check."""
 
-REPAIRED, NO_SUCH_PAGE, TIMED_OUT = range(ALARMS := 3)
+REPAIRED, NO_SUCH_PAGE, TIMED_OUT, BAD_SCORE, BAD_MASK = range(ALARMS := 5)
 """Every kernel's last tensor is the alarms: words in the host's memory that it may set."""
 
 LARGEST, INVERSE, DELTA = range(TERMS := 3)
@@ -33,9 +39,12 @@ class Tensor(NamedTuple):
 
 
 class Tile(NamedTuple):
+    arrays: tuple[Any, ...]
+    """The operands of the variant's program. On the host they are in the `Launch` instead."""
     visible: Visibility
     origin: Origin
     paging: Paging
+    block_size: BlockSize
     first: Number
     """Whether the state that it would add to is to be ignored."""
     parts: Number
@@ -47,32 +56,47 @@ class Tile(NamedTuple):
     """The nanoseconds after which a wait for an mbarrier gives up, and sets an alarm."""
     threshold: Number
     scale: Number
-    softcap: Number
     boost: Number
     """What dropout multiplies the weights that it keeps by."""
+    numbers: tuple[Number, ...]
+    """The program's."""
 
     @classmethod
-    def of(cls, args: Mapping[str, Any]) -> "Tile":
-        visible, origin, paging = (record_of(kind, args) for kind in (Visibility, Origin, Paging))
-        (scale, softcap, dropout), (first,) = record_of(Scoring, args), record_of(Chain, args)
+    def of(cls, args: Mapping[str, Any], program: Program | None = None) -> "Tile":
+        records = [record_of(kind, args) for kind in _RECORDS]
+        (scale, dropout), (first,) = record_of(Scoring, args), record_of(Chain, args)
         integers = int(first), 1, 0, FOR_EVER, int(dropout * DRAWS)
-        return cls(visible, origin, paging, *integers, scale, softcap, 1 / (1 - dropout))
+        numbers = tuple(map(args.get, program.numbers)) if program else ()
+        return cls._make([(), *records, *integers, scale, 1 / (1 - dropout), numbers])
 
 
-_RECORDS, _INTEGERS, _REALS = (Visibility, Origin, Paging), 5, 3
-"""The fields of a `Tile`."""
+_RECORDS, _INTEGERS, _REALS = (Visibility, Origin, Paging, BlockSize), 5, 2
+"""The fields of a `Tile`, between its first and its last."""
 
 
 def scalars(variant: Variant, tile: Tile) -> list[int]:
     """The word for each of a tile's numbers."""
-    reals = struct.pack("<" + _real_format(variant) * _REALS, *tile[-_REALS:])
-    integers: tuple[Any, ...] = (
-        *tile.visible,
-        *tile.origin,
-        *tile.paging,
-        *tile[len(_RECORDS) : -_REALS],
+    rest: tuple[Any, ...] = *tile[1 + len(_RECORDS) : -1], *tile.numbers
+    with np.errstate(over="ignore"):
+        words = [
+            _word_of(variant.real(x)) if kind == "real" else x
+            for kind, x in zip(_kinds(variant), rest, strict=True)
+        ]
+    return [*tile.visible, *tile.origin, *tile.paging, *tile.block_size, *words]
+
+
+def _word_of(real: np.floating[Any]) -> int:
+    return int.from_bytes(real.tobytes(), "little", signed=real.itemsize == 8)
+
+
+def _kinds(variant: Variant) -> list[str]:
+    """Of the numbers after the records."""
+    zeros = variant.program.numbers.values() if variant.program else ()
+    return (
+        ["int"] * _INTEGERS
+        + ["real"] * _REALS
+        + ["int" if type(x) is int else "real" for x in zeros]
     )
-    return [*integers, *struct.unpack(f"<{_REALS}q", reals)]
 
 
 def sizes(variant: Variant) -> list[int]:
@@ -103,18 +127,19 @@ def assemble(
     def ints(kind: Any, count: int) -> Any:
         return record(kind, [number("int") for _ in range(count)])
 
-    def each() -> Iterator[Any]:
-        for (dtype, ndim), box_rows in zip(variant.tensors, variant.box_rows, strict=True):
-            data = number("map" if box_rows else dtype)
-            yield record(Tensor, [data, ints(axes, ndim), ints(axes, ndim)])
-        records = [ints(kind, len(kind._fields)) for kind in _RECORDS]
-        yield record(Tile, [*records, *map(number, ["int"] * _INTEGERS + ["real"] * _REALS)])
+    tensors = []
+    for (dtype, ndim), box_rows in zip(variant.tensors, variant.box_rows, strict=True):
+        data = number("map" if box_rows else dtype)
+        tensors.append(record(Tensor, [data, ints(axes, ndim), ints(axes, ndim)]))
+    records = [ints(kind, len(kind._fields)) for kind in _RECORDS]
+    numbers, own = [*map(number, _kinds(variant))], len(tensors) - variant.program_tensors
+    fields = [record(axes, tensors[own:]), *records, *numbers[: _INTEGERS + _REALS]]
+    return [*tensors[:own], record(Tile, [*fields, record(axes, numbers[_INTEGERS + _REALS :])])]
 
-    return list(each())
 
-
-def axes(*numbers: int) -> tuple[int, ...]:
-    return numbers
+def axes(*items: Any) -> tuple[Any, ...]:
+    """The record that is a plain tuple."""
+    return items
 
 
 def _real_format(variant: Variant) -> str:

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from startile.kernels.expressions.program import Program
 from startile.kernels.storage import SCALED
 
 ENTRY = "kernel"
@@ -54,10 +55,11 @@ class Variant:
     warp_groups: int = 1
     """That multiply. On Hopper each has its own rows, and in the backward pass its own keys."""
 
+    program: Program | None = None
+    """Its operands are the last of the `tensors`, and reach the kernel inside its `Tile`."""
     has_mask: bool = False
     has_bias: bool = False
-    has_slopes: bool = False
-    has_softcap: bool = False
+    has_blocks: bool = False
     has_seed: bool = False
     has_table: bool = False
     has_segments: bool = False
@@ -73,6 +75,7 @@ class Variant:
 
     def __str__(self) -> str:
         features = [name[4:] for name, on in vars(self).items() if name[:4] == "has_" and on]
+        features += [f"program {self.program.name}"] if self.program else []
         shape = f"head size {max(self.size, self.value_size)}"
         return f"{self.kernel}({', '.join([self.products, shape, *features])})"
 
@@ -124,6 +127,29 @@ class Variant:
         """For each tensor, the rows in a box of its tensor map, or 0 if it has none."""
         mapped = (self.rows, self.keys, self.keys) if self.is_hopper else ()
         return (*mapped, *[0] * (len(self.tensors) - len(mapped)))
+
+    # The program
+
+    @property
+    def changes_scores(self) -> bool:
+        return self.program is not None and "score" in self.program.outputs
+
+    @property
+    def has_mask_mod(self) -> bool:
+        return self.program is not None and "mask" in self.program.outputs
+
+    @property
+    def can_fail(self) -> bool:
+        return self.program is not None and self.program.can_fail
+
+    @property
+    def captured_arrays(self) -> int:
+        return len(self.program.ranks) if self.program else 0
+
+    @property
+    def program_tensors(self) -> int:
+        """The captured arrays, the block table and the gradients."""
+        return self.captured_arrays + 1 + len(self.program.learned) if self.program else 0
 
     # What a thread holds. See `source/rows.py`.
 

@@ -194,3 +194,29 @@ def test_continuous_batching(rt, kind):
     for prompt, result in zip(prompts, results.values(), strict=True):
         alone = generate(eager, input_ids=torch.tensor([prompt]), max_new_tokens=9).sequences
         assert result.generated_tokens == alone[0, len(prompt) :].tolist()
+
+
+def test_autocast_gives_the_same_tokens(rt):
+    model = tiny("llama")
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, stock = (
+            model.generate(TOKENS, cache=x, max_new_tokens=8) for x in (Cache(model.config), None)
+        )
+    assert torch.equal(ours, stock)
+
+
+@torch.no_grad()
+def test_many_caches_can_live_at_once(rt):
+    config, x = tiny("llama", num_hidden_layers=32).config, torch.zeros(1, 2, 1, 8)
+    caches = [Cache(config) for _ in range(70)]
+    for cache in caches:
+        for layer in range(32):
+            cache.update(x, x, layer)
+    assert {cache.get_seq_length(31) for cache in caches} == {1}
+
+
+def test_lost_gradients_stay_with_their_sequence(rt):
+    cache, x = startile.KVCache(1, 4), torch.ones(1, 1, 1, 4)
+    cache.append([a := cache.new()], x.clone().requires_grad_(), x)
+    cache.append([b := cache.new()], x, x)
+    assert [cache.attention(x, [one]).requires_grad for one in (cache.fork(a), b)] == [True, False]

@@ -12,6 +12,8 @@ from onnx.backend.test.case import node as node_cases
 import startile
 from oracle import dense
 from startile.codelets import qk
+from startile.codelets.declarations import with_program
+from startile.codelets.options.mods import Mods
 from startile.kernels.tile import Visibility
 
 INPUTS = ("Q", "K", "V", "attn_mask", "past_key", "past_value", "nonpad_kv_seqlen")
@@ -143,8 +145,8 @@ def test_the_scores(rt, cases, tile):
         assert options["window"] == (None, None)
         shape = (*q.shape[:3], k.shape[2])
         whole, args = Visibility(*shape[2:]), {"scale": options["scale"] or q.shape[3] ** -0.5}
-        if case.mode >= CAPPED and options["softcap"]:
-            args["softcap"] = options["softcap"]
+        mods = Mods.of(None, options["softcap"] or None, False) if case.mode >= CAPPED else None
+        args |= mods.args if mods else {}
         if case.mode == MASKED and options["causal"]:
             whole = whole._replace(high=options["q_offset"])
         biases = (
@@ -157,9 +159,9 @@ def test_the_scores(rt, cases, tile):
         for queries, keys in itertools.product(*cuts):
             i, j = slice(queries.start, queries.stop), slice(keys.start, keys.stop)
             rt.submit(
-                qk,
+                with_program(qk, mods and mods.program),
                 *(hq[:, :, i], hk[:, :, j], scores[:, :, i, j]),
-                *([], [], [bias[:, :, i, j] for bias in biases], [], []),
+                *([], [], [bias[:, :, i, j] for bias in biases], [], *[[]] * bool(mods)),
                 args=args | whole.tile(queries, keys)._asdict(),
             )
         # Beyond the diagonal, `qk` leaves anything at all.

@@ -1,6 +1,10 @@
 """Lengths, offsets and page tables in handles, and captured steps that follow a growing cache."""
 
 import dataclasses
+import itertools
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -237,3 +241,67 @@ def test_what_cannot_be_captured_says_so(rt):
         cache, handle = startile.KVCache(1, 8), limited.register(rows)
         with pytest.raises(startile.UnsupportedError, match="memory_limit"):
             cache.append([cache.new()], handle, handle)
+
+
+def two_layers(rt, caches):
+    """A graph that appends to a new sequence of each cache, in order."""
+    sequences, x = [cache.new() for cache in caches], rt.zeros((1, 1, 1, 4), np.float32)
+    with rt.capture() as graph:
+        for cache, sequence in zip(caches, sequences, strict=True):
+            cache.append([sequence], x, x)
+    return graph, sequences
+
+
+def test_ctrl_c_at_any_line_leaves_the_layers_in_step(rt):
+    caches = [startile.KVCache(1, 4, page_size=2) for _ in range(2)]
+    (graph, sequences), interrupted = two_layers(rt, caches), 0
+    graph.run()
+    for line in itertools.count():
+        lines = itertools.count()
+
+        def interrupt(frame, event, _, line=line, lines=lines):
+            if frame.f_code.co_filename.endswith(("captured.py", "store.py", "contextlib.py")):
+                if event == "line" and next(lines) == line:
+                    signal.raise_signal(signal.SIGINT)
+                return interrupt
+            return None
+
+        before = sys.gettrace()
+        try:
+            sys.settrace(interrupt)
+            graph.run()
+            break
+        except KeyboardInterrupt:
+            interrupted += 1
+        finally:
+            sys.settrace(before)
+        assert len({sequence.length for sequence in sequences}) == 1
+        with ThreadPoolExecutor(1) as other:
+            locks = [cache._store.lock for cache in caches]
+            assert (
+                other.submit(
+                    lambda x=locks: [y.acquire(False) and not y.release() for y in x]
+                ).result()
+                == [True] * 2
+            )
+    assert interrupted > 50
+
+
+def test_graphs_may_take_caches_in_any_order(rt):
+    caches = [startile.KVCache(1, 4) for _ in range(2)]
+    pairs = [two_layers(rt, order) for order in (caches, caches[::-1])]
+    with ThreadPoolExecutor(2) as threads:
+        [*threads.map(lambda pair: [pair[0].run() for _ in range(500)], pairs, timeout=60)]
+    assert [sequence.length for _, sequences in pairs for sequence in sequences] == [500] * 4
+
+
+def test_a_mask_that_a_sequence_outgrows_is_named(rt):
+    cache, x = startile.KVCache(1, 4), rt.zeros((1, 1, 1, 4), np.float32)
+    with rt.capture() as graph:
+        cache.append(text := [cache.new()], x, x)
+        cache.attention(x, text, mask=np.ones(2, bool))
+    graph.run()
+    graph.run()
+    with pytest.raises(startile.StateError, match="mask has 2 columns"):
+        graph.run()
+    assert cache.length(text[0]) == 2

@@ -357,3 +357,20 @@ def test_threads_share_a_cache(rt):
         for thread in threads:
             act(thread)
     assert errors == []
+
+
+def test_a_sequence_that_gets_no_token_can_still_be_taken_back(rt):
+    cache, x = startile.KVCache(1, 4, page_size=4, window=4, rollback=0), np.ones((100, 1, 4))
+    both = [cache.new(), cache.new()]
+    for ends in ([0, 100, 100], [0, 0, 100]):
+        cache.append(both, x, x, layout="thd", cu_seqlens=ends)
+    cache.truncate(both[0], 50)
+    assert cache.length(both[0]) == 50
+
+
+def test_a_page_must_fit_under_the_memory_limit():
+    with (
+        startile.Runtime(memory_limit="1MiB"),
+        pytest.raises(startile.ArgumentError, match="page_size"),
+    ):
+        startile.KVCache(8, 128)

@@ -11,7 +11,7 @@ import calls
 import startile
 from clusters import moved, persisted
 from harness import increment
-from oracle import assert_accurate, assert_gradients_accurate
+from oracle import assert_accurate, assert_gradients_accurate, dense_gradients, random_qkv
 from startile.codelets.tiling import query_blocks
 from startile.codelets.tiling.ring import balance
 from startile.policies import Dmda
@@ -175,3 +175,19 @@ def test_bad_dask_arrays(rt):
         rt.register(x.map_blocks(lambda block: block[:1], meta=x._meta))
     assert rt.register(x[:0]).read().shape == (0, 4)
     assert rt.register(x).read().sum() == 16
+
+
+def test_score_and_mask_functions_travel_to_the_workers(cluster, rt):
+    inputs, (i, j) = random_qkv(queries=520), np.ogrid[:520, :520]
+    table = np.linspace(-1, 1, 1040, dtype=np.float32)
+    q, k, v = (persisted(cluster, x, (1, 2, 130, 8), lambda index: index[2] % 3) for x in inputs)
+    out, vjp = startile.attention_vjp(
+        q, k, v, score_mod=lambda s, b, h, i, j: s + table[i - j],
+        mask_mod=lambda b, h, i, j: abs(i - j) < 100,
+    )  # fmt: skip
+    meaning = {"bias": table[i - j], "window": (99, 99)}
+    assert_accurate(out.compute(), None, *inputs, **meaning)
+    expected = np.zeros(1040)
+    np.add.at(expected, i - j, dense_gradients(inputs[0], *inputs, **meaning)["dbias"])
+    found = vjp(q, captured=[table]).dcaptured[0].compute()
+    np.testing.assert_allclose(found, expected, atol=1e-4)

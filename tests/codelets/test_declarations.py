@@ -23,7 +23,7 @@ def submit_flash(rt, args=ARGS, dtypes=(), table=None, mask=None, sequences=None
         rt.zeros(shape, dict(dtypes).get(name, "f4")) for name, shape in (SHAPES | shapes).items()
     ]
     table, mask, rows = ([] if x is None else [rt.register(x)] for x in (table, mask, sequences))
-    return rt.submit(flash, *handles, table, mask, [], [], [], rows, args=args)
+    return rt.submit(flash, *handles, table, mask, [], [], rows, args=args)
 
 
 def test_any_one_wrong_length_is_refused_at_submission(rt):

@@ -103,7 +103,7 @@ def test_keys_that_tma_cannot_address_go_to_the_other_kernel():
         (90, (128, 32), {}, "its head sizes are multiples of 8 from 40 to 256"),
         (90, (128, 68), {}, "its head sizes are multiples of 8 from 40 to 256"),
         (90, (128, 64), {"softcap": 3.0}, "it takes no softcap"),
-        (90, (128, 64), {"alibi": [1.0]}, "it takes no slopes"),
+        (90, (128, 64), {"alibi": [1.0]}, "it takes no softcap, alibi"),
         (90, (128, 64), {"dropout": 0.5}, "it takes no seed"),
         (90, (128, 64), {"dilation": [(32, 1)]}, "it takes no segment"),
         (90, (128, 64), {"scale": -1.0}, "it needs a positive scale"),

@@ -49,8 +49,9 @@ def test_every_option_at_once(rt, launched, dtype, fuse):
     call = random_call(3, dtype=dtype, options=options, layout="bhld", decode=False)
     check(rt, call.changed(how={"fuse": fuse}, q_offset="bottom_right"))
     features = {name for x in launched for name, has in vars(x.variant).items() if has is True}
-    wanted = "mask", "bias", "slopes", "softcap", "seed", "table", "sinks", "dbias"
+    wanted = "mask", "bias", "seed", "table", "sinks", "dbias"
     assert features >= {f"has_{name}" for name in wanted}
+    assert any(x.variant.changes_scores for x in launched)
 
 
 @pytest.mark.parametrize("dtype", [HALVES[1], np.dtype("f8")], ids=str)
@@ -113,7 +114,7 @@ def test_absorb_adds_to_an_open_state(rt):
     for keys in (slice(10), slice(10, 20), slice(20, 30)):
         args = {"queries": 9, "keys": 10, "scale": 8**-0.5}
         operands = hq, hk[:, :, keys], hv[:, :, keys], *(x[0] for x in one)
-        rt.submit(flash, *operands, *[[]] * 6, args=args)
+        rt.submit(flash, *operands, *[[]] * 5, args=args)
         rt.submit(absorb, *one, *(x[0] for x in joined))
     out, lse = rt.empty(q.shape, "f4"), rt.empty((1, 2, 9, 1), "f4")
     rt.submit(merge, *joined, out, lse, [])
@@ -124,7 +125,7 @@ def test_a_page_out_of_range_is_an_error_and_is_not_read(rt):
     q, pool = (rt.register(np.ones((n, 1, 4, 8), "f4")) for n in (1, 2))
     out, lse = rt.empty(q.shape, "f4"), rt.empty((1, 1, 4, 1), "f4")
     table = rt.register(np.array([[1, 2]]))
-    rt.submit(flash, q, pool, pool, out, lse, [table], *[[]] * 5, args={"queries": 4, "keys": 8})
+    rt.submit(flash, q, pool, pool, out, lse, [table], *[[]] * 4, args={"queries": 4, "keys": 8})
     with pytest.raises(startile.TaskError, match="names a page out of range"):
         rt.wait()
 
@@ -137,4 +138,4 @@ def test_a_task_whose_indices_would_overflow_is_refused(rt):
     )
     out, lse = (rt.empty(q.shape, "f4") for _ in range(2))
     with pytest.raises(ValueError, match=f"up to {keys - 1:,} rows and keys"):
-        rt.submit(flash, q, k, k, out, lse, *[[]] * 6, args={"queries": 1, "keys": keys})
+        rt.submit(flash, q, k, k, out, lse, *[[]] * 5, args={"queries": 1, "keys": keys})

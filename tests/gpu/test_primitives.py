@@ -20,7 +20,7 @@ from startile.kernels.cuda.launches import Launch
 from startile.kernels.cuda.variant import THREADS, Variant
 
 UNWRITTEN = 77
-TILE = parameters.Tile.of({"high": -(1 << 35), "scale": 0.3, "softcap": 7.0, "dropout": 0.6})
+TILE = parameters.Tile.of({"high": -(1 << 35), "scale": 0.3, "block_keys": 7, "dropout": 0.6})
 TILE = TILE._replace(patience=200_000_000)
 
 

@@ -125,6 +125,7 @@ def test_every_feature_forward_and_backward():
 
     assert variants.keys() >= {"tensor_flash", "tensor_backward.backward", "backward.backward"}
     features = [name for name in vars(variants["tensor_flash"]) if name.startswith("has_")]
+    features.remove("has_blocks")  # It has a test of its own.
     assert [name for name in features if not any(vars(x)[name] for x in variants.values())] == []
 
 
@@ -148,3 +149,14 @@ def test_a_mistake_in_the_ptx_is_caught(pattern, replacement, complaint):
         pytest.raises(startile.StartileError),
     ):
         wide_call().forward(rt)
+
+
+def test_a_program_with_a_block_table_and_a_learned_array():
+    import score_mods
+
+    inputs = random_qkv(heads=1, queries=20, keys=512)
+    _, variants = interpret(
+        lambda rt: score_mods.check("documents", *inputs, window=(None, 0), q_offset=0)
+    )
+    assert variants["shared_flash"].has_blocks
+    assert variants["backward.backward"].program.learned == [0]

@@ -11,6 +11,7 @@ import startile
 from calls import check, random_call
 from startile.kernels.codegen import target
 from startile.kernels.cpu import kernel
+from startile.kernels.cpu.programs import entry
 
 pytestmark = [
     pytest.mark.skipif(not arm.IS_INSTALLED, reason=f"needs {arm.QEMU} and {arm.LINKER}"),
@@ -30,6 +31,7 @@ def kernels(monkeypatch, tmp_path):
         return found[variant]
 
     monkeypatch.setattr(kernel, "load", load)
+    monkeypatch.setattr(entry, "load", load)
     monkeypatch.setattr(target, "host_pairs", lambda: target.BFDOT)
     yield found
     for one in found.values():
@@ -41,7 +43,7 @@ def test_random_calls_match_the_oracle(kernels, dtype):
     with startile.Runtime(cpu=1, devices=[], home=False) as runtime:
         for seed in range(6):
             check(runtime, random_call(seed, dtype=np.dtype(dtype), longest=40))
-    ran = {variant.name for variant in kernels}
+    ran = {variant.generator.__name__ for variant in kernels}
     assert ran >= {"flash", "decode", "qk", "softmax", "pv", "merge", "backward"}
     narrowed = {task.codelet for task in runtime.trace.tasks if task.implementation == "bfloat16"}
     assert narrowed == (

@@ -152,7 +152,7 @@ def test_the_state_between_stages_is_as_documented_in_any_layout(rt, order):
     seen = np.tri(40, 50, 3, dtype=bool)
     step = {"queries": 40, "keys": 50, "high": 3, "scale": 0.5, "first": True}
 
-    rt.submit(qk, hq, hk, scores, [], [], [], [], [], args=step)
+    rt.submit(qk, hq, hk, scores, [], [], [], [], args=step)
     expected = np.where(seen, 0.5 * q[0, 0] @ k[0, 0].T, -np.inf)
     np.testing.assert_allclose(scores.read()[0, 0][seen], expected[seen], atol=1e-5)
 
@@ -207,7 +207,7 @@ def run_every_kernel(rt, dtype, queries, keys, size, value_size, low, high, segm
     v.write(1)
     mask.write(True)
     visible = Visibility(queries, keys, low, high, segment, rng.randrange(9), rng.randrange(-9, 9))
-    args, changes = visible._asdict() | {"first": True}, ([mask], [bias], [])
+    args, changes = visible._asdict() | {"first": True}, ([mask], [bias])
     starts, stops = visible.span(np.arange(queries)[:, None], np)
     expected = np.broadcast_to(starts < stops, out.shape)
 

@@ -9,6 +9,7 @@ import startile
 from startile.kernels.codegen import control, ir, jit, target
 from startile.kernels.cpu import fused
 from startile.kernels.cpu.kernel import Variant, load
+from startile.kernels.cpu.programs.hooks import Hooks
 from startile.kernels.scoring import Scoring
 from startile.kernels.tile import Origin, Paging, Purpose, Visibility
 
@@ -28,9 +29,11 @@ NEON = target.Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", target.NEON
 )
 def test_both_products_compile_to_full_width_loops_that_spill_no_vector(on, multiply_add, stack):
     floats = ("float32", 4)
-    arrays = (*[floats] * 5, ("int64", 2), ("bool", 4), floats, floats, ("int64", 1))
+    arrays = (*[floats] * 5, ("int64", 2), ("bool", 4), floats, ("int64", 1))
     arrays += (("int64", 2),)
-    variant = Variant(fused.flash, arrays, (Visibility, Scoring, Origin, Paging, Purpose), on)
+    variant = Variant(
+        fused.flash, arrays, (Visibility, Scoring, Origin, Paging, Purpose, Hooks), on
+    )
     text = jit.assembly(variant.functions, on)
     per_trip = 4 * on.unit.rows * on.unit.vectors
     loops = [

@@ -117,7 +117,7 @@ def reals(
     if V.real_bytes == 4:
         _put(unfused, 1, exact_fma(a, b, -_get(x, 2)))
     atomic_add(added, _scattered() // 4, real(thread()), thread() % 3 != 0)
-    _put_four(passed, (tile.scale, tile.softcap, tile.boost, real(0.1)))
+    _put_four(passed, (tile.scale, real(tile.block_size.block_keys), tile.boost, real(0.1)))
     _put_four(approximate, (fma(a, b, edge), exp2(edge), log(edge), tanh(edge)))
 
     own = registers(4)

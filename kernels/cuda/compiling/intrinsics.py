@@ -18,7 +18,7 @@ from startile.kernels.tile import power_of_two
 STORED = {
     "float64": types.float64, "float32": types.float32, "float16": types.uint16,
     "bfloat16": types.int16, "bool": types.uint8, "int64": types.int64,
-    "int8": types.int8, "float8_e4m3fn": types.int8,
+    "int8": types.int8, "float8_e4m3fn": types.int8, "uint8": types.uint8, "int32": types.int32,
 }  # fmt: skip
 """What a tensor of each dtype points to."""
 
@@ -27,9 +27,9 @@ _WORDS = types.UniTuple(_WORD, 4)
 _IN_MEMORY = {
     types.float64: (F64, "f64"), types.float32: (F32, "f32"), types.uint16: (I16, "b16"),
     types.int16: (I16, "b16"), types.uint8: (I16, "u8"), types.int64: (I64, "b64"),
-    types.int8: (I16, "u8"),
+    types.int8: (I16, "u8"), types.int32: (I32, "b32"),
 }  # fmt: skip
-_INTEGERS = (types.uint8, types.int8, types.int64)
+_INTEGERS = (types.uint8, types.int8, types.int32, types.int64)
 _OF_PRODUCTS = ("store", "pack", "rounded", "mma")
 _OF_THREADS = ("thread", "warp_group")
 """The other primitives depend only on the real type."""
@@ -159,7 +159,7 @@ class _Emitter(Emitter):
         text = f"mov.b{bits} $0, 0; @p ld.global.{suffix} $0, [$2];"
         value = self.guarded(text, [register], when, self.address(tensor, offset))
         if stored in _INTEGERS:
-            return value if register == I64 else self._b.zext(value, I64)
+            return (self._b.zext if register == I16 else self._b.sext)(value, I64)
         return self._resized(self._widened(value, stored) if register == I16 else value, self._real)
 
     def load_float32(self, tensor: Any, offset: Any, when: Any) -> Any:

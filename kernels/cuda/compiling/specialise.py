@@ -21,8 +21,9 @@ from typing import Any
 
 import numpy as np
 from numba import cuda
+from numba.cuda import libdevice
 
-from startile.kernels.cuda import hopper_primitives, primitives
+from startile.kernels.cuda import hopper_primitives, primitives, programs
 from startile.kernels.cuda.compiling import hopper_intrinsics, intrinsics
 from startile.kernels.cuda.variant import Variant
 
@@ -67,10 +68,18 @@ class Specialiser:
         if isinstance(value, ModuleType):
             wanted = [name for name in attributes if hasattr(value, name)]
             return _module(**{name: self._stand_in(getattr(value, name)) for name in wanted})
+        if isinstance(value, np.ufunc | FunctionType) and value in programs.FROM_LIBDEVICE:
+            return getattr(
+                libdevice, programs.FROM_LIBDEVICE[value] + "f" * (self._variant.real_bytes == 4)
+            )
         if not isinstance(value, FunctionType):
             return value
         if value.__module__ in (primitives.__name__, hopper_primitives.__name__):
             return self._intrinsics[value.__name__]
+        if value in programs.DECLARED:
+            if self._variant.program is None:  # No branch that calls it is left.
+                return None
+            value = programs.generated(self._variant.program)[value.__name__]
         if value not in self._done:
             self._done[value] = self._device_function(value)
         return self._done[value]

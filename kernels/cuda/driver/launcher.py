@@ -28,11 +28,11 @@ from startile.kernels.codegen.ir import Index, Value, Variable, Words, where
 from startile.kernels.cuda import parameters
 from startile.kernels.cuda.driver import libcuda
 from startile.kernels.cuda.launches import Launch, Upload, Zero
-from startile.kernels.cuda.parameters import MAP_BYTES
+from startile.kernels.cuda.parameters import MAP_BYTES, MOST_PARAMETERS
 from startile.kernels.cuda.variant import PANEL_COLUMNS
 
 _ZERO, _UPLOAD, _LAUNCH = range(3)
-_MOST_PARAMETERS, _MOST_MAPS = 256, 3
+_MOST_MAPS = 3
 
 
 class Link(IntEnum):
@@ -68,7 +68,7 @@ def transfer_words(command: Zero | Upload) -> list[int]:
 
 def launch_words(launch: Launch, function: int, alarms: DeviceArray) -> list[int]:
     variant, scalars = launch.variant, parameters.scalars(launch.variant, launch.tile)
-    arrays = [*launch.arrays.values(), alarms][: len(variant.tensors)]
+    arrays = [*launch.arrays.values(), alarms, *launch.of_program][: len(variant.tensors)]
     words = [_LAUNCH, function, launch.blocks, variant.threads, variant.shared_bytes]
     words += len(arrays), len(scalars)
     for array, (_, axes), box_rows in zip(arrays, variant.tensors, variant.box_rows, strict=True):
@@ -105,7 +105,7 @@ def _launcher(frame: Value) -> None:
 
 def _launch(command: Words, link: Words, stream: Value, status: Variable) -> Value:
     """Returns the command's length in words."""
-    pointers, strides = Words.on_stack(_MOST_PARAMETERS), Words.on_stack(_MOST_PARAMETERS)
+    pointers, strides = Words.on_stack(MOST_PARAMETERS), Words.on_stack(MOST_PARAMETERS)
     room = ir.to_address(Words.on_stack((_MOST_MAPS + 1) * MAP_BYTES // 8).pointer(0))
     next_map = Variable((room + (MAP_BYTES - 1)) & -MAP_BYTES)
     count, at = Variable(ir.constant(0)), Variable(ir.constant(7))

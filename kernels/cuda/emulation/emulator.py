@@ -34,11 +34,12 @@ def launch(variant: Variant, blocks: int, given: Sequence[bytes], memory: Memory
         return tensor._replace(data=touched[-1])
 
     *tensors, tile = parameters.unpack(variant, given)
-    pairs = zip(tensors, variant.tensors, strict=True)
+    pairs = zip((*tensors, *tile.arrays), variant.tensors, strict=True)
     dtypes = {
         dtype: np.dtype("uint8" if dtype in SCALED else dtype) for dtype, _ in variant.tensors
     }
-    arguments = *(resolved(tensor, dtypes[dtype]) for tensor, (dtype, _) in pairs), tile
+    found = tuple([resolved(tensor, dtypes[dtype]) for tensor, (dtype, _) in pairs])
+    arguments = *found[: len(tensors)], tile._replace(arrays=found[len(tensors) :])
 
     def run(state: dict[str, Any], group: int) -> None:
         vars(V).update(variant.constants)

@@ -6,7 +6,6 @@ are summed in an order that can change from run to run.
 
 from typing import Any
 
-from startile.kernels.cuda import primitives as xp
 from startile.kernels.cuda.parameters import DELTA, INVERSE, LARGEST, REPAIRED, Tensor, Tile
 from startile.kernels.cuda.primitives import (
     atomic_add,
@@ -19,7 +18,6 @@ from startile.kernels.cuda.primitives import (
     minimum,
     real,
     registers,
-    rounded_product,
     shared_load,
     shared_store,
     store,
@@ -27,7 +25,9 @@ from startile.kernels.cuda.primitives import (
     warp_any,
     where,
 )
+from startile.kernels.cuda.programs import gradient_of
 from startile.kernels.cuda.source import staged
+from startile.kernels.cuda.source.blocks import hides_keys
 from startile.kernels.cuda.source.rows import (
     Block,
     Keys,
@@ -38,22 +38,30 @@ from startile.kernels.cuda.source.rows import (
     load_at,
     load_own,
     locate,
+    own_column,
     own_offset,
     own_row,
     row_at,
     store_own,
 )
-from startile.kernels.cuda.source.softmax import HIDDEN, Changes, change, drop, exp
+from startile.kernels.cuda.source.softmax import (
+    HIDDEN,
+    Changes,
+    change_and_save,
+    drop,
+    exp,
+    program_row,
+)
 from startile.kernels.cuda.source.staged import DOUT_ROWS, K_ROWS, Q_ROWS, V_ROWS
 from startile.kernels.cuda.variant import THREADS, V
-from startile.kernels.scoring import capped
+from startile.kernels.scoring import key_index
 from startile.kernels.tile import FINAL_MAX, FINAL_SUM, Number
 
 
 def backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, dout: Tensor, stats: Tensor, dlse: Tensor,
     dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor, table: Tensor, mask: Tensor, bias: Tensor,
-    slopes: Tensor, seed: Tensor, terms: Tensor, marks: Tensor, alarms: Tensor, tile: Tile,
+    seed: Tensor, terms: Tensor, marks: Tensor, alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
     """Of the `terms` and `marks` that `tensor_backward.survey` makes, it reads only the marks, and
     those only if it repairs."""
@@ -70,10 +78,12 @@ def backward(
     staged.list_rows(q, dout, block)
 
     for first in range(block.start, block.stop, V.keys):
+        if hides_keys(block, first, tile):
+            continue
         count = staged.list_keys(k, v, keys, block, first, tile)
         staged.score(p, q, Q_ROWS, block.rows, k, K_ROWS, count)
         staged.score(ds, dout, DOUT_ROWS, block.rows, v, V_ROWS, count)
-        changes = Changes(mask, bias, slopes)
+        changes = Changes(mask, bias, alarms)
         score_gradients(p, ds, own_terms, changes, seed, dbias, block, first, tile)
         for r in range(2):  # Leave -0.0 in dS where a key is hidden, and only there.
             for c in range(V.own_keys):
@@ -154,26 +164,29 @@ def score_gradients(
     p: Any, ds: Any, terms: Any, changes: Changes, seed: Tensor, dbias: Tensor, block: Block,
     first: int, tile: Tile,
 ) -> None:  # fmt: skip
-    """Turn q . k into P, and dout . v into the gradient of the scaled q . k. Add to dbias."""
-    slope = registers((2, V.own_keys))
-    if V.has_softcap:
-        for r in range(2):
-            for c in range(V.own_keys):
-                slope[r, c] = capped(rounded_product(p[r, c], tile.scale), tile.softcap, xp)[1]
-    change(p, changes, block, first, tile)
+    """Turn q . k into P, and dout . v into the gradient of the scaled q . k. Add to dbias, and to
+    the gradients of learned arrays."""
+    saved = registers((2, V.own_keys))
+    change_and_save(p, saved, changes, block, first, tile)
     drop(ds, seed, block, first, tile)
     for r in range(2):
         row, own = (
             row_at(block, own_row(r)),
             (terms[r, LARGEST], terms[r, INVERSE], terms[r, DELTA]),
         )
+        known = program_row(row, tile)
         for c in range(V.own_keys):
             p[r, c], ds[r, c] = through_softmax(p[r, c], ds[r, c], own)
             if V.has_dbias:
                 is_there = row.exists & is_before(first, c, block.stop)
                 atomic_add(dbias, own_offset(dbias, row, first, c), ds[r, c], is_there)
-            if V.has_softcap:
-                ds[r, c] = where(is_minus_zero(p[r, c]), 0.0, ds[r, c] * slope[r, c])
+            if V.changes_scores:
+                key, is_seen = (
+                    key_index(tile.origin, first + own_column(c)),
+                    is_minus_zero(p[r, c]) ^ True,
+                )
+                is_seen = is_seen & row.exists
+                ds[r, c] = gradient_of(known, key, saved[r, c], ds[r, c], is_seen, tile)[0]
     drop(p, seed, block, first, tile)
 
 

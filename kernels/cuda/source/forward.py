@@ -17,6 +17,7 @@ from startile.kernels.cuda.primitives import (
     where,
 )
 from startile.kernels.cuda.source import staged, tensor_cores
+from startile.kernels.cuda.source.blocks import hides_keys
 from startile.kernels.cuda.source.rows import (
     Block,
     Keys,
@@ -60,7 +61,7 @@ from startile.kernels.tile import CARRY, MAX, RESCALE, SUM, Number
 
 def tensor_flash(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor, table: Tensor, mask: Tensor,
-    bias: Tensor, slopes: Tensor, seed: Tensor, alarms: Tensor, tile: Tile,
+    bias: Tensor, seed: Tensor, alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
     """FlashAttention-2's forward pass (Dao, 2023). Warps split the rows, so they exchange nothing.
     V arrives while the scores are made, and the next K while the softmax and P V are."""
@@ -79,20 +80,23 @@ def tensor_flash(
         wait_for_copies()
         barrier()
         v_at = tensor_cores.fetch_values(v, v_at, keys, block, first, tile)
-        tensor_cores.score(scores, 0, V.k_tile)
-        if V.may_overflow:
-            for r in range(V.own_rows):
-                totals[r] = totals[r] + _overflow_in(scores, r)
-        change(scores, Changes(mask, bias, slopes), block, first, tile)
+        is_hidden = hides_keys(block, first, tile)  # Its keys pass through even so.
+        if not is_hidden:
+            tensor_cores.score(scores, 0, V.k_tile)
+            if V.may_overflow:
+                for r in range(V.own_rows):
+                    totals[r] = totals[r] + _overflow_in(scores, r)
+            change(scores, Changes(mask, bias, alarms), block, first, tile)
         wait_for_copies()
         barrier()
         if following < block.stop:
             k_at = tensor_cores.fetch_keys(k, k_at, keys, block, following, tile)
-        weigh(scores, sums, largest, totals, tile)
-        drop(scores, seed, block, first, tile)
-        if V.has_split_weights and V.has_seed:  # A row's only weight must be 1, or its dS is not 0.
-            scale_by(scores, V.own_keys, real(1.0) / tile.boost)
-        tensor_cores.accumulate(sums, scores)
+        if not is_hidden:
+            weigh(scores, sums, largest, totals, tile)
+            drop(scores, seed, block, first, tile)
+            if V.has_split_weights and V.has_seed:  # A lone weight must be 1, or its dS is not 0.
+                scale_by(scores, V.own_keys, real(1.0) / tile.boost)
+            tensor_cores.accumulate(sums, scores)
         first = following
 
     if V.has_split_weights and V.has_seed:
@@ -102,7 +106,7 @@ def tensor_flash(
 
 def shared_flash(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor, table: Tensor, mask: Tensor,
-    bias: Tensor, slopes: Tensor, seed: Tensor, alarms: Tensor, tile: Tile,
+    bias: Tensor, seed: Tensor, alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
     block, keys = locate(q, k.shape[1], tile), Keys(table, alarms)
     scores, sums = registers((V.own_rows, V.own_keys)), registers((V.own_rows, V.own_columns))
@@ -114,9 +118,11 @@ def shared_flash(
     staged.list_rows(q, q, block)
 
     for first in range(block.start, block.stop, V.keys):
+        if hides_keys(block, first, tile):
+            continue
         count = staged.list_keys(k, v, keys, block, first, tile)
         staged.score(scores, q, Q_ROWS, block.rows, k, K_ROWS, count)
-        change(scores, Changes(mask, bias, slopes), block, first, tile)
+        change(scores, Changes(mask, bias, alarms), block, first, tile)
         weigh(scores, sums, largest, totals, tile)
         drop(scores, seed, block, first, tile)
         staged.share(scores)
@@ -134,11 +140,11 @@ def _overflow_in(products: Any, r: int) -> Number:
 
 
 def qk(
-    q: Tensor, k: Tensor, out: Tensor, table: Tensor, mask: Tensor, bias: Tensor, slopes: Tensor,
+    q: Tensor, k: Tensor, out: Tensor, table: Tensor, mask: Tensor, bias: Tensor,
     alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
     block, keys = locate(q, k.shape[1], tile), Keys(table, alarms)
-    scores, changes = registers((V.own_rows, V.own_keys)), Changes(mask, bias, slopes)
+    scores, changes = registers((V.own_rows, V.own_keys)), Changes(mask, bias, alarms)
     if V.on_tensor_cores:
         k_at, check = tensor_cores.cursor(k, block), real(0.0)
         if block.start < block.stop:

@@ -75,7 +75,7 @@ class _Watch(NamedTuple):
 
 def flash(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor, table: Tensor, mask: Tensor,
-    bias: Tensor, slopes: Tensor, seed: Tensor, alarms: Tensor, tile: Tile,
+    bias: Tensor, seed: Tensor, alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
     block, watch = locate(q, q.shape[1], tile), _Watch(tile.patience, alarms)
     if warp_group() == V.warp_groups and is_elected():
@@ -91,7 +91,7 @@ def flash(
         largest, totals = registers(2), registers(2)
         start_rows(sums, largest, totals)
         if block.start < block.stop:
-            _consume(sums, largest, totals, Changes(mask, bias, slopes), block, watch, tile)
+            _consume(sums, largest, totals, Changes(mask, bias, alarms), block, watch, tile)
         finish(out, stats, sums, largest, totals, block, tile)
 
 

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from startile.kernels.cuda import primitives as xp
-from startile.kernels.cuda.parameters import Tensor, Tile
+from startile.kernels.cuda.parameters import BAD_MASK, BAD_SCORE, Tensor, Tile
 from startile.kernels.cuda.primitives import (
     barrier_any,
     exact_fma,
@@ -18,10 +18,13 @@ from startile.kernels.cuda.primitives import (
     registers,
     rounded_product,
     shuffle_xor,
+    store,
     thread,
     warp_any,
     where,
 )
+from startile.kernels.cuda.programs import mask_of, of_row, score_of
+from startile.kernels.cuda.source.blocks import needs_mask, state_at
 from startile.kernels.cuda.source.rows import (
     Block,
     Row,
@@ -36,7 +39,8 @@ from startile.kernels.cuda.source.rows import (
     store_own,
 )
 from startile.kernels.cuda.variant import V
-from startile.kernels.scoring import alibi, capped, keeps, key_index, position, query_index, stream
+from startile.kernels.expressions.sparsity import FULL, PARTIAL
+from startile.kernels.scoring import keeps, key_index, position, query_index, stream
 from startile.kernels.tile import (
     CARRY,
     FINAL_MAX,
@@ -58,37 +62,66 @@ _WORD = 0xFFFFFFFF
 class Changes(NamedTuple):
     mask: Tensor
     bias: Tensor
-    slopes: Tensor
+    alarms: Tensor
 
 
 def change(scores: Any, changes: Changes, block: Block, first: int, tile: Tile) -> None:
     """Turn q . k into scores, for the keys from `first`. What a row does not see becomes -inf."""
+    change_and_save(scores, scores, changes, block, first, tile)
+
+
+def change_and_save(
+    scores: Any, saved: Any, changes: Changes, block: Block, first: int, tile: Tile
+) -> None:
+    """`saved` gets what the program's backward pass needs. It may be `scores`, which come after."""
     if V.scales_first:
+        is_masked = V.has_mask_mod and needs_mask(block, first, tile)
         for r in range(V.own_rows):
             row = row_at(block, own_row(r))
-            slope = load_at(changes.slopes, row, 0, V.has_slopes)
+            known, keys = program_row(row, tile), span(tile, block.boundary, row.query)
             for c in range(V.own_keys):
-                key = first + own_column(c)
-                scores[r, c] = _changed(scores[r, c], changes, row, slope, key, tile)
+                key, score = first + own_column(c), rounded_product(scores[r, c], tile.scale)
+                term, is_kept = _bias_and_mask(changes, row, key, tile)
+                counts = V.can_fail and row.exists & is_within(first, c, keys[0], keys[1])
+                if V.has_mask_mod and is_masked:
+                    state = state_at(row, key, tile)
+                    is_shown, is_valid = mask_of(known, key_index(tile.origin, key), tile)
+                    _check(is_valid, counts & is_kept & (state == PARTIAL), changes, BAD_MASK)
+                    is_kept = is_kept & ((state == FULL) | ((state == PARTIAL) & is_shown))
+                if V.changes_scores:
+                    score, saved[r, c], is_valid = score_of(
+                        known, key_index(tile.origin, key), score, tile
+                    )
+                    score = rounded_product(score, 1.0)
+                    _check(is_valid, counts & is_kept, changes, BAD_SCORE)
+                scores[r, c] = where(is_kept, score + term if V.has_bias else score, HIDDEN)
     if first < block.clear_start or narrow(first + V.keys) > block.clear_stop:
         hide(scores, block, first, HIDDEN, tile)
 
 
-def _changed(
-    product: Number, changes: Changes, row: Row, slope: Number, key: Number, tile: Tile
-) -> Number:
-    score, exists = rounded_product(product, tile.scale), key < tile.visible.keys
-    if V.has_softcap:
-        score = rounded_product(capped(score, tile.softcap, xp)[0], 1.0)
-    if V.has_slopes:
-        distance = position(tile.origin, row.query) - key_index(tile.origin, key)
-        score = score + alibi(slope, real(distance), 0.0)
+def program_row(row: Row, tile: Tile) -> Any:
+    if not V.changes_scores and not V.has_mask_mod:
+        return 0
+    origin = tile.origin
+    return of_row(
+        origin.batch + row.batch, origin.head + row.head, position(origin, row.query), tile
+    )
+
+
+def _bias_and_mask(changes: Changes, row: Row, key: Number, tile: Tile) -> tuple[Number, Number]:
+    """The bias, and whether neither it nor the mask hides the key."""
+    term, is_kept, exists = real(0.0), True, key < tile.visible.keys
     if V.has_bias:
         term = load_at(changes.bias, row, key, exists)
-        score = where(term == HIDDEN, HIDDEN, score + term)
+        is_kept = term != HIDDEN
     if V.has_mask:
-        score = where(load_at(changes.mask, row, key, exists) == 0, HIDDEN, score)
-    return score
+        is_kept = is_kept & (load_at(changes.mask, row, key, exists) != 0)
+    return term, is_kept
+
+
+def _check(is_valid: Number, counts: Number, changes: Changes, alarm: int) -> None:
+    if V.can_fail:
+        store(changes.alarms, alarm, 1, counts & (is_valid ^ True))
 
 
 def hide(values: Any, block: Block, first: int, mark: float, tile: Tile) -> None:

@@ -57,6 +57,7 @@ from startile.kernels.cuda.source.backward import (
     score_gradients,
     softmax_terms,
 )
+from startile.kernels.cuda.source.blocks import hides_keys
 from startile.kernels.cuda.source.rows import (
     Block,
     Keys,
@@ -119,7 +120,7 @@ def survey(
 def backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, dout: Tensor, stats: Tensor, dlse: Tensor,
     dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor, table: Tensor, mask: Tensor, bias: Tensor,
-    slopes: Tensor, seed: Tensor, terms: Tensor, marks: Tensor, alarms: Tensor, tile: Tile,
+    seed: Tensor, terms: Tensor, marks: Tensor, alarms: Tensor, tile: Tile,
 ) -> None:  # fmt: skip
     """The next rows of q and dout arrive while dq, which needs neither, is made and added."""
     whole, keys = _locate(q, k.shape[1], tile), Keys(table, alarms)
@@ -148,10 +149,14 @@ def backward(
                 own_terms[r, n] = load_at(terms, row, n, row.exists)
         wait_for_copies()
         barrier()
+        if hides_keys(block, block.start + own_keys, tile):
+            if done < whole.rows:
+                _fetch_rows(q, dout, _step(whole, done, tile))
+            continue
         shared_store_index(V.dq_rows + 8 * thread(), row_offset(dq, row_at(block, thread())))
         tensor_cores.score(p, 0, V.k_tile + own_keys * V.k_pitch)
         tensor_cores.score(ds, V.dout_tile, V.v_tile + own_keys * V.k_pitch)
-        changes, first = Changes(mask, bias, slopes), block.start + own_keys
+        changes, first = Changes(mask, bias, alarms), block.start + own_keys
         score_gradients(p, ds, own_terms, changes, seed, dbias, block, first, tile)
         _share(p, p_scale, V.p_tile, False)
         before, ds_scale = ds_scale, _lowered(ds_scale, ds) if V.has_narrow_range else ds_scale
