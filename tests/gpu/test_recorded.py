@@ -126,7 +126,7 @@ def test_cupys_pool_never_gets_back_what_a_graph_writes(rt, cupy, monkeypatch):
     ("first", "then", "reason"),
     [
         ({}, {"causal": True}, "make the same call once before capturing"),
-        ({"dropout": 0.5}, {"dropout": 0.5}, "dropout, alibi and page_table come from the host"),
+        ({"dropout": 0.5}, {"dropout": 0.5}, "dropout, alibi, page_table and block masks come"),
         ({"bias": 1.0}, {"bias": 1.0}, "it needs the scheduler"),
     ],
 )
