@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from startile._functions.attention import KEYWORDS, as_returned, call_for, seed_from_torch
 from startile._io.arrays import as_kind_of, copy_of
 from startile._io.pytorch import (
@@ -67,7 +69,7 @@ def attention_vjp(
     """
     refuse_unknown(options, KEYWORDS)
     seed_from_torch(q, options)
-    used_by_numpy = trace_mods(q, options)
+    read_by_numpy = trace_mods(q, options)
     arrays = [x for name, x in options.items() if name.startswith(CAPTURED)]
     wants_lse, call = flag("return_lse", return_lse), call_for(q, k, v, out, options)
     result, stats = call.forward(out, for_backward=not call.repeats_forward)
@@ -87,7 +89,7 @@ def attention_vjp(
 
     @_never_traced
     def vjp(dout: Any, dlse: Any = None, *, captured: Sequence[Any] = ()) -> Gradients:
-        numbers = _numbers_of(captured, arrays, used_by_numpy)
+        numbers = _numbers_of(captured, arrays, read_by_numpy)
         saved.check()
         found = call.backward(result, stats, dout, dlse, learned=(learned := sorted({*numbers})))
         rows = dict(zip(learned, found.dcaptured, strict=True))
@@ -102,7 +104,7 @@ def attention_vjp(
     return returned, vjp
 
 
-def _numbers_of(wanted: Any, arrays: list[Any], used_by_numpy: set[int]) -> list[int]:
+def _numbers_of(wanted: Any, arrays: list[Any], read_by_numpy: list[np.ndarray]) -> list[int]:
     """Where each of the wanted arrays is among those that a call has captured."""
     if not isinstance(wanted, list | tuple):
         raise ArgumentTypeError(f"captured must be a list of arrays, not {shown(wanted)}")
@@ -112,10 +114,13 @@ def _numbers_of(wanted: Any, arrays: list[Any], used_by_numpy: set[int]) -> list
             raise UnsupportedError(
                 "a captured tensor gets its gradient from autograd: call attention"
             )
-        if id(array) in used_by_numpy:
+        others = [*read_by_numpy, *(x for x in arrays if x is not array)]
+        if isinstance(array, np.ndarray) and any(
+            isinstance(x, np.ndarray) and np.shares_memory(x, array) for x in others
+        ):
             raise UnsupportedError(
-                f"captured[{n}] is also computed with in NumPy, which its gradient would miss: "
-                "index it with a traced value first, or capture the result"
+                f"captured[{n}] is also computed with in NumPy or read through a view, which its "
+                "gradient would miss: index it with a traced value first, or capture the result"
             )
         if id(array) not in places or "float" not in array.dtype.name:
             raise ArgumentError(f"captured[{n}] is not an array of floats that the functions read")

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from startile._mods.traced import Trace, Traced
+from startile._mods.numpy_arrays import CapturedArray
+from startile._mods.traced import Trace
 from startile.runtime import Handle
 from startile.runtime.data.arrays import is_tensor
 
@@ -23,41 +24,13 @@ _PLAIN = (type(None), bool, int, float, str, bytes, type, np.generic)
 _LONGEST_CONTAINER = 1024
 
 
-class _Array(np.ndarray):
-    """A view that takes traced indices. The arrays that NumPy computes from it take them too."""
-
-    captures: "Captures"
-    original: np.ndarray | None = None
-    """The user's own array, if this is the view of it."""
-
-    def __array_finalize__(self, source: Any) -> None:
-        if isinstance(source, _Array):
-            self.captures = source.captures
-            source.note_use()
-
-    def __getitem__(self, key: Any) -> Any:
-        if any(isinstance(x, Traced) for x in (key if isinstance(key, tuple) else (key,))):
-            return self.captures.trace.lift(self)[key]
-        self.note_use()
-        return super().__getitem__(key)
-
-    def note_use(self) -> None:
-        self.captures.used_by_numpy.add(id(self.original))
-
-
 class Captures:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.used_by_numpy: set[int] = set()
-        """The ids of the arrays from which the functions have computed something outside the
-        program. A gradient would miss that."""
+        self.read_by_numpy: list[np.ndarray] = []
+        """The arrays from which the functions have computed something outside the program. A
+        gradient would miss that."""
         self._copies: dict[int, Any] = {}
-
-    @staticmethod
-    def original(array: Any) -> Any:
-        if not isinstance(array, _Array):
-            return array
-        return array.view(np.ndarray) if array.original is None else array.original
 
     def replaced(self, value: Any, names: frozenset[str] = frozenset()) -> Any:
         """`value` itself if no array is within it. `names` are the attributes that code may use."""
@@ -74,11 +47,9 @@ class Captures:
         return self._copies[key][1]
 
     def _array(self, value: Any) -> Any:
-        if not isinstance(value, np.ndarray):
-            return self.trace.lift(value)
-        view = value.view(_Array)
-        view.captures, view.original = self, value
-        return view
+        if isinstance(value, np.ndarray):
+            return CapturedArray(self.trace, value, self.read_by_numpy)
+        return self.trace.lift(value)
 
     def _copy(self, value: Any, names: frozenset[str]) -> Any:
         if isinstance(value, FunctionType):
@@ -130,6 +101,8 @@ class Captures:
             names, pending = names | more, [*pending, *more]
         slots = [x for x in names if hasattr(getattr(type(value), x, None), "__objclass__")]
         held = {x: getattr(value, x) for x in slots if not callable(getattr(value, x, len))}
+        shared = {x: getattr(type(value), x, None) for x in names}
+        held |= {x: y for x, y in shared.items() if isinstance(y, np.ndarray | Handle)}
         held |= {x: y for x, y in getattr(value, "__dict__", {}).items() if x in names}
         if not (items := self._changed([*held.values()], names)):
             return value

@@ -8,7 +8,12 @@ look for one in a tuple of indices. It has no hook for that, so one private meth
 import operator
 from typing import Any
 
-from torch._dynamo.variables import BuiltinVariable, TupleVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    TensorVariable,
+    TupleVariable,
+    UserDefinedObjectVariable,
+)
 
 from startile._mods.traced import Traced
 from startile.kernels.expressions.building import Expr
@@ -17,7 +22,7 @@ _ARITHMETIC = "add sub mul matmul truediv floordiv mod pow and or xor lshift rsh
 _COMPARISONS = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _METHODS = {
     **{
-        getattr(operator, f"__{in_place}{name}__"): (f"__{name}__", f"__r{name}__")
+        getattr(operator, f"__{in_place}{name}__"): (f"__{in_place}{name}__", f"__r{name}__")
         for name in _ARITHMETIC.split()
         for in_place in ("", "i")
     },
@@ -38,9 +43,9 @@ def _call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     for n, (operand, method) in enumerate(zip(args, _METHODS.get(self.fn, ()), strict=False)):
         if _is_ours(operand):
             return operand.call_method(tx, method, [*args[:n], *args[n + 1 :]], {})
-    if self.fn is operator.getitem and type(args[1]) is TupleVariable:
-        indices = [*filter(_is_ours, args[1].items)]
-        if indices and args[0].is_tensor():
+    if self.fn is operator.getitem and isinstance(args[0].realize(), TensorVariable):
+        key = args[1].realize()
+        if indices := [*filter(_is_ours, key.items if type(key) is TupleVariable else [key])]:
             return indices[0].call_method(tx, "index_into", [*args], {})
     return _original(self, tx, args, kwargs)
 

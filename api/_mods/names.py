@@ -26,7 +26,7 @@ _REFLECTED = [
 ]
 
 KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "a_min": "min", "a_max": "max"}
-IGNORED = ("inplace", "device", "non_blocking")
+IGNORED = ("device", "non_blocking")
 """Keywords that say only where a result goes."""
 CASTS = {
     "bool": "bool",
@@ -61,11 +61,29 @@ def kind_of_number(x: Any) -> str | None:
     return "real" if is_real else None
 
 
-def kind_among(values: Sequence[Any]) -> str | None:
-    """The kind of the first of these that is a dtype of the language, or has one."""
-    for value in values:
-        dtype = np.dtype(value) if isinstance(value, type) else getattr(value, "dtype", value)
-        name = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
-        if kind := CAPTURED_DTYPES.get(name, CASTS.get(name)):
+def kind_of_dtype(dtype: Any) -> str | None:
+    name = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+    return CAPTURED_DTYPES.get(name)
+
+
+def kind_asked_for(arguments: Sequence[Any]) -> str | None:
+    """The kind that a cast's arguments name, or None if they name only a device or the like."""
+    for given in arguments:
+        if (dtype := _dtype_in(given)) is not None:
+            if (kind := kind_of_dtype(dtype)) is None:
+                raise TypeError(f"it casts to {dtype}, which is no bool, integer or float type")
             return kind
     return None
+
+
+def _dtype_in(given: Any) -> Any:
+    torch = imported_torch()
+    if isinstance(given, np.dtype) or (torch is not None and isinstance(given, torch.dtype)):
+        return given
+    if isinstance(given, str):
+        if given.startswith("torch.") and torch is not None:  # Such as "torch.LongTensor".
+            return getattr(getattr(torch, given.rpartition(".")[2], None), "dtype", given)
+        return None if given.partition(":")[0] in ("cpu", "cuda") else np.dtype(given)
+    if isinstance(given, type) and issubclass(given, np.generic | int | float | complex):
+        return np.dtype(given)
+    return getattr(given, "dtype", None)

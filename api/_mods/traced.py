@@ -6,12 +6,13 @@ model, so it keeps to plain Python.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from startile._io.pytorch import is_being_compiled
 from startile._mods import names
-from startile.kernels.expressions import functions
+from startile.kernels.expressions import functions, rows
 from startile.kernels.expressions.building import Builder, Expr, reduced
 from startile.kernels.expressions.program import MOST_NODES
 from startile.runtime import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -19,15 +20,14 @@ from startile.runtime.data.arrays import imported_torch
 
 MOST_IN_A_ROW = 256
 
-_REDUCTIONS: dict[str, Callable[[list[Expr]], Expr]] = {
-    "sum": lambda row: reduced(Expr.__add__, [x + 0 if x.kind == "bool" else x for x in row]),
-    "mean": lambda row: reduced(Expr.__add__, [x.to("real") for x in row]) / len(row),
-    "any": lambda row: reduced(Expr.__or__, [x.to("bool") for x in row]),
-    "all": lambda row: reduced(Expr.__and__, [x.to("bool") for x in row]),
-    "amax": lambda row: reduced(functions.maximum, row),
-    "amin": lambda row: reduced(functions.minimum, row),
-}
 _FILLS = {"zeros_like": 0, "ones_like": 1, "new_zeros": 0, "new_ones": 1}
+
+
+class Extreme(NamedTuple):
+    """What PyTorch's `max` and `min` give along an axis."""
+
+    values: "Traced"
+    indices: "Traced"
 
 
 class Trace:
@@ -61,6 +61,8 @@ class Trace:
             self.numbers[kind].append(x)
             place = str(len(self.numbers[kind]) - 1)
             return Traced(self, [self.builder.node("number", kind, detail=place)])
+        if isinstance(x, np.ndarray) and is_being_compiled():
+            x = imported_torch().from_numpy(x)
         if hasattr(x, "shape") and hasattr(x, "dtype"):
             return Indexed(self, x, [slice(None)] * len(x.shape))
         raise self.unsupported(f"computes with a {type(x).__name__}, which is no number or array")
@@ -84,6 +86,8 @@ class Trace:
         if kwargs.get("out") is not None:
             raise self.unsupported(f"calls {given_name} with out=, but may change no array")
         name, is_reflected = names.canonical(given_name)
+        if kwargs.pop("inplace", False):
+            return args[0].assign(self.call(given_name, *args, **kwargs))
         kwargs = {names.KEYWORDS.get(x, x): y for x, y in kwargs.items() if x not in names.IGNORED}
         try:
             return self._call(name, args[::-1] if is_reflected else args, kwargs)
@@ -97,61 +101,86 @@ class Trace:
 
     def _call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name in ("max", "min"):
-            is_pair = len(args) == 2 and not isinstance(args[1], int)
-            name = {"max": "maximum", "min": "minimum"}[name] if is_pair else "a" + name
+            if "other" in kwargs or (len(args) == 2 and not isinstance(args[1], int)):
+                name = {"max": "maximum", "min": "minimum"}[name]
+            elif (len(args) > 1 or "dim" in kwargs) and not isinstance(
+                self.dtypes["int"], np.dtype
+            ):
+                index = self._reduce("arg" + name, *args, **kwargs)
+                best = rows.first_extreme(self.lift(args[0]).items, name)[0]
+                return Extreme(Traced(self, [best], index.ndim > 0), index)
+            else:
+                name = "a" + name
         if name == "pow" and functions.is_few_factors(args[1]):
             return self._elementwise(lambda x: functions.power(x, args[1]), args[:1], kwargs)
         if name in functions.FUNCTIONS:
             return self._elementwise(functions.FUNCTIONS[name], args, kwargs)
-        if name == "getitem":
-            return self.lift(args[0])[args[1]]
+        if name == "getitem" or (name == "take" and len(args[0].shape) == 1 and not kwargs):
+            return self._index(*args)
+        if name == "embedding":
+            return self._embedding(*args, **kwargs)
         if name == "dot":
             return self._reduce("sum", self._call("mul", args, kwargs))
-        if name in _REDUCTIONS:
+        if name in rows.REDUCTIONS:
             return self._reduce(name, *args, **kwargs)
         if name in names.CASTS or name in ("to", "type", "type_as", "astype"):
-            kind = names.CASTS.get(name) or names.kind_among([*args[1:], *kwargs.values()])
-            return self._elementwise(lambda x: x.to(kind or x.kind), args[:1], {})
+            x = self.lift(args[0])
+            kind = names.CASTS.get(name) or names.kind_asked_for([*args[1:], *kwargs.values()])
+            if kind is None or kind == x.items[0].kind:
+                return x
+            return Traced(self, [item.to(kind) for item in x.items], x.ndim > 0)
         if name in _FILLS or name in ("full_like", "new_full"):
             return self._fill(name, *args, **kwargs)
-        if name in ("unsqueeze", "squeeze", "clone", "contiguous", "copy"):
+        if name in ("clone", "copy"):
+            return self._call("positive", args[:1], {})
+        if name in ("unsqueeze", "squeeze", "contiguous"):
             x = self.lift(args[0])
             is_row = {"unsqueeze": True, "squeeze": len(x.items) > 1}.get(name, x.ndim > 0)
             if name != "unsqueeze" or not x.ndim:
-                return Traced(self, x.items, is_row)
+                return x.view_of(slice(None), is_row)
         raise self.unsupported(
             f"calls {name}, which is not in the language of score and mask functions: see "
             "docs/flex-attention.md"
         )
+
+    def _index(self, array: Any, key: Any) -> "Traced":
+        return self.lift(array)[key]
+
+    def _embedding(self, input: Any, weight: Any, **options: Any) -> "Traced":
+        if given := [
+            name
+            for name, x in options.items()
+            if name != "norm_type" and x is not None and x is not False
+        ]:
+            raise TypeError(f"it has {given[0]}")
+        return self._index(weight, input)
 
     def _elementwise(
         self, function: Callable[..., Expr], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> "Traced":
         given = [*args, *kwargs.values()]
         given = [x if x is None or isinstance(x, str) else self.lift(x) for x in given]
-        rows = [x.items if isinstance(x, Traced) else [x] for x in given]
         results = []
-        for values in self.broadcast(rows):
+        for values in self.broadcast([x.items if isinstance(x, Traced) else [x] for x in given]):
             keywords = dict(zip(kwargs, values[len(args) :], strict=True))
             results.append(function(*values[: len(args)], **keywords))
         return Traced(self, results, any(isinstance(x, Traced) and x.ndim > 0 for x in given))
 
-    def broadcast(self, rows: list[list[Any]]) -> list[list[Any]]:
+    def broadcast(self, given: list[list[Any]]) -> list[list[Any]]:
         """The first item of each row, then the second, and so on. A lone item is repeated."""
-        length = max([1, *[len(row) for row in rows]])
-        if any(len(row) not in (1, length) for row in rows):
-            lengths = [len(row) for row in rows]
+        length = max([1, *(lengths := [len(row) for row in given])])
+        if any(n not in (1, length) for n in lengths):
             raise ArgumentError(f"{self.subject} combines rows of the lengths {lengths}")
-        return [[row[n % len(row)] for row in rows] for n in range(length)]
+        return [[row[n % len(row)] for row in given] for n in range(length)]
 
     def _reduce(self, name: str, x: Any, dim: Any = None, keepdim: bool = False) -> "Traced":
         if dim not in (None, 0, -1):
             raise TypeError(f"a row has one axis, and dim is {dim}")
-        return Traced(self, [_REDUCTIONS[name](self.lift(x).items)], keepdim)
+        return Traced(self, [rows.REDUCTIONS[name](self.lift(x).items)], keepdim)
 
     def _fill(self, name: str, like: "Traced", *args: Any, **kwargs: Any) -> "Traced":
         """One value, which will broadcast to whatever size was asked for."""
-        kind = names.kind_among([kwargs.get("dtype")]) or like.items[0].kind
+        kind = names.kind_asked_for([kwargs.get("dtype")]) or like.items[0].kind
         if name in _FILLS:
             return Traced(self, [self.builder.literal(_FILLS[name]).to(kind)])
         value = self.lift(kwargs["fill_value"] if "fill_value" in kwargs else args[-1])
@@ -162,19 +191,39 @@ def _operator(name: str) -> Callable[..., Any]:
     return lambda self, *others: self.trace.call(name, self, *others)
 
 
+def _in_place(name: str) -> Callable[..., Any]:
+    return lambda self, other: self.assign(self.trace.call(name, self, other))
+
+
 class Traced:
     __array_priority__ = 1000
 
     def __init__(self, trace: Trace, items: list[Expr], is_row: bool = False) -> None:
-        self.trace, self._items, self._is_row = trace, items, is_row
+        self.trace, self._is_row = trace, is_row
+        self._cells = [[item] for item in items]
+        """A view shares these, so that `+=` on either changes both."""
 
     @property
     def items(self) -> list[Expr]:
-        return self._items
+        return [cell[0] for cell in self._cells]
+
+    def assign(self, value: "Traced") -> "Traced":
+        """Change this value in place, under all its names."""
+        cells = self._cells if len(self.items) == len(value.items) else []
+        if not cells:
+            raise ArgumentError(f"{self.trace.subject} changes a value's shape in place")
+        for cell, item in zip(cells, value.items, strict=True):
+            cell[0] = item
+        return self
+
+    def view_of(self, part: slice, is_row: bool) -> "Traced":
+        view = Traced(self.trace, self.items, is_row)
+        view._cells = self._cells[part]
+        return view
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (len(self._items),) if self._is_row else ()
+        return (len(self._cells),) if self._is_row else ()
 
     @property
     def ndim(self) -> int:
@@ -201,22 +250,32 @@ class Traced:
     def __getitem__(self, key: Any) -> "Traced":
         parts = [x for x in (key if isinstance(key, tuple) else (key,)) if x is not Ellipsis]
         if not parts or (parts[0] is None and not self.ndim):
-            return Traced(self.trace, self.items, bool(parts or self.ndim))
+            return self.view_of(slice(None), bool(parts or self.ndim))
         if len(parts) > 1 or not self.ndim or not isinstance(parts[0], int | slice):
             raise self.trace.unsupported(
                 "indexes a value that it computed. Only a captured array takes a traced index, and "
                 "a computed row takes one Python integer or slice"
             )
         if isinstance(parts[0], slice):
-            return Traced(self.trace, self.items[parts[0]], True)
-        return Traced(self.trace, [self.items[parts[0]]])
+            return self.view_of(parts[0], True)
+        index = range(len(self))[parts[0]]
+        return self.view_of(slice(index, index + 1), False)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise self.trace.unsupported("assigns to an item: use where")
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
     def __iter__(self) -> Iterator["Traced"]:
         return iter([self[n] for n in range(len(self))])
 
     def __len__(self) -> int:
         if not self.ndim:
-            raise TypeError("a traced number has no length")
+            raise ArgumentTypeError(
+                f"{self.trace.subject} takes the length of a traced number, as making an array or "
+                "a tensor of it does: use the number itself"
+            )
         return self.shape[0]
 
     def __getattr__(self, name: str) -> Any:
@@ -270,6 +329,10 @@ class Traced:
     __xor__, __rxor__ = _operator("^"), _operator("__rxor__")
     __lshift__, __rlshift__ = _operator("<<"), _operator("__rlshift__")
     __rshift__, __rrshift__ = _operator(">>"), _operator("__rrshift__")
+    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("sub"), _in_place("mul")
+    __itruediv__, __ifloordiv__, __imod__ = _in_place("div"), _in_place("//"), _in_place("%")
+    __iand__, __ior__, __ixor__ = _in_place("&"), _in_place("|"), _in_place("^")
+    __ipow__, __ilshift__, __irshift__ = _in_place("pow"), _in_place("<<"), _in_place(">>")
     __matmul__, __rmatmul__ = _operator("dot"), _operator("dot")
     __lt__, __le__, __gt__, __ge__ = (_operator(name) for name in ("lt", "le", "gt", "ge"))
     __eq__, __ne__ = _operator("eq"), _operator("ne")
@@ -283,7 +346,8 @@ class Indexed(Traced):
 
     def __init__(self, trace: Trace, array: Any, indices: list[Any]) -> None:
         """Each index is a traced value, or a slice for an axis that is left."""
-        self.trace, self._array, self._indices = trace, array, indices
+        super().__init__(trace, [])
+        self._array, self._indices = array, indices
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -291,8 +355,8 @@ class Indexed(Traced):
         left = [
             n if x == slice(None) else len(range(n)[x]) for x, n in pairs if isinstance(x, slice)
         ]
-        rows = [len(x) for x in self._indices if isinstance(x, Traced) and x.ndim]
-        return (*left, max(rows)) if rows else (*left,)
+        lengths = [len(x) for x in self._indices if isinstance(x, Traced) and x.ndim]
+        return (*left, max(lengths)) if lengths else (*left,)
 
     @property
     def dtype(self) -> Any:
@@ -302,7 +366,8 @@ class Indexed(Traced):
         left = [axis for axis, x in enumerate(self._indices) if isinstance(x, slice)]
         parts = [*key] if isinstance(key, tuple) else [key]
         is_whole = all(self._indices[axis] == slice(None) for axis in left)
-        if not left or len(left) < self.ndim or not is_whole or any(x is None for x in parts):
+        is_loadable = is_whole and 0 < len(left) == self.ndim and (self.ndim > 1 or not self._cells)
+        if not is_loadable or any(x is None for x in parts):
             return super().__getitem__(key)
         for n, part in enumerate(parts):
             if part is Ellipsis:
@@ -313,18 +378,24 @@ class Indexed(Traced):
             raise ArgumentError(f"{self.trace.subject} {problem}")
         indices = [*self._indices]
         for axis, part in zip(left, parts, strict=False):
-            indices[axis] = part if isinstance(part, slice) else self.trace.lift(part)
+            # A copy, which a later `+=` on the index leaves alone.
+            indices[axis] = part if isinstance(part, slice) else +self.trace.lift(part)
         return Indexed(self.trace, self._array, indices)
 
     @property
     def items(self) -> list[Expr]:
+        loads = self._loads()  # Each function that uses them needs their checks.
+        self._cells = self._cells or [[item] for item in loads]
+        return [cell[0] for cell in self._cells]
+
+    def _loads(self) -> list[Expr]:
         trace, shape, builder = self.trace, self.shape, self.trace.builder
         if len(shape) > 1 or not 0 < (shape or (1,))[0] <= MOST_IN_A_ROW:
             raise trace.unsupported(
                 f"computes with a part of shape {shape} of a captured array: index it down to one "
                 f"number, or to a row of up to {MOST_IN_A_ROW}"
             )
-        if (kind := names.kind_among([self._array])) is None:
+        if (kind := names.kind_of_dtype(self._array.dtype)) is None:
             raise ArgumentTypeError(
                 f"{trace.subject} captures an array of {self._array.dtype}: cast it to bool, or to "
                 "an integer or float type"

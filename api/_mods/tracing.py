@@ -1,11 +1,13 @@
 """Turning the options `score_mod` and `mask_mod` into the options that stand for their program."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
-from startile._io.pytorch import is_being_compiled
+from startile._io.pytorch import is_being_compiled, uncompiled
 from startile._mods.captures import Captures
+from startile._mods.numpy_arrays import CapturedArray
 from startile._mods.traced import Trace, Traced
 from startile.codelets.options.mods import CAPTURED, Source
 from startile.runtime import ArgumentTypeError
@@ -17,27 +19,37 @@ MODS = ("score_mod", "mask_mod")
 _INDICES = ("batch", "head", "query", "key")
 
 
-def trace_mods(q: Any, options: dict[str, Any]) -> set[int]:
+def trace_mods(q: Any, options: dict[str, Any]) -> list[np.ndarray]:
     """In `options`, replace the two functions with a `source`, and an option for each array that
-    they capture. Returns the ids of the arrays that they also use outside the program."""
-    functions = {name: options.pop(name, None) for name in MODS}
-    if all(function is None for function in functions.values()):
-        return set()
-    trace = Trace(_dtypes(q), q.device if is_tensor(q) else "cpu")
-    captures = None if is_being_compiled() else Captures(trace)
-    if captures is None:
-        import startile._mods.dynamo  # noqa: F401
+    they capture. Returns the NumPy arrays that they read outside the program."""
+    given = {name: options.pop(name, None) for name in MODS}
+    functions = {name: x for name, x in given.items() if x is not None}
+    if not functions:
+        return []
     for name, function in functions.items():
-        if function is None:
-            continue
         if not callable(function):
             raise ArgumentTypeError(f"{name} must be a function, not {shown(function)}")
+    trace = Trace(_dtypes(q), q.device if is_tensor(q) else "cpu")
+    if is_being_compiled():
+        import startile._mods.dynamo  # noqa: F401
+
+        return _trace_all(trace, functions, options, None)
+    # After a graph break, `torch.compile` runs this as Python but would compile what it calls.
+    is_watched = "torch._dynamo" in sys.modules
+    run = uncompiled(_trace_all) if is_watched else _trace_all
+    return run(trace, functions, options, Captures(trace))
+
+
+def _trace_all(
+    trace: Trace, functions: dict[str, Any], options: dict[str, Any], captures: Captures | None
+) -> list[np.ndarray]:
+    for name, function in functions.items():
         _trace(trace, name, function if captures is None else captures.replaced(function))
     integers, reals = trace.numbers.values()
     options["source"] = Source(trace.builder.text, (*integers,), (*reals,))
     for n, array in enumerate(trace.arrays):
-        options[f"{CAPTURED}{n}"] = array if captures is None else captures.original(array)
-    return set() if captures is None else captures.used_by_numpy
+        options[f"{CAPTURED}{n}"] = array.original if isinstance(array, CapturedArray) else array
+    return [] if captures is None else captures.read_by_numpy
 
 
 def _trace(trace: Trace, name: str, function: Any) -> None:

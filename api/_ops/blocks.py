@@ -41,10 +41,10 @@ def listed_table(lists: BlockLists, grid: tuple[int, int, int, int]) -> BlockTab
         raise ArgumentError(f"block_mask has blocks of {tuple(size)}")
     rows, columns = (-(-length // side) for length, side in zip(grid[2:], size, strict=True))
     leading = (1, 1, *arrays[0].shape)[-3:]
-    if any(n not in (1, m) for n, m in zip(leading[:2], grid, strict=False)) or leading[2] < rows:
+    if any(1 != n < m for n, m in zip(leading[:2], grid, strict=False)) or leading[2] < rows:
         raise ArgumentError(
             f"block_mask has {leading} rows of blocks, for (batch, heads, rows) = "
-            f"{(*grid[:2], rows)}: its batch and heads must be those, or 1"
+            f"{(*grid[:2], rows)}: its batch and heads must be at least those, or 1"
         )
     states = np.zeros((math.prod(leading), columns), np.uint8)
     for state, counts, listed in zip((PARTIAL, FULL), arrays[::2], arrays[1::2], strict=False):
@@ -59,7 +59,9 @@ def listed_table(lists: BlockLists, grid: tuple[int, int, int, int]) -> BlockTab
                 f"block_mask lists a block outside the {columns} that the keys fill"
             )
         states[row, column] = state
-    return BlockTable(states.reshape(*leading, columns)[:, :, :rows], size)
+    return BlockTable(
+        states.reshape(*leading, columns)[: grid[0] or 1, : grid[1] or 1, :rows], size
+    )
 
 
 def derived_table(options: Options, captured: Sequence[Any]) -> BlockTable | None:

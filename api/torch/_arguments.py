@@ -27,7 +27,7 @@ SCHEMA = (
     "Tensor? seed, bool causal, float? scale, str? alignment, int? left, int? right, "
     "float? softcap, int[]? dilation, float dropout, str layout, int[]? tile, bool? fuse, "
     "str? on, str precision, float? tolerance, int? runtime, str? label, bool for_backward, "
-    "str? program=None, SymInt[]? integers=None, float[]? reals=None, int[]? block_size=None, "
+    "str? program=None, SymInt[]? integers=None, Tensor? reals=None, int[]? block_size=None, "
     "Tensor[]? block_lists=None, Tensor[]? captured=None"
 )
 TENSORS = 13
@@ -78,7 +78,7 @@ class Arguments(NamedTuple):
     """False allows a faster kernel, after which a backward pass must repeat the forward one."""
     program: str | None = None
     integers: Sequence[int] | None = None
-    reals: Sequence[float] | None = None
+    reals: Tensor | None = None
     """The fields of the `Source` that stands for `score_mod` and `mask_mod`."""
     block_size: Sequence[int] | None = None
     block_lists: Sequence[Tensor] | None = None
@@ -146,7 +146,8 @@ class Arguments(NamedTuple):
         pairs, mods = self.dilation, dict[str, Any]()
         if self.program is not None:
             mods = {f"{CAPTURED}{n}": x for n, x in enumerate(self.captured or ())}
-            mods["source"] = Source(self.program, (*(self.integers or ()),), (*(self.reals or ()),))
+            reals = () if self.reals is None else self.reals.tolist()
+            mods["source"] = Source(self.program, (*(self.integers or ()),), (*reals,))
         if self.block_size is not None and self.block_lists is not None:
             mods["block_lists"] = BlockLists(self.block_size, self.block_lists)
         return mods | {
@@ -178,11 +179,19 @@ def _lists(source: Source, blocks: BlockLists | None, captured: list[Tensor]) ->
     return {
         "program": source.text,
         "integers": [*source.integers] or None,
-        "reals": [*source.reals] or None,
+        "reals": _reals(source.reals) if source.reals else None,
         "block_size": None if blocks is None else [*blocks.size],
         "block_lists": None if blocks is None else [*blocks.arrays],
         "captured": captured or None,
     }
+
+
+def _reals(numbers: Sequence[float]) -> Tensor:
+    if not torch.compiler.is_dynamo_compiling():
+        return torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    # Only in arithmetic with a tensor does a float stay an input of the compiled graph.
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    return torch.stack([one * x for x in numbers])
 
 
 def _check_constants(**options: Any) -> None:

@@ -23,6 +23,8 @@ DTYPES = ("bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "
 FROM_LIBDEVICE = {OPERATIONS[name]: name for name in ELEMENTARY}
 """For each function that the emulator takes from NumPy, its name in CUDA's library."""
 
+_CONVERSIONS = {"bool": "{}", "int": "int64({})", "real": "real({})"}
+"""Python's own integers, which the emulator would use, do not wrap around."""
 _TEMPLATES = {
     "add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}",
     "abs": "abs({})", "lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "and": "{} & {}",
@@ -115,9 +117,10 @@ class _Writer(NamedTuple):
             case "input", _:
                 return node.detail
             case "literal", kind:
-                return f"real({node.detail})" if kind == "real" else node.detail
-            case "number", _:
-                return f"tile.numbers[{[*self.program.numbers].index(node.argument)}]"
+                return _CONVERSIONS[kind].format(node.detail)
+            case "number", kind:
+                place = [*self.program.numbers].index(node.argument)
+                return _CONVERSIONS[kind].format(f"tile.numbers[{place}]")
             case "length", _:
                 return f"tile.arrays[{node.array}].shape[{node.axis}]"
             case "load", kind, is_there, *indices:
@@ -133,7 +136,7 @@ class _Writer(NamedTuple):
                 return f"atomic_add({sums}, ({offset}) * {sums}.strides[0], {amount}, {when})"
             case "convert", kind, x:
                 x = f"where({x}, 1, 0)" if kinds == ["bool"] else x
-                return f"real({x})" if kind == "real" else f"int64({x})"
+                return _CONVERSIONS[kind].format(x)
             case "where", "bool", condition, a, b:
                 return f"({condition} & {a}) | (({condition} ^ True) & {b})"
             case name, *_ if name in ELEMENTARY:

@@ -128,14 +128,15 @@ class Expr:
     def __floordiv__(self, other: Operand) -> "Expr":
         a, b = promoted(self, other, least="int")
         if a.kind == "real":
-            return apply("floor", a / b)
+            return where(b.equals(0), apply("floor", a / b), _real_division(a, b)[0])
         self.builder.require(~b.equals(0))
         is_negation = b.equals(-1)  # The least int over -1 would trap.
         quotient = apply("floordiv", a, where(is_negation | b.equals(0), 1, b))
         return where(is_negation, -quotient, quotient)
 
     def __mod__(self, other: Operand) -> "Expr":
-        return self - self // other * other
+        a, b = promoted(self, other, least="int")
+        return _real_division(a, b)[1] if a.kind == "real" else a - a // b * b
 
     def __neg__(self) -> "Expr":
         return apply("neg", self, least="int")
@@ -203,6 +204,13 @@ def reduced(combine: Callable[[Expr, Expr], Expr], items: Sequence[Expr]) -> Exp
     if not (half := len(items) // 2):
         return items[0]
     return combine(reduced(combine, items[:half]), reduced(combine, items[half:]))
+
+
+def _real_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Python's `divmod`. It starts from the exact remainder, as a / b may round up to a whole."""
+    rest = apply("fmod", a, b)
+    quotient, is_past = apply("rint", (a - rest) / b), ~rest.equals(0) & ((rest < 0) ^ (b < 0))
+    return where(is_past, quotient - 1.0, quotient), where(is_past, rest + b, rest)
 
 
 def _integral(a: Operand, b: Operand) -> list[Expr]:

@@ -34,6 +34,7 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
         where(b.equals(0), 0.0, g * b * real("pow", a, b - 1.0)),
         where(a.equals(0) & (b >= 0), 0.0, g * y * real("log", a)),
     ),
+    "fmod": lambda g, y, a, b: (g, -g * real("rint", (a - y) / b)),
     "erf": lambda g, y, x: (g * real("exp", -x * x) * (2 / math.sqrt(math.pi)),),
     "sin": lambda g, y, x: (g * real("cos", x),),
     "cos": lambda g, y, x: (-g * real("sin", x),),

@@ -28,8 +28,16 @@ def div(a: Expr, other: Expr, *, rounding_mode: str | None = None) -> Expr:
         return a // other
     if rounding_mode != "trunc":
         raise TypeError(f"rounding_mode={rounding_mode!r} is not 'floor' or 'trunc'")
+    if "real" in (a.kind, other.kind):
+        return trunc(a / other)
     magnitude = abs(a) // abs(other)
     return where((a < 0) ^ (other < 0), -magnitude, magnitude)
+
+
+def fmod(a: Expr, other: Expr) -> Expr:
+    if "real" in (a.kind, other.kind):
+        return real("fmod", a, other)
+    return a - div(a, other, rounding_mode="trunc") * other
 
 
 def power(base: Expr, exponent: Operand) -> Expr:
@@ -39,8 +47,12 @@ def power(base: Expr, exponent: Operand) -> Expr:
         for _ in range(int(exponent)):
             result = result * base
         return result
-    result = real("pow", base, exponent)
-    return result if "real" in (base.kind, exponent.kind) else real("rint", result).to("int")
+    if "real" in (base.kind, exponent.kind):
+        return real("pow", base, exponent)
+    square, result = promoted(base, 1)
+    for bit in range(63):
+        result, square = where(exponent & (1 << bit), result * square, result), square * square
+    return where((exponent < 0) & ~abs(base).equals(1), 0, result)
 
 
 def is_few_factors(exponent: object) -> bool:
@@ -80,6 +92,17 @@ def floor(x: Expr) -> Expr:
     return real("floor", x) if x.kind == "real" else x
 
 
+def trunc(x: Expr) -> Expr:
+    return where(x < 0, -floor(-x), floor(x))
+
+
+def logaddexp(a: Expr, other: Expr) -> Expr:
+    larger = maximum(a.to("real"), other)
+    is_finite = abs(larger) < math.inf
+    rest = real("log1p", real("exp", -abs(where(is_finite, a - other, 0.0))))
+    return where(is_finite, larger + rest, larger)
+
+
 def sigmoid(x: Expr) -> Expr:
     """No exponential overflows, so the gradient is finite too."""
     small = real("exp", where(x < 0, x, -x))
@@ -117,7 +140,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "div": div,
     "floor_divide": lambda a, other: a // other,
     "remainder": lambda a, other: a % other,
-    "fmod": lambda a, other: a - div(a, other, rounding_mode="trunc") * other,
+    "fmod": fmod,
     "pow": power,
     "neg": lambda x: -x,
     "positive": lambda x: x,
@@ -127,9 +150,10 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "reciprocal": lambda x: 1.0 / x,
     "rsqrt": lambda x: 1.0 / real("sqrt", x),
     "hypot": lambda a, other: real("sqrt", a * a + other * other),
+    "logaddexp": logaddexp,
     "floor": floor,
     "ceil": lambda x: -floor(-x),
-    "trunc": lambda x: where(x < 0, -floor(-x), floor(x)),
+    "trunc": trunc,
     "round": lambda x: real("rint", x) if x.kind == "real" else x,
     "maximum": maximum,
     "minimum": minimum,

@@ -73,7 +73,7 @@ INPUTS = {
 }
 ELEMENTARY = (
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "pow", "floor", "rint", "erf",
-    "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh",
+    "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "fmod",
 )  # fmt: skip
 """They have their names and meanings in C."""
 

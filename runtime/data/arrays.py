@@ -49,7 +49,8 @@ _look_for_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def is_tensor(value: Any) -> bool:
     """Whether it is a PyTorch tensor."""
-    return type(value) is _tensor or (_look_for_torch() and isinstance(value, _torch.Tensor))
+    # No short cut: `torch.compile` may read this twice, and must take the same branches each time.
+    return _look_for_torch() and _tensor is not None and isinstance(value, _tensor)
 
 
 def view_tensor(name: str, tensor: Any) -> np.ndarray:

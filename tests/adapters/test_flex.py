@@ -1,6 +1,8 @@
 """`startile.torch.flex_attention`, against the oracle and against PyTorch's own."""
 
 import inspect
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -128,6 +130,48 @@ def test_a_compiled_graph_follows_what_is_captured(rt):
     attend(0.25, 20)
 
 
+def test_floats_and_numpy_arrays_need_no_new_graph(rt):
+    inputs, table, graphs = [x.detach() for x in tensors()], np.linspace(0, 1, 200), []
+
+    def score_mod(score, b, h, i, j):
+        alias = capped = torch.tanh(score / cap) * cap
+        alias += table[j]
+        return capped
+
+    def backend(graph, examples):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+
+    compiled = torch.compile(
+        lambda *qkv: flex_attention(*qkv, score_mod), backend=backend, fullgraph=True
+    )
+    for cap in (0.5, 1.1, 2.3, 3.7):
+        expected = dense(*inputs, lambda s, *_, c=cap: (s / c).tanh() * c + torch.tensor(table))
+        assert_near(compiled(*inputs), expected[0], 1e-11)
+    assert len(graphs) <= 2
+
+
+def test_a_compiled_call_may_be_the_first_of_a_process():
+    program = """if True:
+        import torch
+        from startile.torch import flex_attention
+
+        def attend(x):
+            return flex_attention(x, x, x, lambda s, b, h, i, j: s + (j - i))
+
+        x = torch.randn(1, 2, 9, 4)
+        found = torch.compile(attend, backend="eager", dynamic=True, fullgraph=True)(x)
+        torch.testing.assert_close(found, attend(x))
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_mask_serves_a_smaller_batch(rt):
+    inputs, options = tensors(), case_of("documents")[1]
+    found = flex_attention(*(x[:1, :3] for x in inputs), **options)
+    assert_near(found, flex_attention(*inputs, **options)[:1, :3], 1e-11)
+
+
 def test_rows_under_export(rt):
     rows = torch.randn(200, 3, dtype=torch.float64)
 
@@ -152,7 +196,7 @@ def test_bad_arguments(rt):
         ("enable_gqa", (q, k[:, :2], v[:, :2]), {}),
         ("must be .batch", (q[0], k, v), {}),
         ("made for 150 queries", (q[:, :, :9], k, v), {"block_mask": blocks}),
-        ("batch and heads", (q[:, :3], k[:, :3], v[:, :3]), {"block_mask": blocks}),
+        ("batch and heads", tensors(heads=6), {"block_mask": blocks}),
         ("outside the 4", (q, k, v), {"block_mask": outside}),
         ("must be a BlockMask", (q, k, v), {"block_mask": torch.ones(150, 200)}),
         ("'TILES'", (q, k, v), {"kernel_options": {"TILES": 1}}),

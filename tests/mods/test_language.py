@@ -17,6 +17,16 @@ from gpus import shared_gpu
 from oracle import random_qkv
 from startile.kernels.codegen import jit
 
+
+def in_place(x):
+    alias = total = x * 2
+    alias += x * x
+    view = total[None]
+    view *= 3
+    functional.relu(total, inplace=True)
+    return total
+
+
 ON_REALS = [
     *(getattr(torch, name) for name in [
         "exp", "exp2", "expm1", "erf", "sin", "cos", "tan", "atan", "sinh", "cosh", "tanh", "abs",
@@ -37,6 +47,9 @@ ON_REALS = [
     lambda x: torch.maximum(x, -x) + torch.min(x, x * x) + torch.maximum(x, x),
     lambda x: x.where(x > 0, x * 2) + x.masked_fill(x < 0.3, 1) + x * x.detach(),
     lambda x: x % 0.3 + x.detach() // 0.3 + x.fmod(0.3) + torch.sub(x, x * x, alpha=3),
+    lambda x: (x * 8).round() % 0.1 + (x * 8).round().detach() // 0.1 + x.abs() % math.inf,
+    lambda x: torch.logaddexp(x, x * x) + torch.fmod(x + 2, x + 1.2) + in_place(x),
+    lambda x: (x * 5).type(torch.LongTensor) + (x * 7).type("torch.LongTensor") + x.to("cpu"),
     lambda x: x.isnan() + x.isfinite() * torch.ones_like(x) + (x * 5).long() * x + x.bool(),
 ]  # fmt: skip
 ON_INTEGERS = [
@@ -46,6 +59,7 @@ ON_INTEGERS = [
     lambda a, b: (a << abs(b)) % 11 + (a >> abs(b)) + (a << 70) + (a >> 70) + (1 << abs(b)),
     lambda a, b: (a * 0x2545F4914F6CDD1D + b) >> 59,
     lambda a, b: torch.minimum(a, b) + 3 * a.clamp(-2, 4) + a**2 + 2 ** abs(b) + a.sign(),
+    lambda a, b: 3 ** (a + 30) % 7 + (-1) ** a + 2**a + (b ** (a * 100) >> 60),
     lambda a, b: (a < b) + 2 * (a >= b) + 4 * ((a == b) ^ (a > 0)) + 8 * torch.logical_or(a, b > 0),
     lambda a, b: torch.where(a > 0, a > b, b > 0) * 2 + (~(a > 0)).float(),
 ]
@@ -114,6 +128,14 @@ def test_rows(rt):
             lambda i, j: (chosen[i] == j.unsqueeze(-1)).any(dim=-1),
             (chosen[:, None] == torch.arange(33)[:, None]).any(-1),
         ),
+        (
+            lambda i, j: a[i].max(-1).values + b[j].min(dim=0)[1] + b[j].argmax(),
+            a.amax(1)[:, None] + b.argmin(1) + b.argmax(1),
+        ),
+        (
+            lambda i, j: functional.embedding(j, a)[2] + divmod(j, 3)[1],
+            a[:, 2] + torch.arange(33) % 3,
+        ),
         (lambda i, j: a[chosen[j], 0].sum() * b[..., 2][i], a[chosen, 0].sum(1) * b[:, 2:3]),
     ]
     for f, bias in pairs:
@@ -121,7 +143,28 @@ def test_rows(rt):
         assert_near(found, dense(*inputs, lambda s, *_, bias=bias: s + bias)[0], 1e-12)
 
 
+def test_tied_maxima_share_the_gradient(rt):
+    table, inputs = leaf(np.array([[0.0, 0.0, 0.0, -1.0]] * 33)), [*map(leaf, random_qkv())]
+    found = startile.attention(*inputs, score_mod=lambda s, b, h, i, j: s + table[j].amax())
+    expected = dense(*inputs, lambda s, *_: s + table.amax(-1))[0]
+    assert_near(*(torch.autograd.grad(x.sum(), table)[0] for x in (found, expected)), 1e-11)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "intp", int, np.int16])
+def test_numpys_names_for_a_cast(rt, dtype):
+    inputs = random_qkv()
+    found = startile.attention(*inputs, score_mod=lambda s, b, h, i, j: s + (j / 4).astype(dtype))
+    assert_near(found, startile.attention(*inputs, bias=np.arange(33.0) // 4), 1e-6)
+
+
 TABLE = np.linspace(0, 3, 33)
+
+
+class Shared:
+    table = TABLE
+
+    def __call__(self, score, b, h, i, j):
+        return score + self.table[j]
 
 
 def global_table(score, b, h, i, j):
@@ -147,6 +190,8 @@ def test_arrays_are_found_wherever_a_function_keeps_them(rt):
         global_table,
         Bias(TABLE),
         Bias(TABLE).__call__,
+        Shared(),
+        lambda s, b, h, i, j: s + (np.take(TABLE, j) + TABLE.T.take(j)) / 2,
         functools.partial(lambda s, b, h, i, j, table: s + table[j], table=TABLE),
         lambda s, b, h, i, j, table=TABLE: s + table[j],
         lambda *given: global_table(*given),
@@ -220,6 +265,9 @@ SQUARE, LONG = torch.zeros(4, 4), torch.zeros(4, 300)
         (lambda s, b, h, i, j: s + SQUARE[h, h, h], "3 indices"),
         (lambda s, b, h, i, j: (SQUARE[h] + LONG[h, :3]).sum(), "rows of the lengths"),
         (lambda s, b, h, i, j: s + SQUARE.cfloat()[h, h], "complex64"),
+        (lambda s, b, h, i, j: s.to(torch.complex64), "casts to torch.complex64"),
+        (lambda s, b, h, i, j: functional.embedding(h, SQUARE, padding_idx=0), "padding_idx"),
+        (lambda s, b, h, i, j: SQUARE[h].__setitem__(0, s), "assigns to an item"),
         (lambda s, b, h, i, j: s + 2**70, "64 bits"),
         (lambda s, b, h, i, j: StraightThrough.apply(s), "autograd.Function"),
         (lambda s, b, h, i, j: sum([s] * 5000), "over 4,096 operations"),
@@ -238,9 +286,24 @@ def test_a_mask_must_be_boolean(rt):
         startile.attention(*random_qkv(), mask_mod=lambda b, h, i, j: i - j)
 
 
-def test_a_gradient_that_would_be_partial_is_refused(rt):
+REVERSED = TABLE[::-1]
+
+
+@pytest.mark.parametrize(
+    "other_use",
+    [
+        lambda j: TABLE[5],
+        lambda j: np.linalg.norm(TABLE),
+        lambda j: np.einsum("i,i", TABLE, TABLE),
+        lambda j: np.asarray(TABLE).sum(),
+        lambda j: TABLE.tolist()[3],
+        lambda j: sum(TABLE),
+        lambda j: REVERSED[j],
+    ],
+)
+def test_a_gradient_that_would_be_partial_is_refused(rt, other_use):
     out, vjp = startile.attention_vjp(
-        *random_qkv(), score_mod=lambda s, b, h, i, j: s + TABLE[j] * TABLE[5]
+        *random_qkv(), score_mod=lambda s, b, h, i, j: s + TABLE[j] * other_use(j)
     )
     with pytest.raises(startile.UnsupportedError, match="also computed with in NumPy"):
         vjp(out, captured=[TABLE])
