@@ -19,7 +19,7 @@ from startile.codelets import narrowing
 from startile.codelets.tiling.args import ROUTE_ARGS, TILE_ARGS
 from startile.kernels.cache import source_version
 from startile.kernels.codegen import target
-from startile.kernels.cpu import fused, kernel, narrow
+from startile.kernels.cpu import fused, kernel
 from startile.kernels.cpu.programs import entry
 from startile.kernels.expressions.program import CAPTURED_DTYPES, Program
 from startile.kernels.expressions.sparsity import BlockSize
@@ -171,9 +171,8 @@ class Contract:
         fields = self.generator, arrays, self.records, on or target.host()
         if self.program is None:
             return kernel.load(kernel.Variant(*fields), cache)
-        lanes = fields[-1].unit.lanes(state_dtype(dtypes[0]).itemsize)
-        lanes = narrow.LANES if self.generator is fused.decode else lanes
-        return entry.load(entry.ProgramVariant(*fields, self.program, lanes), cache)
+        is_narrow = self.generator is fused.decode
+        return entry.load(entry.ProgramVariant(*fields, self.program, is_narrow), cache)
 
     def _compile_narrowed(self, dtypes: Dtypes, cache: Path | None) -> kernel.Kernel:
         on = dataclasses.replace(target.host(), pairs=target.host_pairs())

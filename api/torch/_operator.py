@@ -4,6 +4,7 @@ The operator is a pure function of its arguments: dropout's seed is drawn outsid
 its runtime when it runs, not when it is compiled. A call that nothing records does not use it.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -148,12 +149,16 @@ def _gradients(ctx: Any, *doutputs: Any) -> Sequence[Tensor | None]:
     found = torch.ops.startile.attention_backward.default(
         wanted.bias, learned, dout, dlse, *saved, *ctx.constants, lists or None, captured or None
     )
-    places = [*range(DIFFERENTIABLE), *(first + n for n in learned)]
-    return [*map(dict(zip(places, found, strict=True)).get, range(len(needs)))]
+    by_place, start = dict(enumerate(found[:DIFFERENTIABLE])), 0
+    for n in learned:
+        x, stop = captured[n], start + captured[n].numel()
+        by_place[first + n], start = found[-1][start:stop].view(x.shape).to(x.device, x.dtype), stop
+    return [*map(by_place.get, range(len(needs)))]
 
 
-# `attention_backward` gives the gradients of q, k, v, bias and sinks, and then of the `learned`
-# among the captured tensors. An absent one is empty.
+# `attention_backward` gives the gradients of q, k, v, bias and sinks, and then those of the
+# `learned` among the captured tensors in one row, since batched gradients allow no list. An absent
+# one is empty.
 
 
 def _run_backward(
@@ -165,18 +170,23 @@ def _run_backward(
     stats: Any,
     number: Tensor,
     *flat: Any,
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     arguments, site = Arguments(*flat), site_numbered(int(number))
     call = Call(*arguments[:3], runtime=site.runtime, **arguments.options())
     with site.labelling():
         if not arguments.for_backward:
             out, stats = call.forward(for_backward=True)
         found = call.backward(out, stats, dout, dlse, bias_gradient, learned)
-    inputs = _differentiated(arguments, bias_gradient, learned)
-    return [
-        dout.new_empty(0) if x is None else as_kind_of(x, gradient).to(x.device).view(x.shape)
-        for x, gradient in zip(inputs, (*found, *found.dcaptured), strict=True)
-    ]
+    inputs, row = _differentiated(arguments, bias_gradient), _row_for(arguments, learned)
+    if learned:
+        torch.cat([as_kind_of(row, x).to(row.dtype) for x in found.dcaptured], out=row)
+    return (
+        *(
+            dout.new_empty(0) if x is None else as_kind_of(x, gradient).to(x.device)
+            for x, gradient in zip(inputs, found, strict=True)
+        ),
+        row,
+    )
 
 
 def _fake_backward(
@@ -188,14 +198,21 @@ def _fake_backward(
     stats: Any,
     number: Tensor,
     *flat: Any,
-) -> list[Tensor]:
-    inputs = _differentiated(Arguments(*flat), bias_gradient, learned)
-    return [dout.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs]
+) -> tuple[Tensor, ...]:
+    inputs = _differentiated(arguments := Arguments(*flat), bias_gradient)
+    fakes = [dout.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs]
+    return *fakes, _row_for(arguments, learned)
 
 
-def _differentiated(arguments: Arguments, bias_gradient: bool, learned: list[int]) -> list[Any]:
-    captured, bias = arguments.captured or (), arguments.bias if bias_gradient else None
-    return [*arguments[:3], bias, arguments.sinks, *(captured[n] for n in learned)]
+def _differentiated(arguments: Arguments, bias_gradient: bool) -> list[Any]:
+    return [*arguments[:3], arguments.bias if bias_gradient else None, arguments.sinks]
+
+
+def _row_for(arguments: Arguments, learned: list[int]) -> Tensor:
+    """Room for the gradients of the learned tensors, in a dtype that holds each exactly."""
+    tensors = [(arguments.captured or ())[n] for n in learned]
+    dtype = functools.reduce(torch.promote_types, [x.dtype for x in tensors], torch.float32)
+    return arguments.q.new_empty(sum([x.numel() for x in tensors]), dtype=dtype)
 
 
 define(
@@ -208,7 +225,7 @@ define(
 define(
     "attention_backward",
     "(bool bias_gradient, int[] learned, Tensor dout, Tensor? dlse, Tensor out, Tensor stats, "
-    f"Tensor site, {SCHEMA}) -> Tensor[]",
+    f"Tensor site, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     run=_run_backward,
     fake=_fake_backward,
     autograd=no_derivative,

@@ -95,7 +95,7 @@ def test_opcheck(name, dtype):
 
     arguments = tuple(x.detach() if torch.is_tensor(x) else x for x in arguments)
     saved = torch.ops.startile.attention(*arguments)
-    backward = (True, torch.ones_like(saved[0]), None, *saved, *arguments)
+    backward = (True, [], torch.ones_like(saved[0]), None, *saved, *arguments)
     torch.library.opcheck(torch.ops.startile.attention_backward.default, backward)
 
 

@@ -303,7 +303,7 @@ MISTAKES = {
     "knows the sequences' kv_lens": lambda c, a: c.attention(ROWS, [a], kv_lens=[1]),
     "did you mean 'causal'": lambda c, a: c.attention(ROWS, [a], casual=True),
     "sequence's 5 tokens": lambda c, a: c.attention(ROWS, [a], mask=np.ones(4, bool)),
-    "use the cache's fork": lambda c, a: copy.copy(a),
+    "only its own cache can copy it": lambda c, a: copy.copy(a),
     "is not one of": lambda c, a: startile.KVCache(2, 8, "int4"),
     "a page takes": lambda c, a: startile.KVCache(2, 8, page_size=1 << 40),
     "will not reserve": lambda c, a: startile.KVCache(2, 8, page_size=1 << 40, max_bytes=1 << 60),

@@ -337,7 +337,7 @@ REFUSED = {
     "only precision='float16' accepts": {"precision": "auto"},
     "no bias": {"bias": np.zeros((256, 256), FLOAT16)},
     "no mask": {"mask": np.eye(256, dtype=bool)},
-    "no alibi": {"alibi": np.ones(2, FLOAT32)},
+    "no softcap, alibi": {"alibi": np.ones(2, FLOAT32)},
     "no dropout": {"dropout": 0.1},
     "no softcap": {"softcap": 30.0},
     "not -1.0": {"scale": -1.0},

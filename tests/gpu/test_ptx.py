@@ -9,12 +9,13 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from scipy import special
 
 import startile
 from calls import Call
 from gpus import needs_emulation
 from oracle import assert_accurate, assert_gradients_accurate, random_qkv
-from ptx.device import interpreted_gpu
+from ptx.device import compiled, interpreted_gpu
 
 pytestmark = needs_emulation
 
@@ -160,3 +161,22 @@ def test_a_program_with_a_block_table_and_a_learned_array():
     )
     assert variants["shared_flash"].has_blocks
     assert variants["backward.backward"].program.learned == [0]
+
+
+def test_every_operation_of_the_language_compiles():
+    """It is emulated, since the interpreter lacks the tables of CUDA's maths library."""
+
+    def score_mod(s, b, h, i, j):
+        wrapped = (abs(i - j) * 3 // 2 % 5 << 1 >> 1 ^ j & 3 | i).clamp(0, 40) + 2 ** (j % 3)
+        x = sum(f(np.tanh(s) / 2) for f in (np.arcsin, np.arccos, np.arctan, np.sinh, np.cosh))
+        x += sum(f(abs(s) + 1) for f in (np.log, np.log2, np.log10, np.log1p, np.sqrt, np.sin))
+        x += sum(f(-abs(s)) for f in (np.exp, np.exp2, np.expm1, np.cos, special.erf))
+        x += np.tan(np.tanh(s)) + np.arctan2(s, 2.0) + 1.5**s + np.floor(j / 4) + np.rint(i / 3)
+        return x + (j * 1.0) % 0.75 + np.where((j > 2) & (i <= 7), wrapped / 9, (j / 2).astype(int))
+
+    inputs = random_qkv(heads=1, queries=9, keys=12)
+    with startile.Runtime(cpu=0, devices=[device := startile.Cuda(emulated=True)], home=False):
+        found = startile.attention(*inputs, score_mod=score_mod)
+    (variant,) = [x for x in device._gpu.context.checked if x.kernel.endswith("shared_flash")]
+    assert "__cudart_i2opi_f" in compiled(variant, 80)  # The table that reduces a sine's argument.
+    np.testing.assert_allclose(found, startile.attention(*inputs, score_mod=score_mod), atol=1e-4)

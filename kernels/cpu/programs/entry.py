@@ -16,7 +16,7 @@ from startile.kernels import abi
 from startile.kernels.codegen import ir, jit
 from startile.kernels.codegen.control import Function, either, leave, loop
 from startile.kernels.codegen.ir import Value, Variable, where
-from startile.kernels.cpu import kernel
+from startile.kernels.cpu import kernel, narrow
 from startile.kernels.cpu.arrays import Array
 from startile.kernels.cpu.formats import FORMATS
 from startile.kernels.cpu.products import is_hidden
@@ -36,7 +36,13 @@ class ProgramVariant(kernel.Variant):
     """Its `arrays` end with the captured arrays, the block table and the captured gradients."""
 
     program: Program
-    lanes: int
+    is_narrow: bool
+    """Whether the kernel has a lane for each of a few rows, whatever the processor."""
+
+    @property
+    def lanes(self) -> int:
+        itemsize = FORMATS[self.arrays[0][0]].wide.itemsize
+        return narrow.LANES if self.is_narrow else self.target.unit.lanes(itemsize)
 
     @property
     def plain(self) -> kernel.Variant:

@@ -1,7 +1,5 @@
 """Reading a block table, as `kernels/cpu/programs/tables.py` does."""
 
-from typing import Any
-
 from startile.kernels.cuda.parameters import Tile
 from startile.kernels.cuda.primitives import barrier_any, divide, load, minimum, warp_any
 from startile.kernels.cuda.source.rows import Block, Row, own_column, own_row, row_at
@@ -16,11 +14,13 @@ def state_at(row: Row, key: Number, tile: Tile) -> Number:
         return PARTIAL
     table, origin = tile.arrays[V.captured_arrays], tile.origin
     i = divide(query_index(origin, row.query), tile.block_size.block_queries)[0]
-    j = divide(key_index(origin, minimum(key, tile.visible.keys - 1)), tile.block_size.block_keys)[
-        0
-    ]
-    offset = _offset(table, 0, origin.batch + row.batch) + _offset(table, 1, origin.head + row.head)
-    return load(table, offset + _offset(table, 2, i) + _offset(table, 3, j), True)
+    last = minimum(key, tile.visible.keys - 1)
+    j = divide(key_index(origin, last), tile.block_size.block_keys)[0]
+    shape, strides = table.shape, table.strides
+    offset = minimum(origin.batch + row.batch, shape[0] - 1) * strides[0]
+    offset += minimum(origin.head + row.head, shape[1] - 1) * strides[1]
+    offset += minimum(i, shape[2] - 1) * strides[2] + minimum(j, shape[3] - 1) * strides[3]
+    return load(table, offset, True)
 
 
 def needs_mask(block: Block, first: int, tile: Tile) -> bool:
@@ -41,7 +41,3 @@ def _has_other_state(state: int, block: Block, first: int, tile: Tile) -> Number
         for c in range(V.own_keys):
             found = found | (state_at(row, first + own_column(c), tile) != state)
     return found
-
-
-def _offset(table: Any, axis: int, index: Number) -> Number:
-    return minimum(index, table.shape[axis] - 1) * table.strides[axis]
