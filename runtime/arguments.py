@@ -91,7 +91,9 @@ def check_reasons(why_not: Any) -> Mapping[Device, str]:
 def check_hints(priority: Any, on: Any, group: Any, tag: Any) -> int:
     """Check the scheduling hints of `submit`, and return the priority as an `int`."""
     if on is not None and not isinstance(on, str):
-        raise ArgumentTypeError(f"on must be a kind of device, such as 'cpu', not {shown(on)}")
+        raise ArgumentTypeError(
+            f"on must be a kind of device, such as 'cpu', or a name, not {shown(on)}"
+        )
     if tag is not None:
         checks.text("tag", tag)
     try:

@@ -2,20 +2,30 @@
 
 import threading
 from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
 
 from startile.runtime import reads
 from startile.runtime.arguments import copy_args
-from startile.runtime.base.errors import ArgumentError, StateError
+from startile.runtime.base import checks
+from startile.runtime.base.checks import shown
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError, StateError, TaskError
 from startile.runtime.base.modes import READ, WRITE
+from startile.runtime.data.root import View
 from startile.runtime.engines.interrupts import uninterrupted
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.graphs.frames import NotCompilable
 from startile.runtime.graphs.graph import TaskGraph
-from startile.runtime.graphs.lowering import is_native
+from startile.runtime.graphs.lowering import why_in_python
 from startile.runtime.graphs.replay import Replayer
-from startile.runtime.graphs.submit import Remainder, submit
+from startile.runtime.graphs.submit import Progress, Remainder, submit
+from startile.runtime.handle import Handle, use
 from startile.runtime.recording import Recording, RunHook
 from startile.runtime.state import RuntimeState
+
+if TYPE_CHECKING:
+    from startile.runtime.cluster.replay.replayer import ClusterReplayer
+
+    AnyReplayer = Replayer | ClusterReplayer
 
 
 class _Hooks:
@@ -51,9 +61,11 @@ class CapturedGraph:
 
     def __init__(self, state: RuntimeState, recording: Recording) -> None:
         self._state, self._recording = state, recording
-        self._replayer: Replayer | str | None = None
+        self._replayer: AnyReplayer | str | None = None
         """Or why there is none."""
         self._lock = threading.RLock()
+        self._hands_back = state.moves_data and state.cluster is None
+        """Whether a run brings registered arrays up to date. A cluster's stay on its workers."""
 
     def __len__(self) -> int:
         return self._recording.tasks
@@ -69,28 +81,60 @@ class CapturedGraph:
     @property
     def why_not_compiled(self) -> str | None:
         replayer = self._compile()
-        return replayer if isinstance(replayer, str) else None
+        return replayer if isinstance(replayer, str) else replayer.why_not_compiled
 
-    def run(self) -> None:
+    def run(self, times: int = 1, until: Handle | None = None) -> int:
         """Run the tasks on the handles' current contents, and wait for them. Raises the first
-        failure among them."""
-        self._state.check_may_wait()
-        with self._lock:
-            replayer = self._compile()
-            if not self._recording.hooks:
-                self._run(replayer)
-                return
-            hooks = _Hooks(self._recording.hooks)
-            try:
-                hooks.begin()
-                self._run(replayer)
-                hooks.has_succeeded = True
-                hooks.end()
-            except BaseException:
-                hooks.end()
-                raise
+        failure among them.
 
-    def _run(self, replayer: Replayer | str) -> None:
+        It does so up to `times` times, and returns how often. It stops early once `until`, a handle
+        of one element that the graph writes, is true after a run.
+        """
+        self._state.check_may_wait()
+        if type(times) is not int or times < 0:
+            times = checks.integer("times", times, 0)
+        failures, runs, is_over = self._state.engine.core.failures, 0, False
+        with self._lock:
+            replayer, flag = self._compile(), None if until is None else self._flag(until)
+            cancellations = failures.cancellations
+            while runs < times and not is_over:
+                if runs and failures.cancellations != cancellations:
+                    raise TaskError(f"the run was cancelled after {runs:,} of {times:,} times")
+                if self._recording.hooks:
+                    more, is_over = self._run_with_hooks(replayer, flag)
+                else:
+                    more, is_over = self._run(replayer, times - runs, flag)
+                runs += more
+        return runs
+
+    def _flag(self, until: Any) -> View:
+        if not isinstance(until, Handle):
+            raise ArgumentTypeError(f"until must be a handle, not {shown(until)}")
+        view = use(until, self._state, READ)
+        if view.layout.size != 1 or until.dtype.kind not in "biuf" or until.dtype.itemsize > 8:
+            raise ArgumentError(f"until must hold one bool, integer or float, not be {until!r}")
+        if not any(map(view.overlaps, self._recording.written.get(view.root, ()))):
+            raise ArgumentError(f"until is {until!r}, which no task of the graph writes")
+        return view
+
+    def _run_with_hooks(
+        self, replayer: "AnyReplayer | str", until: View | None
+    ) -> tuple[int, bool]:
+        hooks = _Hooks(self._recording.hooks)
+        try:
+            hooks.begin()
+            outcome = self._run(replayer, 1, until)
+            hooks.has_succeeded = True
+            hooks.end()
+        except BaseException:
+            hooks.end()
+            raise
+        return outcome
+
+    def _run(
+        self, replayer: "AnyReplayer | str", times: int, until: View | None
+    ) -> tuple[int, bool]:
+        """Do some of the runs. Returns how many, and whether `until` is then true."""
         state, recording, label = self._state, self._recording, self._state.label()
         self._check_data()
         if recording.accesses:  # What is written stays so, and one check is enough.
@@ -98,11 +142,20 @@ class CapturedGraph:
             reads.note_writes(recording.accesses)
             recording.accesses.clear()
         self._tell_watches()
-        left = Remainder() if isinstance(replayer, str) else replayer.run(label)
-        if left is not None:
-            self._submit(left, label)
-        elif state.moves_data:
-            state.engine.wait([], takes_all_back=True)
+        runs, left, is_over = (
+            Progress(0, Remainder())
+            if isinstance(replayer, str)
+            else replayer.run(label, times, until)
+        )
+        if left is None:
+            if self._hands_back:
+                state.engine.wait([], takes_all_back=True)
+            return runs, is_over
+        self._submit(left, label)
+        if until is not None:
+            with state.borrow(until, READ) as flag:
+                is_over = bool(flag)
+        return runs + 1, is_over
 
     def __repr__(self) -> str:
         return f"<CapturedGraph of {len(self)} tasks>"
@@ -113,7 +166,7 @@ class CapturedGraph:
             raise StateError("this graph's capture() block has not ended, or ended with an error")
         return self._recording.graph
 
-    def _compile(self) -> Replayer | str:
+    def _compile(self) -> "AnyReplayer | str":
         graph = self._graph
         with self._lock:
             if self._replayer is None:
@@ -122,10 +175,15 @@ class CapturedGraph:
             return self._replayer
 
     def _obstacle(self, graph: TaskGraph) -> str | None:
-        """Why the executor cannot run the graph, if that can be seen without compiling anything."""
+        """Why the graph must be submitted, if that can be seen without compiling anything."""
         state = self._state
+        if not graph.tasks:
+            return "it has no tasks"
+        for task in graph.tasks:
+            if task.signature.pinned is not None:
+                return f"{task.signature.codelet.name} is pinned to one thread"
         if state.cluster is not None:
-            return "the runtime has a cluster"
+            return None
         if not isinstance(state.engine, ThreadEngine):
             return "the clock is virtual"
         if state.settings.limit_bytes is not None:
@@ -136,12 +194,15 @@ class CapturedGraph:
             name, options = signature.codelet.name, signature.options
             if any(option.device is not state.settings.cpu for option in options):
                 return f"{name} can run on a device other than the CPU"
-            implementations = [option.implementation for option in options]
-            if not any(x.compiles or is_native(signature, x.function) for x in implementations):
-                return f"{name} is not a Numba function"
-        return None if graph.tasks else "it has no tasks"
+            if reason := why_in_python(signature):
+                return reason
+        return None
 
-    def _new_replayer(self, graph: TaskGraph) -> Replayer | str:
+    def _new_replayer(self, graph: TaskGraph) -> "AnyReplayer | str":
+        if (cluster := self._state.cluster) is not None:
+            from startile.runtime.cluster.replay.replayer import ClusterReplayer  # Dask is slow.
+
+            return ClusterReplayer(graph, self._recording.views, cluster)
         engine, cpu = self._state.engine, self._state.settings.cpu
         assert isinstance(engine, ThreadEngine)
         assert cpu is not None
@@ -169,6 +230,6 @@ class CapturedGraph:
         jobs = submit(self._graph, self._recording.views, engine, label, left, copy_args)
         if left.interruption is not None:
             raise left.interruption
-        engine.wait(jobs, takes_all_back=self._state.moves_data)
+        engine.wait(jobs, takes_all_back=self._hands_back)
         for job in jobs:
             job.raise_failure()

@@ -18,6 +18,7 @@ from startile.runtime.base.modes import WRITE
 from startile.runtime.handle import view_of, whole_handle
 from startile.runtime.memory.mapped import advise
 from startile.runtime.runtime import Runtime, state_of
+from startile.runtime.tasks.job import HostJob
 
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 """Without it, Linux refuses to map more than its memory. Python 3.11 lacks the name."""
@@ -41,7 +42,7 @@ class ReservedArray:
     def __init__(self, runtime: Runtime, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._state = state = state_of(runtime)
         self._root = root = state.new_root(shape, dtype, np.zeros((), dtype))
-        root.counted_bytes, root.reserved = 0, True
+        root.counted_bytes, root.reserved, root.is_sparse = 0, True, True
         self.handle = whole_handle(runtime, state, root)
         self._memory: mmap.mmap | None = None
         self.array: np.ndarray | None = None
@@ -60,13 +61,19 @@ class ReservedArray:
         engine = self._state.engine
         engine.atomically(partial(engine.core.budget.recount, self._root, nbytes))
 
+    def _wait(self, job: HostJob) -> None:
+        job.leaves_data = True
+        self._state.engine.core.wait(job)
+
     def drop(self, rows: range) -> None:
         """Wait for the tasks that use these rows of the first axis, and give up their memory on
         every node, with nothing written back."""
         view, engine = view_of(self.handle[rows.start : rows.stop]), self._state.engine
-        with engine.borrow([view], [WRITE], self._state.label()):
+        with engine.borrow([view], [WRITE], self._state.label(), event=self._wait):
             if (staging := engine.core.placement.staging) is not None:
                 engine.atomically(partial(staging.drop, view))
+            if (cluster := self._state.cluster) is not None:
+                engine.atomically(partial(cluster.placement.replica_maps.drop, view))
             if self._memory is not None:
                 buffer = self._root.buffer()
                 ends = byte_bounds(view.layout.of(buffer, self._root.dtype))

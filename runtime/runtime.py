@@ -172,6 +172,7 @@ class Runtime:
         group: Hashable = None,
         tag: str | None = None,
         why_not: Mapping[Device, str] | None = None,
+        after: Sequence[Task] | None = None,
     ) -> Task:
         """Add a task to the graph and return at once, unless too many are unfinished.
 
@@ -179,19 +180,23 @@ class Runtime:
             handles: one handle, or a list of handles, for each of the codelet's modes.
             args: keyword arguments for the implementation. They are copied.
             priority: under dmdas, higher runs first.
-            on: the kind of device that must run it.
-            group: tasks of one group prefer one worker, and are priced together.
+            on: what must run it: a kind of device, or a worker, a device or a node by name.
+            group: tasks of one group prefer one worker, and are priced together. On a cluster they
+                keep to one.
             tag: text that the trace keeps with the task.
             why_not: for devices that cannot run it, the reasons that the trace is to give.
+            after: tasks that must end first. If one of them fails, this one is skipped.
         """
         state, engine = self._state, self._engine
         engine.check_usable()
         if type(codelet) is not Codelet or len(handles) != len(codelet.modes):
             check_operands(codelet, handles)
         if codelet.reduces or state.recordings:
-            request = Request(codelet, handles, args, priority, on, group, tag, why_not)
+            request = Request(codelet, handles, args, priority, on, group, tag, why_not, after)
             return submit_or_record(self._state, request, self._own)
-        job = make_job(state, engine.ids, codelet, handles, args, priority, on, group, tag, why_not)
+        job = make_job(
+            state, engine.ids, codelet, handles, args, priority, on, group, tag, why_not, after
+        )
         if accesses := reads.accesses_of(job):
             reads.check(accesses)
             engine.submit(job)
@@ -210,11 +215,12 @@ class Runtime:
         group: Hashable = None,
         tag: str | None = None,
         why_not: Mapping[Device, str] | None = None,
+        after: Sequence[Task] | None = None,
     ) -> Task:
         """`submit` and wait, on the calling thread if the task is ready and a worker is idle."""
         self._state.check_may_wait()
         check_operands(codelet, handles)
-        request = Request(codelet, handles, args, priority, on, group, tag, why_not)
+        request = Request(codelet, handles, args, priority, on, group, tag, why_not, after)
         if codelet.reduces:
             task = submit_or_record(self._state, request, self._own)
         else:

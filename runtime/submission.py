@@ -1,17 +1,18 @@
 """From the arguments of `submit` to jobs. Every mistake is raised before any job is handed over."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from startile.runtime import reads
 from startile.runtime.arguments import check_hints, check_reasons, copy_args
+from startile.runtime.base.errors import UnsupportedError
 from startile.runtime.base.modes import Mode
 from startile.runtime.devices import Device
 from startile.runtime.handle import Handle, handle_list, lease_of, use
 from startile.runtime.memory.needs import Needs
 from startile.runtime.state import RuntimeState, labels
-from startile.runtime.task import Task
+from startile.runtime.task import Task, jobs_of
 from startile.runtime.tasks import builtin
 from startile.runtime.tasks.codelet import Codelet
 from startile.runtime.tasks.context import task_context
@@ -28,6 +29,7 @@ class Request(NamedTuple):
     group: Hashable = None
     tag: str | None = None
     why_not: Mapping[Device, str] | None = None
+    after: Sequence[Task] | None = None
 
 
 def make_job(
@@ -41,6 +43,7 @@ def make_job(
     group: Hashable,
     tag: str | None,
     why_not: Mapping[Device, str] | None,
+    after: Sequence[Task] | None,
 ) -> TaskJob:
     """Takes the fields of a `Request`, which would cost more to make than to pass."""
     views, specs = [], []
@@ -65,6 +68,7 @@ def make_job(
             signature = signatures.get(codelet, specs, args, on, misfits)
     if why_not is not None:
         signature = signatures.explained(signature, check_reasons(why_not))
+    earlier = () if after is None else jobs_of(after, state.recording() or state.engine)
     if state.is_watched:
         for view, mode in zip(views, signature.modes, strict=True):
             if mode.writes:
@@ -73,7 +77,7 @@ def make_job(
         next(ids), views, signature.modes, labels.get().get(state), state.engine.now(),
         signature, args, priority, group, tag,
     )  # fmt: skip
-    job.needs, job.context = needs, task_context()
+    job.needs, job.context, job.after = needs, task_context(), earlier
     return job
 
 
@@ -100,6 +104,11 @@ def submit_or_record(state: RuntimeState, request: Request, own: Callable[..., H
             handles[i] = [part_of(total, mode) for total in handle_list(handles[i])]
 
     recording, engine = state.recording(), state.engine
+    if recording is not None and request.codelet.returns:
+        raise UnsupportedError(
+            f"{request.codelet.name} returns a value, which a captured graph would lose: "
+            "write it into a handle"
+        )
     requests = [request._replace(handles=tuple(handles)), *folds]
     ids = engine.ids if recording is None else itertools.repeat(0)
     jobs = [make_job(state, ids, *one) for one in requests]
@@ -109,7 +118,7 @@ def submit_or_record(state: RuntimeState, request: Request, own: Callable[..., H
         for job, one in zip(jobs, requests, strict=True):
             lists = [[x] if type(x) is Handle else handle_list(x) for x in one.handles]
             recording.add(job, map(lease_of, itertools.chain(*lists)))
-        return Task(jobs[0], None, tuple(jobs[1:]))
+        return Task(jobs[0], recording, tuple(jobs[1:]))
     reads.check(accesses)
     for job in jobs:
         engine.submit(job)

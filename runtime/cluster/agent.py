@@ -7,14 +7,13 @@ it. The Dask tasks are pure: a batch copies what it will write, and returns new 
 import os
 import pickle
 import threading
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import cloudpickle
 import dask
 import numpy as np
 from distributed import get_worker, secede
@@ -23,20 +22,35 @@ from distributed.system import MEMORY_LIMIT
 from distributed.utils import sync
 
 from startile.runtime.base.errors import StateError
-from startile.runtime.base.failure import Failure
 from startile.runtime.base.home import default_home
+from startile.runtime.cluster.admission import Admission
+from startile.runtime.cluster.exchange import OPERATION, Aborted, Exchange, PeerLost
 from startile.runtime.cluster.handover import Handover
+from startile.runtime.cluster.part_run import PartRun
 from startile.runtime.cluster.program import (
     Arrival,
     BatchResult,
     Bundle,
     Call,
     Chunk,
+    PartFailed,
+    Program,
     Slot,
     compact,
     view_in,
 )
-from startile.runtime.cluster.unpacked import Unpacked
+from startile.runtime.cluster.resident import Residents
+from startile.runtime.cluster.unpacked import (
+    Functions,
+    Unpacked,
+    inputs_in,
+    pickle_error,
+    pickle_results,
+    skip_unstarted,
+    slots_of,
+    unpickled,
+)
+from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.root import Root
 from startile.runtime.devices import Device
@@ -53,13 +67,15 @@ from startile.runtime.scheduler.placement import ImmediatePlacement
 from startile.runtime.scheduler.policies import Dmdas
 from startile.runtime.tasks.failure import describe
 from startile.runtime.tasks.job import TaskJob
-from startile.runtime.tasks.states import RUNNING
 
 TOPIC = "startile"
 """The topic in the scheduler's event log under which an isolated batch names each step."""
 _LEASE_SECONDS = 600.0
 """An agent ends once its client has been silent for so long."""
-_CANCELLED = Failure("cancelled")
+_REMEMBERED_TEAMS = 256
+_TASK_SHARE = 3
+"""A task's data may take a third of a worker's `memory_limit`. It may be there twice, as Dask's
+keys and as the task's own copy."""
 
 _agents: dict[str, "Agent"] = {}
 
@@ -71,55 +87,132 @@ class AgentInfo(NamedTuple):
     capacity_bytes: int
 
 
+class AgentOptions(NamedTuple):
+    """What a runtime asks of each of its agents."""
+
+    devices: bytes
+    """Pickled. The worker has these beside its own."""
+    caches: bool
+    """Whether compiled kernels are kept on disk."""
+    limit_bytes: int | None
+    """Its share of `memory_limit`."""
+
+
 class Agent:
     """One runtime's thread engine in a worker process."""
 
-    def __init__(self, devices: Sequence[Device], caches: bool) -> None:
-        self.devices, self.heard = devices, perf_counter()
+    def __init__(self, worker: Any, devices: Sequence[Device], options: AgentOptions) -> None:
+        self.devices, self.heard, self._worker = devices, perf_counter(), worker
         topology = Topology(devices, None, {}) if any(d.link for d in devices) else None
         placement = ImmediatePlacement(devices, Dmdas(), Models(None, frozen=True), topology)
         core = Core(placement, Budget(0, 0), 1 << 62, self._observe)
-        cache = default_home() / "kernels" if caches else None
+        cache = default_home() / "kernels" if options.caches else None
         self.engine = ThreadEngine(core, cache, None, BlasLimit(threads=1))
-        self.functions: dict[bytes, Any] = {}
+        spills_at = dask.config.get("distributed.worker.memory.target") or 0.6
+        self.capacity_bytes = int(
+            (worker.memory_manager.memory_limit or MEMORY_LIMIT) * spills_at / 3
+        )
+        self._limit_bytes = options.limit_bytes
+        self.residents = Residents(self.capacity_bytes)
+        self._admission = Admission(self.capacity_bytes, self._make_room)
+        self._functions = Functions()
         self.running: dict[int, Unpacked] = {}
         self._batch_of: dict[Root, Unpacked] = {}
         self.cancelled: set[int] = set()
         """Batches that were cancelled before they began."""
-        self._turns, self._sharing, self._is_taken = threading.Condition(), 0, False
-        self._logging = threading.Lock()
+        self._exchanges: dict[tuple[str, int], Exchange] = {}
+        """By team and rank, until the part has ended."""
+        self._aborted: deque[str] = deque(maxlen=_REMEMBERED_TEAMS)
+        self._logging, self._joining = threading.Lock(), threading.Lock()
         self._last_arrival: Any = None
 
     def run(self, call: Call, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """Run a batch to its end, and return what `run_batch` does."""
-        engine = self.engine
-        batch = Unpacked(call, arguments, self.devices[call.device], engine, self.functions)
+        program = Program(*unpickled(call.program, arguments))
+        functions = [self._functions.load(code, arguments) for code in call.codes]
+        nbytes = sum([buffer.nbytes for buffer in program.buffers])
+        nbytes += sum(
+            [boxes.volume(box) * program.buffers[n].dtype.itemsize for n, box, _ in program.loads]
+        )
+        is_part, admission = call.team is not None, self._admission
+        with admission.counting(nbytes) if is_part else admission.turn(nbytes, call.is_isolated):
+            secede()  # The agent has the threads. Dask's stay free to make extracts for others.
+            run = self._run_part if is_part else self._run_steps
+            bundles, result = run(call, program, arguments, functions)
+        pickled = pickle.dumps(result._replace(arrivals=self._arrivals()))
+        return (*bundles[0], pickled) if call.is_inline else (*bundles, (pickled,))
+
+    def exchange(self, team: str, rank: int) -> Exchange:
+        with self._joining:
+            if team in self._aborted:
+                raise Aborted
+            if (team, rank) not in self._exchanges:
+                self._exchanges[team, rank] = Exchange(self._worker)
+            return self._exchanges[team, rank]
+
+    def abort(self, team: str | None) -> None:
+        """Stop the parts of a team, or of all teams. Call it on the event loop."""
+        with self._joining:
+            self._aborted += filter(None, [team])
+            for key in [key for key in self._exchanges if team in (None, key[0])]:
+                self._exchanges.pop(key).fail(Aborted())
+
+    def _run_steps(
+        self, call: Call, program: Program, arguments: Sequence[Any], functions: list[Any]
+    ) -> tuple[list[Bundle], BatchResult]:
+        engine, limit_bytes = self.engine, self._limit_bytes and self._limit_bytes // _TASK_SHARE
+        given = self.devices[call.device], engine, self.residents, limit_bytes
+        batch, bundles = Unpacked(call, program, arguments, functions, *given), None
         try:
             self.running[call.batch] = batch
             self._batch_of |= dict.fromkeys(batch.roots, batch)
             if call.batch in self.cancelled:
                 self.cancelled.remove(call.batch)
-                _cancel(batch.jobs)
-            with self._turn(alone=call.is_isolated):
-                if call.is_isolated:
-                    self._run_isolated(call, batch.jobs)
-                else:
-                    engine.atomically(partial(batch.submit, engine.core))
-                    engine.wait(batch.jobs)
+                skip_unstarted(batch.jobs)
+            if call.is_isolated:
+                self._run_isolated(call, batch.jobs)
+            else:
+                engine.atomically(partial(batch.submit, engine.core))
+                engine.wait(batch.jobs)
             batch.write_back()
-            held_bytes = self._held_bytes()
+            held_bytes, bundles = self._held_bytes(), batch.bundles()
         finally:
             self.running.pop(call.batch, None)
             for root in batch.roots:
                 self._batch_of.pop(root, None)
-            batch.release()
-        errors = {i: _pickle_error(error) for i, error in batch.errors().items()}
+            batch.release(has_ended=bundles is not None)
+        pickle_results(batch.jobs)
+        errors = {i: pickle_error(error) for i, error in batch.errors().items()}
         engine.core.failures.unraised.clear()
-        result = pickle.dumps(
-            BatchResult(batch.executions(held_bytes), errors, self._arrivals(), batch.transfers())
-        )
-        bundles = batch.bundles()
-        return (*bundles[0], result) if call.is_inline else (*bundles, (result,))
+        return bundles, BatchResult(batch.executions(held_bytes), errors, [], batch.transfers())
+
+    def _run_part(
+        self, call: Call, program: Program, arguments: Sequence[Any], functions: list[Any]
+    ) -> tuple[list[Bundle], BatchResult]:
+        assert call.team is not None
+        exchange = self.exchange(*call.team[:2])
+        exchange.join(call.team)
+        try:
+            inputs = [inputs_in(slots, arguments) for slots in slots_of(program, call)]
+            given = exchange, self.engine, self.devices, self.residents
+            outputs, answer = functions[0][1](PartRun(program, inputs, functions[1:], *given))
+            exchange.close()
+        except (Aborted, PeerLost, PartFailed):
+            raise
+        except Exception as error:
+            raise PartFailed(f"a worker raised {describe(error)}") from None
+        # After a failure the client aborts the team. Until then no peer sees a connection end.
+        with self._joining:
+            self._exchanges.pop(call.team[:2], None)
+        bundles = [tuple([(elements, None) for elements in bundle]) for bundle in outputs]
+        return bundles, BatchResult([], {}, [], [], pickle.dumps(answer))
+
+    def _make_room(self) -> None:
+        """Under `memory_limit`, have Dask spill keys to make up for what the agent holds."""
+        if self._limit_bytes is not None:
+            data = self._worker.data
+            data.offset = min(self._admission.nbytes + self.residents.nbytes, data.n)
+            data.evict_until_below_target()
 
     def _observe(self, ended: object) -> None:
         if type(ended) is Transfer and (
@@ -128,27 +221,12 @@ class Agent:
             batch.note(ended)
 
     def _held_bytes(self) -> int:
-        """Bytes in use here: the keys that Dask has in memory, and running batches' buffers."""
+        """Bytes in use here: the keys that Dask has in memory, and the agent's buffers."""
         worker = get_worker()
         spilled = getattr(worker.data, "spilled_total", None)
         in_keys: int = worker.state.nbytes - (spilled.memory if spilled else 0)
-        return max(0, in_keys) + sum([batch.own_bytes for batch in [*self.running.values()]])
-
-    @contextmanager
-    def _turn(self, alone: bool) -> Iterator[None]:
-        """Wait until a batch may run. An isolated batch runs `alone` in the process, so that it
-        cannot be blamed for another batch's task."""
-        with self._turns:
-            self._turns.wait_for(lambda: not self._is_taken)
-            self._is_taken = alone
-            self._turns.wait_for(lambda: not (alone and self._sharing))
-            self._sharing += 1
-        try:
-            yield
-        finally:
-            with self._turns:
-                self._sharing, self._is_taken = self._sharing - 1, self._is_taken and not alone
-                self._turns.notify_all()
+        in_keys = max(0, in_keys) + self.residents.nbytes
+        return in_keys + sum([batch.own_bytes for batch in [*self.running.values()]])
 
     def _run_isolated(self, call: Call, jobs: list[TaskJob]) -> None:
         """Run one task at a time, and log each on the scheduler first. If the process dies, the log
@@ -191,7 +269,6 @@ def run_batch(call: Call, *arguments: Any) -> tuple[Any, ...]:
     """
     if (agent := _agents.get(call.session)) is None:
         raise StateError("this worker has ended its part in the runtime")
-    secede()  # The agent has the threads. Dask's stay free to make extracts for other workers.
     return agent.run(call, arguments)
 
 
@@ -232,24 +309,20 @@ def only(literal: Any, value: Any) -> Any:
 # Calls on the worker's event loop
 
 
-def start_agent(
-    worker: Any, session: str, handover: Handover, devices: bytes, caches: bool
-) -> AgentInfo:
+def start_agent(worker: Any, session: str, handover: Handover, options: AgentOptions) -> AgentInfo:
     """Start an agent on this worker for a runtime."""
     own = os.environ.get("STARTILE_DEVICES", "").replace(",", " ").split()
-    agent = _agents[session] = Agent(
-        parse_devices(worker.state.nthreads, [*own, *pickle.loads(devices)]), caches
-    )
-    worker.plugins[f"startile-{session}"] = handover
+    devices = parse_devices(worker.state.nthreads, [*own, *pickle.loads(options.devices)])
+    agent = _agents[session] = Agent(worker, devices, options)
+    worker.plugins[f"startile-{session}"], worker.handlers[OPERATION] = handover, _accept
     worker.loop.call_later(_LEASE_SECONDS, _check_lease, worker, session)
-    spills_at = dask.config.get("distributed.worker.memory.target") or 0.6
-    limit = worker.memory_manager.memory_limit or MEMORY_LIMIT
-    return AgentInfo([*map(description, agent.devices)], int(limit * spills_at / 3))
+    return AgentInfo([*map(description, devices)], agent.capacity_bytes)
 
 
 def clock(worker: Any, session: str) -> float:
     """Return this worker's `perf_counter`, and renew its agent's lease."""
     _agents[session].heard = perf_counter()
+    _agents[session].residents.trim()
     return perf_counter()
 
 
@@ -273,7 +346,18 @@ def cancel(worker: Any, session: str, batches: list[int]) -> None:
     for number in batches:
         if (batch := agent.running.get(number)) is not None:
             agent.cancelled.discard(number)
-            agent.engine.atomically(partial(_cancel, batch.jobs))
+            agent.engine.atomically(partial(skip_unstarted, batch.jobs))
+
+
+def abort_team(worker: Any, session: str, team: str) -> None:
+    """Stop this worker's parts of an attempt at a collective."""
+    _agents[session].abort(team)
+
+
+async def _accept(comm: Any, session: str, team: str, source: int, rank: int) -> None:
+    """Handle a connection from one part of a collective to another."""
+    with suppress(KeyError, Aborted):
+        await _agents[session].exchange(team, rank).read_from(comm, source)
 
 
 def close_agent(worker: Any, session: str) -> None:
@@ -281,6 +365,7 @@ def close_agent(worker: Any, session: str) -> None:
     if (agent := _agents.pop(session, None)) is not None:
         if (handover := worker.plugins.get(name := f"startile-{session}")) is not None:
             worker.loop.add_callback(handover.uninstall_after_results, worker, name)
+        agent.abort(None)
         agent.engine.stop()
         if agent.running:  # The event loop must not wait for a task.
             threading.Thread(target=agent.engine.join, daemon=True).start()
@@ -295,19 +380,5 @@ def _check_lease(worker: Any, session: str) -> None:
         close_agent(worker, session)
 
 
-def _cancel(jobs: list[TaskJob]) -> None:
-    for job in jobs:
-        if job.state is not RUNNING and not job.end:
-            job.failure = job.failure or _CANCELLED
-
-
 def _is_extract(key: Any) -> bool:
     return isinstance(key, tuple) and key[0] == "startile-extract"
-
-
-def _pickle_error(error: BaseException) -> bytes:
-    """The error if it can travel, its description in case it cannot, and its traceback as text."""
-    data = None
-    with suppress(Exception):
-        data = cloudpickle.dumps(error)
-    return pickle.dumps((data, describe(error), "".join(traceback.format_tb(error.__traceback__))))

@@ -52,7 +52,7 @@ def adopt(engine: ClusterEngine, root: Root, array: Any, sources: list[Any]) -> 
     for key, box in chunks:
         if boxes.volume(box):
             version = replica_map.version(box)
-            version.kept, version.stays_on_workers = (Location(key, root.dtype, box),), True
+            version.kept, version.is_of_dask_array = (Location(key, root.dtype, box),), True
             replica_map.set(box, State(version.hold(key.ws)))
     engine.atomically(lambda: engine.placement.replica_maps.of.update({root: replica_map}))
 

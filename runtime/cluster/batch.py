@@ -8,13 +8,22 @@ import itertools
 import pickle
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from startile.runtime.base.failure import Failure
+from startile.runtime.base.modes import Mode
 from startile.runtime.cluster import versions
 from startile.runtime.cluster.program import Buffer, Pattern, Program
-from startile.runtime.cluster.replica_map import ReplicaMap, Replicas, State, Use
+from startile.runtime.cluster.replica_map import (
+    FRAGMENT_BYTES,
+    FRAGMENTS,
+    ReplicaMap,
+    Replicas,
+    State,
+    Use,
+)
 from startile.runtime.cluster.run_spec import Function
 from startile.runtime.cluster.versions import Holding, Load, Replica, Version
 from startile.runtime.cluster.worker_state import RemoteDevice, WorkerState
@@ -22,6 +31,7 @@ from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
 from startile.runtime.data.layout import Layout
 from startile.runtime.devices import Worker
+from startile.runtime.devices.pins import is_named
 from startile.runtime.tasks.job import TaskJob
 from startile.runtime.tasks.option import Option
 from startile.runtime.tasks.signature import Signature
@@ -32,8 +42,6 @@ _BUNDLE_BYTES = 2 << 20, 16 << 20
 """The most bytes in a bundle of small outputs, and in a bundle of large ones. A large output shares
 a bundle only with others of its root."""
 _INLINE_BYTES = 1 << 14
-_FRAGMENTS, _FRAGMENT_BYTES = 32, 1 << 16
-"""A box that is read from this many small versions is stored again as one."""
 
 Region = tuple[ReplicaMap, Box]
 
@@ -48,23 +56,33 @@ class Batch:
     ids: tuple[int, ...]
     program: Holding
     """Its pickled `Program`."""
-    choices: list[list[tuple[Option, Function]]]
-    """For each pattern, the planned option, and then one option for each other kind of device."""
+    choices: list[list[tuple[str, Option | None, Function]]]
+    """For each pattern, the planned kind of device, option and function, and then those of each
+    other kind."""
     inputs: list[tuple[Version, Box]]
     outputs: list[list[weakref.ref[Version]]]
     bundle_bytes: list[int]
     is_inline: bool
     """Whether its outputs are so small that they return to the client inside its result."""
+    pins: frozenset[str] = frozenset()
+    """The `on=` of its tasks."""
     failed_steps: frozenset[int] = frozenset()
     """The steps that failed, which any later run of the batch skips."""
 
-    def choose(self, device: RemoteDevice) -> list[tuple[Option, Function]] | None:
+    @property
+    def first_id(self) -> int | None:
+        """That of its first task. A part of a collective has none."""
+        return self.ids[0] if self.ids else None
+
+    def __str__(self) -> str:
+        return f"task {self.ids[0]}" if self.ids else "a worker's part of a graph or a call"
+
+    def choose(self, device: RemoteDevice) -> list[tuple[Option | None, Function]] | None:
         """The option and function that a device would use for each pattern. None if the device
         cannot run them all."""
-        chosen = [
-            [c for c in pattern if c[0].device.kind == device.kind] for pattern in self.choices
-        ]
-        return [pattern[0] for pattern in chosen] if all(chosen) else None
+        chosen = [[c[1:] for c in pattern if c[0] == device.kind] for pattern in self.choices]
+        is_able = all(chosen) and all(is_named(device, on) for on in self.pins)
+        return [pattern[0] for pattern in chosen] if is_able else None
 
 
 @dataclass(slots=True, eq=False)
@@ -140,6 +158,8 @@ class BatchBuilder:
                 draft.nbytes += use.replica_map.nbytes(use.box)
             if use is not None and use.writes:
                 self._write(draft, region)
+            if use is not None and device.has_own_memory:
+                use.replica_map.expect(use.box, device)
         functions, args, context = job.run_spec
         pattern = job.signature, job.option.index, id(functions)
         number, _ = draft.patterns.setdefault(pattern, (len(draft.patterns), job))
@@ -148,6 +168,24 @@ class BatchBuilder:
         draft.seconds += seconds / device.workers
         end = draft.ends[job.worker] = now + draft.transfer_seconds - transfer_seconds + seconds
         return end
+
+    def next_number(self) -> int:
+        return next(self._count)
+
+    def replica(
+        self, ws: WorkerState, replica_map: ReplicaMap, part: Box, state: State
+    ) -> Replica | None:
+        """The replica through which a worker reads a part. None if the part was written there."""
+        assert state.holding is not None
+        if state.holding.ws is ws:
+            return None
+        for replica in state.replicas:
+            if replica.ws is ws:
+                return replica
+        if ws not in self._replicas:
+            self._replicas[ws] = Replicas(ws.capacity_bytes)
+        self._replicas[ws].add(replica_map, replica := Replica(part, ws))
+        return replica
 
     def seal_all(self) -> None:
         for draft in list(self._open.values()):
@@ -176,36 +214,21 @@ class BatchBuilder:
         return draft or self._open.setdefault(device, _Draft(device, next(self._count)))
 
     def _load(self, draft: _Draft, use: Use, pieces: list[tuple[Box, State]]) -> None:
-        region, fragments = use[:2], 0
+        region, fragments, ws = use[:2], 0, draft.device.ws
         for part, state in pieces:
             holding: Any = state.holding
             if holding.draft is draft or (region, holding, part) in draft.loads:
                 continue
-            replica = self._replica(draft, use.replica_map, part, state)
+            replica = self.replica(ws, use.replica_map, part, state)
+            if replica is not None and replica not in state.replicas:
+                shared = ws.seconds_from(holding.ws, 1) if holding.ws in draft.sources else 0.0
+                seconds = ws.seconds_from(holding.ws, use.replica_map.nbytes(part))
+                draft.transfer_seconds += seconds - shared
+                draft.sources.add(holding.ws)
             draft.loads[region, holding, part] = Load(holding, part, replica)
-            fragments += not state.is_home and holding.version.nbytes() < _FRAGMENT_BYTES
-        if fragments >= _FRAGMENTS and not any(state.is_home for _, state in pieces):
+            fragments += not state.is_home and holding.version.nbytes() < FRAGMENT_BYTES
+        if fragments >= FRAGMENTS and not any(state.is_home for _, state in pieces):
             self._write(draft, region)
-
-    def _replica(
-        self, draft: _Draft, replica_map: ReplicaMap, part: Box, state: State
-    ) -> Replica | None:
-        """The replica through which a batch reads a part. None if the part is on the batch's
-        worker."""
-        assert state.holding is not None
-        ws, source = draft.device.ws, state.holding.ws
-        if source is ws:
-            return None
-        for replica in state.replicas:
-            if replica.ws is ws:
-                return replica
-        if ws not in self._replicas:
-            self._replicas[ws] = Replicas(ws.capacity_bytes)
-        self._replicas[ws].add(replica_map, replica := Replica(part, ws))
-        shared = ws.seconds_from(source, 1) if source in draft.sources else 0.0
-        draft.transfer_seconds += ws.seconds_from(source, replica_map.nbytes(part)) - shared
-        draft.sources.add(source)
-        return replica
 
     def _write(self, draft: _Draft, region: Region) -> None:
         replica_map, box = region
@@ -218,33 +241,29 @@ class BatchBuilder:
     def _seal(self, draft: _Draft) -> None:
         del self._open[draft.device]
         number = next(self._count)
-        buffers, buffer_of = _buffers(draft.regions)
+        buffers, buffer_of = buffers_of(draft.regions)
         # What was overwritten, or belongs to a temporary that has no user left, is gone by now.
         live = [(r, holding) for r, ref in draft.outputs.items() if (holding := ref()) is not None]
         loads = [*draft.loads.values()]
-        stays_on_workers = any(load.holding.version.stays_on_workers for load in loads)
-        nbytes = sum([holding.version.nbytes() for _, holding in live])
-        is_inline = nbytes <= _INLINE_BYTES and not (stays_on_workers and live)
-        bundles, bundle_bytes = ([live], [nbytes]) if is_inline else _bundles(live)
+        bundles, bundle_bytes, is_inline = bundled(live, loads, draft.device.ws)
         models = [job for _, job in draft.patterns.values()]
         program = Program(
             buffers,
-            [(buffer_of[region], part) for region, _, part in draft.loads],
+            [(buffer_of[region], part, x.version.number) for region, x, part in draft.loads],
             [(use and buffer_of[use[:2]], layout, spec[1]) for use, layout, spec in draft.views],
-            [*map(_pattern, models)],
+            [pattern_of(job.signature, job.modes) for job in models],
             draft.steps,
-            [[(buffer_of[region], region[1]) for region, _ in bundle] for bundle in bundles],
+            [[(buffer_of[r], r[1], x.version.number) for r, x in bundle] for bundle in bundles],
         )
         batch = Batch(
             number, draft.device, draft.seconds, tuple([job.id for job in draft.jobs]),
             versions.of_bytes(pickle.dumps(program, protocol=5)), [*map(_choices, models)],
             [(load.holding.version, load.box) for load in loads],
             [[weakref.ref(holding.version) for _, holding in bundle] for bundle in bundles],
-            bundle_bytes, is_inline,
+            bundle_bytes, is_inline, frozenset([x.signature.on for x in models]) - {None},
         )  # fmt: skip
         for _, holding in live:
-            holding.draft, holding.sealed_at = None, number
-            holding.version.origin, holding.version.stays_on_workers = batch, stays_on_workers
+            holding.draft, holding.sealed_at, holding.version.origin = None, number, (batch,)
         outputs = [weakref.ref(holding) for _, holding in live]
         pending = PendingBatch(
             batch, draft.jobs, loads, outputs, draft.ends, draft.transfer_seconds
@@ -252,7 +271,7 @@ class BatchBuilder:
         self.sealed.append(pending)
 
 
-def _buffers(regions: dict[Region, bool]) -> tuple[list[Buffer], dict[Region, int]]:
+def buffers_of(regions: dict[Region, bool]) -> tuple[list[Buffer], dict[Region, int]]:
     """Group regions into buffers. Regions that overlap share a buffer if either is written."""
     by_map: dict[ReplicaMap, list[Box]] = defaultdict(list)
     for replica_map, box in regions:
@@ -267,14 +286,21 @@ def _buffers(regions: dict[Region, bool]) -> tuple[list[Buffer], dict[Region, in
     return buffers, buffer_of
 
 
-def _bundles(
-    outputs: list[tuple[Region, Holding]],
-) -> tuple[list[list[tuple[Region, Holding]]], list[int]]:
-    """Group outputs into bundles, and return those with their sizes in bytes.
+def bundled(
+    outputs: list[tuple[Region, Holding]], loads: list[Load], ws: WorkerState
+) -> tuple[list[list[tuple[Region, Holding]]], list[int], bool]:
+    """Group a batch's outputs into bundles. Return those, their sizes in bytes, and whether they
+    are inline. What derives from a `dask.array` never is.
 
     A bundle stays in memory while any output in it is needed, so only outputs of like size share
     one: a scalar that is kept must not hold on to an array that has been overwritten.
     """
+    derives = any(load.holding.version.is_of_dask_array for load in loads)
+    for _, holding in outputs:
+        holding.version.is_of_dask_array |= derives
+    total = sum([holding.version.nbytes() for _, holding in outputs])
+    if total <= _INLINE_BYTES and not any(x.version.stays_on_workers for _, x in outputs):
+        return [outputs], [total], True
     bundles: list[list[tuple[Region, Holding]]] = []
     sizes: list[int] = []
     open_bundles: dict[tuple[int, int], int] = {}
@@ -283,24 +309,26 @@ def _bundles(
         nbytes = version.nbytes()
         is_large = nbytes >= _LARGE_BYTES
         kind = (0, version.root) if is_large else (max(nbytes, 255).bit_length() // 4, -1)
-        if kind not in open_bundles or sizes[open_bundles[kind]] + nbytes > _BUNDLE_BYTES[is_large]:
+        most = min(_BUNDLE_BYTES[is_large], ws.capacity_bytes // 16)
+        if kind not in open_bundles or sizes[open_bundles[kind]] + nbytes > most:
             open_bundles[kind] = len(bundles)
             bundles.append([])
             sizes.append(0)
         bundles[open_bundles[kind]].append(output)
         sizes[open_bundles[kind]] += nbytes
-    return bundles, sizes
+    return bundles, sizes, False
 
 
-def _pattern(job: TaskJob) -> Pattern:
-    signature, modes = job.signature, tuple([mode.name for mode in job.modes])
-    return Pattern(job.codelet.name, signature.dtypes, modes, signature.list_lengths)
+def pattern_of(signature: Signature, modes: Sequence[Mode]) -> Pattern:
+    codelet, names = signature.codelet, tuple([mode.name for mode in modes])
+    given = codelet.name, signature.dtypes, names, signature.list_lengths
+    return Pattern(*given, codelet.returns, signature.pinned)
 
 
-def _choices(job: TaskJob) -> list[tuple[Option, Function]]:
+def _choices(job: TaskJob) -> list[tuple[str, Option | None, Function]]:
     assert job.option is not None
     by_kind: dict[str, Option] = {}
     for option in (job.option, *job.options):
         by_kind.setdefault(option.device.kind, option)
-    pairs = [(option, job.run_spec.functions[option.implementation]) for option in by_kind.values()]
-    return [pair for pair in pairs if isinstance(pair[1], Function)]
+    found = [(kind, x, job.run_spec.functions[x.implementation]) for kind, x in by_kind.items()]
+    return [choice for choice in found if isinstance(choice[2], Function)]

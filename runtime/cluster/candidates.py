@@ -3,28 +3,24 @@
 That is done when the task is placed, since workers may have come or gone since it was submitted.
 """
 
-import itertools
 import math
 from collections import defaultdict
-from typing import Any
 
 from startile.runtime.base.errors import ArgumentError
 from startile.runtime.base.modes import SCRATCH
+from startile.runtime.cluster.groups import Groups
 from startile.runtime.cluster.replica_map import ReplicaMap, Use
 from startile.runtime.cluster.view import ClusterView
 from startile.runtime.cluster.worker_state import RemoteDevice, WorkerState, signatures_for
 from startile.runtime.data import boxes
 from startile.runtime.models import Models
 from startile.runtime.scheduler.machine_state import MachineState
-from startile.runtime.tasks.job import Near, TaskJob
-from startile.runtime.tasks.signature import Misfits, Signature, SpecList
+from startile.runtime.tasks.job import TaskJob
+from startile.runtime.tasks.signature import Misfits, Signature
 
 _BRIEF_SECONDS = 50e-6
 """A worker runs tasks this short faster than the client can place them, so spreading them gains
 nothing. If such a task's inputs are all on one worker, no other worker is a candidate."""
-_NEIGHBOURS = 4
-"""In a large cluster, a group that has a home worker gets only this many candidates. Scoring every
-worker would be most of the client's work."""
 _CACHED_SIGNATURES = 1 << 14
 
 
@@ -34,45 +30,36 @@ class Candidates:
         devices: tuple[RemoteDevice, ...],
         view: MachineState,
         cluster: ClusterView,
+        groups: Groups,
         models: Models,
     ) -> None:
         self._devices, self._view, self._cluster = devices, view, cluster
-        self._signatures, self._turns = signatures_for(devices, models), itertools.count()
+        self._signatures, self._groups = signatures_for(devices, models), groups
         self._capacities = {d.node: d.memory_bytes or 0 for d in devices if d.has_own_memory}
-        self._restricted: dict[tuple[Signature, WorkerState, int], Signature] = {}
-        self._workers = [*{device.ws: None for device in devices}]
+        self._restricted: dict[tuple[Signature, WorkerState, str], Signature] = {}
 
     def choose(self, job: TaskJob, uses: list[Use | None]) -> str | None:
-        """Set the task's options, and its group's home. If no device can run it, return why."""
+        """Set the task's options. If no device can run it, return why."""
         if job.signature.devices is not self._devices and (problem := self._sign(job, ())):
             return problem
-        group = job.group
-        if type(job.group_key) is Near and group is not None and group.home is None:
-            there = [o.device for o in job.options if o.device.node == job.group_key.node]
-            if workers := self._view.workers[there[0]] if there else None:
-                group.home = workers[next(self._turns) % len(workers)]
-        if self._capacities and (misfits := self._misfits(job, uses)):
+        if misfits := self._misfits(job, uses) if self._capacities else ():
             self._sign(job, misfits)  # If it fits nowhere, it fails on the worker, which says why.
-        elif group is None and _is_brief(free := job.signature):
+        if (home := self._groups.home_of(job)) is not None:
+            self._restrict(job, home, "its group keeps to", misfits)
+        elif job.group is None and _is_brief(free := job.signature):
             ws = self._cluster.sole_holder(job, self._view.now)
             if ws is not None and ws.loss is None:
-                self._restrict(job, ws, 1, "it is too brief to be worth taking from")
+                self._restrict(job, ws, "it is too brief to be worth taking from", misfits)
                 job.signature = job.signature if _is_brief(job.signature) else free
-        elif group is not None and group.home is not None and len(self._workers) > 2 * _NEIGHBOURS:
-            device: Any = group.home.device
-            self._restrict(job, device.ws, _NEIGHBOURS, "it is no neighbour of its group's home,")
         return None
 
-    def _restrict(self, job: TaskJob, ws: WorkerState, count: int, reason: str) -> None:
-        """Restrict the task to `count` workers, from `ws` on, unless none of them can run it."""
-        key = job.signature, ws, count
-        if (restricted := self._restricted.get(key)) is not None:
+    def _restrict(self, job: TaskJob, ws: WorkerState, reason: str, misfits: Misfits) -> None:
+        """Restrict the task to one worker, unless that cannot run it."""
+        if (restricted := self._restricted.get(key := (job.signature, ws, reason))) is not None:
             job.switch_signature(restricted)
             return
-        place = self._workers.index(ws)
-        offered = (self._workers * 2)[place : place + count]
-        others = [device.node for device in self._devices if device.ws not in offered]
-        self._sign(job, tuple([(node, f"{reason} {ws.name}") for node in others]))
+        reason = f"{reason} {ws.name}"
+        self._sign(job, (*misfits, *[(d.node, reason) for d in self._devices if d.ws is not ws]))
         if len(self._restricted) >= _CACHED_SIGNATURES:
             self._restricted.clear()
         self._restricted[key] = job.signature
@@ -80,13 +67,8 @@ class Candidates:
     def _sign(self, job: TaskJob, misfits: Misfits) -> str | None:
         """Give the task a signature for the present devices, less the nodes in `misfits`. If that
         would leave no device, change nothing and return why."""
-        old, specs = job.signature, (view.spec for view in job.views)
-        nested = [
-            next(specs) if length is None else SpecList(itertools.islice(specs, length))
-            for length in old.list_lengths or [None] * len(job.views)
-        ]
         try:
-            new = self._signatures.get(old.codelet, nested, job.args, old.on, misfits)
+            new = self._signatures.again(job.signature, job.views, job.args, misfits)
         except ArgumentError as error:
             return str(error)
         job.switch_signature(new)

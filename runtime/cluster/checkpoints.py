@@ -13,6 +13,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from startile.runtime.cluster import agent
+from startile.runtime.cluster.batch import Batch
 from startile.runtime.cluster.gather import TaskInputs
 from startile.runtime.cluster.membership import Membership
 from startile.runtime.cluster.program import Chunk
@@ -22,24 +23,35 @@ from startile.runtime.cluster.versions import Holding, Load, Location, Version
 from startile.runtime.cluster.worker_state import WorkerState
 
 if TYPE_CHECKING:
-    from startile.runtime.cluster.submit import Submitter
+    from startile.runtime.cluster.attempts import Attempts
 
 _DEPTH = 48
 _CLIENT_BYTES = 1 << 20
+_LEAST_WEIGHT = 1 / 16
 
 
-def weight(tasks: int, kept_bytes: int) -> float:
-    """How much a batch adds to the depth of its outputs. `kept_bytes` is the client's data that
-    must be kept for the batch to run again."""
-    return 1 + tasks / 256 + min(kept_bytes / (16 << 20), 6)
+def weight(batch: Batch) -> float:
+    """How much a batch adds to the depth of its outputs.
+
+    It grows with what the client must keep for the batch to run again, and with the time that would
+    take. A batch on much data counts for less, since a checkpoint then costs more.
+    """
+    versions = {version for version, _ in batch.inputs}
+    kept_bytes = sum([version.nbytes() for version in versions if version.value is not None])
+    cached = [x for bundle in batch.outputs for ref in bundle if (x := ref()) and x.is_of_cache]
+    if cached and 2 * kept_bytes >= sum([version.nbytes() for version in cached]):
+        return _DEPTH + 1  # The client is not to keep the cache's contents.
+    nbytes = max(1, sum(batch.bundle_bytes))
+    own = max(batch.seconds / 2, min(max(_CLIENT_BYTES / 4 / nbytes, _LEAST_WEIGHT), 1.0))
+    return min(own, _DEPTH / 4) + len(batch.ids) / 256 + min(kept_bytes / (16 << 20), 6)
 
 
 class Checkpoints:
     def __init__(
-        self, submitter: "Submitter", transport: Transport, membership: Membership, retries: Retries
+        self, attempts: "Attempts", transport: Transport, membership: Membership, retries: Retries
     ) -> None:
-        self._submitter, self._transport, self._membership = (
-            weakref.proxy(submitter),
+        self._attempts, self._transport, self._membership = (
+            weakref.proxy(attempts),
             transport,
             membership,
         )
@@ -119,7 +131,7 @@ class Checkpoints:
 
     async def _save_on_client(self, holdings: list[Holding]) -> None:
         loads = [Load(holding, holding.version.box) for holding in holdings]
-        values = await self._retry(self._submitter.download, loads, "checkpoint", None)
+        values = await self._retry(self._attempts.download, loads, "checkpoint", None)
         for holding, (elements, spoiled) in zip(holdings, values, strict=True):
             version = holding.version
             version.value, version.kept, version.depth = (elements.copy("K"), spoiled), (), 0.0
@@ -158,7 +170,7 @@ class Checkpoints:
         """
         transport, guard = self._transport, self._retries.guard
         held: Counter[WorkerState | None] = Counter()
-        for load, location in zip(loads, await self._submitter.find_all(loads, None), strict=True):
+        for load, location in zip(loads, await self._attempts.find_all(loads, None), strict=True):
             held[location.key.ws if location else None] += load.holding.version.nbytes(load.box)
         others = [m for m in self._membership.workers if m is not avoided] or [
             self._retries.any_worker()
@@ -167,7 +179,7 @@ class Checkpoints:
         ws = max(others[turn:] + others[:turn], key=held.__getitem__)
         inputs, made = TaskInputs(ws, "fetch" if chunk else "checkpoint"), []
         try:
-            slots = await self._submitter.add_inputs(inputs, loads, None)
+            slots = await self._attempts.add_inputs(inputs, loads, None)
             parts = [(slot, load.box) for slot, load in zip(slots, loads, strict=True)]
             function: Any
             function, *given = (
@@ -180,7 +192,7 @@ class Checkpoints:
                 made.append(transport.task("copy", ws, 0, function, *given, literal, *keys))
                 function, given, keys = agent.only, [], made[:]
             await guard(transport.finish(keys), made + inputs.needed, inputs)
-            self._submitter.gatherer.note_extracts(inputs, start)
+            self._attempts.gatherer.note_extracts(inputs, start)
             call = function, *map(pickle.dumps, (given, [key.name for key in keys]))
             made.append(
                 transport.task("kept", ws, held.total(), agent.without_lineage, *call, name=name)

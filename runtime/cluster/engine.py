@@ -7,17 +7,20 @@ their results come back to the planner as events.
 import asyncio
 import atexit
 import concurrent.futures
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
-from queue import Empty
 from time import perf_counter
 from typing import Any, TypeVar
 
-from startile.runtime.base.errors import ClusterError, UnsupportedError
+import cloudpickle
+
+from startile.runtime.base.errors import ClusterError, TaskError, UnsupportedError
 from startile.runtime.base.failure import Failure
+from startile.runtime.cluster.agent import AgentOptions
 from startile.runtime.cluster.batch import PendingBatch
 from startile.runtime.cluster.connection import Connection
 from startile.runtime.cluster.handover import Handover
@@ -46,6 +49,7 @@ T = TypeVar("T")
 _LINGER_SECONDS = 0.025
 """While no thread waits, tasks are collected for this long before they are planned."""
 _CLOSING_SECONDS = 3.0
+_REMEMBERED_DEVICES = 256
 
 # Handlers run latest first, and a runtime has to finish before Dask closes its clients.
 atexit.register(lifetime.close_all)
@@ -67,8 +71,10 @@ class ClusterEngine(Engine):
         self._devices: tuple[RemoteDevice, ...] = ()
         """The devices that tasks are accepted for: those present, and one of each kind that has
         gone."""
+        self.present: tuple[RemoteDevice, ...] = ()
+        """The devices of the workers that are in use."""
         self._timeout_seconds = settings.cluster.timeout_seconds
-        self._run_specs = RunSpecs()
+        self.run_specs = RunSpecs()
         self._events: deque[Callable[[], None]] = deque()
         self._hurry = threading.Event()
         """Set to make the planner act at once, without collecting more tasks."""
@@ -88,12 +94,14 @@ class ClusterEngine(Engine):
         self._planner.start()
 
     def submit(self, job: TaskJob) -> None:
-        self._run_specs.pack(job)
+        self.run_specs.pack(job)
         super().submit(job)
 
-    def wait(self, jobs: Sequence[Job], takes_all_back: bool = False) -> None:
-        self._run_specs.refresh()
-        super().wait(jobs, takes_all_back)
+    def wait(
+        self, jobs: Sequence[Job], takes_all_back: bool = False, seconds: float = math.inf
+    ) -> bool:
+        self.run_specs.refresh()
+        return super().wait(jobs, takes_all_back, seconds)
 
     def stop(self) -> None:
         super().stop()
@@ -101,13 +109,15 @@ class ClusterEngine(Engine):
 
     def join(self) -> None:
         self._planner.join()
+        self.callbacks.close()
         self._events.clear()
         self.placement.replica_maps.clear()
         self._disconnect()
 
-    def await_on_loop(self, request: Coroutine[Any, Any, T]) -> T:
+    def await_on_loop(self, request: Coroutine[Any, Any, T], is_cancellable: bool = False) -> T:
         """Run a coroutine on the event loop, for a user's thread. Raise if the runtime breaks
-        meanwhile."""
+        meanwhile, or if it `is_cancellable` and the runtime's tasks are cancelled."""
+        cancellations = self.core.failures.cancellations
         self._check_client()
         if self.refusal is not None:
             request.close()
@@ -118,6 +128,8 @@ class ClusterEngine(Engine):
                 concurrent.futures.wait([future], timeout=0.1)
                 self._check_client()
                 self.check_usable()
+                if is_cancellable and self.core.failures.cancellations != cancellations:
+                    raise TaskError("the run was cancelled")
             return future.result()
         finally:
             future.cancel()
@@ -140,19 +152,16 @@ class ClusterEngine(Engine):
         if self.placement.unplaced and self.wakeup.locked():
             self.wake_dispatcher()
 
-    def pass_time(self, job: HostJob) -> bool:
+    def pass_time(self, job: HostJob, seconds: float = 0.1) -> bool:
         if job.signal.empty():
             self._wake_planner()
-        try:
-            job.signal.get(timeout=0.1)
-        except Empty:
+        if not (has_come := super().pass_time(job, seconds)):
             self._check_client()
-            return False
-        return True
+        return has_come
 
-    def block(self, job: HostJob, event: Callable[[], None]) -> None:
-        self._run_specs.refresh()
-        super().block(job, event)
+    def block(self, job: HostJob, event: Callable[[], None]) -> bool:
+        self.run_specs.refresh()
+        return super().block(job, event)
 
     def _check_client(self) -> None:
         try:
@@ -167,6 +176,7 @@ class ClusterEngine(Engine):
             self._hurry.wait(_LINGER_SECONDS)
             self._hurry.clear()
             self.step(self._advance)
+        self.step()  # If the engine has broken, callbacks are due.
 
     def _wake_planner(self) -> None:
         self._hurry.set()
@@ -181,7 +191,7 @@ class ClusterEngine(Engine):
         self.carry_out(core.dispatch(self.now()))
         if not placement.unrunnable and (placement.view.workers or not placement.unplaced):
             self._unrunnable_since = None
-        elif self._unrunnable_since is None:
+        elif self._unrunnable_since is None or self.membership.is_expecting:
             self._unrunnable_since = self.now()
         elif self.now() - self._unrunnable_since > self._timeout_seconds:
             problem = "no worker is left"
@@ -199,7 +209,9 @@ class ClusterEngine(Engine):
         # Tasks are still accepted for a kind that is gone, since another such worker may come.
         gone = {device.kind: device for device in known if device.kind not in kinds}
         self._devices = (*present, *gone.values()) if gone else present
+        absent = [*self.signatures.absent, *[device for device in known if device not in present]]
         self.signatures = signatures_for(self._devices, self._models)
+        self.signatures.absent, self.present = absent[-_REMEMBERED_DEVICES:], present
         self.placement.set_workers(present)
         self.core.window = self.placement.window
 
@@ -248,23 +260,29 @@ class ClusterEngine(Engine):
 
         def supervise() -> None:
             """Replace local workers that are dead or stuck, since they have no nanny. One that has
-            the last copy of a checkpoint is left running."""
-            if (processes := connection.processes) is not None:
+            the last copy of a checkpoint is left running. Any other cluster is shown the demand."""
+            if (processes := connection.processes) is None:
+                threads = sum([device.workers for device in self.present])
+                if self._planner.is_alive():
+                    self.membership.demand.update(self.placement.waiting_seconds, threads)
+            else:
                 for name, address in self.membership.stuck():
                     if not self.submitter.checkpoints.depend_on(address):
                         processes.kill(name)
                         self.membership.forget(address)
                 processes.replace_the_dead()
 
-        devices, caches = settings.cluster.devices, settings.home is not None
+        options = AgentOptions(
+            cloudpickle.dumps(settings.cluster.devices), settings.home is not None,
+            settings.cluster.limit_bytes,
+        )  # fmt: skip
         group = new_name()
         handover = Handover(connection.client.id, group)
         self.membership = Membership(
             self.transport,
             self._timeout_seconds,
             handover,
-            devices,
-            caches,
+            options,
             set_workers,
             repair,
             record,
@@ -280,6 +298,7 @@ class ClusterEngine(Engine):
     def _disconnect(self) -> None:
         async def leave() -> None:
             await self.retries.close()
+            self.membership.demand.update(None, 0)
             is_reachable = self.connection.client.status == "running"
             if is_reachable and self.connection.processes is None:
                 await asyncio.gather(self.transport.release_all(), self.membership.close_agents())

@@ -97,13 +97,19 @@ class Gatherer:
                 lacking[source].setdefault((load.holding.version, box), []).append(i)
 
         for source, wanted in lacking.items():
-            if source is None and _nbytes(wanted) <= _LITERAL_BYTES:
+            is_small = source is None and _nbytes(wanted) <= _LITERAL_BYTES
+            if is_small and not any(loads[i].replica for users in wanted.values() for i in users):
                 for (version, box), users in wanted.items():
                     slots |= dict.fromkeys(users, Slot(0, len(inputs.literal), box))
                     inputs.literal.append(_contiguous(version, box))
                 self.note(_bytes_by_root(wanted), None, ws, inputs.reason, task, perf_counter())
                 continue
-            if source is None:
+            if is_small:  # A key of its own, so that later tasks find it there.
+                values = tuple([_contiguous(*one) for one in wanted])
+                key = self._transport.task("upload", ws, _nbytes(wanted), agent.only, None, values)
+                key.target = ws
+                self.note(_bytes_by_root(wanted), None, ws, inputs.reason, task, perf_counter())
+            elif source is None:
                 key = self._upload(ws, [*wanted], task)
             else:
                 parts = [(locations[users[0]], box) for (_, box), users in wanted.items()]
@@ -183,7 +189,7 @@ class Gatherer:
                 )
             )
 
-    def note_inline(self, versions: list[Version], ws: WorkerState, task: int) -> None:
+    def note_inline(self, versions: list[Version], ws: WorkerState, task: int | None) -> None:
         bytes_by_root = _bytes_by_root([(version, version.box) for version in versions])
         self.note(bytes_by_root, ws, None, "checkpoint", task, perf_counter())
 

@@ -18,10 +18,9 @@ from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
 
-import cloudpickle
-
 from startile.runtime.base.errors import ClusterError, StartileWarning
 from startile.runtime.cluster import agent, handshake
+from startile.runtime.cluster.demand import Demand
 from startile.runtime.cluster.handover import Handover
 from startile.runtime.cluster.locator import Locator
 from startile.runtime.cluster.transport import Transport, end, in_time
@@ -78,8 +77,7 @@ class Membership:
         transport: Transport,
         timeout_seconds: float,
         handover: Handover,
-        devices: Any,
-        caches: bool,
+        options: agent.AgentOptions,
         on_change: Callable[[list[WorkerState]], None],
         on_move: Callable[[], None],
         record: Callable[[RecoveryRecord], None],
@@ -89,18 +87,23 @@ class Membership:
         self.timeout_seconds = timeout_seconds
         self.changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """This future is completed, and replaced, whenever a worker or a key has come or gone."""
-        self.polls = 0
+        self.polls, self.demand = 0, Demand(transport)
         self._transport, self._on_change, self._record = transport, on_change, record
         self._locator, self._on_move = Locator(transport, timeout_seconds), on_move
         self._locate_until = 0
         """Up to this count of polls, keys are located even if no worker has changed."""
-        self._agent_arguments = handover, cloudpickle.dumps(devices), caches
+        self._agent_arguments = handover, options
         self._seen: dict[str, _Seen] = {}
         self._names: Counter[str] = Counter()
         self._sessions: set[tuple[str, str]] = set()
         self._requests: set[asyncio.Task[Any]] = set()
         self._scheduler_id: str | None = None
         self._is_starting = True
+
+    @property
+    def is_expecting(self) -> bool:
+        """Whether there is no worker, but one has been asked for. No timeout runs meanwhile."""
+        return not self._seen and self.demand.is_being_met
 
     async def start(self, least: int, seconds: float, supervise: Callable[[], None]) -> None:
         """Admit the cluster's workers. Wait up to `seconds` for there to be `least` of them."""
@@ -111,6 +114,8 @@ class Membership:
             handshakes = [seen.handshake for seen in self._seen.values() if seen.handshake]
             is_refused = any(seen.refusal for seen in self._seen.values())
             is_complete = len(self.workers) >= least and not handshakes
+            self.demand.update(None if self._seen else 0.0, 0)
+            deadline = perf_counter() + seconds if self.is_expecting else deadline
             is_late = perf_counter() > deadline + (_HANDSHAKE_SECONDS if handshakes else 0.0)
             if is_complete or is_refused or is_late:
                 break
@@ -155,6 +160,7 @@ class Membership:
         deadline = perf_counter() + seconds
         while not (found := find()) and perf_counter() < deadline:
             await asyncio.wait([self.changed], timeout=0.25)
+            deadline = perf_counter() + seconds if self.is_expecting else deadline
         return found
 
     async def check_link(self, source: WorkerState, target: WorkerState) -> None:

@@ -21,7 +21,7 @@ class Occupancy:
         self.clear_at: dict[WorkerState | None, float] = {}
         """When each worker is predicted to have finished all its batches, as of the last
         `free_at`."""
-        self._typical_seconds = 0.0
+        self.typical_seconds = 0.0
         self._proven_seconds: dict[Device, float] = defaultdict(float)
 
     def __iter__(self) -> Iterator[PendingBatch]:
@@ -60,7 +60,7 @@ class Occupancy:
 
     def learn(self, device: Device, durations: list[float]) -> None:
         """Record the durations of a batch's tasks, in seconds."""
-        self._typical_seconds += (statistics.fmean(durations or [0.0]) - self._typical_seconds) / 2
+        self.typical_seconds += (statistics.fmean(durations or [0.0]) - self.typical_seconds) / 2
         self._proven_seconds[device] += sum(durations) / device.workers
 
     def interval_seconds(self, tasks_per_worker: float) -> float:
@@ -71,5 +71,5 @@ class Occupancy:
         worker's pace is still unknown.
         """
         proven = [self._proven_seconds[device] / 2 for device in self._batches]
-        share = tasks_per_worker * self._typical_seconds / _INTERVALS_LEFT
+        share = tasks_per_worker * self.typical_seconds / _INTERVALS_LEFT
         return max(_SHORTEST_SECONDS, min([share, _LONGEST_SECONDS, *proven]))

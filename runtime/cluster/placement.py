@@ -11,19 +11,21 @@ is not placed ahead.
 """
 
 import itertools
+import pickle
 from collections.abc import Iterator, Sequence
 from heapq import heapify, heappop, heappush
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from startile.runtime.base.errors import ClusterError
 from startile.runtime.base.modes import COMMUTE, READ_WRITE
 from startile.runtime.cluster.batch import BatchBuilder, PendingBatch
 from startile.runtime.cluster.candidates import Candidates
+from startile.runtime.cluster.groups import Groups
 from startile.runtime.cluster.occupancy import Occupancy
 from startile.runtime.cluster.program import Execution
 from startile.runtime.cluster.replica_maps import Fetch, ReplicaMaps
 from startile.runtime.cluster.view import ClusterView
-from startile.runtime.cluster.worker_state import RemoteDevice, learn_pace
+from startile.runtime.cluster.worker_state import GUESS_SECONDS, RemoteDevice, learn_pace
 from startile.runtime.data.root import Root
 from startile.runtime.devices import Worker
 from startile.runtime.models import Models
@@ -87,7 +89,7 @@ class ClusterPlacement:
         """How many tasks have been submitted, and neither placed nor ended."""
         self.unrunnable: list[tuple[TaskJob, str]] = []
         """Tasks that no present worker can run, each with the reason."""
-        self.replica_maps, self._builder, self._occupancy = (
+        self.replica_maps, self.builder, self._occupancy = (
             ReplicaMaps(),
             BatchBuilder(),
             Occupancy(),
@@ -112,6 +114,13 @@ class ClusterPlacement:
     def window(self) -> int:
         """How many unfinished tasks it takes to plan ahead for all the present workers."""
         return max(4096, 512 * sum(device.workers for device in self._devices))
+
+    @property
+    def waiting_seconds(self) -> float | None:
+        """About how long one thread would take over the tasks that have yet to be placed. None if
+        nothing at all is unfinished."""
+        each = self._occupancy.typical_seconds or GUESS_SECONDS
+        return self.unplaced * each if self.unplaced or self.running else None
 
     # What the engine calls
 
@@ -139,7 +148,7 @@ class ClusterPlacement:
             if (holding := reference()) is not None:
                 holding.is_pending = False
         # The device may have been lost since.
-        workers = self.view.workers.get(device) or MachineState([device], None, 0).workers[device]
+        workers = self.view.workers.get(device) or device.threads
         finished, actual, predicted = [], 0.0, 0.0
         for step, (job, ran) in enumerate(zip(pending.jobs, executions, strict=True)):
             assert job.option is not None
@@ -151,7 +160,7 @@ class ClusterPlacement:
                 if error is None:
                     job.failure, error = pending.cancellation, ClusterError(_DISAGREEMENT)
             else:
-                _fill_in(job, ran, workers, device.ws.clock_offset)
+                error = _fill_in(job, ran, workers, device.ws.clock_offset) or error
                 if device is not pending.batch.device:
                     job.option = options[job.option]
                     job.reason = f"moved, since {pending.batch.device.ws.name} was lost"
@@ -205,6 +214,7 @@ class ClusterPlacement:
         if job.state is REPORTED:
             return not self._settle(job)
         is_in_doubt = job.failure is not None or (self._graph.ever_spoiled and _may_be_spoiled(job))
+        is_in_doubt |= bool(job.after)  # Only data orders tasks once they have been sent.
         if is_in_doubt and self._wait_for_dependencies(job):
             return True
         job.ready = now
@@ -260,7 +270,7 @@ class ClusterPlacement:
         ]
         heapify(ends)
         interval = self._occupancy.interval_seconds(self.unplaced / len(ends))
-        self._builder.batch_seconds = _HIGH * interval
+        self.builder.batch_seconds = _HIGH * interval
         if ends[0][0] > start + _LOW * interval + _LATENCY_SECONDS:
             return
         for when, _, worker in ends:
@@ -271,13 +281,15 @@ class ClusterPlacement:
                 self._set_idle(heappop(ends)[2])
             yield True
             self._place_ready_tasks()
+            while self._unpushed:  # Those of groups that have just been given a worker.
+                self._place_ready_tasks()
         view.idle.clear()
         view.now = now
-        self._builder.seal_all()
-        for pending in self._builder.sealed:
+        self.builder.seal_all()
+        for pending in self.builder.sealed:
             self._occupancy.add(pending)
-        self.instructions += self._builder.sealed
-        self._builder.sealed.clear()
+        self.instructions += self.builder.sealed
+        self.builder.sealed.clear()
         if self._ready.count and not self.running:
             raise self._ready.withheld()
 
@@ -285,10 +297,13 @@ class ClusterPlacement:
         ready, view = self._ready, self.view
         jobs, self._unpushed = self._unpushed, []
         for job in jobs:
+            if self._groups.holds_back(job):
+                continue
             if (problem := self._candidates.choose(job, self.replica_maps.uses[job])) is None:
                 ready.push(job, view)
             else:
                 self.unrunnable.append((job, problem))
+                self._unpushed += self._groups.settle(job, None)
         while ready.count and view.idle and ready.assign(view, self._add_to_batch):
             pass
 
@@ -297,10 +312,12 @@ class ClusterPlacement:
         seconds, source = option.predict()
         seconds = (seconds or 0.0) + view.overhead_seconds
         seconds = max(seconds, _UNPROVEN_SECONDS) if source == "prior" else seconds
-        end = self._builder.add(job, self.replica_maps.uses[job], view.now, seconds)
+        end = self.builder.add(job, self.replica_maps.uses[job], view.now, seconds)
         view.busy_until[worker.device][worker.index] = end
         heappush(self._ends, (end, next(self._turns), worker))
         self.replica_maps.forget(job)
+        if job.group_key is not None:
+            self._unpushed += self._groups.settle(job, cast(RemoteDevice, worker.device).ws)
         self._last[worker], job.state = job, PLACED
         self.running += 1
         self.unplaced -= 1
@@ -325,14 +342,17 @@ class ClusterPlacement:
                     _add_successor(job, successor)
 
     def _use_devices(self, devices: tuple[RemoteDevice, ...]) -> None:
+        """Groups choose their workers anew, so that one which has joined gets some."""
         cluster = ClusterView(self.replica_maps, self._occupancy)
         self._devices, self.view = devices, MachineState(devices, cluster, _TASK_OVERHEAD_SECONDS)
         self.view.idle.clear()  # Workers are idle only within a round of planning.
-        self._candidates = Candidates(devices, self.view, cluster, self._models)
+        self._groups = Groups(devices)
+        self._candidates = Candidates(devices, self.view, cluster, self._groups, self._models)
 
     def _take_back_from_policy(self) -> None:
         """Move the policy's tasks, and the unrunnable ones, to `_unpushed`."""
         self._unpushed += [*self._ready.take_back(self.view), *(job for job, _ in self.unrunnable)]
+        self._unpushed += self._groups.take_back()
         self._unpushed.sort(key=lambda job: job.id)
         self.unrunnable = []
 
@@ -385,11 +405,21 @@ class ClusterPlacement:
                 self._graph.ready.append(job)
 
 
-def _fill_in(job: TaskJob, ran: Execution, workers: list[Worker], clock_offset: float) -> None:
+def _fill_in(
+    job: TaskJob, ran: Execution, workers: list[Worker], clock_offset: float
+) -> Exception | None:
+    """Returns an error if the task's result cannot be unpickled here."""
     job.worker = workers[ran.thread]
     job.start, job.end = ran.start - clock_offset, ran.end - clock_offset
     job.ready = min(job.ready, job.start)
     job.details, job.held_bytes = ran.details or NO_DETAILS, ran.held_bytes
+    if (pickled := job.details.value) is not None:
+        try:
+            job.note(value=pickle.loads(pickled))
+        except Exception as error:
+            job.note(value=None)
+            return error
+    return None
 
 
 def _add_successor(job: Job, successor: Job) -> None:

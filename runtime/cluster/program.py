@@ -61,6 +61,10 @@ class Buffer(NamedTuple):
     """The order of the axes in a registered array's memory, which a codelet may rely on. None means
     C order."""
 
+    @property
+    def nbytes(self) -> int:
+        return boxes.volume(self.box) * self.dtype.itemsize
+
     def assemble(self, loads: Sequence[tuple[Box, Value]]) -> np.ndarray:
         """Return the buffer's raw elements. They are a copy, unless the buffer is only read and one
         load has them all."""
@@ -90,20 +94,24 @@ class Pattern(NamedTuple):
     dtypes: tuple[Any, ...]
     modes: tuple[str, ...]
     list_lengths: tuple[int | None, ...]
+    returns: bool
+    pinned: int | None
 
 
 class Program(NamedTuple):
     """A batch of tasks, in an order that they may run in. Integers index the other fields."""
 
     buffers: list[Buffer]
-    loads: list[tuple[int, Box]]
-    """Into which buffer each input goes, and where."""
+    loads: list[tuple[int, Box, int]]
+    """Into which buffer each input goes, and where, and the number of its version."""
     views: list[tuple[int | None, Layout, np.dtype[Any]]]
     patterns: list[Pattern]
     steps: list[tuple[int, list[int], dict[str, Any] | bytes | None, bytes]]
     """A pattern, views, args and a pickled context. Args that are not plain are pickled too."""
-    bundles: list[list[tuple[int, Box]]]
-    """The outputs."""
+    bundles: list[list[tuple[int, Box, int]]]
+    """The outputs, as `loads` has the inputs."""
+    args: Any = None
+    """For a part of a collective, which has a function in place of steps."""
 
 
 class Code(NamedTuple):
@@ -113,6 +121,21 @@ class Code(NamedTuple):
     compiles: bool
     reports: bool
     pickle: Slot
+
+
+class Team(NamedTuple):
+    """The workers of one attempt at a collective."""
+
+    name: str
+    rank: int
+    """Which of them this one is."""
+    peers: str
+    """The address and the session of each, with spaces between. Text is the quickest to pickle."""
+    timeout_seconds: float
+
+
+class PartFailed(Exception):
+    """A collective cannot succeed. `args` has a description, and perhaps the part's own details."""
 
 
 class Call(NamedTuple):
@@ -132,6 +155,8 @@ class Call(NamedTuple):
     is_isolated: bool
     """Whether to run one step at a time, alone in the process, and log each on the scheduler
     first."""
+    team: Team | None = None
+    """If the batch is a part of a collective."""
 
 
 class Execution(NamedTuple):
@@ -166,6 +191,8 @@ class BatchResult(NamedTuple):
     transfers: list[TransferRecord]
     """Transfers to and from the worker's devices. They have the worker's own names for memory
     nodes, and step numbers in place of task ids."""
+    answer: bytes = b""
+    """What the function of a collective's part returned, pickled."""
 
 
 def axis_order(array: np.ndarray) -> tuple[int, ...] | None:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from startile.runtime.base.modes import Mode
-from startile.runtime.cluster.file_checksums import FileChecksums
+from startile.runtime.cluster.checksums import BlockChecksums
 from startile.runtime.cluster.program import Buffer, axis_order, within
 from startile.runtime.cluster.versions import Holding, Replica, Version
-from startile.runtime.cluster.worker_state import WorkerState
+from startile.runtime.cluster.worker_state import RemoteDevice, WorkerState
 from startile.runtime.data import boxes
 from startile.runtime.data.arrays import raw
 from startile.runtime.data.boxes import Box
@@ -28,6 +28,8 @@ from startile.runtime.tasks.states import DONE
 
 _CACHED_USES = 1 << 14
 _MOST_REPLICAS = 1 << 14
+FRAGMENTS, FRAGMENT_BYTES = 32, 1 << 16
+"""A box that is read from this many small versions is stored again as one."""
 
 
 class State(NamedTuple):
@@ -38,8 +40,11 @@ class State(NamedTuple):
     is_home: bool = False
     """Whether the registered array has this part's current values."""
     replicas: frozenset[Replica] = frozenset()
-    expected: frozenset[WorkerState] = frozenset()
-    """The workers that will get replicas, for tasks that the policy has queued for them."""
+    expected: frozenset[WorkerState | RemoteDevice] = frozenset()
+    """The workers that will get replicas, for tasks that the policy has queued for them, and the
+    devices that will have a copy in their own memory."""
+    checksums: BlockChecksums | None = None
+    """Of the registered array, as it was when this part was written back to it."""
 
 
 class Use(NamedTuple):
@@ -72,7 +77,8 @@ class ReplicaMap(FramedRoot):
         return use
 
     def version(self, box: Box) -> Version:
-        return Version(self.root.identity[0], box, self.root.dtype.itemsize)
+        root = self.root
+        return Version(root.identity[0], box, root.dtype.itemsize, is_of_cache=root.is_sparse)
 
     def pieces(self, box: Box) -> list[tuple[Box, State]]:
         """The parts of `box` that have values.
@@ -86,7 +92,9 @@ class ReplicaMap(FramedRoot):
                 break
         else:
             return found
-        for part, state in found:
+        if any(state.holding is None and state.is_home for _, state in found):
+            self._forget_fragments(found)
+        for part, state in self.states.items(box):
             if state.holding is None and state.is_home:
                 self._snapshot(part)
         return [piece for piece in self.states.items(box) if piece[1].holding is not None]
@@ -98,20 +106,28 @@ class ReplicaMap(FramedRoot):
         return elements
 
     def set(self, box: Box, state: State) -> None:
-        self.states.update(box, lambda _: state)
+        self.states.put(box, state)
 
     def written_back(self, box: Box) -> None:
-        self.states.update(box, lambda s: State(s.holding, True, s.replicas, s.expected))
+        """The registered array is now up to date there. Its checksums will show whether the workers
+        still are, once the user has had it."""
+        for part, state in self.states.items(box):
+            if not state.is_home:
+                is_wanted = self.root.referenced and state.holding is not None
+                sums = BlockChecksums(self.home(part), part) if is_wanted else None
+                self.set(part, state._replace(is_home=True, checksums=sums))
 
-    def expect(self, box: Box, ws: WorkerState) -> None:
-        self.states.update(box, lambda s: State(*s[:3], s.expected | {ws}))
+    def expect(self, box: Box, place: WorkerState | RemoteDevice) -> None:
+        self.states.update(box, lambda s: State(*s[:3], s.expected | {place}, s.checksums))
 
     def add_replica(self, replica: Replica) -> None:
-        self.states.update(replica.box, lambda s: State(*s[:2], s.replicas | {replica}, s.expected))
+        self.states.update(replica.box, lambda s: State(*s[:2], s.replicas | {replica}, *s[3:]))
 
     def drop_replica(self, replica: Replica) -> None:
         gone, ws = {replica}, {replica.ws}
-        self.states.update(replica.box, lambda s: State(*s[:2], s.replicas - gone, s.expected - ws))
+        self.states.update(
+            replica.box, lambda s: State(*s[:2], s.replicas - gone, s.expected - ws, s.checksums)
+        )
 
     def check_snapshots(self, box: Box, reader: Job | None) -> None:
         """Forget the versions in `box` that the registered array no longer matches.
@@ -126,8 +142,8 @@ class ReplicaMap(FramedRoot):
         previous, self._readers[box] = self._readers.get(box), reader
         if previous is not None and previous.state is not DONE:
             return
-        for part, (holding, is_home, *_) in self.states.items(box):
-            if is_home and holding is not None and self._differs(holding.version, part, reader):
+        for part, state in self.states.items(box):
+            if state.is_home and state.holding is not None and self._differs(state, part, reader):
                 self.set(part, State(is_home=True))
 
     def buffer(self, box: Box, is_written: bool) -> Buffer:
@@ -141,12 +157,26 @@ class ReplicaMap(FramedRoot):
         self._readers.clear()
         self.states = BoxMap(boxes.lengths(self.whole), State())
 
-    def _differs(self, version: Version, part: Box, reader: Job | None) -> bool:
-        """Whether the array's `part` is no longer what the version holds."""
+    def _forget_fragments(self, found: list[tuple[Box, State]]) -> None:
+        """If many small snapshots lie together, as appended rows do, let one take their place."""
+        small = [
+            part
+            for part, state in found
+            if state.is_home and self.nbytes(part) < FRAGMENT_BYTES
+            if state.holding is None or state.holding.version.nbytes() < FRAGMENT_BYTES
+        ]
+        if len(small) >= FRAGMENTS:
+            for part in small:
+                self.set(part, State(is_home=True))
+
+    def _differs(self, state: State, part: Box, reader: Job | None) -> bool:
+        """Whether the array's `part` is no longer what its version holds."""
+        assert state.holding is not None
+        version = state.holding.version
+        if (checksums := state.checksums or version.checksums) is not None:
+            return checksums.has_changed(part, reader)
         if version.value is None:
             return True
-        if version.checksums is not None:
-            return version.checksums.has_changed(part, reader)
         return not np.array_equal(version.value[0][within(part, version.box)], self.home(part))
 
     def _snapshot(self, box: Box) -> None:
@@ -157,9 +187,9 @@ class ReplicaMap(FramedRoot):
         """
         version, elements = self.version(box), self.home(box)
         version.value = elements if self._is_file else elements.copy("K"), None
-        version.checksums = FileChecksums(elements, box) if self._is_file else None
+        version.checksums = BlockChecksums(elements, box) if self._is_file else None
         holding = version.hold()
-        self.states.update(box, lambda s: State(holding, *s[1:]))
+        self.states.update(box, lambda s: State(holding, *s[1:4]))
 
 
 def _is_mapped(array: np.ndarray) -> bool:

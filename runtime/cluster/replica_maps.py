@@ -74,6 +74,16 @@ class ReplicaMaps:
                 self._written[root] = None
         self.uses[job] = uses
 
+    def note_write(self, root: Root) -> None:
+        """Something other than a task has given the root a new version on a worker."""
+        if not root.owned:
+            self._written[root] = None
+
+    def drop(self, view: View) -> None:
+        """Forget the values of a view that no task is using."""
+        replica_map = self.get(view)
+        replica_map.set(replica_map.box_of(view.layout), State())
+
     def forget(self, job: Job) -> None:
         """Forget a job's uses, and any released root that it was the last to use."""
         for use in self.uses.pop(job, ()):
@@ -105,7 +115,7 @@ class ReplicaMaps:
     def fetch_for(self, job: Job) -> Fetch | None:
         """The download that a thread's job or a `WriteBack` must wait for. None if it needs
         none."""
-        if not (uses := self.uses.get(job)) or (use := uses[0]) is None:
+        if not (uses := self.uses.get(job)) or (use := uses[0]) is None or _leaves_data(job):
             return None
         replica_map, box, root = use.replica_map, use.box, use.replica_map.root
         borrows = isinstance(job, HostJob) and job.borrows
@@ -144,7 +154,7 @@ class ReplicaMaps:
         """Drop a job's copy of the data. If that `was_lent` to a thread, what the thread wrote
         becomes the current version."""
         buffer = self._buffers.pop(job, None)
-        for use in self.uses[job] if was_lent else ():
+        for use in self.uses[job] if was_lent and not _leaves_data(job) else ():
             if use is not None and use.writes and buffer is None:
                 use.replica_map.set(use.box, State(is_home=True))
             elif use is not None and use.writes and buffer is not None:
@@ -161,3 +171,7 @@ class ReplicaMaps:
         if not replica_map.users:
             del self.of[replica_map.root]
             replica_map.dissolve()
+
+
+def _leaves_data(job: Job) -> bool:
+    return type(job) is HostJob and job.leaves_data

@@ -100,12 +100,12 @@ class Retries:
                     raise RetryableError("Dask cancelled a key") from asyncio.CancelledError()
                 for source in inputs.sources if inputs and not done else ():
                     assert inputs is not None
-                    self._check_link(source, inputs.ws)
+                    self.check_link(source, inputs.ws)
             raise RetryableError("a worker was lost")
         finally:
             task.cancel()
 
-    def _check_link(self, source: WorkerState, target: WorkerState) -> None:
+    def check_link(self, source: WorkerState, target: WorkerState) -> None:
         if (source, target) not in self._checking:
             self._checking.add((source, target))
             check = self._membership.spawn(self._membership.check_link(source, target))

@@ -17,6 +17,7 @@ from startile.runtime.cluster.worker_state import WorkerState
 from startile.runtime.tasks.codelet import Codelet, Implementation
 from startile.runtime.tasks.failure import describe
 from startile.runtime.tasks.job import TaskJob
+from startile.runtime.tasks.signature import Signature
 
 _CACHED_CODELETS = 1024
 
@@ -25,16 +26,27 @@ class Function(NamedTuple):
     """A pickled implementation, which is sent to each worker once."""
 
     digest: bytes
-    implementation: Implementation
+    compiles: bool
+    reports: bool
     pickle: Holding
-    replicas: dict[WorkerState, Replica]
+    replicas: dict[WorkerState, Replica] | None
+    """None if it is to be used once, and so is best sent inside its Dask task."""
+
+    @classmethod
+    def of(
+        cls, data: bytes, is_reused: bool, compiles: bool = False, reports: bool = False
+    ) -> "Function":
+        digest = hashlib.blake2b(data, digest_size=16).digest()
+        return cls(digest, compiles, reports, versions.of_bytes(data), {} if is_reused else None)
 
     def load(self, ws: WorkerState) -> Load:
         box = self.pickle.version.box
+        if self.replicas is None:
+            return Load(self.pickle, box)
         return Load(self.pickle, box, self.replicas.setdefault(ws, Replica(box, ws)))
 
     def code(self, slot: Slot) -> Code:
-        return Code(self.digest, self.implementation.compiles, self.implementation.reports, slot)
+        return Code(self.digest, self.compiles, self.reports, slot)
 
 
 Functions = dict[Implementation, Function | str]
@@ -55,22 +67,24 @@ class RunSpecs:
     def __init__(self) -> None:
         self._functions: dict[tuple[Implementation, ...], Functions] = {}
         self._earlier = self._functions.copy()
-        self._contexts = ContextPickler()
+        self.contexts = ContextPickler()
 
     def pack(self, job: TaskJob) -> None:
-        codelet, args = job.signature.codelet, job.args
+        assert job.context is not None
+        functions, context = self.functions_of(job.signature), self.contexts.dumps(job.context)
+        job.run_spec = RunSpec(functions, packed_args(job.args), context)
+
+    def functions_of(self, signature: Signature) -> Functions:
+        codelet = signature.codelet
         functions = self._functions.get(codelet.implementations) or self._pickle(codelet)
-        for option in job.signature.options if len(functions) > 1 else job.signature.options[:1]:
+        for option in signature.options if len(functions) > 1 else signature.options[:1]:
             if isinstance(reason := functions[option.implementation], str):
                 raise ArgumentTypeError(f"{codelet.name} cannot be sent to a cluster: {reason}")
-        is_plain = not args or PLAIN.issuperset(map(type, args.values()))
-        assert job.context is not None
-        context = self._contexts.dumps(job.context)
-        job.run_spec = RunSpec(functions, args if is_plain else _pickle_args(args), context)
+        return functions
 
     def refresh(self) -> None:
         """Pickle each function and context again when it is next used."""
-        self._contexts.forget()
+        self.contexts.forget()
         if self._functions:
             self._earlier, self._functions = self._functions, {}
 
@@ -90,10 +104,10 @@ def _function(implementation: Implementation, earlier: Function | str | None) ->
         if (reference := _Reference.to(implementation)) is None:
             return f"{describe(error)}. Define it in a module that the workers can import"
         data = cloudpickle.dumps(reference)
-    digest = hashlib.blake2b(data, digest_size=16).digest()
-    if isinstance(earlier, Function) and earlier.digest == digest:  # The workers may have it.
+    function = Function.of(data, True, implementation.compiles, implementation.reports)
+    if isinstance(earlier, Function) and earlier.digest == function.digest:  # Workers may have it.
         return earlier
-    return Function(digest, implementation, versions.of_bytes(data), {})
+    return function
 
 
 class _Reference(NamedTuple):
@@ -120,7 +134,9 @@ def _look_up(module: str, codelet: str, place: int) -> Any:
     return getattr(importlib.import_module(module), codelet).implementations[place].function
 
 
-def _pickle_args(args: Any) -> bytes:
+def packed_args(args: dict[str, Any] | None) -> dict[str, Any] | bytes | None:
+    if not args or PLAIN.issuperset(map(type, args.values())):
+        return args
     try:
         return bytes(cloudpickle.dumps(args))
     except Exception as error:

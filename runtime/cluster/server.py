@@ -24,6 +24,9 @@ import startile.runtime.cluster.agent  # noqa: F401, so that the handshake is qu
 from startile.runtime.cluster import authentication
 from startile.runtime.cluster.spill import spill_buffer
 
+_HELD_SHARE = 0.75
+"""Of `memory_limit`, for Dask's keys and the agent's buffers. The rest is for data on its way."""
+
 
 @dataclass(frozen=True)
 class ServerSettings:
@@ -72,7 +75,7 @@ async def _serve() -> None:
     threading.Thread(target=_end_with_the_client, args=[settings.folder], daemon=True).start()
     logging.disable(logging.CRITICAL)  # Faults are expected, and told of in the trace.
     share = MEMORY_LIMIT // settings.workers
-    target = min(0.6, (settings.limit_bytes or share) / share)
+    target = min(0.6, _HELD_SHARE * (settings.limit_bytes or MEMORY_LIMIT) / share)
     connect_seconds = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
     dask.config.set({
         "distributed.comm.timeouts.connect": max(connect_seconds, settings.timeout_seconds),

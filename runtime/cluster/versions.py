@@ -5,13 +5,14 @@ value again, and lives as long as anything that was computed from it. A `Holding
 a worker's memory, and lives only while it is current, or some batch has yet to read it.
 """
 
+import itertools
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from startile.runtime.cluster.file_checksums import FileChecksums
+from startile.runtime.cluster.checksums import BlockChecksums
 from startile.runtime.cluster.program import Value
 from startile.runtime.data import boxes
 from startile.runtime.data.boxes import Box
@@ -33,21 +34,32 @@ class Location(NamedTuple):
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Version:
     """The value of a box. It comes from one of three sources: a `value` on the client, keys that
-    are `kept` for good, or the batch that is its `origin`."""
+    are `kept` for good, or the batch that is its `origin`, with any others of its collective."""
 
     root: int
     box: Box
     itemsize: int
     value: Value | None = None
     kept: tuple[Location, ...] = ()
-    origin: "Batch | None" = None
+    origin: "tuple[Batch, ...] | None" = None
+    rank: int = 0
+    """Which batch of its origin writes it."""
     depth: float = 0.0
     """The length of the lineage behind it, in batches."""
-    stays_on_workers: bool = False
-    """Whether it derives from a `dask.array`, and so goes to the client only when asked for."""
-    checksums: FileChecksums | None = None
+    is_of_dask_array: bool = False
+    """Whether it derives from one."""
+    is_of_cache: bool = False
+    """Whether its root is a `ReservedArray`, which may outgrow the client."""
+    checksums: BlockChecksums | None = None
     """Set if its `value` is no copy but a view of a mapped file, which others can change."""
+    number: int = field(default_factory=itertools.count().__next__)
+    """By this a worker knows a value that it has seen before."""
     _holding: "weakref.ref[Holding] | None" = None
+
+    @property
+    def stays_on_workers(self) -> bool:
+        """Whether it goes to the client only when asked for."""
+        return self.is_of_dask_array or self.is_of_cache
 
     def nbytes(self, box: Box | None = None) -> int:
         return boxes.volume(self.box if box is None else box) * self.itemsize

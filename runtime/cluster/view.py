@@ -6,9 +6,9 @@ from startile.runtime.cluster.worker_state import RemoteDevice, WorkerState
 from startile.runtime.devices import Device
 from startile.runtime.tasks.job import TaskJob
 
-_Piece = tuple[WorkerState | None, bool, frozenset[WorkerState]]
+_Piece = tuple[WorkerState | None, bool, frozenset[WorkerState | RemoteDevice]]
 """Of part of a task's input: the worker that has it, whether it has yet to be computed, and the
-other workers that have it or are going to."""
+other workers and the devices that have it or are going to."""
 
 
 class ClusterView:
@@ -39,8 +39,10 @@ class ClusterView:
                 if is_pending:
                     ready = max(ready, self._occupancy.clear_at.get(source, 0.0))
         seconds = ready - now + sum(map(ws.seconds_from, by_source, by_source.values()))
-        if device.link is not None and device.has_own_memory:  # Each batch brings it anew.
-            seconds += device.link.seconds(sum(pieces.values()))
+        if device.link is not None and device.has_own_memory:
+            seconds += device.link.seconds(
+                sum([n for x, n in pieces.items() if device not in x[2]])
+            )
         return sum(by_source.values()), seconds
 
     def has_arrived(self, task: TaskJob) -> bool:
@@ -72,7 +74,7 @@ class ClusterView:
         for use in self._uses[task]:
             if use is None or not use.reads:
                 continue
-            for part, (holding, is_home, replicas, present) in use.replica_map.states.items(
+            for part, (holding, is_home, replicas, present, _) in use.replica_map.states.items(
                 use.box
             ):
                 if replicas:

@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
-from startile.runtime.devices import HOST, NETWORK, Device, Link
+from startile.runtime.devices import HOST, NETWORK, Device, Link, Worker
 from startile.runtime.models import Models
 from startile.runtime.tasks.option import Prediction
 from startile.runtime.tasks.signature import Signatures
@@ -91,6 +91,10 @@ class RemoteDevice(Device):
     ws: WorkerState
     index: int
     """Its position among its worker's devices."""
+
+    @property
+    def threads(self) -> list[Worker]:
+        return [Worker(f"{self.name}:{n}", self, n) for n in range(self.workers)]
 
     @property
     def has_own_memory(self) -> bool:

@@ -57,6 +57,10 @@ class BoxMap(Generic[T]):
         """Replace each value in `box` with `change(value)`, and merge equal neighbours."""
         self._tree = self._updated(self._tree, self._trimmed(box), 0, change)
 
+    def put(self, box: Box, value: T) -> None:
+        """Give all of `box` one value."""
+        self.update(box, lambda _: value)
+
     def merge(self, box: Box) -> None:
         """Merge the equal neighbours in a box that has been `cut`."""
         self.update(box, _same)

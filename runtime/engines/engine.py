@@ -5,6 +5,7 @@ thread next *steps* the core takes the inbox in.
 """
 
 import itertools
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -12,15 +13,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from threading import get_ident
-from time import sleep
+from time import perf_counter, sleep
 from typing import Any
 
 from startile.runtime.base.errors import StateError
 from startile.runtime.base.failure import Failure
 from startile.runtime.base.modes import READ, Mode
 from startile.runtime.data.root import Root, View
+from startile.runtime.engines.callbacks import Callbacks, call_and_log
 from startile.runtime.engines.interrupts import uninterrupted
 from startile.runtime.engines.native import NativeRun
 from startile.runtime.memory.disk import SpillFile
@@ -28,9 +30,9 @@ from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models
 from startile.runtime.scheduler.batches import Batch
 from startile.runtime.scheduler.core import Action, Core
-from startile.runtime.tasks.job import HostJob, Job, TaskJob
+from startile.runtime.tasks.job import Callback, HostJob, Job, TaskJob
 from startile.runtime.tasks.signature import Signatures
-from startile.runtime.tasks.states import DONE
+from startile.runtime.tasks.states import DONE, NEW
 from startile.runtime.trace.recorder import Recorder
 
 _FULL_INBOX = 128
@@ -44,6 +46,8 @@ class Engine(ABC):
     """For the devices that tasks may be submitted to."""
     recorder: Recorder
     models: Models
+    computes = True
+    """Whether implementations are called."""
 
     def __init__(self, core: Core, cache: Path | None, spill: SpillFile | None) -> None:
         self.core, self.cache, self.ids = core, cache, itertools.count()
@@ -59,7 +63,7 @@ class Engine(ABC):
         """Tells the trace and the cost models of those. `startup.py` sets it."""
         self.batches: set[Batch] = set()
         """Those that workers are running."""
-        self.spill = spill
+        self.spill, self.callbacks = spill, Callbacks()
         self.inbox: deque[TaskJob | Root] = deque()
         self.lock = threading.Lock()
         self.stepper: int | None = None
@@ -101,12 +105,29 @@ class Engine(ABC):
         if self.wakeup.locked():
             self.wake_dispatcher()
 
-    def wait(self, jobs: Sequence[Job], takes_all_back: bool = False) -> None:
+    def wait(
+        self, jobs: Sequence[Job], takes_all_back: bool = False, seconds: float = math.inf
+    ) -> bool:
+        """Wait for the jobs to end. Return False if they have not in so many `seconds`."""
         ids = [job.id for job in jobs if job.state is not DONE]
         if ids or takes_all_back:
             waiter = self.host_job()
-            waiter.takes_all_back = takes_all_back
-            self.block(waiter, partial(self.core.wait, waiter, ids))
+            waiter.takes_all_back, waiter.deadline = takes_all_back, perf_counter() + seconds
+            return self.block(waiter, partial(self.core.wait, waiter, ids))
+        return True
+
+    def call_after(self, jobs: Sequence[Job], function: Callable[[], object]) -> None:
+        """Call the function once the jobs have ended, or never will. If that is so now, this thread
+        calls it."""
+        callback = Callback(next(self.core.graph.negative_ids), (), (), None, self.now(), function)
+
+        def submit() -> None:
+            if not self._broken and (ids := [job.id for job in jobs if job.state is not DONE]):
+                self.core.submit(callback, ids)
+
+        self.atomically(submit)
+        if callback.state is NEW:
+            call_and_log(function)
 
     def wait_for_all(self) -> None:
         """Wait for the tasks submitted so far. Other threads may go on submitting."""
@@ -163,6 +184,7 @@ class Engine(ABC):
 
     def join(self) -> None:
         """After `stop`: wait for what had started, and let go of the memory nodes."""
+        self.callbacks.close()
         if self.spill is not None:
             self.spill.close()
         if self.core.topology is not None:
@@ -172,15 +194,20 @@ class Engine(ABC):
         """In a forked child, where none of the threads exist."""
         message = "this runtime belongs to the parent process: start a new one after a fork"
         self.lock = threading.Lock()
+        self.core.graph.unfinished.clear()  # Their callbacks are the parent's.
         self.abort(Failure(message, error_type=StateError))
 
     @abstractmethod
     def carry_out(self, actions: list[Action]) -> None:
         """Start what the core has decided. No other thread is in the core meanwhile."""
 
-    @abstractmethod
-    def pass_time(self, job: HostJob) -> bool:
+    def pass_time(self, job: HostJob, seconds: float = 0.1) -> bool:
         """Wait a little for the job's signal. True once it has come."""
+        try:  # A signal that another thread catches does not end this wait: look up often.
+            job.signal.get(timeout=max(0.0, min(seconds, job.deadline - perf_counter())))
+        except Empty:
+            return False
+        return True
 
     def _give_back(self, job: HostJob, completed: bool) -> None:
         if job.state is not DONE:
@@ -196,12 +223,15 @@ class Engine(ABC):
         except RuntimeError:  # Another thread has just woken it.
             pass
 
-    def block(self, job: HostJob, event: Callable[[], None]) -> None:
+    def block(self, job: HostJob, event: Callable[[], None]) -> bool:
+        """Wait until the core wakes the job. Return False if its deadline comes first."""
         self.check_outside_codelet()
         try:
             self.atomically(event)
             while not self._broken and not self.pass_time(job):
-                pass
+                if perf_counter() >= job.deadline:
+                    self.atomically(partial(self.core.stop_waiting, job))
+                    return False
             if self._broken:
                 self.check_usable()
         except BaseException as interruption:
@@ -210,6 +240,7 @@ class Engine(ABC):
         if job.failure is not None:
             spoiled = job.failure.task is not None
             raise job.failure.exception("this data was never written: " if spoiled else "")
+        return True
 
     def _stop_waiting(self, job: HostJob, interruption: BaseException) -> None:
         self.step(partial(self.core.give_back, job, completed=False))
@@ -260,15 +291,30 @@ class Engine(ABC):
             if intercept is not None:
                 intercept(actions)
             self.carry_out(actions)
+            if core.callbacks or self._broken:
+                self._start_callbacks()
         except BaseException as bug:  # The core may be half changed. Nobody may be left waiting.
             self.abort(
                 Failure(f"the policy or the scheduler broke: {bug!r}", bug, error_type=StateError)
             )
+            self._start_callbacks()
             if not isinstance(bug, Exception):
                 raise
         finally:
             self.stepper = None
             self.lock.release()
+
+    def _start_callbacks(self) -> None:
+        """Pass on the callbacks that are due. Once the engine has broken, all are."""
+        due, unfinished = self.core.callbacks, self.core.graph.unfinished
+        for job in [*unfinished.values()] if self._broken else ():
+            if type(job) is Callback and job.function is not None:
+                due.append(job)
+        for job in due:
+            if (function := job.function) is not None:
+                job.function = None
+                self.callbacks.put(function)
+        due.clear()
 
     def abort(self, failure: Failure) -> None:
         if not self._broken:

@@ -8,6 +8,8 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from startile.runtime.base.report import Report
 from startile.runtime.data.root import View
 from startile.runtime.devices import Device
@@ -59,12 +61,7 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
         if len(overloads) != known:
             job.note(compiled=True)
         if result is not None:
-            if type(result) is not Report or not option.implementation.reports:
-                raise TypeError(
-                    f"the codelet returned a {type(result).__name__}, which would be lost: "
-                    "write results into an argument, as in out[...] = result"
-                )
-            job.note(report=result)
+            _keep(result, job, option.implementation.reports)
     except BaseException as error:
         job.end = perf_counter()
         job.start = job.start or job.end
@@ -73,6 +70,31 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
         if request:
             request.drop_mapped_pages()
     return None
+
+
+def _keep(result: Any, job: TaskJob, reports: bool) -> None:
+    if reports and type(result) is Report:
+        job.note(report=result)
+    elif not job.codelet.returns:
+        raise TypeError(
+            f"the codelet returned a {type(result).__name__}, which would be lost: write results "
+            "into an argument, as in out[...] = result, or declare it with returns=True"
+        )
+    else:
+        job.note(value=_without_views(result))
+
+
+def _without_views(result: Any) -> Any:
+    """The result, with a copy of each array in it that may be a view of a task's argument. Later
+    tasks would change that."""
+    if type(result) in (tuple, list):
+        return type(result)(map(_without_views, result))
+    if type(result) is dict:
+        return {key: _without_views(value) for key, value in result.items()}
+    if isinstance(result, tuple) and hasattr(result, "_make"):
+        return result._make(map(_without_views, result))
+    is_array = isinstance(result, np.ndarray) or hasattr(result, "__cuda_array_interface__")
+    return result.copy() if is_array and getattr(result, "base", None) is not None else result
 
 
 def execute_detached(

@@ -49,8 +49,12 @@ class Lifetime:
         try:
             while engine.refusal is None:
                 with suppress(TaskError):  # Another thread cancelled: the results must still come.
+                    callbacks = engine.callbacks.count
+                    engine.callbacks.wait()
                     engine.wait_for_all()
-                    break
+                    engine.atomically(lambda: None)  # The step that woke this thread has ended.
+                    if callbacks == engine.callbacks.count:  # Otherwise they may submit more.
+                        break
         except StateError as error:
             if engine.refusal is not None:  # The engine broke, and `close` is to say so.
                 engine.refusal.seen = False

@@ -200,13 +200,6 @@ class ThreadEngine(Engine):
                 self.in_codelets.add(self._start(" ".join(lane), self._carry, lane).ident)
             self._lanes[lane].put(transfer)
 
-    def pass_time(self, job: HostJob) -> bool:
-        try:  # A signal that another thread catches does not end this wait: look up often.
-            job.signal.get(timeout=0.1)
-        except Empty:
-            return False
-        return True
-
     def drain_inbox(self) -> None:
         """Hand out what is ready, and let go of the GIL until the workers have taken it. Batches
         are waited for briefly, since their worker needs the GIL again after each task."""

@@ -5,7 +5,7 @@ how long it took. So every run is the same."""
 import threading
 from functools import partial
 from pathlib import Path
-from queue import Empty
+from time import perf_counter
 
 from startile.runtime.base.errors import Declined, warn_caller
 from startile.runtime.base.report import Report
@@ -24,7 +24,7 @@ class VirtualEngine(Engine):
         self, core: Core, cache: Path | None, spill: SpillFile | None, compute: bool
     ) -> None:
         super().__init__(core, cache, spill)
-        self._compute, self._timeline = compute, Timeline(core.view.overhead_seconds)
+        self.computes, self._timeline = compute, Timeline(core.view.overhead_seconds)
         self.now = partial(getattr, self._timeline, "now")
         self._driving = threading.Lock()
         self._priced: set[str] = set()
@@ -45,17 +45,14 @@ class VirtualEngine(Engine):
     def carry_out(self, actions: list[Action]) -> None:
         for action in actions:
             if isinstance(action, TaskJob | Transfer):
-                self._timeline.start(action, is_open=self._compute and _reports(action))
+                self._timeline.start(action, is_open=self.computes and _reports(action))
             elif isinstance(action, HostJob):
                 action.signal.put(action)
 
-    def pass_time(self, job: HostJob) -> bool:
+    def pass_time(self, job: HostJob, seconds: float = 0.01) -> bool:
         uninterrupted(partial(self._advance, job))
-        try:  # If nothing is under way, another thread holds what this one waits for.
-            job.signal.get(timeout=0.01)
-        except Empty:
-            return False
-        return True
+        # If nothing is under way, another thread holds what this one waits for.
+        return super().pass_time(job, seconds)
 
     def _advance(self, job: HostJob) -> None:
         """Advance the clock until the job is woken, or nothing is under way."""
@@ -64,9 +61,11 @@ class VirtualEngine(Engine):
                 if not job.signal.empty() or (ended := self._timeline.advance()) is None:
                     return
                 self._complete(ended)
+            if perf_counter() >= job.deadline:
+                return
 
     def _complete(self, action: TaskJob | Transfer) -> None:
-        is_due = self._compute and action not in self._reported
+        is_due = self.computes and action not in self._reported
         error = self._perform(action) if is_due else self._reported.pop(action, None)
         if not isinstance(action, TaskJob):
             self.step(partial(self.core.arrive, action, error))

@@ -29,7 +29,7 @@ class Description:
         graph: TaskGraph,
         options: Sequence[Option],
         order: np.ndarray,
-        threads: Sequence[int],
+        threads: Sequence[int | None],
         parameters: Parameters,
         signatures: Signatures,
     ) -> None:
@@ -82,7 +82,7 @@ class _Later:
 def _planned(
     options: Sequence[int],
     kinds: Sequence[int],
-    threads: Sequence[int],
+    threads: Sequence[int | None],
     order: np.ndarray,
     graph: TaskGraph,
 ) -> PlannedGraph:

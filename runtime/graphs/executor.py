@@ -37,9 +37,11 @@ from startile.runtime.graphs.tables import (
     ACCEPTED,
     FIRST_PARAMETER,
     OUT_OF_BOUNDS,
+    STOPPED,
     Bound,
     Log,
     Mailbox,
+    Repeat,
     State,
     Sum,
     Thread,
@@ -50,7 +52,8 @@ _FILL_BYTES = 32 << 10
 
 class Executor:
     """The loaded functions. `lead` takes the tuple (state, log, values of the parameters,
-    *arrays), `add_up` its own tuple, `serve` and `unpark` a mailbox, and `stop` the state."""
+    *arrays), `repeat` and `add_up` their own tuples, `serve` and `unpark` a mailbox, and `stop` the
+    state."""
 
     def __init__(self, cache: Path | None) -> None:
         cpython.link()
@@ -60,7 +63,7 @@ class Executor:
         )
         self._library = jit.Library(_FUNCTIONS, key, target.host(), cache)
         self.lead, self.stop, self.add_up = map(self._function, (_lead, _stop, _add_up))
-        self.serve, self.unpark = map(self._function, (_serve, _unpark))
+        self.serve, self.unpark, self.repeat = map(self._function, (_serve, _unpark, _repeat))
         self.fill_address = self._library.address(_fill.__name__)
 
     @classmethod
@@ -102,6 +105,28 @@ def _lead(objects: Value) -> None:
     cpython.take_gil(run.state[State.CALLER_STATE])
     run.free_locks()
     leave(ir.cast("trunc", run.load(State.STOP), ir.I32))
+
+
+def _repeat(objects: Value) -> None:
+    """`lead` again and again, given the tuple (its tuple, the state to start from, the words of
+    `Repeat`, a mask). The mask has the bits of `UNTIL`'s element that make it true."""
+    each_run, fresh, words, mask = (cpython.item(objects, n) for n in range(4))
+    state, control = RunState.of(cpython.item(each_run, 0)).state, Words(ndarrays.address(words))
+    for run in loop(0, control[Repeat.TIMES]):
+        kept = State.STOP + 1  # Another thread may have set it.
+        nbytes = 8 * (ndarrays.length(fresh, 0) - kept)
+        ir.copy_bytes(state.pointer(kept), Words(ndarrays.address(fresh)).pointer(kept), nbytes)
+        control[Repeat.CURRENT], state[State.LOG_OFFSET] = run, run * control[Repeat.LOG_BYTES]
+        status = ir.call(_lead.__name__, ir.I32, each_run)
+        with when(~status.equals(0)):
+            leave(status)
+        with when(cpython.run_signal_handlers()):
+            leave(STOPPED)
+        for n in loop(0, ndarrays.length(mask, 0)):
+            addresses = control[Repeat.UNTIL] + n, ndarrays.address(mask) + n
+            byte, bits = (ir.load(ir.to_pointer(x), ir.INTEGERS[1]) for x in addresses)
+            with when(~(byte & bits).equals(0)):
+                leave(0)
 
 
 def _serve(ndarray: Value) -> None:
@@ -168,7 +193,7 @@ def _bind(objects: Value) -> None:
     """Note the parameters in the state, and where the log and the arrays lie. Returns
     `OUT_OF_BOUNDS` or 0."""
     run = RunState.of(cpython.item(objects, 0))
-    run.state[State.LOG] = ndarrays.address(cpython.item(objects, 1))
+    run.state[State.LOG] = ndarrays.address(cpython.item(objects, 1)) + run.state[State.LOG_OFFSET]
     values = cpython.item(objects, 2)
     for n in loop(0, cpython.length(values)):
         run.values[n + FIRST_PARAMETER] = cpython.integer(cpython.item(values, n))
@@ -245,6 +270,6 @@ _FUNCTIONS = [
     Function(generator.__name__, [ir.POINTER, *[ir.I64] * integers], generator)
     for generator, integers in (
         (_work, 1), (_work_in_team, 0), (_bind, 0), (_lead, 0), (_serve, 0), (_unpark, 0),
-        (_stop, 0), (_fill, 0), (_add_up, 0),
+        (_stop, 0), (_fill, 0), (_add_up, 0), (_repeat, 0),
     )
 ]  # fmt: skip

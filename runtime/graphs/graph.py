@@ -60,6 +60,8 @@ class GraphTask(NamedTuple):
     tag: str | None
     dependencies: tuple[int, ...]
     """The indices of the earlier tasks that it waits for."""
+    after: tuple[int, ...] = ()
+    """Those of them that it was told to follow."""
 
 
 class TaskGraph(NamedTuple):
@@ -117,9 +119,10 @@ def graph_of(
     for index, job in enumerate(jobs):
         used = [operands[view] for view in job.views]
         modes = [READ_WRITE if mode is COMMUTE else mode for mode in job.modes]
-        order.add(node := Job(index, [views[n] for n in used], modes, None, 0.0))
+        after = tuple([other.id for other in job.after])
+        order.add(node := Job(index, [views[n] for n in used], modes, None, 0.0), after)
         hints = job.label, job.priority, job.group_key, job.tag
-        tasks.append(GraphTask(job.signature, used, job.args, *hints, node.dependencies))
+        tasks.append(GraphTask(job.signature, used, job.args, *hints, node.dependencies, after))
 
     graph = TaskGraph(
         [_slot(root, is_temporary(root)) for root in slots],

@@ -4,7 +4,7 @@ That takes longer than a short task does. So runs wait to be reported, and those
 other alike are added up together.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count, groupby, islice
 from operator import itemgetter
@@ -32,15 +32,20 @@ class Setting(NamedTuple):
     """Why the run stopped early: the id of the task that failed, if one did, and the message."""
 
 
-def report(runs: Iterable[tuple[Any, RunLog]]) -> None:
-    """Each run has the fields of a `Setting`, and its log. No other thread may be in the core."""
+def report(runs: Iterable[tuple[Any, list[RunLog]]]) -> None:
+    """Each has the fields of a `Setting`, and some logs. No other thread may be in the core."""
     for fields, alike in groupby(runs, itemgetter(0)):
-        setting, logs = Setting(*fields), [log for _, log in alike]
-        if setting.failure is None and setting.compiled.root_ids is None:
+        setting, logs = Setting(*fields), [log for _, some in alike for log in some]
+        if setting.failure is None or setting.compiled.root_ids is not None:
             _report(setting, logs)
         else:
             for log in logs:
                 _report(setting, [log])
+
+
+def take_ids(ids: Iterator[int], count: int) -> int:
+    """The first of so many consecutive ids, which no other thread can come between."""
+    return next(ids) if count == 1 else next(islice(ids, count - 1, None)) - count + 1
 
 
 def succeeded(log: np.ndarray) -> np.ndarray:
@@ -90,8 +95,7 @@ def _report(setting: Setting, runs: list[RunLog]) -> None:
         recorder.add_together(kept, succeeded_tasks)
         return
     slots, tasks = len(compiled.graph.slots), compiled.graph.tasks
-    later = slots * len(runs) - 1
-    first_root = next(islice(engine.root_ids, later, None)) - later
+    first_root = take_ids(engine.root_ids, slots * len(runs))
     if len(tasks) == 1:
         kept = replay(runs, first_root, compile_seconds=compile_seconds, failure=failure)
         recorder.add_together(kept, len(runs))

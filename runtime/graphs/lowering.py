@@ -168,6 +168,14 @@ class Lowering:
         return array
 
 
+def why_in_python(signature: Signature) -> str | None:
+    """Why the executor can call none of a task's implementations, if that is plain to see."""
+    implementations = [option.implementation for option in signature.options]
+    if any(x.compiles or is_native(signature, x.function) for x in implementations):
+        return None
+    return f"{signature.codelet.name} is not a Numba function"
+
+
 def is_native(signature: Signature, function: Any) -> bool:
     """Whether the executor can call a function that is no generated kernel: a Numba function, one
     that `numba_calls.py` can lower to such, or `fill`, which the executor has built in."""

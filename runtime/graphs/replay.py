@@ -9,8 +9,8 @@ from startile.runtime.devices import Device
 from startile.runtime.engines.threads import ThreadEngine
 from startile.runtime.graphs.compiled import CompiledGraph
 from startile.runtime.graphs.graph import TaskGraph
-from startile.runtime.graphs.run import GraphRun
-from startile.runtime.graphs.submit import Remainder
+from startile.runtime.graphs.run import GraphRun, RepeatedRun
+from startile.runtime.graphs.submit import Progress, Remainder
 from startile.runtime.memory.needs import Needs
 
 _BEFORE, _AFTER = Mode("r", reads=False, writes=False), Mode("rw", reads=False, writes=True)
@@ -18,41 +18,55 @@ _BEFORE, _AFTER = Mode("r", reads=False, writes=False), Mode("rw", reads=False, 
 
 _WORTH_PLANNING_SECONDS = 200e-6
 """With tasks this long on average, the first run's timings are worth a second plan."""
+_MOST_LOGGED_TASKS = 1 << 16
+"""Repeated runs return to Python, which empties their log, after so many tasks."""
 
 
 class Replayer:
     """Raises `NotCompilable` if the executor cannot call some task's implementation."""
 
+    why_not_compiled: str | None = None
+
     def __init__(
         self, graph: TaskGraph, views: Sequence[View], engine: ThreadEngine, cpu: Device
     ) -> None:
         self._compiled, self._engine = CompiledGraph(graph, engine, cpu, views), engine
-        uses = _uses(graph, views, whole_roots=engine.core.topology is not None)
+        uses = uses_of(graph, views, whole_roots=engine.core.topology is not None)
         self._views, self._modes = [*uses], [*uses.values()]
         self._roots = {view.root for view in uses}
         self._is_tuned = cpu.workers == 1
+        self._most_runs = max(1, _MOST_LOGGED_TASKS // len(graph.tasks))
 
-    def run(self, label: str | None) -> Remainder | None:
-        """Returns what is left for the core to run, unless all the tasks have succeeded."""
+    def run(self, label: str | None, times: int, until: View | None) -> Progress:
         engine, core, needs = self._engine, self._engine.core, None
         if core.topology is not None:
             modes = [READ_WRITE if mode.writes else READ for mode in self._modes]
             needs = Needs.of(self._views, modes, core.topology)
-        run, interruption = GraphRun(self._compiled, label), None
+        times = min(times, self._most_runs) if self._is_tuned else 1
+        interruption, is_over = None, False
         with engine.borrow(self._views, self._modes, label, needs, core.take_over):
             if core.graph.ever_spoiled and any(root.spoilage for root in self._roots):
-                return Remainder()
+                return Progress(0, Remainder())
+            flag = None if until is None else until.ndarray(READ)
+            compiled = self._compiled
+            run = (
+                RepeatedRun(compiled, label, times, flag)
+                if times > 1
+                else GraphRun(compiled, label)
+            )
             try:
                 run.execute()
+                is_over = flag is not None and bool(flag)
             except BaseException as error:
                 interruption = error
+        runs = len(run.logs) if isinstance(run, RepeatedRun) else 1
         if run.failure is not None or interruption is not None:
-            return self._remainder(run, interruption)
+            return Progress(runs - 1, self._remainder(run, interruption))
         if not self._is_tuned:
             self._is_tuned = True
             if (seconds := run.seconds()).mean() > _WORTH_PLANNING_SECONDS:
                 self._compiled.plan(seconds.tolist())
-        return None
+        return Progress(runs, None, is_over)
 
     def _remainder(self, run: GraphRun, interruption: BaseException | None) -> Remainder:
         compiled, first_id = self._compiled, None if run.first_id < 0 else run.first_id
@@ -67,7 +81,7 @@ class Replayer:
         return left
 
 
-def _uses(graph: TaskGraph, views: Sequence[View], whole_roots: bool) -> dict[View, Mode]:
+def uses_of(graph: TaskGraph, views: Sequence[View], whole_roots: bool) -> dict[View, Mode]:
     """The views that a run borrows, and how. Where data moves between memory nodes they are
     `whole_roots`, since bringing each view home would take too long."""
     found: dict[tuple[object, ...], View] = {}

@@ -10,7 +10,7 @@ from itertools import islice
 from threading import get_ident
 from time import perf_counter
 from types import MappingProxyType
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,17 +21,19 @@ from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.engines.interrupts import uninterrupted
 from startile.runtime.engines.native import NativeRun
 from startile.runtime.graphs.compiled import CompiledGraph
-from startile.runtime.graphs.log import succeeded
+from startile.runtime.graphs.log import succeeded, take_ids
 from startile.runtime.graphs.parameters import Values
 from startile.runtime.graphs.tables import (
     FIRST_THREAD,
     OUT_OF_BOUNDS,
     THREAD_WORDS,
     Log,
+    Repeat,
     State,
     Thread,
 )
 from startile.runtime.tasks.failure import describe
+from startile.runtime.trace.replays import RunLog, run_logs
 
 
 class Team(Protocol):
@@ -54,7 +56,7 @@ class GraphRun(NativeRun):
         self.workers, self.blocked, self.thread = {}, [], get_ident()
         self._compiled, self._label, self._values = compiled, label, values
         self._tables = tables = compiled.tables
-        self._state, self._log = tables.initial_state.copy(), tables.empty_log.copy()
+        self._state, self.log = tables.initial_state.copy(), tables.empty_log.copy()
         if values and (type(values) is not tuple or len(values) != tables.parameters):
             raise ValueError(f"the graph has {tables.parameters} parameters, and got {values}")
         self._submitted = perf_counter()
@@ -74,7 +76,7 @@ class GraphRun(NativeRun):
         """
         compiled, tables = self._compiled, self._tables
         engine, is_captured = compiled.engine, compiled.root_ids is not None
-        objects = (self._state, self._log, self._values + on_gpu, *arrays)
+        objects = (self._state, self.log, self._values + on_gpu, *arrays)
         if compiled.arena.offsets and not is_captured and not on_gpu:
             block = heap.empty((compiled.arena.nbytes + ALIGNMENT_BYTES,), np.dtype(np.uint8))
             objects += (arena := aligned_part(block),)
@@ -84,14 +86,13 @@ class GraphRun(NativeRun):
                 self, compiled.device, tables.threads, is_captured or compiled.only_launches
             ):
                 return False
-            later = len(tables.tasks) - 1
-            self.first_id = next(islice(engine.ids, later, None) if later else engine.ids) - later
+            self.first_id = take_ids(engine.ids, len(tables.tasks))
             if compiled.may_call_blas:
                 self._blas = engine.blas.fork()
                 self._blas.impose()
             if len(self.workers) > 1:
                 self._choose_threads(team)
-            if (status := compiled.executor.lead(objects)) == OUT_OF_BOUNDS:
+            if (status := self._lead(objects)) == OUT_OF_BOUNDS:
                 self.first_id = -1
             elif status:
                 self._find_failure()
@@ -103,13 +104,13 @@ class GraphRun(NativeRun):
 
     def done(self) -> list[int]:
         """The indices of the tasks that have succeeded."""
-        indices: list[int] = self._tables.tasks[succeeded(self._log)].tolist()
+        indices: list[int] = self._tables.tasks[succeeded(self.log)].tolist()
         return indices
 
     def seconds(self) -> np.ndarray:
         """The duration of each task of a run that is complete."""
-        seconds = np.empty(len(self._log))
-        seconds[self._tables.tasks] = 1e-9 * (self._log[:, Log.END] - self._log[:, Log.START])
+        seconds = np.empty(len(self.log))
+        seconds[self._tables.tasks] = 1e-9 * (self.log[:, Log.END] - self.log[:, Log.START])
         return seconds
 
     # What the engine asks of it
@@ -118,12 +119,18 @@ class GraphRun(NativeRun):
         self._compiled.executor.stop(self._state)
 
     def progress(self) -> tuple[float, list[tuple[str, float]]]:
-        log, compiled = self._log.copy(), self._compiled
+        log, compiled = self.log.copy(), self._compiled
         running = []
         for task in self._tables.tasks[(log[:, Log.START] != 0) & (log[:, Log.END] == 0)].tolist():
             option = compiled.lowering.options[compiled.graph.tasks[task].signature]
             running.append((self._name(task, task), option.predict()[0] or 0.0))
         return max(self._submitted, 1e-9 * float(log[:, Log.END].max())), running
+
+    def _lead(self, objects: tuple[Any, ...]) -> int:
+        return self._compiled.executor.lead(objects)
+
+    def _logs(self) -> list[RunLog]:
+        return [(self.first_id, self._submitted, perf_counter(), self.log)]
 
     def _choose_threads(self, team: Team | None) -> None:
         """Say which threads will join in: the team's as far as they go, and then the workers'."""
@@ -139,10 +146,10 @@ class GraphRun(NativeRun):
             state[State.NEXT_INVITED], state[State.INVITED_END] = sharing, count
 
     def _find_failure(self) -> None:
-        if self.failure is not None or succeeded(self._log).all():
+        if self.failure is not None or succeeded(self.log).all():
             return
-        failed = np.flatnonzero(self._log[:, Log.STATUS])
-        tasks, statuses = self._tables.tasks[failed].tolist(), self._log[failed, Log.STATUS]
+        failed = np.flatnonzero(self.log[:, Log.STATUS])
+        tasks, statuses = self._tables.tasks[failed].tolist(), self.log[failed, Log.STATUS]
         errors = map(self._compiled.lowering.error, tasks, statuses.tolist())
         self.errors = dict(zip(tasks, errors, strict=True))
         if not self.errors:
@@ -165,9 +172,9 @@ class GraphRun(NativeRun):
             self.failure and (self.failure.task, self.failure.message),
         )
         setting = compiled, self._tables, self._values, self._label, (*self.workers,), failure
-        log = self.first_id, self._submitted, perf_counter(), self._log
-        ended = (setting, log) if self.first_id >= 0 else None
-        compiled.engine.end_run(self, ended, compiled.is_calibrated)
+        logs = self._logs() if self.first_id >= 0 else []
+        ended = (setting, logs) if logs else None
+        compiled.engine.end_run(self, ended, compiled.is_calibrated and len(logs) < 2)
 
     def _abandon(self, interruption: BaseException) -> None:
         self.stop()
@@ -175,3 +182,54 @@ class GraphRun(NativeRun):
         self._end()
         if isinstance(interruption, KeyboardInterrupt):
             self._compiled.engine.cancel()
+
+
+class RepeatedRun(GraphRun):
+    """Runs of a captured graph, one after another in one native call. They end early at a failure,
+    or once the one element of `until` is true. What a `GraphRun` says of itself is of the last."""
+
+    def __init__(
+        self, compiled: CompiledGraph, label: str | None, times: int, until: np.ndarray | None
+    ) -> None:
+        super().__init__(compiled, label)
+        self._all_logs = np.zeros((times, *self.log.shape), np.int64)
+        self._control = np.zeros(len(Repeat), np.int64)
+        self._control[[Repeat.TIMES, Repeat.LOG_BYTES]] = times, self.log.nbytes
+        self._until, self._mask = until, np.zeros(0, np.uint8)
+        if until is not None:
+            self._control[Repeat.UNTIL] = until.ctypes.data
+            self._mask = ~np.array([-0.0]).astype(until.dtype).view(np.uint8)
+        self._earlier: list[RunLog] | None = None
+
+    @property
+    def logs(self) -> np.ndarray:
+        """The log of each run that has started."""
+        return self._all_logs[: self._control[Repeat.CURRENT] + 1]
+
+    def progress(self) -> tuple[float, list[tuple[str, float]]]:
+        logs = self.logs
+        self.log, earlier_end = logs[-1], 1e-9 * float(logs[-2:, :, Log.END].max())
+        latest_end, running = super().progress()
+        return max(earlier_end, latest_end), running
+
+    def _lead(self, objects: tuple[Any, ...]) -> int:
+        given = (self._state, self._all_logs, ()), self._state.copy(), self._control, self._mask
+        return self._compiled.executor.repeat(given)
+
+    def _find_failure(self) -> None:
+        self._number_the_runs()
+        super()._find_failure()
+
+    def _logs(self) -> list[RunLog]:
+        return [*self._number_the_runs(), *super()._logs()]
+
+    def _number_the_runs(self) -> list[RunLog]:
+        """Give ids to all the runs that have started, and return those before the last."""
+        earlier, self.log = self.logs[:-1], self.logs[-1]
+        if self._earlier is None and len(earlier):
+            tasks = len(self.log)
+            later = take_ids(self._compiled.engine.ids, len(earlier) * tasks)
+            *ids, last = self.first_id, *range(later, later + len(earlier) * tasks, tasks)
+            self._earlier, self.first_id = run_logs(ids, earlier), last
+            self._submitted = self._earlier[-1][2]
+        return self._earlier or []

@@ -8,7 +8,7 @@ spread in one way only.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,17 @@ class Remainder:
     """What a signal's handler raised, for the caller to raise again."""
 
 
+class Progress(NamedTuple):
+    """How far a replayer has got with some runs. It may do fewer than it was asked for."""
+
+    runs: int
+    """How many are complete."""
+    left: Remainder | None = None
+    """What the core is to do of the next one."""
+    is_over: bool = False
+    """Whether `until` was true after the last."""
+
+
 def submit(
     graph: TaskGraph,
     views: Sequence[View],
@@ -49,18 +60,19 @@ def submit(
 ) -> list[TaskJob]:
     """Submit the tasks that are `left`. `views` has one for each of the graph's operands."""
     critical = graph.critical_seconds(graph.predicted_seconds())
-    temporaries, jobs = _Temporaries(graph, views, left.contents), []
+    temporaries, jobs = _Temporaries(graph, views, left.contents), dict[int, TaskJob]()
     try:
         for index, task in enumerate(graph.tasks):
             if index in left.done:
                 continue
-            signature, operands, args, own_label, priority, group, tag, _ = task
+            signature, operands, args, own_label, priority, group, tag, _, after = task
             id = next(engine.ids) if left.first_id is None else left.first_id + index
             job = TaskJob(
                 id, [*map(temporaries.view, operands)], signature.modes, own_label or label,
                 engine.now(), signature, args and copy_args(args), priority, group, tag,
             )  # fmt: skip
             job.critical_seconds, job.context = critical[index], task_context()
+            job.after = [jobs[n] for n in after if n in jobs]
             job.needs = Needs.of(job.views, job.modes, engine.core.topology)
             if (error := left.errors.get(index)) is not None:
                 add = engine.core.failures.add
@@ -68,13 +80,13 @@ def submit(
             else:
                 job.failure = left.cancellation
             engine.submit(job)
-            jobs.append(job)
+            jobs[index] = job
             for root in temporaries.ending_with(index):
                 engine.release(root)
     finally:
         for root in temporaries.roots.values():
             engine.release(root)
-    return jobs
+    return [*jobs.values()]
 
 
 class _Temporaries:

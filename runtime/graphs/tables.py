@@ -97,6 +97,8 @@ class State(IntEnum):
     """The address of a table with the thread that each CPU is best for."""
     CPUS = LINE + 17
     """Its length."""
+    LOG_OFFSET = LINE + 18
+    """Where in the log's array this run's rows start, in bytes."""
 
 
 FIRST_THREAD, THREAD_WORDS = 3 * LINE, 2 * LINE
@@ -138,6 +140,18 @@ class Mailbox(IntEnum):
     """Whether it has other mail, in Python."""
     LOCK = 2
     """The lock that it sleeps on, or 0."""
+
+
+class Repeat(IntEnum):
+    """The words that control a run which repeats."""
+
+    TIMES = 0
+    LOG_BYTES = 1
+    """Those of one run."""
+    UNTIL = 2
+    """The address of the element that ends the repeats once it is true."""
+    CURRENT = 3
+    """The number of the run that was the last to start."""
 
 
 class Log(IntEnum):

@@ -148,7 +148,13 @@ class Batches:
         option, *others = signature.options
         seconds, source = option.predict()
         is_known = option.history.calibrated and option.function is not None
-        if others or not is_known or seconds is None or seconds >= SHORT_SECONDS:
+        if (
+            others
+            or signature.pinned is not None
+            or not is_known
+            or seconds is None
+            or seconds >= SHORT_SECONDS
+        ):
             return ()
         joules, policy = option.joules(seconds), self._policy
         fitness = policy.time * seconds + policy.energy * (joules or 0.0)

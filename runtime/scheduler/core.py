@@ -22,7 +22,7 @@ from startile.runtime.scheduler.machine_state import MachineState
 from startile.runtime.scheduler.placement import Action, Placement
 from startile.runtime.scheduler.reservation import Reservation
 from startile.runtime.tasks.dependencies import Graph
-from startile.runtime.tasks.job import Group, HostJob, Job, Released, TaskJob
+from startile.runtime.tasks.job import Callback, Group, HostJob, Job, Released, TaskJob
 from startile.runtime.tasks.option import Option
 from startile.runtime.tasks.states import DONE, RUNNING, STAGING, STARTED
 
@@ -54,6 +54,8 @@ class Core:
         """The threads that hold data, as an ordered set."""
         self.reservations: dict[Reservation, None] = {}
         """The workers that are set aside for compiled graphs, as an ordered set."""
+        self.callbacks: list[Callback] = []
+        """Those that are due. The engine takes them from here."""
         self.progress = 0
         """Grows whenever a task, a transfer or a borrow ends."""
         self.bar: Callable[[Option, str], None] = lambda option, reason: None
@@ -82,6 +84,8 @@ class Core:
     # Events
 
     def submit(self, job: Job, after: Sequence[int] = ()) -> None:
+        if type(job) is TaskJob and job.after:
+            after = (*after, *[other.id for other in job.after])
         if self._fence is not None:
             after = (*after, self._fence.id)
         self._add(job, after)
@@ -185,6 +189,17 @@ class Core:
         elif job.state is STAGING and self.staging is not None:
             self.staging.reconsider()
 
+    def stop_waiting(self, job: HostJob) -> None:
+        """A thread's wait for some tasks has timed out. It leaves nothing behind, since a program
+        may poll."""
+        if job in self.sleepers:
+            del self.sleepers[job]
+            for id in job.dependencies:
+                if (other := self.graph.unfinished.get(id)) is not None and other.successors:
+                    other.successors.remove(job)
+            job.dependencies, job.blockers = (), 0
+            self.graph.ready.append(job)
+
     def release(self, root: Root) -> None:
         if root.owned or self.staging is not None:
             self._released.append(root.identity[0])
@@ -255,6 +270,8 @@ class Core:
             job.start = job.end = now
         if type(job) is Job:
             job.submitted = now
+        elif type(job) is Callback:
+            self.callbacks.append(job)
         elif type(job) is HostJob:
             self._wake(job)
             if job.borrows and job.failure is None:
@@ -302,7 +319,7 @@ class Core:
         unfinished, moves_data = graph.unfinished, self._moves_data
         for job in jobs:
             if are_tasks:
-                job.args = job.context = None
+                job.args, job.context, job.after = None, None, ()
                 if job.failure is not None:
                     graph.spoil_outputs(job, job.failure)
                 if job.group is not None:

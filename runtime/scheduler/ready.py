@@ -1,6 +1,7 @@
 """The ready tasks, which a policy holds. Each of the policy's choices is checked here."""
 
 from collections.abc import Callable
+from heapq import heappop, heappush
 from typing import Any
 
 from startile.runtime.base.errors import ArgumentError
@@ -19,19 +20,28 @@ class ReadyTasks:
         """A task that was cancelled while the policy held it is appended to `cancelled`."""
         self._policy, self._cancelled = policy, cancelled
         self.count = 0
-        """How many tasks the policy holds."""
+        """How many tasks the policy holds, with those that are pinned."""
+        self._pinned: dict[Worker, list[tuple[int, int, TaskJob]]] = {}
+        """The tasks that only one worker may run, as a heap by priority. It takes them first, and
+        the policy is not asked."""
 
     def push(self, job: TaskJob, view: MachineState) -> None:
         job.state = QUEUED
         self.count += 1
-        self._policy.push(job, view)
+        if (index := job.signature.pinned) is None:
+            self._policy.push(job, view)
+        else:
+            worker, job.reason = view.workers[job.options[0].device][index], "pinned"
+            heappush(self._pinned.setdefault(worker, []), (-job.priority, job.id, job))
 
     def assign(self, view: MachineState, start: Callable[[TaskJob, Worker, Option], None]) -> bool:
         """Offer each idle worker a task, beginning with the worker that finished last, and `start`
         each task that is taken. Return True if another round of offers might start more."""
         was_taken = False
         for worker in [*reversed(view.idle)]:
-            choice: Any = self._policy.pop(worker, view)
+            choice: Any = (
+                self._pop(worker, view) if self._pinned else self._policy.pop(worker, view)
+            )
             if choice is None:
                 continue
             job, option = choice if type(choice) is tuple else (choice, None)
@@ -69,7 +79,7 @@ class ReadyTasks:
         jobs: list[TaskJob] = []
         while held := self.count:
             for worker in everyone:
-                choice: Any = self._policy.pop(worker, view) if self.count else None
+                choice: Any = self._pop(worker, view) if self.count else None
                 if choice is not None:
                     jobs.append(job := choice[0] if type(choice) is tuple else choice)
                     job.state, job.scores = WAITING, ()
@@ -78,6 +88,13 @@ class ReadyTasks:
                 raise self.withheld()
         view.idle = idle
         return jobs
+
+    def _pop(self, worker: Worker, view: MachineState) -> Any:
+        if (queue := self._pinned.get(worker)) is None:
+            return self._policy.pop(worker, view)
+        if len(queue) == 1:
+            del self._pinned[worker]
+        return heappop(queue)[-1]
 
     def withheld(self) -> ArgumentError:
         """The error for a policy that gives its tasks to no worker."""

@@ -43,6 +43,8 @@ class Codelet:
     - `footprint` returns whatever besides shapes and dtypes changes the duration, or a `Bucket`;
     - `cost` returns `Work`, or seconds: the prediction until tasks have been measured;
     - `energy` returns joules, likewise.
+
+    With `returns`, what an implementation returns is its task's result.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Codelet:
         footprint: Description | None = None,
         cost: Description | None = None,
         energy: Description | None = None,
+        returns: bool = False,
     ) -> None:
         if not isinstance(modes, tuple | list):
             raise ArgumentTypeError(f"modes must be a tuple such as ('r', 'w'), not {shown(modes)}")
@@ -63,6 +66,9 @@ class Codelet:
         self.footprint = _description("footprint", footprint)
         self.cost = _description("cost", cost)
         self.energy = _description("energy", energy)
+        if not isinstance(returns, bool):
+            raise ArgumentTypeError(f"returns must be True or False, not {shown(returns)}")
+        self.returns = returns
         self.implementations: tuple[Implementation, ...] = ()
         self.looks_at_args = any((can_run, footprint, cost, energy))
         self.reduces = any(mode.reduction for mode in self.modes)
@@ -131,6 +137,7 @@ def codelet(
     cost: Description | None = None,
     energy: Description | None = None,
     can_run: Description | None = None,
+    returns: bool = False,
 ) -> Callable[[Callable[..., Any]], Codelet]:
     """Make a `Codelet` of a function, which becomes its first CPU implementation."""
     if callable(modes):
@@ -138,7 +145,9 @@ def codelet(
 
     def declare(function: Callable[..., Any]) -> Codelet:
         called = name or _name_of(function)
-        declared = Codelet(called, modes, footprint=footprint, cost=cost, energy=energy)
+        declared = Codelet(
+            called, modes, footprint=footprint, cost=cost, energy=energy, returns=returns
+        )
         declared.implementation("cpu", can_run=can_run)(function)
         declared.__doc__ = inspect.getdoc(function)
         return declared

@@ -16,7 +16,7 @@ from startile.runtime.data.overlap import aliases
 from startile.runtime.data.root import View
 from startile.runtime.data.spoilage import Spoilage
 from startile.runtime.tasks.failure import Failures
-from startile.runtime.tasks.job import Job
+from startile.runtime.tasks.job import Job, TaskJob
 from startile.runtime.tasks.states import WAITING
 
 MANY = 32
@@ -122,12 +122,14 @@ class Graph:
         return job.failure is not None
 
     def spoiled_input(self, job: Job) -> Failure | None:
-        """The failure, if any, that left unwritten something that `job` reads."""
+        """The failure, if any, that left unwritten something that `job` reads, or else that of a
+        task which it was to follow."""
         for view, mode in _accesses(job):
             spoilage = view.root.spoilage
             if spoilage is not None and mode.reads and (failure := spoilage.cause(view.layout)):
                 return failure
-        return None
+        earlier = job.after if type(job) is TaskJob else ()
+        return next((other.failure for other in earlier if other.failure is not None), None)
 
     def spoil_outputs(self, job: Job, failure: Failure) -> None:
         self.ever_spoiled = True

@@ -6,8 +6,9 @@ A job is made for every task, so it holds as few containers as it can: each cost
 and then the garbage collector's time. What few tasks need is kept in `RunDetails`.
 """
 
+import math
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import Context
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, NamedTuple
@@ -90,6 +91,8 @@ class RunDetails:
     """Whether the memory budget was the last thing that it waited for."""
     waited_for_room: bool = False
     """Whether it waited for space on its memory node."""
+    value: Any = None
+    """What it returned, if its codelet `returns`."""
 
     @property
     def is_sample(self) -> bool:
@@ -170,6 +173,8 @@ class TaskJob(Job):
     """In a captured graph, the length of the longest chain that starts with this task."""
     awaited: bool = field(default=False, init=False)
     """Whether its submitter waits for it to end."""
+    after: Sequence[Job] = field(default=(), init=False)
+    """The tasks that it must follow whatever its data, and fails with. Emptied when it ends."""
 
     # Set by the policy
     scores: tuple[Score, ...] = field(default=(), init=False)
@@ -234,18 +239,33 @@ class HostJob(Job):
     """Whether what it borrows has no earlier values to keep, and so is spoiled if it gives up."""
     replays: bool = False
     """Whether it borrows in order to run a compiled graph."""
+    leaves_data: bool = False
+    """Whether it borrows only for its turn, so that a cluster's data stays where it is."""
     is_throttled: bool = False
     """Whether it waits for the window of unfinished tasks to half empty."""
     takes_all_back: bool = False
     """Whether it also waits for every registered array to be brought up to date."""
     thread: int = field(default_factory=threading.get_ident)
     """The thread's identifier."""
+    deadline: float = math.inf
+    """When it stops waiting, by `perf_counter`."""
     signal: Any = field(default=None, init=False)
     """The queue that the thread sleeps on. The engine wakes it by putting the job there."""
 
     # Set by `cluster/`
     array: Any = field(default=None, init=False)
     """The client's copy of the runtime-owned data that it borrows."""
+
+
+@dataclass(slots=True, eq=False)
+class Callback(Job):
+    """A user's function, to be called once the job's dependencies have ended."""
+
+    function: Callable[[], object] | None
+    """None once the engine has passed it on."""
+
+    def __str__(self) -> str:
+        return "a callback"
 
 
 @dataclass(slots=True, eq=False)

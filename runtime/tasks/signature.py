@@ -21,8 +21,10 @@ from startile.runtime.base import footprint
 from startile.runtime.base.errors import ArgumentError, ArgumentTypeError, StartileError
 from startile.runtime.base.modes import Mode
 from startile.runtime.base.work import Work
+from startile.runtime.data.root import View
 from startile.runtime.devices import Device
 from startile.runtime.devices.device import SIMULATED
+from startile.runtime.devices.pins import is_named, worker_named
 from startile.runtime.models import ModelKey, Models
 from startile.runtime.tasks.codelet import Codelet, Description, Implementation, kind_for
 from startile.runtime.tasks.option import Option, Prediction
@@ -49,6 +51,8 @@ class Signature:
     """What the trace keeps of all this. See `trace/entries.py`."""
     devices: Sequence[Device] = ()
     """All those that were considered. A cluster's change."""
+    pinned: int | None = None
+    """The index of the one worker that may run it, if `on` names one."""
 
     @property
     def on(self) -> str | None:
@@ -85,6 +89,8 @@ class Signatures:
         """On a `described` machine, only CPU implementations can really be called."""
         self.devices, self._models, self._described = devices, models, described
         self._corrections = corrections or {}
+        self.absent: Sequence[Device] = ()
+        """Devices that have left a cluster, and may return. Tasks may still be pinned to them."""
         self._cache: dict[Any, Signature] = {}
         self._cache_limit = max(256, _CACHED_OPTIONS // max(4, len(devices)))
         self._barred: dict[tuple[Implementation, Device], str] = {}
@@ -119,6 +125,21 @@ class Signatures:
             signature = self._cache[key] = self._build(question, on, misfits)
         return signature
 
+    def again(
+        self,
+        old: Signature,
+        views: Sequence[View],
+        args: dict[str, Any] | None,
+        misfits: Misfits = (),
+    ) -> Signature:
+        """The signature, for these devices, of a task that has one for others."""
+        specs = (view.spec for view in views)
+        nested = [
+            next(specs) if length is None else SpecList(itertools.islice(specs, length))
+            for length in old.list_lengths or [None] * len(views)
+        ]
+        return self.get(old.codelet, nested, args, old.on, misfits)
+
     def explained(self, signature: Signature, why_not: Mapping[Device, str]) -> Signature:
         """With these reasons, in place of any others, why the devices cannot run its tasks."""
         key = signature, *why_not.items()
@@ -152,7 +173,8 @@ class Signatures:
         )  # fmt: skip
         nested = lengths if lengths.count(None) < len(lengths) else ()
         modes = (*declared,)
-        return Signature(codelet, question.dtypes, modes, nested, options, outline, self.devices)
+        given = codelet, question.dtypes, modes, nested, options, outline, self.devices
+        return Signature(*given, worker_named(options[0].device, on))
 
     def _option(
         self, question: "_Question", index: int, implementation: Implementation, device: Device
@@ -193,7 +215,10 @@ class Signatures:
         eligible: list[tuple[Implementation, Device]] = []
         refusals: list[tuple[Place, str]] = []
         runners: dict[str | None, list[Device]] = {}
-        for device in self.devices:
+        devices = self.devices
+        if on is not None and not any(is_named(device, on) for device in devices):
+            devices = [*devices, *[device for device in self.absent if is_named(device, on)][-1:]]
+        for device in devices:
             runners.setdefault(kind_for(codelet, device), []).append(device)
         for implementation in codelet.implementations:
             if (kind := implementation.kind) not in runners:
@@ -203,7 +228,7 @@ class Signatures:
                 refusals.append(((name, kind, None, None), f"no {kind} worker"))
             said: set[tuple[str, str]] = set()
             for device in runners[kind]:
-                reason = None if on in (None, device.kind) else f"on={on!r}"
+                reason = None if is_named(device, on) else f"on={on!r}"
                 if reason := reason or question.objection(implementation, device):
                     if (device.model, reason) not in said:  # The first speaks for its model.
                         refusals.append((place_of(implementation, device), reason))

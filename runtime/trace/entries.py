@@ -17,7 +17,7 @@ from startile.runtime.base.modes import COMMUTE
 from startile.runtime.base.report import Report
 from startile.runtime.data.root import Region, region_bytes
 from startile.runtime.memory.transfer import Transfer
-from startile.runtime.tasks.job import NO_DETAILS, HostJob, Job, RunDetails, TaskJob
+from startile.runtime.tasks.job import NO_DETAILS, Callback, HostJob, Job, RunDetails, TaskJob
 from startile.runtime.tasks.signature import Place
 from startile.runtime.trace.records import (
     ZERO,
@@ -105,7 +105,9 @@ def task_record(entry: Entry, epoch: float) -> TaskRecord:
 
 
 def program_record(job: Job, epoch: float) -> AcquireRecord | WaitRecord | None:
-    """Of a job that is no task. None for a wait that was for nothing."""
+    """Of a job that is no task. None for a callback, and for a wait that was for nothing."""
+    if isinstance(job, Callback):
+        return None
     submitted, start, end = job.submitted - epoch, job.start - epoch, job.end - epoch
     dependencies = tuple(sorted(job.dependencies))
     if isinstance(job, HostJob):

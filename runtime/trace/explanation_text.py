@@ -26,6 +26,7 @@ _TERMS = ("wait", "transfer", "group")
 _USES = {"r": "reads", "w": "writes", "rw": "updates", "commute": "updates", "scratch": "scratch"}
 _REASONS = {
     "only option": "Nothing else could run it.",
+    "pinned": "It was pinned to that worker with on=.",
     "probe": "It was a probe: that cost model was short of samples, so it was tried regardless.",
     "nothing measured": "No candidate had a prediction, so the first was taken.",
     "with its group": "Its group had a home there, and a group stays together.",
@@ -37,6 +38,7 @@ _REASONS = {
     "helping with a backlog": "Faster devices had a backlog, so a slower one helped.",
     "replayed as planned": "It was replayed from a compiled graph, on the planned worker.",
     "replayed, and stolen": "It was replayed from a compiled graph, and an idle worker stole it.",
+    "replayed by a worker": "It was replayed on the worker that the graph's partition gave it to.",
 }  # fmt: skip
 
 

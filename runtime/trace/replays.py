@@ -4,7 +4,7 @@ Runs of one graph share the description. Records are made from the two only when
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +21,8 @@ class PlannedTask(NamedTuple):
     option: int
     kind: int
     """An index into a run's predictions."""
-    thread: int
-    """The thread on whose list the plan put it."""
+    thread: int | None
+    """The thread on whose list the plan put it. None if that was left to a cluster's worker."""
     label: str | None
     priority: int
     group: str | int | None
@@ -45,6 +45,12 @@ class PlannedGraph(NamedTuple):
 RunLog = tuple[int, float, float, np.ndarray]
 """One run: the id of its first task, when it began and ended, and the executor's log. That has a
 row for each task: its thread, its start and end in nanoseconds or 0, and its status."""
+
+
+def run_logs(first_ids: Iterable[int], logs: np.ndarray) -> list[RunLog]:
+    """For complete runs whose logs lie in one array. Each lasts as long as its tasks."""
+    starts, ends = 1e-9 * logs[:, :, 1].min(axis=1), 1e-9 * logs[:, :, 2].max(axis=1)
+    return [*zip(first_ids, starts.tolist(), ends.tolist(), logs, strict=True)]
 
 
 class Replay(NamedTuple):
@@ -70,13 +76,11 @@ class Replay(NamedTuple):
     def records(self, latest: int, epoch: float, weights: tuple[float, float]) -> list[TaskRecord]:
         """The records of the last tasks to end, in that order. `weights` are the policy's, for a
         second and a joule."""
-        graph = self.graph()
-        skipped = max(0, len(self.runs) - latest) if len(graph.tasks) == 1 else 0
-        return [
-            task_record(entry, epoch)
-            for run in range(skipped, len(self.runs))
-            for entry in self._entries(graph, run, latest, weights)
-        ]
+        graph, found = self.graph(), list[Entry]()
+        for run in reversed(range(len(self.runs))):
+            if len(found) < latest:
+                found += reversed([*self._entries(graph, run, latest - len(found), weights)])
+        return [task_record(entry, epoch) for entry in reversed(found)]
 
     def _entries(
         self, graph: PlannedGraph, run: int, latest: int, weights: tuple[float, float]
@@ -101,6 +105,7 @@ class Replay(NamedTuple):
                 ends[index],
             )
             ready = max([submitted, *map(ends.__getitem__, task.dependencies)])
+            ready = min(ready, 1e-9 * start) if has_run else ready  # A worker has its own copy.
             start, worker, group = (
                 1e-9 * start if has_run else end,
                 self.workers[thread],
@@ -114,7 +119,7 @@ class Replay(NamedTuple):
                 fitness = duration and weights[0] * duration + weights[1] * (expected or 0.0)
             else:
                 reason = "replayed as planned" if thread == task.thread else "replayed, and stolen"
-                fitness = None
+                reason, fitness = "replayed by a worker" if task.thread is None else reason, None
             scores = [(duration, source, 0.0, 0.0, 0.0, expected, fitness, task.option)]
             yield (
                 task.outline, first_id + index, task.label or self.label, submitted, ready, start,

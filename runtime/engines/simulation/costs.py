@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from startile.runtime.base.errors import ArgumentError
 from startile.runtime.base.work import Work
 from startile.runtime.devices import Device
+from startile.runtime.devices.pins import is_named, worker_named
 from startile.runtime.tasks.codelet import Codelet, Implementation
 from startile.runtime.tasks.option import Option, option_taking
 from startile.runtime.tasks.signature import Signature, place_of
@@ -57,7 +58,8 @@ class Costs:
         if task.codelet not in self._codelets:
             self._codelets[task.codelet] = Codelet(task.codelet, ())
         codelet = self._codelets[task.codelet]
-        return Priced(Signature(codelet, (), (), (), tuple(options), outline), seconds)
+        pinned = worker_named(options[0].device, task.on)
+        return Priced(Signature(codelet, (), (), (), tuple(options), outline, (), pinned), seconds)
 
     def _option(
         self, task: TaskRecord, candidate: Candidate, device: Device, index: int
@@ -87,7 +89,7 @@ class Costs:
         of device if there is one."""
         able = [c for c in task.candidates if c.ruled_out is None or c.device is None]
         able.sort(key=lambda c: (c.device == device.model, c.chosen))
-        for kind in (device.kind, device.stand_in) if task.on in (None, device.kind) else ():
+        for kind in (device.kind, device.stand_in) if is_named(device, task.on) else ():
             own = [c for c in able if c.kind == kind]
             if found := own or [c for c in able if self._stand_in(c) == kind]:
                 return [*{c.implementation: c for c in found}.values()]

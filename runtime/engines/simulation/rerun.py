@@ -130,7 +130,8 @@ class _Player:
         )
         if task.awaited:
             job.awaited, self._blocked[id(task)] = True, job
-        core.submit(job)
+        # Those of `after=` do not follow from its data. No other is amiss, but for `commute`.
+        core.submit(job, () if task.commutes else [id for id in task.dependencies if id >= 0])
 
     def _block(self, record: AcquireRecord | WaitRecord) -> None:
         core, now = self._core, self._clock.now

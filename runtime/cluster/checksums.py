@@ -1,6 +1,6 @@
-"""Telling whether part of a mapped file has changed, without keeping a copy of it.
+"""Telling whether part of a mapped file or a registered array has changed, without a copy of it.
 
-The file is checksummed in blocks, so a check reads only the blocks that a task uses.
+It is checksummed in blocks, so a check reads only the blocks that a task uses.
 """
 
 import itertools
@@ -21,9 +21,9 @@ _Block = tuple[int, ...]
 """A block's index along each axis."""
 
 
-class FileChecksums:
+class BlockChecksums:
     def __init__(self, elements: np.ndarray, box: Box) -> None:
-        """`elements` is a view of the file, which holds `box` of a root."""
+        """`elements` is a view of the array, which holds `box` of a root."""
         self._elements, self._origin = elements, [low for low, _ in box]
         self._block_shape = shape = [*elements.shape]
         while math.prod(shape) * elements.itemsize > _BLOCK_BYTES:
@@ -36,10 +36,14 @@ class FileChecksums:
     def has_changed(self, box: Box, reader: Job | None = None) -> bool:
         """Whether a block that overlaps `box` differs from what it was at first.
 
-        The program may not change the file while a task has yet to read it. So the answer that was
+        The program may not change the array while a task has yet to read it. So the answer that was
         found for a `reader` is reused for other readers until that one has ended.
         """
         return any(self._block_has_changed(block, reader) for block in self._blocks_in(box))
+
+    def of(self, box: Box) -> list[tuple[Any, bytes]]:
+        """The index and the checksum of each block that overlaps `box`."""
+        return [(self._index(block), self._checksums[block]) for block in self._blocks_in(box)]
 
     def _block_has_changed(self, block: _Block, reader: Job | None) -> bool:
         previous, has_changed = self._last_check.get(block, (None, False))
@@ -54,7 +58,9 @@ class FileChecksums:
             *[range((low - at) // n, (high - 1 - at) // n + 1) for (low, high), at, n in axes]
         )
 
-    def _checksum(self, block: _Block) -> bytes:
+    def _index(self, block: _Block) -> Any:
         axes = zip(block, self._block_shape, strict=True)
-        index: Any = *[slice(i * n, (i + 1) * n) for i, n in axes], ...
-        return checksum([self._elements[index]])
+        return *[slice(i * n, (i + 1) * n) for i, n in axes], ...
+
+    def _checksum(self, block: _Block) -> bytes:
+        return checksum([self._elements[self._index(block)]])
