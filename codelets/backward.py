@@ -5,8 +5,9 @@ The graph orders the additions to each element as they were submitted, so every 
 bits. Nothing is stored but the gradients themselves, in float32 or wider.
 """
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +20,12 @@ from startile.codelets.paging import add_back
 from startile.codelets.row_boxes import row_boxes
 from startile.codelets.tiling.plan import Plan
 from startile.codelets.tiling.resources import Resources
+from startile.codelets.tiling.tiles import QueryTile
+from startile.codelets.unrolling import unroll_on_workers
 from startile.kernels.expressions.derivatives import differentiated
 from startile.kernels.tile import state_dtype
 from startile.runtime import Handle
+from startile.runtime.base.modes import READ, READ_WRITE
 
 _MOST_COPIES = 4
 """Tasks that add to one broadcast dbias would run one at a time, so they add to up to this many
@@ -80,33 +84,19 @@ def submit_backward(
         for x, n, is_direct in zip(results, copies, direct, strict=True)
     ]
     dq, dk, dv = (x[0] for x in sums[:3])
-    # Most of a cache may be unused. Its gradients stay zero, and their memory untouched.
-    used_matrices, used_rows = (np.zeros(dk.shape[axis], bool) for axis in (0, 2))
-
-    for number, tile in enumerate(plan):
-        dbias = sums[3][number % copies[3]] if dbias else None
-        learned = [x[number % x.shape[0], 0, 0, :, 0] for x in sums[len(sums) - len(dcaptured) :]]
-        submit_here = submit if tile.ring_step is None else tile.ring_step.with_hints(submit)
-        for split in tile.splits:
-            rows = given.rows(tile, split.queries)
-            q, own_dq, own_saved = given.q[rows], dq[rows], saved.at(*rows)
-            for span in split.tiles:
-                k, v, table, args, keys, pages = given.keys(tile, span)
-                used_matrices[given.pages_of(tile, span) if table else keys[0]] = True
-                used_rows[... if table else keys[2]] = True
-                own = [x.runtime.zeros(x.shape, wide) for x in (k, v)] if pages else []
-                submit_here(
-                    with_program(backward, program),
-                    *(q, k, v, *own_saved, own_dq, *(own or (dk[keys], dv[keys]))),
-                    given.part(dbias, tile, split, span),
-                    *(table, *given.changes(tile, split, span), given.seeds),
-                    given.sequences_of(tile, split, span, submit_here),
-                    *(*given.of_program, *learned),
-                    args=args | given.options.numbers,
-                    tag=span.tag,
-                )
-                for small, pool in zip(own, (dk, dv), strict=False):
-                    add_back(small, pool, pages or [], tile.kv_heads)
+    tiles = _Tiles(
+        given,
+        saved,
+        sums[: len(sums) - len(dcaptured)],
+        sums[len(sums) - len(dcaptured) :],
+        program,
+    )
+    by_rows = [*((x, READ) for x in (*saved[:3], *saved.dlse)), (dq, READ_WRITE)]
+    # Sums that are no part of q or k have no one worker to keep them.
+    if len(sums) == 3 and unroll_on_workers(plan, given, tiles, by_rows, (dk, dv)):
+        tiles.used_matrices[...] = tiles.used_rows[...] = True
+    else:
+        tiles(plan, submit)
 
     for result, parts, is_direct in zip(results, sums, direct, strict=True):
         of_keys = result is results[1] or result is results[2]
@@ -115,10 +105,59 @@ def submit_backward(
             if is_direct
             else row_boxes(result.shape[:3], parts.shape[0] * result.shape[3], plan.resources)
         ):
-            if not of_keys or (used_matrices[box[0]].any() and used_rows[box[2]].any()):
+            if not of_keys or (tiles.used_matrices[box[0]].any() and tiles.used_rows[box[2]].any()):
                 submit(total, parts[:, *box], result[box])
     if dsinks and given.sinks:
         _submit_sinks(submit, saved, given.sinks, dsinks[None, :, None, None], plan.resources)
+
+
+class _Tiles:
+    """Submits the `backward` tasks of some tiles."""
+
+    def __init__(
+        self, given: Operands, saved: Saved, sums: list[Handle], learned: list[Handle], program: Any
+    ) -> None:
+        """`sums` has the copies of dq, dk, dv and perhaps dbias, and `learned` those of the
+        captured arrays' gradients."""
+        self._given, self._saved, self._program = given, saved, program
+        self._dq, self._dk, self._dv = (x[0] for x in sums[:3])
+        self._dbias, self._learned = sums[3:], learned
+
+    @functools.cached_property
+    def used_matrices(self) -> np.ndarray:
+        """Most of a cache may be unused. Its gradients stay zero, and their memory untouched."""
+        return np.zeros(self._dk.shape[0], bool)
+
+    @functools.cached_property
+    def used_rows(self) -> np.ndarray:
+        return np.zeros(self._dk.shape[2], bool)
+
+    def __call__(self, tiles: Iterable[QueryTile], submit: Submit) -> None:
+        given, dk, dv = self._given, self._dk, self._dv
+        for number, tile in enumerate(tiles):
+            dbias = next((x[number % x.shape[0]] for x in self._dbias), None)
+            learned = [x[number % x.shape[0], 0, 0, :, 0] for x in self._learned]
+            submit_here = submit if tile.ring_step is None else tile.ring_step.with_hints(submit)
+            for split in tile.splits:
+                rows = given.rows(tile, split.queries)
+                q, own_dq, own_saved = given.q[rows], self._dq[rows], self._saved.at(*rows)
+                for span in split.tiles:
+                    k, v, table, args, keys, pages = given.keys(tile, span)
+                    self.used_matrices[given.pages_of(tile, span) if table else keys[0]] = True
+                    self.used_rows[... if table else keys[2]] = True
+                    own = [x.runtime.zeros(x.shape, dk.dtype) for x in (k, v)] if pages else []
+                    submit_here(
+                        with_program(backward, self._program),
+                        *(q, k, v, *own_saved, own_dq, *(own or (dk[keys], dv[keys]))),
+                        given.part(dbias, tile, split, span),
+                        *(table, *given.changes(tile, split, span), given.seeds),
+                        given.sequences_of(tile, split, span, submit_here),
+                        *(*given.of_program, *learned),
+                        args=args | given.options.numbers,
+                        tag=span.tag,
+                    )
+                    for small, pool in zip(own, (dk, dv), strict=False):
+                        add_back(small, pool, pages or [], tile.kv_heads)
 
 
 def _submit_sinks(

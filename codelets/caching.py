@@ -1,4 +1,4 @@
-"""The two codelets with which a captured step follows a growing cache. Only the CPU has them.
+"""The codelets with which tasks follow a growing cache. Only the CPU has them.
 
 `append` writes new rows into a pool of pages. `bounds` reads the lengths and offsets of a call, and
 writes the table of sequences that the call's other tasks take.
@@ -47,4 +47,7 @@ def _declare(name: str, modes: tuple[str, ...], load: Callable[..., kernel.Kerne
 
 
 append = _declare("append", ("r", "r", "rw"), load_append)
+fill_pages = _declare("append", ("r", "r", "rw"), load_append)
+"""`append`, when it leaves its pages full."""
+fill_pages.is_final = True
 bounds = _declare("bounds", ("w", "r", "r"), _load_bounds)

@@ -6,8 +6,9 @@ of scores, so the scores alive at once are bounded by the runtime's budget, what
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,11 @@ from startile.codelets.row_boxes import row_boxes
 from startile.codelets.tiling.costs import Form
 from startile.codelets.tiling.plan import Plan
 from startile.codelets.tiling.tiles import KVSplit, QueryTile, RingStep
+from startile.codelets.unrolling import unroll_on_workers
 from startile.codelets.verify import submit_verify
 from startile.kernels.tile import FINAL_STATS, STATS
 from startile.runtime import Handle, Runtime, Task
+from startile.runtime.base.modes import WRITE
 
 Submit = Callable[..., Task]
 
@@ -40,17 +43,18 @@ _CACHE_LINE_BYTES = 64
 _groups = itertools.count()
 
 
-@dataclass(slots=True)
+@dataclass
 class Forward:
     """Submits the tasks of a plan. `stats` receives the lse or, if it has `saved_columns` columns,
     all that the backward pass needs."""
 
     given: Operands
-    submit: Submit
     out: Handle
     stats: Handle
     route: Route | None = None
     """The terms on which the stages may run on a photonic chip. None if they may not."""
+    submit: Submit = field(init=False)
+    """For the tile that is being submitted."""
     _open: dict[str, list[Handle]] = field(default_factory=dict)
     """The partial output and statistics of each query tile that has ring steps to come."""
 
@@ -58,25 +62,36 @@ class Forward:
         layout = self.given.options.layout
         self.out, self.stats = as_bhld(self.out, layout), as_bhld(self.stats, layout)
 
-    def submit_all(self, plan: Plan) -> None:
+    def submit_all(self, plan: Plan, submit: Submit) -> None:
         out, stats = unrounded(self.out, self.stats)
-        submit = self.submit
-        for tile in plan:
-            rows, ring_step = self.given.rows(tile, tile.queries), tile.ring_step
-            self.submit = submit if ring_step is None else ring_step.with_hints(submit)
-            if ring_step is not None and not (ring_step.is_first and ring_step.is_last):
-                self._ring_step(tile, ring_step, plan.form, out[rows], stats[rows])
-            elif tile.merged:
-                *states, group = self._splits(tile, plan.form, out[rows], stats.dtype)
-                self._merge(tile, states, out[rows], stats[rows], group)
-            else:
-                self._fused(tile, tile.splits[0], out[rows], stats[rows])
+        submit_tiles = partial(self._submit_tiles, plan.form)
+        if not unroll_on_workers(plan, self.given, submit_tiles, [(out, WRITE), (stats, WRITE)]):
+            submit_tiles(plan, submit)
         if out is not self.out:
             for box in row_boxes(out.shape[:3], out.shape[3], plan.resources):
                 submit(total, out[None, *box], self.out[box])
 
+    def _submit_tiles(self, form: Form, tiles: Iterable[QueryTile], submit: Submit) -> None:
+        out, stats = unrounded(self.out, self.stats)
+        for tile in tiles:
+            rows, ring_step = self.given.rows(tile, tile.queries), tile.ring_step
+            self.submit = submit if ring_step is None else ring_step.with_hints(submit)
+            if ring_step is not None and not (ring_step.is_first and ring_step.is_last):
+                self._ring_step(tile, ring_step, form, out[rows], stats[rows], submit)
+            elif tile.merged:
+                *states, group = self._splits(tile, form, out[rows], stats.dtype)
+                self._merge(tile, states, out[rows], stats[rows], group)
+            else:
+                self._fused(tile, tile.splits[0], out[rows], stats[rows])
+
     def _ring_step(
-        self, tile: QueryTile, ring_step: RingStep, form: Form, out: Handle, stats: Handle
+        self,
+        tile: QueryTile,
+        ring_step: RingStep,
+        form: Form,
+        out: Handle,
+        stats: Handle,
+        submit: Submit,
     ) -> None:
         """Submit one step of ring attention. Its result is absorbed into the tile's state at once,
         so memory does not grow with the number of shards."""
@@ -86,6 +101,7 @@ class Forward:
                 for columns in (out.shape[3], STATS)
             ]
         *states, _ = self._splits(tile, form, out, stats.dtype)
+        self.submit = ring_step.with_hints(submit, at_home=True)
         self.submit(absorb, *states, *(x[0] for x in self._open[ring_step.tile]), tag=tile.tag)
         if ring_step.is_last:
             self._merge(tile, self._open.pop(ring_step.tile), out, stats, None)

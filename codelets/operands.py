@@ -86,6 +86,12 @@ class Operands:
             return tile.batch, tile.heads, queries
         return _ALL, tile.heads, _shifted(queries, tile.sequence.query_start)
 
+    def index_of_keys(self, tile: QueryTile, span: KeyTile) -> tuple[slice, ...]:
+        """The index of a key tile in k, or in anything laid out like it, if k has no pages."""
+        if self.options.layout != "thd":
+            return tile.batch, tile.kv_heads, span.keys
+        return _ALL, tile.kv_heads, _shifted(span.keys, tile.sequence.key_start)
+
     def keys(self, tile: QueryTile, span: KeyTile) -> Keys:
         """The keys and values of one key tile.
 
@@ -93,10 +99,8 @@ class Operands:
         task gets the pool from the lowest page that it uses to the highest, and reads only those in
         its table.
         """
-        where: tuple[slice, ...] = (tile.batch, tile.kv_heads, span.keys)
         if self.table is None:
-            if self.options.layout == "thd":
-                where = (_ALL, tile.kv_heads, _shifted(span.keys, tile.sequence.key_start))
+            where = self.index_of_keys(tile, span)
             return Keys(self.k[where], self.v[where], [], span.args, where)
         if tile.is_ragged:  # Its key tile is a range of pages already.
             where, args = (span.keys, tile.kv_heads), span.args | {"first_page": span.keys.start}
@@ -111,7 +115,8 @@ class Operands:
             self.pages is Pages.GATHERED
             and len(pages := np.unique(used)) < where[0].stop - where[0].start
         ):
-            k, v = (gathered(x, pages.tolist(), tile.kv_heads) for x in (self.k, self.v))
+            group = tile.ring_step and tile.ring_step.group
+            k, v = (gathered(x, pages.tolist(), tile.kv_heads, group) for x in (self.k, self.v))
             table = runtime.register(np.searchsorted(pages, used).astype(np.int64))
             return Keys(k, v, [table], args, where, pages.tolist())
         table, args["first_page"] = self.table[self._entries(tile, span)], where[0].start

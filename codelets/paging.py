@@ -5,6 +5,7 @@ Where data moves, all of that range would, so the pages in use are gathered firs
 """
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -40,10 +41,10 @@ def scatter(pages: list[np.ndarray], pool: np.ndarray) -> None:
 attach_view_copies(scatter, source=1, adds=True)
 
 
-def gathered(pool: Handle, pages: list[int], heads: slice) -> Handle:
+def gathered(pool: Handle, pages: list[int], heads: slice, group: Hashable) -> Handle:
     views = [pool[page, heads] for page in pages]
     small = pool.runtime.empty((len(pages), *views[0].shape), pool.dtype)
-    pool.runtime.submit(gather, views, small)
+    pool.runtime.submit(gather, views, small, group=group)
     return small
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 import sys
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from startile.runtime.base.checks import shown
 from startile.runtime.base.errors import ArgumentError, ArgumentTypeError
 from startile.runtime.data.boxes import digits
 from startile.runtime.data.layout import Layout
+from startile.runtime.devices import NETWORK
 from startile.runtime.handle import Handle, lease_of, view_of, whole_handle
 from startile.runtime.state import RuntimeState
 
@@ -92,10 +94,21 @@ def chunk_edges(handle: Handle) -> list[list[int]]:
     ]
 
 
-def holder_of(handle: Handle) -> str | None:
-    """The memory node of a cluster that has most of a `dask.array`'s handle."""
-    if (cluster := lease_of(handle).state.cluster) is None or view_of(handle).root.chunks is None:
-        return None
+def holders_of(handles: Sequence[Handle]) -> Sequence[str | None]:
+    """For each of these views of one `dask.array`, the cluster's worker that has most of it."""
+    cluster = lease_of(handles[0]).state.cluster if handles else None
+    if cluster is None or view_of(handles[0]).root.chunks is None:
+        return [None] * len(handles)
     from startile.runtime.cluster import arrays
 
-    return arrays.holder_of(cluster, view_of(handle))
+    return arrays.holders_of(cluster, [*map(view_of, handles)])
+
+
+def homes_of(handle: Handle) -> Mapping[int, str] | None:
+    """The cluster's worker that is to keep each row of a `ReservedArray`. None for other data."""
+    return view_of(handle).root.homes
+
+
+def host_of(runtime: "Runtime") -> dict[str, str]:
+    """For each memory node of a cluster, the worker that it belongs to."""
+    return {x.node: x.node if x.upstream == NETWORK else x.upstream for x in runtime.devices}

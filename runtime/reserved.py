@@ -42,7 +42,8 @@ class ReservedArray:
     def __init__(self, runtime: Runtime, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._state = state = state_of(runtime)
         self._root = root = state.new_root(shape, dtype, np.zeros((), dtype))
-        root.counted_bytes, root.reserved, root.is_sparse = 0, True, True
+        root.counted_bytes, root.reserved = 0, True
+        self.homes = root.homes = None if state.cluster is None else dict[int, str]()
         self.handle = whole_handle(runtime, state, root)
         self._memory: mmap.mmap | None = None
         self.array: np.ndarray | None = None

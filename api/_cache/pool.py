@@ -1,7 +1,8 @@
 """The pages of a cache's keys, or of its values: one array of (pages, heads, slots, row).
 
 Writes are done by the calling thread, in their turn among the tasks, and are over when they return.
-So no failure of a task can spoil a page, and a write that fails is seen at once.
+So no failure of a task can spoil a page, and a write that fails is seen at once. Only on a cluster
+are they tasks, which run on the worker that is each page's *home*.
 """
 
 import functools
@@ -11,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from startile.codelets.caching import load_append
+from startile.codelets.caching import append, fill_pages, load_append
+from startile.codelets.paging import gather
 from startile.kernels.storage import decoded, row_length
 from startile.runtime import Handle, Runtime, kernel_cache_of
 from startile.runtime.reserved import ReservedArray
+from startile.runtime.tasks.job import Near
 
 _load_append = functools.cache(load_append)
 
@@ -41,15 +44,18 @@ class Pool:
     def write(self, rows: np.ndarray, slots: np.ndarray) -> None:
         """Store (batch, heads, tokens, size) in the slots, which are (batch, tokens)."""
         handle = self.memory.handle
-        append = _load_append((rows.dtype, slots.dtype, handle.dtype), self._kernels)
+        if self.memory.homes is not None:
+            self._write_at_homes(rows, slots, self.memory.homes)
+            return
+        kernel = _load_append((rows.dtype, slots.dtype, handle.dtype), self._kernels)
         if (array := self._array()) is not None:
-            append(rows, slots, array)
+            kernel(rows, slots, array)
             return
         for b, its_slots in enumerate(slots):
             for tokens, page, places in self._by_page(its_slots):
                 in_order = np.arange(tokens.stop - tokens.start)[None]
                 with handle[page, None, :, places].acquire("w") as destination:
-                    append(rows[b, None, :, tokens], in_order, destination)
+                    kernel(rows[b, None, :, tokens], in_order, destination)
 
     def read(self, slots: np.ndarray) -> np.ndarray:
         """The values in these slots, as (heads, tokens, size). Scaled ones become float32."""
@@ -64,9 +70,33 @@ class Pool:
         """Copy the first so many slots of one page to another."""
         if (array := self._array()) is not None:
             array[destination, :, :slots] = array[source, :, :slots]
+        elif (homes := self.memory.homes) is not None:
+            handle = self.memory.handle
+            group = Near(homes[source], "pages")
+            handle.runtime.submit(gather, [handle[source]], handle[destination, None], group=group)
         else:
             pages = self.memory.handle[:, :, :slots]
             pages[destination].write(pages[source].read())
+
+    def _write_at_homes(self, rows: np.ndarray, slots: np.ndarray, homes: dict[int, str]) -> None:
+        """Submit a task for each run of adjacent pages that have one home, and fill up or not."""
+        handle, size, runtime = self.memory.handle, self._page_size, self.memory.handle.runtime
+        given, places = runtime.register(rows.copy()), np.empty_like(slots)
+        tasks = []
+        for b, its_slots in enumerate(slots):
+            runs = [
+                (tokens, page, (page - n, homes[page], within.stop == size))
+                for n, (tokens, page, within) in enumerate(self._by_page(its_slots))
+            ]
+            for (_, home, is_full), alike in itertools.groupby(runs, lambda run: run[2]):
+                spans, pages, _ = zip(*alike, strict=True)
+                tokens = slice(spans[0].start, spans[-1].stop)
+                places[b, tokens] = its_slots[tokens] - pages[0] * size
+                tasks.append((is_full, b, tokens, handle[pages[0] : pages[-1] + 1], home))
+        where = runtime.register(places)
+        for is_full, b, tokens, part, home in tasks:
+            operands = given[b, None, :, tokens], where[b, None, tokens], part
+            runtime.submit(fill_pages if is_full else append, *operands, group=Near(home, "pages"))
 
     def _array(self) -> np.ndarray | None:
         """The pool itself, once no task uses it. None where data moves between memories."""

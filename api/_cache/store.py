@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -20,11 +21,14 @@ from startile.runtime import (
     moves_data,
 )
 from startile.runtime.base.checks import shown
+from startile.runtime.dask_arrays import host_of
 
 _MOST_PAGES = 1 << 24
 _SPARE_BYTES = 1 << 20
 """Free pages keep their memory up to this much, or one page, since beams free and take pages in
 every step. Giving memory back also breaks up the system's huge pages, which are quicker to read."""
+_STRIPE_TOKENS = 4096
+"""On a cluster, so many tokens of a sequence lie on one worker. The next go to the emptiest."""
 
 
 class Store:
@@ -59,6 +63,8 @@ class Store:
         if moves_data(runtime):  # Memory is short, and a free page must not displace another.
             self._most_spare = 0
         self._counted = 0
+        self._pages_at: Counter[str] = Counter()
+        """How many pages each of a cluster's workers keeps."""
 
     def sequences(self, given: Any) -> Sequence[CachedSequence]:
         """Check a list of this cache's sequences."""
@@ -103,7 +109,10 @@ class Store:
         for sequence, count in zip(sequences, counts, strict=True):
             if count:
                 self._own_last_page(sequence)
+                held = sequence.stop
                 pages.resize(sequence, sequence.length + count)
+                if self.keys.memory.homes is not None:
+                    self._find_homes(sequence, held)
             slots.append(pages.slots(sequence, sequence.length - count))
         return np.asarray(slots[0]) if len(slots) == 1 else np.concatenate(slots)
 
@@ -157,11 +166,35 @@ class Store:
             for _, ((_, first), *others) in runs:
                 for pool in (self.keys, self.values):
                     pool.memory.drop(range(first, first + 1 + len(others)))
+            for page in pages.released if self.keys.memory.homes is not None else ():
+                self._set_home(page, None)
             pages.released.clear()
         if self._counted != pages.in_use:
             self._counted = pages.in_use
             for pool in (self.keys, self.values):
                 pool.memory.count_rows(pages.in_use)
+
+    def _find_homes(self, sequence: CachedSequence, first: int) -> None:
+        """Choose the workers for a sequence's new pages, from this entry of its table on."""
+        homes, stripe = self.keys.memory.homes, max(1, _STRIPE_TOKENS // self.pages.page_size)
+        assert homes is not None
+        for entry in range(first, sequence.stop):
+            hosts = dict.fromkeys(host_of(self.runtime).values())
+            home = homes.get(sequence.table.item(entry - 1)) if entry % stripe else None
+            if home not in hosts:
+                home = min(hosts, key=self._pages_at.__getitem__)
+            self._set_home(sequence.table.item(entry), home)
+
+    def _set_home(self, page: int, home: str | None) -> None:
+        """None is for a page that is free."""
+        keys, values = self.keys.memory.homes, self.values.memory.homes
+        assert keys is not None
+        assert values is not None
+        if page in keys:
+            self._pages_at[keys.pop(page)] -= 1
+        if home is not None:
+            keys[page] = values[page] = home
+            self._pages_at[home] += 1
 
     def _own_last_page(self, sequence: CachedSequence) -> None:
         """Copy the page that the next token goes into, if another sequence holds it too."""
@@ -171,6 +204,8 @@ class Store:
             return
         spare = pages.take()
         try:
+            if (homes := self.keys.memory.homes) is not None:
+                self._set_home(spare, homes[page])
             for pool in (self.keys, self.values):
                 pool.copy(page, spare, used)
             sequence.table[entry], spare = spare, page

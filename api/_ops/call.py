@@ -211,8 +211,8 @@ class Call:
         def submit_all(planned: Plan, handles: Handles, submit: Submit) -> None:
             if out is not None:
                 self._check_out(handles)
-            given = self._operands(handles), submit, handles["out"], handles["lse"], self._route
-            Forward(*given).submit_all(planned)
+            given = self._operands(handles), handles["out"], handles["lse"], self._route
+            Forward(*given).submit_all(planned, submit)
 
         results = {"out": result, "lse": stats}
         awaited = ["lse", "out"] if for_backward else ["lse"]
@@ -366,7 +366,7 @@ class Call:
         form, mask = self._form_and_mask(backward)
         given = self._options, form, resources, mask
         if moves_data(self.runtime) and is_sharded(inputs["q"], inputs["k"]):
-            return RingPlan(*given, inputs["q"], inputs["k"], self._options.is_paged)
+            return RingPlan(*given, inputs["q"], inputs["k"], self._on)
         return plan_for(self.runtime, *given)
 
     def _form_and_mask(self, backward: bool) -> tuple[Form, Mask | None]:
@@ -395,7 +395,8 @@ class Call:
         if not moves_data(self.runtime) or (_is_resident(k) and _is_resident(v)):
             return Pages.RANGE
         fits = math.prod(k.shape[:3]) * self._options.key_bytes <= self._resources.task_bytes / 2
-        return Pages.ALL if fits and "cached_value_size" in self._given else Pages.GATHERED
+        is_shared = fits and "cached_value_size" in self._given and self.runtime.client is None
+        return Pages.ALL if is_shared else Pages.GATHERED
 
     def _check_out(self, handles: Handles) -> None:
         for name in self.inputs:

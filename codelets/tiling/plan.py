@@ -60,7 +60,7 @@ class Plan:
         self.most_kept = max(_KEPT_TILES, _KEPT_TILES_PER_WORKER * resources.workers)
         self.is_brief = False
         """Whether the whole call is too short to be worth sharing among workers."""
-        self._mask = mask
+        self.mask = mask
         self._tiles: list[QueryTile] | None = None
         self.count_work()
         is_serial = resources.workers == 1 and options.tile is None and form is not Form.STAGED
@@ -69,7 +69,7 @@ class Plan:
 
     def count_work(self) -> None:
         """Prepare to `cut` the call, and set `is_brief`."""
-        options, form, resources, mask = self.options, self.form, self.resources, self._mask
+        options, form, resources, mask = self.options, self.form, self.resources, self.mask
         self.ragged = cut_ragged(options, form, resources, prunes=mask is not None)
         sequences = options.sequences
         others = sequences if self.ragged is None else sequences.at(self.ragged.left_out)
@@ -94,7 +94,7 @@ class Plan:
     def kept_bytes(self) -> int | None:
         """About how much memory it takes with its options, once it has been iterated over and has
         kept its tiles. None before that, and if it cannot serve later calls."""
-        if self._tiles is None or self._mask is not None:
+        if self._tiles is None or self.mask is not None:
             return None
         tiles = 1 + sum(map(_size, self._tiles))
         return _BYTES_PER_TILE * tiles + self.options.sequences.nbytes
@@ -104,7 +104,7 @@ class Plan:
             yield from self._tiles
             return
         kept, size = [], 0
-        for tile in _with_first_marked(self.cut()):
+        for tile in with_first_marked(self.cut()):
             yield tile
             if (size := size + _size(tile)) <= self.most_kept:
                 kept.append(tile)
@@ -205,7 +205,7 @@ class Plan:
             most = self.cutter.most_staged_keys(block, segment.visible)
         else:
             # Kernels skip what a block table hides, so breaks would spare only moving those keys.
-            skips = isinstance(self._mask, BlockTable) and self.resources.takes_ragged
+            skips = isinstance(self.mask, BlockTable) and self.resources.takes_ragged
             most = keys if self._coverage is None or skips else _MASKED_KEYS
         return _ceil(keys, splits * _ceil(keys, splits * min(most, fitting))), False
 
@@ -265,7 +265,7 @@ class Plan:
         return {name: value for name, value in args.items() if value != TILE_ARGS[name]}
 
 
-def _with_first_marked(tiles: Iterator[QueryTile]) -> Iterator[QueryTile]:
+def with_first_marked(tiles: Iterator[QueryTile]) -> Iterator[QueryTile]:
     """Add "first" to the tag of the first key tile. A trace's report tells calls apart by that."""
     for tile in tiles:
         if tile.splits:

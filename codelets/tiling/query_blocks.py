@@ -43,6 +43,8 @@ _WORKERS_WITH_TILE = 32
 """With `tile` a plan is the same on every machine: it is made for this many workers."""
 _SPLITS_WITH_TILE = 8
 """With `tile`, keys are split until a call has this many independent splits."""
+_CUT_QUERIES = 32
+"""A block that two workers share is cut at a multiple of this."""
 _BLOCKS_BETWEEN_EDGES = 8
 """Ring attention gives each worker this many blocks, so that moving whole ones evens the work."""
 _STAGED_ROWS = 2048
@@ -163,11 +165,16 @@ class QueryCutter:
         """The blocks for ring attention. None crosses an edge that `axes` lists for the batch, the
         heads or the queries, and each has a task's worth of work on each of so many `shards` of
         keys."""
-        batch_edges, head_edges, query_edges = axes
         per_task = self.seconds / (_BLOCKS_BETWEEN_EDGES * self.workers * shards)
         # One client places the tasks of all the workers, so with more of them tasks are longer.
         least, most = self._shortest * self.workers / 2, LONGEST_SECONDS * max(1, self.workers / 8)
         seconds = shards * min(max(per_task, least), most)
+        for box in self.boxes_between(axes):
+            yield from self.halves(box, seconds)
+
+    def boxes_between(self, axes: list[list[int]]) -> Iterator[QueryBlock]:
+        """The largest blocks that cross none of the edges in `axes`."""
+        batch_edges, head_edges, query_edges = axes
         head_edges = sorted({edge // self._unit * self._unit for edge in head_edges})
         for sequence in self._sequences:
             edges = [edge - sequence.query_start for edge in query_edges]
@@ -176,11 +183,32 @@ class QueryCutter:
                 _between(range(self._options.shapes.heads), head_edges),
                 _between(range(sequence.visible.queries), edges),
             ):
-                yield from self._halves(
-                    QueryBlock(sequence, batch, heads, queries, 0.0, 1), seconds
-                )
+                yield self._timed(QueryBlock(sequence, batch, heads, queries, 0.0, 1))
 
-    def _halves(self, block: QueryBlock, most_seconds: float) -> Iterator[QueryBlock]:
+    def cut_off(self, block: QueryBlock, seconds: float) -> list[QueryBlock]:
+        """The block in parts, of which the first takes about `seconds`, or less if it is then whole
+        sequences or heads. The block alone if it is too small to cut."""
+        axis, step = "queries", _CUT_QUERIES
+        if len(block.batch) > 1 or len(block.heads) > self._unit:
+            axis, step = ("batch", 1) if len(block.batch) > 1 else ("heads", self._unit)
+        whole: range = getattr(block, axis)
+
+        def part(span: range) -> QueryBlock:
+            return self._timed(replace(block, **{axis: span}))  # type: ignore[arg-type]
+
+        if not (cuts := range(step, len(whole), step)):
+            return [block]
+        fitting = bisect_left(cuts, True, key=lambda n: part(whole[:n]).seconds > 1.01 * seconds)
+        if not fitting and axis != "queries":  # Even one is too long, so its queries are cut too.
+            return [*self.cut_off(part(whole[:step]), seconds), part(whole[step:])]
+        middle = cuts[max(0, fitting - 1)]
+        return [part(whole[:middle]), part(whole[middle:])]
+
+    def _timed(self, block: QueryBlock) -> QueryBlock:
+        units = block.head_count // self._unit
+        return replace(block, seconds=units * self._seconds(block.sequence, block.queries))
+
+    def halves(self, block: QueryBlock, most_seconds: float) -> Iterator[QueryBlock]:
         """Halve a block until its parts fit in memory, and in `most_seconds`."""
         sequence, queries, tile = block.sequence, block.queries, self._options.tile
         units = block.head_count // self._unit
@@ -197,7 +225,7 @@ class QueryCutter:
         whole: range = getattr(block, axis)
         middle = -(-len(whole) // step) // 2 * step
         for half in (whole[:middle], whole[middle:]):
-            yield from self._halves(replace(block, **{axis: half}), most_seconds)  # type: ignore[arg-type]
+            yield from self.halves(replace(block, **{axis: half}), most_seconds)  # type: ignore[arg-type]
 
     def most_staged_keys(self, block: QueryBlock, visible: Visibility) -> int:
         rows = block.head_count * max(LANES, visible.queries)

@@ -41,12 +41,16 @@ class RingStep(NamedTuple):
     """A name that all the steps of one query tile share."""
     is_first: bool
     is_last: bool
-    group: Hashable
+    group: Hashable = None
+    home: Hashable = None
+    """The group of the tasks that join the steps' results."""
     priority: int = 0
 
-    def with_hints(self, submit: Callable[..., Any]) -> Callable[..., Any]:
-        """`submit`, with this step's group and priority given to every task."""
-        hints = {"group": self.group, "priority": self.priority}
+    def with_hints(self, submit: Callable[..., Any], at_home: bool = False) -> Callable[..., Any]:
+        """`submit`, with this step's group and priority given to every task, if it has a group."""
+        if self.group is None:
+            return submit
+        hints = {"group": self.home if at_home else self.group, "priority": self.priority}
         return lambda *arguments, **how: submit(*arguments, **how | hints)
 
 

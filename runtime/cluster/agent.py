@@ -67,6 +67,7 @@ from startile.runtime.scheduler.placement import ImmediatePlacement
 from startile.runtime.scheduler.policies import Dmdas
 from startile.runtime.tasks.failure import describe
 from startile.runtime.tasks.job import TaskJob
+from startile.runtime.tasks.signature import Signatures
 
 TOPIC = "startile"
 """The topic in the scheduler's event log under which an isolated batch names each step."""
@@ -104,10 +105,12 @@ class Agent:
     def __init__(self, worker: Any, devices: Sequence[Device], options: AgentOptions) -> None:
         self.devices, self.heard, self._worker = devices, perf_counter(), worker
         topology = Topology(devices, None, {}) if any(d.link for d in devices) else None
-        placement = ImmediatePlacement(devices, Dmdas(), Models(None, frozen=True), topology)
+        models = Models(None, frozen=True)
+        placement = ImmediatePlacement(devices, Dmdas(), models, topology)
         core = Core(placement, Budget(0, 0), 1 << 62, self._observe)
         cache = default_home() / "kernels" if options.caches else None
         self.engine = ThreadEngine(core, cache, None, BlasLimit(threads=1))
+        self.engine.signatures = Signatures(devices, models)
         spills_at = dask.config.get("distributed.worker.memory.target") or 0.6
         self.capacity_bytes = int(
             (worker.memory_manager.memory_limit or MEMORY_LIMIT) * spills_at / 3

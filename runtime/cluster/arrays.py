@@ -80,22 +80,23 @@ def export(engine: ClusterEngine, views: list[View], chunks: Any, dtype: np.dtyp
     return dask.array.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
-def holder_of(engine: ClusterEngine, view: View) -> str | None:
-    """The name of the worker that holds most of a view's bytes, if any worker holds some."""
-    nbytes: Counter[str] = Counter()
+def holders_of(engine: ClusterEngine, views: Sequence[View]) -> list[str | None]:
+    """For each view, the name of the worker that holds most of it, if any worker holds some."""
 
-    def look_up() -> None:
-        replica_map = engine.placement.replica_maps.of[view.root]
-        for part, state in replica_map.states.items(replica_map.box_of(view.layout)):
+    def holder(view: View) -> str | None:
+        replica_map, nbytes = engine.placement.replica_maps.of[view.root], Counter[str]()
+        box = replica_map.box_of(view.layout)
+        for part, state in replica_map.states.items(box) if view.layout.size else ():
             if (holding := state.holding) is None:
                 continue
             moved_to = [location.key.ws for location in holding.version.kept]
             if ws := next((m for m in (holding.ws, *moved_to) if m and not m.loss), None):
                 nbytes[ws.name] += boxes.volume(part)
+        return max(nbytes, key=nbytes.__getitem__, default=None)
 
-    if view.layout.size:
-        engine.atomically(look_up)
-    return max(nbytes, key=nbytes.__getitem__, default=None)
+    found: list[str | None] = []
+    engine.atomically(lambda: found.extend(map(holder, views)))
+    return found
 
 
 async def _locate(engine: ClusterEngine, keys: list[Key]) -> None:

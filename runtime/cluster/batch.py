@@ -157,7 +157,7 @@ class BatchBuilder:
                 regions[region] = False
                 draft.nbytes += use.replica_map.nbytes(use.box)
             if use is not None and use.writes:
-                self._write(draft, region)
+                self._write(draft, region).version.is_final = job.codelet.is_final
             if use is not None and device.has_own_memory:
                 use.replica_map.expect(use.box, device)
         functions, args, context = job.run_spec
@@ -230,13 +230,14 @@ class BatchBuilder:
         if fragments >= FRAGMENTS and not any(state.is_home for _, state in pieces):
             self._write(draft, region)
 
-    def _write(self, draft: _Draft, region: Region) -> None:
+    def _write(self, draft: _Draft, region: Region) -> Holding:
         replica_map, box = region
         if (holding := draft.outputs[region]() if region in draft.outputs else None) is None:
             holding = replica_map.version(box).hold(draft.device.ws)
             holding.draft, holding.is_pending = draft, True
             draft.outputs[region], draft.regions[region] = weakref.ref(holding), True
         replica_map.set(box, State(holding))
+        return holding
 
     def _seal(self, draft: _Draft) -> None:
         del self._open[draft.device]

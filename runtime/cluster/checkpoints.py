@@ -38,9 +38,6 @@ def weight(batch: Batch) -> float:
     """
     versions = {version for version, _ in batch.inputs}
     kept_bytes = sum([version.nbytes() for version in versions if version.value is not None])
-    cached = [x for bundle in batch.outputs for ref in bundle if (x := ref()) and x.is_of_cache]
-    if cached and 2 * kept_bytes >= sum([version.nbytes() for version in cached]):
-        return _DEPTH + 1  # The client is not to keep the cache's contents.
     nbytes = max(1, sum(batch.bundle_bytes))
     own = max(batch.seconds / 2, min(max(_CLIENT_BYTES / 4 / nbytes, _LEAST_WEIGHT), 1.0))
     return min(own, _DEPTH / 4) + len(batch.ids) / 256 + min(kept_bytes / (16 << 20), 6)
@@ -61,8 +58,8 @@ class Checkpoints:
         self.replicated: weakref.WeakSet[Version] = weakref.WeakSet()
 
     async def save_deep(self, holdings: list[Holding]) -> None:
-        """Save each of these versions whose lineage is deeper than `_DEPTH`."""
-        deep = [*{holding: None for holding in holdings if holding.version.depth > _DEPTH}]
+        """Save each of these versions that is final, or whose lineage is deeper than `_DEPTH`."""
+        deep = [*{holding: None for holding in holdings if _is_due(holding.version)}]
         if new := [holding for holding in deep if holding not in self._under_way]:
             self._under_way |= dict.fromkeys(new, self._retries.spawn(self._store(new)))
         if deep:
@@ -202,6 +199,10 @@ class Checkpoints:
             transport.abandon(made + inputs.made)
             raise
         return made[-1]
+
+
+def _is_due(version: Version) -> bool:
+    return version.depth > (0 if version.is_final else _DEPTH)
 
 
 def _holders(version: Version) -> set[str | None]:

@@ -135,7 +135,7 @@ class Team(NamedTuple):
 
 
 class PartFailed(Exception):
-    """A collective cannot succeed. `args` has a description, and perhaps the part's own details."""
+    """A collective cannot succeed. `args` has a description, and more if a task has failed."""
 
 
 class Call(NamedTuple):

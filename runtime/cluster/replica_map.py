@@ -78,7 +78,9 @@ class ReplicaMap(FramedRoot):
 
     def version(self, box: Box) -> Version:
         root = self.root
-        return Version(root.identity[0], box, root.dtype.itemsize, is_of_cache=root.is_sparse)
+        return Version(
+            root.identity[0], box, root.dtype.itemsize, is_of_cache=root.homes is not None
+        )
 
     def pieces(self, box: Box) -> list[tuple[Box, State]]:
         """The parts of `box` that have values.

@@ -50,6 +50,8 @@ class Version:
     """Whether it derives from one."""
     is_of_cache: bool = False
     """Whether its root is a `ReservedArray`, which may outgrow the client."""
+    is_final: bool = False
+    """Whether it is to stay as it is, and so is worth a checkpoint at once."""
     checksums: BlockChecksums | None = None
     """Set if its `value` is no copy but a view of a mapped file, which others can change."""
     number: int = field(default_factory=itertools.count().__next__)

@@ -65,8 +65,8 @@ class Root:
         """Where the registered array is, if that is on a GPU. Then `array` is a `Phantom`."""
         self.chunks: tuple[tuple[int, ...], ...] | None = None
         """On a cluster, the chunks of the `dask.array` that the root was registered from."""
-        self.is_sparse = False
-        """Whether it is a `ReservedArray`, of which only parts are in use."""
+        self.homes: dict[int, str] | None = None
+        """For a `ReservedArray` on a cluster, the worker that is to keep each row in use."""
         self._buffers: list[np.ndarray] = []
 
     def buffer(self) -> np.ndarray:

@@ -13,7 +13,7 @@ from startile.runtime.graphs.run import GraphRun, RepeatedRun
 from startile.runtime.graphs.submit import Progress, Remainder
 from startile.runtime.memory.needs import Needs
 
-_BEFORE, _AFTER = Mode("r", reads=False, writes=False), Mode("rw", reads=False, writes=True)
+BEFORE, AFTER = Mode("r", reads=False, writes=False), Mode("rw", reads=False, writes=True)
 """These order a run like the real modes, and leave spoiled data to it."""
 
 _WORTH_PLANNING_SECONDS = 200e-6
@@ -91,7 +91,7 @@ def uses_of(graph: TaskGraph, views: Sequence[View], whole_roots: bool) -> dict[
                 found[views[n].root, views[n].layout, mode.writes] = views[n]
     if not whole_roots:
         written = {view for (*_, writes), view in found.items() if writes}
-        return {view: _AFTER if view in written else _BEFORE for view in found.values()}
-    roots = {view.root: _BEFORE for view in found.values()}
-    roots |= {view.root: _AFTER for (*_, writes), view in found.items() if writes}
+        return {view: AFTER if view in written else BEFORE for view in found.values()}
+    roots = {view.root: BEFORE for view in found.values()}
+    roots |= {view.root: AFTER for (*_, writes), view in found.items() if writes}
     return {View(root, Layout.whole(root.shape), root.array): how for root, how in roots.items()}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from startile.runtime.devices import HOST
 from startile.runtime.trace.contents import Run
-from startile.runtime.trace.records import Candidate, RegionRecord, TaskRecord
+from startile.runtime.trace.records import UNROLLED, Candidate, RegionRecord, TaskRecord
 from startile.runtime.trace.sections import (
     Section,
     brief,
@@ -68,6 +68,11 @@ def verdict(task: TaskRecord, run: Run) -> str:
         return f"It had the lowest fitness.{against}"
     if reason is not None and reason.startswith("stolen from "):
         return f"Its worker was idle, and took it from the queue of {reason[12:]}.{against}"
+    if reason and reason.startswith(UNROLLED):
+        there = _REASONS.get(
+            reason := reason.removeprefix(UNROLLED), f"The reason given is: {reason}."
+        )
+        return f"Its worker was given its share of a call, and made this task. {there}{against}"
     if reason in _REASONS:
         return f"{_REASONS[reason]}{against}"
     return f"The reason given is: {reason}.{against}" if reason else f"{run.policy} gave no reason."

@@ -21,7 +21,7 @@ from startile.runtime.tasks.option import Option
 from startile.runtime.trace import entries
 from startile.runtime.trace.contents import Contents, Run
 from startile.runtime.trace.records import Record, RecoveryRecord, ReleaseRecord, TransferRecord
-from startile.runtime.trace.replays import Replay
+from startile.runtime.trace.replays import Replay, Reported
 from startile.runtime.trace.totals import (
     Total,
     TotalKey,
@@ -62,6 +62,11 @@ class Recorder:
         self._totals, self._links, self._contents, self.added = {}, {}, None, 0
         for node in self._topology.nodes.values() if self._topology else ():
             node.peak_bytes = node.used_bytes
+
+    @property
+    def most_wanted(self) -> int:
+        """How many of the latest records are of any use."""
+        return self._limit if self._stream is None else 1 << 62
 
     # Observing
 
@@ -112,7 +117,7 @@ class Recorder:
         total = self._totals.get(key) or self._new_total(key, start)
         total.add(tasks, seconds, joules, start, end - self.epoch, held_bytes)
 
-    def add_together(self, kept: Replay | tuple[Any, ...], tasks: int) -> None:
+    def add_together(self, kept: Replay | Reported | tuple[Any, ...], tasks: int) -> None:
         """Keep what several tasks' records are made from. It stands among the entries once for
         each of them, so that `limit` counts tasks."""
         self._entries += [kept] * min(tasks, self._limit)
@@ -221,7 +226,7 @@ class Recorder:
                     fields, *others = repeats
                     latest = [*entries.entries_in(fields)][-1 - len(others) :]
                     records += map(entries.task_record, latest, itertools.repeat(self.epoch))
-            elif type_ is Replay:
+            elif type_ in (Replay, Reported):
                 settings: Any = self.run.policy_settings or {}
                 weights = settings.get("time", 1.0), settings.get("energy", 0.0)
                 for _, repeats in itertools.groupby(alike, id):

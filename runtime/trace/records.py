@@ -13,6 +13,9 @@ Amount = Annotated[float, Meta(ge=0.0, le=1e100)]
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Id = Annotated[int, Meta(ge=-(1 << 62), le=1 << 62)]
 
+UNROLLED = "unrolled there, and then: "
+"""It starts the reason of a task that a cluster's worker has made for itself."""
+
 ZERO = 0.0
 """The default of float fields. A field is left out of a file only if it is this very object."""
 
@@ -170,7 +173,7 @@ class TransferRecord(_Record, frozen=True):
     destination: str
     bytes: Count
     reason: str
-    """"fetch", "prefetch", "evict", "write back" or, on a cluster, "checkpoint"."""
+    """"fetch", "prefetch", "evict", "write back" or, on a cluster, "checkpoint" or "exchange"."""
     task: Id | None
     """The id of the task that the transfer was started for. A negative id is a waiting thread."""
     start: Time

@@ -138,3 +138,12 @@ def _joules(task: PlannedTask, worker: Worker, seconds: float | None) -> float |
     watts = worker.device.watts
     is_priced_by_power = task.joules is None and watts is not None and seconds is not None
     return watts * seconds if is_priced_by_power else task.joules  # type: ignore[operator]
+
+
+class Reported(NamedTuple):
+    """Tasks whose records a cluster's worker has made. They are unpacked when someone asks."""
+
+    unpack: Callable[[], list[TaskRecord]]
+
+    def records(self, latest: int, epoch: float, weights: tuple[float, float]) -> list[TaskRecord]:
+        return self.unpack()[-latest:]

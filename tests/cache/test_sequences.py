@@ -136,16 +136,6 @@ def test_pages_stay_on_the_gpu(anywhere):
         assert sent < 1000 or not step
 
 
-def test_a_cluster_can_read_a_cache():
-    with startile.Runtime(cluster=1):
-        mirror = Mirror(2, 8, page_size=4)
-        mirror.append([a := mirror.new()], [10])
-        mirror.append(sequences := [a, mirror.fork(a)], [1, 1])
-        mirror.check(sequences, [1, 1])
-        mirror.cache.free(a)
-        mirror.check(sequences[1:], [1])
-
-
 # Shared prefixes
 
 

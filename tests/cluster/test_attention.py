@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import types
+from collections import Counter
 
 import dask.array as da
 import numpy as np
@@ -12,11 +14,9 @@ import startile
 from clusters import moved, persisted
 from harness import increment
 from oracle import assert_accurate, assert_gradients_accurate, dense_gradients, random_qkv
-from startile.codelets.tiling import query_blocks
-from startile.codelets.tiling.ring import balance
-from startile.policies import Dmda
+from startile.codelets.tiling.balance import balance
 
-CLUSTER = {"workers": 3, "limit_bytes": 24 << 20}
+CLUSTER = {"workers": 3, "limit_bytes": 32 << 20}
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +29,8 @@ def rt(cluster):
 def fresh_trace(rt):
     rt.wait()
     rt.trace.clear()
+    yield
+    assert not rt.trace.recoveries
 
 
 @pytest.fixture
@@ -69,9 +71,7 @@ def sharded(cluster, arrays, shard):
     return [persisted(cluster, x, (-1, -1, shard, -1), lambda i: i[2] % 3) for x in arrays]
 
 
-def test_queries_stay_put_and_each_shard_visits_each_worker_once(cluster, rt, compute, monkeypatch):
-    # Whether a tile is stolen follows from how fast each worker has been, which is chance here.
-    monkeypatch.setattr(Dmda, "_steal", lambda *_: None)
+def test_queries_stay_put_and_each_shard_visits_each_worker_once(cluster, rt, compute):
     q, k, v = normal(3, 1, 2, 1536, 64)
     out = startile.attention(*sharded(cluster, (q, k, v), 512), runtime=rt)
     assert out.chunks == ((1,), (2,), (512,) * 3, (64,))
@@ -85,26 +85,48 @@ def test_queries_stay_put_and_each_shard_visits_each_worker_once(cluster, rt, co
     assert first == {f"worker{i}/cpu:0": i for i in range(3)}
 
 
-def test_causal_work_is_balanced(cluster, rt, compute, monkeypatch):
-    # The faster the processor, the more of this small call would fit in one task of the least
-    # length. Without that floor it is cut as a large call is, and alike on every machine.
-    monkeypatch.setattr(query_blocks, "SHORTEST_SECONDS", 1e-6)
-    q, k, v = normal(3, 1, 2, 3072, 64)
-    out = startile.attention(*sharded(cluster, (q, k, v), 1024), causal=True, runtime=rt)
-    np.testing.assert_allclose(compute(out), startile.attention(q, k, v, causal=True), atol=1e-5)
-    flops = {}
-    for task in rt.trace.tasks:
-        if task.codelet == "flash":
-            node = task.group.rpartition(" ")[2]
-            flops[node] = flops.get(node, 0) + task.cost["flops"]
-    assert len(flops) == 3
-    assert max(flops.values()) < 1.15 * sum(flops.values()) / 3  # Left in place it would be 1.67.
+def test_causal_work_is_balanced_forward_and_backward(cluster, rt, compute, tmp_path):
+    *inputs, dout = normal(4, 1, 2, 1536, 16)
+    *chunked, chunked_dout = sharded(cluster, (*inputs, dout), 512)
+    out, vjp = startile.attention_vjp(*chunked, causal=True, runtime=rt)
+    gradients = vjp(chunked_dout)
+    assert_accurate(compute(out), None, *inputs, causal=True)
+    found = type(gradients)(*map(compute, gradients))
+    assert_gradients_accurate(found, dout, *inputs, causal=True)
+    for codelet in ("flash", "backward"):
+        flops = Counter()
+        for task in (task for task in rt.trace.tasks if task.codelet == codelet):
+            assert task.reason.startswith("unrolled there")
+            flops[task.worker] += task.cost["flops"]
+        assert len(flops) == 3
+        assert max(flops.values()) < 1.06 * flops.total() / 3  # Left in place it would be 1.67.
+    np.testing.assert_array_equal(compute(vjp(chunked_dout).dk), found.dk)
+
+    assert "given its share of a call" in str(rt.trace.explain(task))
+    assert len({task.id for task in rt.trace.tasks}) == rt.trace.summary().tasks
+    rt.trace.save(tmp_path / "run.json")
+    assert startile.Trace.load(tmp_path / "run.json").simulate().summary().tasks
 
 
 def test_balancing_moves_only_the_surplus_and_follows_speeds():
-    assert balance([1, 1, 1, 1], [*"aabb"], {"a": 1, "b": 1}) == [*"aabb"]
-    assert balance([1] * 6, [*"aaaaab"], {"a": 1, "b": 1}) == [*"bbaaab"]
-    assert balance([1] * 4, [None, "gone", None, None], {"a": 3, "b": 1}).count("a") == 3
+    def hosts(holders, speeds):
+        blocks = [types.SimpleNamespace(seconds=1)] * len(holders)
+        return [host for _, host in balance(blocks, holders, speeds)]
+
+    assert hosts([*"aabb"], {"a": 1, "b": 1}) == [*"aabb"]
+    assert hosts([*"aaaaab"], {"a": 1, "b": 1}) == [*"bbaaab"]
+    assert hosts([None, "gone", None, None], {"a": 3, "b": 1}).count("a") == 3
+
+
+def test_a_task_that_fails_on_a_worker_fails_as_it_would_anywhere(cluster, rt):
+    table, inputs = np.zeros(100, np.float32), sharded(cluster, normal(3, 1, 1, 192, 8), 64)
+    with pytest.raises(startile.TaskError, match="index out of range"):
+        startile.attention(*inputs, score_mod=lambda s, b, h, i, j: s + table[j], runtime=rt)
+    assert "the client submitted some tasks one by one" in rt.trace.recoveries[0].cause
+    for _ in range(100):
+        with contextlib.suppress(startile.TaskError):
+            rt.wait()
+    rt.trace.clear()
 
 
 def test_one_query_goes_to_the_keys(cluster, rt, compute):

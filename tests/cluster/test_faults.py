@@ -144,6 +144,7 @@ def test_a_cut_link_between_two_workers(cluster):
 
 def test_large_checkpoints_stay_on_two_workers_and_outlive_each_in_turn(cluster, monkeypatch):
     monkeypatch.setattr(checkpoints, "_DEPTH", 3)
+    monkeypatch.setattr(checkpoints, "_LEAST_WEIGHT", 1)
     with cluster.runtime() as rt:
         x = rt.zeros(200_000)
         for _ in range(5):
@@ -158,6 +159,7 @@ def test_large_checkpoints_stay_on_two_workers_and_outlive_each_in_turn(cluster,
 
 def test_a_checkpoint_outlasts_a_pause_of_every_worker(cluster, monkeypatch):
     monkeypatch.setattr(checkpoints, "_DEPTH", 2)
+    monkeypatch.setattr(checkpoints, "_LEAST_WEIGHT", 1)
     with cluster.runtime(cluster_timeout=TIMEOUT) as rt:
         x = rt.register(da.zeros(4))
         for _ in range(4):
@@ -173,6 +175,7 @@ def test_a_checkpoint_outlasts_a_pause_of_every_worker(cluster, monkeypatch):
 @pytest.mark.parametrize("wakes", [True, False])
 def test_a_checkpoint_whose_workers_are_both_silent_is_waited_for(cluster, monkeypatch, wakes):
     monkeypatch.setattr(checkpoints, "_DEPTH", 2)
+    monkeypatch.setattr(checkpoints, "_LEAST_WEIGHT", 1)
     with contextlib.closing(cluster.runtime(cluster_timeout=TIMEOUT)) as rt:
         x = rt.register(da.zeros(4))
         for _ in range(3):

@@ -23,6 +23,7 @@ CLUSTER = {"workers": 3}
 def early_checkpoints(monkeypatch):
     monkeypatch.setattr(batch, "_INLINE_BYTES", 0)
     monkeypatch.setattr(checkpoints, "_DEPTH", 3)
+    monkeypatch.setattr(checkpoints, "_LEAST_WEIGHT", 1)
     monkeypatch.setattr(checkpoints, "_CLIENT_BYTES", 0)
 
 

@@ -81,7 +81,13 @@ class ReplayPart(NamedTuple):
             loaded = loaded or _Loaded(self, residents, run)
             times, context = run.program.args
             answer = loaded.run(times, run.exchange, load_context(context))
-            outputs = run.outputs(residents, may_share=False)
+            for resident in residents:
+                if resident.buffer.is_written:
+                    resident.note_writes()
+            outputs = [
+                [residents[n].output(box, version, may_share=False) for n, box, version in bundle]
+                for bundle in run.program.bundles
+            ]
         except BaseException:
             for resident in residents:
                 resident.close()

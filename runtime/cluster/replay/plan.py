@@ -72,6 +72,10 @@ class ReplayPlan:
         regions += [self._until[1][:2]] if self._until else []
         # Any may be written by a message, so all that overlap share a buffer.
         buffers, buffer_of = buffers_of(dict.fromkeys(regions, True))
+        changed = {
+            use.replica_map.root.identity[0] for uses in flow.uses for use in uses if use.writes
+        }
+        buffers = [buffer._replace(is_written=buffer.root in changed) for buffer in buffers]
         views: dict[tuple[int | None, Any, Any], int] = {}
         patterns: dict[tuple[Signature, Option], int] = {}
 

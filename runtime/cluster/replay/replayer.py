@@ -6,7 +6,6 @@ logs. Between rounds the graph is planned again if the workers or its tasks' dur
 
 from collections.abc import Sequence
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 from startile.runtime.base.errors import ArgumentError
@@ -28,7 +27,6 @@ from startile.runtime.graphs.replay import uses_of
 from startile.runtime.graphs.submit import Progress, Remainder
 from startile.runtime.tasks.context import task_context
 from startile.runtime.tasks.signature import Signature
-from startile.runtime.trace import RecoveryRecord
 
 _ROUND_SECONDS = 2.0
 _MOST_LOGGED_TASKS = 1 << 19
@@ -76,14 +74,11 @@ class ClusterReplayer:
             # A round that fails has no effect. So the runs before the failure are done again, and
             # the core does the run that fails, which spoils what the failure must.
             while times:
-                start, args = perf_counter(), (times, context)
                 try:
-                    answers = turn.run(plan[0].parts(engine.run_specs, args))
+                    answers = turn.run(plan[0].parts(engine.run_specs, (times, context)))
                 except PartFailed as failure:
-                    description, *details = failure.args
+                    _, *details = failure.args
                     times, failed = (details[0], details[1:]) if details else (0, None)
-                    if not details:
-                        self._note_given_up(description, start)
                 else:
                     runs, is_over = len(answers[0].value.logs), answers[0].value.is_over
                     engine.atomically(partial(self._report, plan[1], answers, label))
@@ -95,11 +90,6 @@ class ClusterReplayer:
         task, pickled = failed
         error = unpickle_error(pickled, plan[0].schedule.devices[task])
         return Progress(times, Remainder(errors={task: error}))
-
-    def _note_given_up(self, cause: str, start: float) -> None:
-        cause = f"a graph's run was submitted task by task, since {cause}"
-        record = RecoveryRecord("redone", "host", cause, (), start, perf_counter())
-        self._engine.atomically(partial(self._engine.recorder.add_record, record))
 
     def _report(self, reporter: Reporter, answers: list[Answer], label: str | None) -> None:
         seconds = reporter.report(answers, label).clip(_LEAST_TASK_SECONDS)
