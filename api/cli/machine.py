@@ -42,6 +42,15 @@ def machine(
         ("device", "model", "workers", "memory node", "GFLOP/s a worker (modelled)"),
         [(d.name, d.model, d.workers, d.node, f"{d.flops_per_second / 1e9:.0f}") for d in devices],
     )
+    if peers := [(d.name, d.upstream, d.peer_link) for d in devices if d.peer_link is not None]:
+        print()
+        print_table(
+            ("peer link of", "to the others on", "latency, us (modelled)", "GB/s (modelled)"),
+            [
+                (name, its_host, f"{x.latency_seconds * 1e6:g}", f"{x.bytes_per_second / 1e9:g}")
+                for name, its_host, x in peers
+            ],
+        )
     print(f"\nCPU kernels: {vector_unit}\nModels and compiled kernels: {printable(str(home))}")
     for reason in reasons:
         print(f"GPU not used: {printable(reason)}")

@@ -57,6 +57,7 @@ class Device:
         model: devices of one model share their cost models.
         flops_per_second, bytes_per_second: one worker's nominal rates, for first guesses.
         memory_bytes, link: the size of its own memory, and the path to that from `upstream`.
+        peer_link: a direct path, such as NVLink, to the devices of its host that also have one.
         watts, idle_watts: one worker's power, in a task and out of one.
         stand_in: a kind whose implementations it runs when a codelet has none of its own kind.
         node: the name of its memory node. Devices that give the same name share one.
@@ -72,6 +73,7 @@ class Device:
     _: KW_ONLY
     memory_bytes: int | None = None
     link: Link | None = None
+    peer_link: Link | None = None
     watts: float | None = None
     idle_watts: float = 0.0
     stand_in: str | None = None
@@ -99,10 +101,21 @@ class Device:
         checks.amount("idle_watts", self.idle_watts)
         if self.watts is not None:
             checks.amount("watts", self.watts)
-        if self.link is not None and not isinstance(self.link, Link):
-            raise ArgumentTypeError(f"link must be a Link, not {shown(self.link)}")
+        for name in ("link", "peer_link"):
+            if not isinstance(link := getattr(self, name), Link | None):
+                raise ArgumentTypeError(f"{name} must be a Link, not {shown(link)}")
         if (self.link is None) != (self.memory_bytes is None):
             raise ArgumentError("memory of its own needs both memory_bytes and link")
+        if self.peer_link is not None and self.link is None:
+            raise ArgumentError(
+                "peer_link is for a device with memory of its own: "
+                "add memory_bytes and link, or leave it out"
+            )
+        if self.peer_link is not None and not holds_ndarrays(self):
+            raise ArgumentError(
+                f"{type(self).__name__} has its own kind of memory, which is copied only to and "
+                "from the host: leave peer_link out, or describe the device in a machine file"
+            )
         if self.memory_bytes is not None:
             nbytes = checks.byte_count("memory_bytes", self.memory_bytes)
             object.__setattr__(self, "memory_bytes", nbytes)
@@ -111,6 +124,8 @@ class Device:
             raise ArgumentError(
                 f"node={shown(self.node)} does not suit a device with link={self.link}"
             )
+        if self.peer_link is not None and self.upstream == NETWORK:
+            raise ArgumentError("peer_link joins the devices of one host, not hosts: leave it out")
 
     def prior_seconds(self, work: Work) -> float:
         """A first guess at how long one worker takes."""
@@ -163,12 +178,18 @@ class Device:
 def check_together(devices: Sequence[Device]) -> None:
     """That they make one machine."""
     names, nodes = set(), {HOST, NETWORK}
+    peer_links: dict[str, Link | None] = {}
     for device in devices:
         if device.name in names:
             raise ArgumentError(f"two of the devices are called {shown(device.name)}: rename one")
         if device.upstream not in nodes:
             raise ArgumentError(
                 f"no earlier device has {device.name}'s upstream, {shown(device.upstream)}"
+            )
+        if peer_links.setdefault(device.node, device.peer_link) != device.peer_link:
+            raise ArgumentError(
+                f"the devices that share the node {shown(device.node)} differ in peer_link: "
+                "give them the same"
             )
         names.add(device.name)
         nodes.add(device.node)

@@ -29,7 +29,7 @@ _LINK_KEYS = ("latency_seconds", "bytes_per_second")
 _RATES = ("flops_per_second", "bytes_per_second")
 _DEVICE_KEYS = (
     "name", "kind", "model", "count", "workers", *_RATES,
-    "memory_bytes", "link", "watts", "idle_watts", "stand_in", "features", "chip",
+    "memory_bytes", "link", "peer_link", "watts", "idle_watts", "stand_in", "features", "chip",
 )  # fmt: skip
 
 
@@ -70,6 +70,12 @@ class Machine:
         if nodes > 1 and one_host[0].link is not None:
             raise ArgumentError("each node needs a device without memory_bytes, such as its CPU")
 
+        if len(peers := [device for device in one_host if device.peer_link]) == 1:
+            raise ArgumentError(
+                f"only {peers[0].name} has a peer_link, which joins the devices of one node: "
+                "give another device one, raise count, or leave it out"
+            )
+
         devices = [_on_node(d, i, network) for i in range(nodes) for d in one_host]
         overhead = document.get("task_overhead_seconds", TASK_OVERHEAD_SECONDS)
         return cls(
@@ -80,7 +86,9 @@ class Machine:
 
 def _devices(table: Any, folder: Path) -> list[Device]:
     if isinstance(table, dict):
-        check_placement(table, {*_DEVICE_KEYS} - {*_LINK_KEYS}, "to the device", "[device.link]")
+        first = next((key for key in table if key in ("link", "peer_link")), "link")
+        keys = {*_DEVICE_KEYS} - {*_LINK_KEYS}
+        check_placement(table, keys, "to the device", f"[device.{first}]")
     is_chip = isinstance(table, dict) and "chip" in table
     if not is_chip:
         check_keys(table, _DEVICE_KEYS, required=("kind", *_RATES))
@@ -93,6 +101,8 @@ def _devices(table: Any, folder: Path) -> list[Device]:
 def _chip(table: dict[str, Any], folder: Path) -> Device:
     """Make a photonic device from a table of `Photonic`'s arguments. The chip's file is looked for
     in `folder`, beside the machine file."""
+    if "peer_link" in table:
+        raise ArgumentError("a chip exchanges data only with its host: leave peer_link out")
     if clash := sorted(table.keys() & {*_DEVICE_KEYS} - {"chip", "name", "link"}):
         raise ArgumentError(f"{clash[0]} follows from chip: leave it out")
     chip = checks.text("chip", table.pop("chip"))
@@ -102,8 +112,9 @@ def _chip(table: dict[str, Any], folder: Path) -> Device:
 def _on_paper(table: dict[str, Any]) -> Device:
     fields = {"name": table["kind"], "workers": 1} | table
     fields.setdefault("model", fields["name"])
-    if "link" in fields:
-        fields["link"] = _link("link", fields["link"])
+    for key in ("link", "peer_link"):
+        if key in fields:
+            fields[key] = _link(key, fields[key])
     if isinstance(size := fields.get("memory_bytes"), float) and size.is_integer():
         fields["memory_bytes"] = int(size)
     device = Device(**fields)

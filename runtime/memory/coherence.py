@@ -106,13 +106,14 @@ class Coherence:
     def _nearest(
         self, valid: frozenset[Copy], coming: dict[Copy, Transfer], node: Node, nbytes: int
     ) -> Copy:
-        """The copy to transfer from: the nearest within direct reach, preferring one that is valid
-        now and least busy, so that a broadcast fans out. The rest of the key breaks ties alike in
-        every run."""
+        """The copy to transfer from: within direct reach, on the same host, and then the quickest
+        given the backlog of its route, so that a broadcast fans out. Ties go to one that is valid
+        now and least busy. The rest of the key breaks them alike in every run."""
 
         def distance(copy: Copy) -> tuple[bool, bool, float, bool, int, str, Box]:
             route = self._topology.route(copy.node, node)
-            far = not route.direct, copy.node.site is not node.site, route.link.seconds(nbytes)
+            seconds = self._topology.seconds(route, nbytes)
+            far = not route.direct, copy.node.site is not node.site, seconds
             return *far, copy in coming, copy.transfers, copy.node.name, copy.box
 
         return min((*valid, *coming), key=distance)
@@ -132,6 +133,7 @@ class Coherence:
 
     def _count(self, transfer: Transfer, sign: int) -> None:
         self.in_flight += sign
+        self._topology.load(transfer.route, sign * transfer.predicted_seconds)
         transfer.destination.directory.transfers += sign
         for copy in filter(None, (transfer.source, transfer.destination)):
             copy.transfers += sign

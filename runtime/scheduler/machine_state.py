@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Protocol
 
 from startile.runtime.devices import Device, Worker
-from startile.runtime.memory.locality import Locality
+from startile.runtime.memory.locality import InputCost, Locality
 from startile.runtime.scheduler.staging import Staging
 from startile.runtime.tasks.job import Near, Score, TaskJob
 
@@ -31,11 +31,14 @@ class NodeLocations:
         """The id of the task that was last asked about, the time, and where its data was."""
 
     def missing(self, task: TaskJob, device: Device, now: float) -> tuple[int, float]:
+        return self.input_cost(task, device, now)[:2]
+
+    def input_cost(self, task: TaskJob, device: Device, now: float) -> InputCost:
         if task.needs is None:
-            return 0, 0.0
+            return 0, 0.0, 0.0, 0.0
         if self._last is None or self._last[:2] != (task.id, now):
             self._last = task.id, now, Locality(task.needs, self._topology)
-        return self._last[2].missing(self._topology.nodes[device.node])
+        return self._last[2].cost(self._topology.nodes[device.node])
 
     def has_arrived(self, task: TaskJob) -> bool:
         request = task.data_request
@@ -70,6 +73,18 @@ class MachineState:
     def missing(self, task: TaskJob, device: Device) -> tuple[int, float]:
         locations = self._locations
         return (0, 0.0) if locations is None else locations.missing(task, device, self.now)
+
+    def input_cost(self, task: TaskJob, device: Device) -> InputCost:
+        if type(locations := self._locations) is NodeLocations:
+            return locations.input_cost(task, device, self.now)
+        # Only memory nodes have routes to price. Elsewhere a transfer's toll is its own time.
+        nbytes, seconds = self.missing(task, device)
+        return (
+            nbytes,
+            seconds,
+            seconds,
+            nbytes * device.link.joules_per_byte if device.link else 0.0,
+        )
 
     def has_arrived(self, task: TaskJob) -> bool:
         return self._locations is None or self._locations.has_arrived(task)

@@ -3,12 +3,13 @@
 For each option, in seconds from now,
 
     end     = max(wait, transfer) + duration + the rest of its group
-    fitness = time weight * end + transfer weight * transfer
+    fitness = time weight * end + transfer weight * toll
               + energy weight * (joules + idle watts * how far `end` prolongs the run)
 
-and the lowest fitness wins. Unless every option's energy is known, none counts. A device's workers
-are alike, so a task is placed on a device and taken by whichever of them is idle first. A group
-gets one of them as its home, until an idle worker steals it.
+and the lowest fitness wins. The toll is what the task's transfers cost the rest of the run. Unless
+every option's energy is known, none counts. A device's workers are alike, so a task is placed on a
+device and taken by whichever of them is idle first. A group gets one of them as its home, until an
+idle worker steals it or `Dmdas` moves it.
 
 A worker with nothing left on its device takes a task from the back of another's queue, if that
 lowers the task's fitness.
@@ -84,14 +85,15 @@ class Dmda:
         if not self._sorted:
             rank: tuple[Any, ...] = (next(self._arrivals),)
         else:
-            lacking = view.missing(task, device)[0] if view.moves_data else 0
+            # A group's tasks share their data, so the bytes that one lacks say little.
+            lacking = view.missing(task, device)[0] if view.moves_data and group is None else 0
             rank = (-task.priority, -task.critical_seconds, lacking, task.id)
         owner = None
         if group is not None:
             if group.home is None:
                 group.home = self._least_loaded(device, view)
             owner = group.home if group.home.device is device else None
-        seconds = (score[0] or _GUESS_SECONDS) + score[4] + view.overhead_seconds
+        seconds = (score[0] or _GUESS_SECONDS) + score[4] + _overhead(task, score[4], view)
         self._queues[device].add((rank, task, option, seconds), owner)
         if view.moves_data:
             view.prefetch(task, device, rank)
@@ -119,15 +121,17 @@ class Dmda:
     ) -> Score:
         device = option.device
         duration, source = option.predict()
-        wait, joules, transfer = self._wait(device, view), option.joules(duration), 0.0
+        wait, joules, transfer, toll = self._wait(device, view), option.joules(duration), 0.0, 0.0
+        if self._sorted and len(task.options) > 1:
+            wait -= self._queues[device].seconds_below(task.priority) / device.workers
         if view.moves_data and self._data_aware:
-            nbytes, transfer = view.missing(task, device)
-            if joules is not None and device.link is not None:
-                joules += nbytes * device.link.joules_per_byte
+            _, transfer, toll, link_joules = view.input_cost(task, device)
+            if joules is not None:
+                joules += link_joules
         if duration is None:
             return None, None, wait, transfer, rest, joules, None
         fitness = self.time * ((wait if wait > transfer else transfer) + duration + rest)
-        fitness += self.transfer * transfer + energy_weight * (joules or 0.0)
+        fitness += self.transfer * toll + energy_weight * (joules or 0.0)
         return duration, source, wait, transfer, rest, joules, fitness
 
     def _scores(self, task: ReadyTask, view: MachineView) -> tuple[Score, ...]:
@@ -163,8 +167,24 @@ class Dmda:
         best = min(among, key=fitness)
         task.reason = "lowest fitness" if fitness(best) < math.inf else "nothing measured"
         if best.device is not home and (at_home := [o for o in among if o.device is home]):
-            best, task.reason = min(at_home, key=fitness), "with its group"
+            staying = min(at_home, key=fitness)
+            is_better = fitness(best) < fitness(staying) < math.inf
+            if is_better and task.group is not None and self._may_move(task, staying, best):
+                task.group.home = None
+            else:
+                best, task.reason = staying, "with its group"
         return best
+
+    def _may_move(self, task: ReadyTask, staying: Option, moving: Option) -> bool:
+        """Whether a task takes its group to a device of lower fitness.
+
+        It does if it would have to wait at home, and the other device has nothing queued or has the
+        task's data. Stealing alone leaves slow devices idle, since a home worker takes each task of
+        a chain as soon as it is ready. A group whose rest has no price cannot be compared.
+        """
+        _, _, wait, _, rest, _, _ = task.scores[staying.index]
+        is_free = not self._queues[moving.device].seconds or not task.scores[moving.index][3]
+        return self._sorted and wait > 0.0 and rest > 0.0 and is_free
 
     def _reconsider(self, task: ReadyTask, placed: Option, view: MachineView) -> Option:
         """Choose again among the device's implementations, as a worker takes the task.
@@ -205,19 +225,22 @@ class Dmda:
         task's scores then show both staying and moving."""
         if not (its_options := [o for o in task.options if o.device is thief.device]):
             return None
-        was, _, _, transfer, rest, joules, _ = task.scores[placed.index]
+        was, _, _, _, rest, joules, _ = task.scores[placed.index]
         (duration, source), device = placed.predict(), placed.device
         if duration is None:
             return None
         # The queue was priced before this duration was known. And a task that is overdue is taken
         # to need as long again.
         was = was or _GUESS_SECONDS
-        ahead = max(0.0, self._queues[device].seconds - was - rest - view.overhead_seconds)
+        ahead = max(0.0, self._queues[device].seconds - was - rest - _overhead(task, rest, view))
         wait = min([abs(until - view.now) for until in view.busy_until[device]])
         wait += ahead * duration / was / device.workers
+        transfer = toll = 0.0
+        if view.moves_data and self._data_aware:  # What has been prefetched since is paid for.
+            _, transfer, toll, _ = view.input_cost(task, device)
         weight = 0.0 if None in map(_JOULES, task.scores) else self.energy
         staying = self.time * (max(wait, transfer) + duration + rest)
-        staying += self.transfer * transfer + weight * (joules or 0.0)
+        staying += self.transfer * toll + weight * (joules or 0.0)
 
         best, scores = None, list(task.scores)
         scores[placed.index] = duration, source, wait, transfer, rest, joules, staying
@@ -248,7 +271,10 @@ class Dmda:
 class Dmdas(Dmda):
     """`Dmda` with sorted queues: highest priority first, then the longest critical path, then the
     fewest missing bytes, then the task submitted first. Following the program's order finishes
-    temporaries before it starts more."""
+    temporaries before it starts more.
+
+    A task is expected to wait only for those of its own priority or higher, and a group may move.
+    """
 
     _sorted = True
 
@@ -260,6 +286,11 @@ class Dm(Dmda):
 
     def __init__(self) -> None:
         super().__init__(time=1.0, transfer=0.0, energy=0.0)
+
+
+def _overhead(task: ReadyTask, rest: float, view: MachineView) -> float:
+    """The seconds of overhead of a task, and of the rest of its group if that has a price."""
+    return view.overhead_seconds * (task.group.size if rest and task.group else 1)
 
 
 def _end(score: Score) -> float:

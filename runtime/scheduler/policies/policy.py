@@ -19,6 +19,10 @@ class Group(Protocol):
     home: Worker | None
     """The worker that the group's tasks prefer. It is the policy's to set."""
 
+    @property
+    def size(self) -> int:
+        """How many of its tasks are unfinished."""
+
 
 class ReadyTask(Protocol):
     scores: tuple[Score, ...]
@@ -67,7 +71,12 @@ class MachineView(Protocol):
         """False if there is only one memory, so that nothing is ever missing."""
 
     def missing(self, task: Any, device: Device) -> tuple[int, float]:
-        """The bytes of the task's inputs that the device lacks, and the seconds to bring them."""
+        """The bytes of the task's inputs that the device lacks, and the seconds to bring them,
+        which include waiting for busy links."""
+
+    def input_cost(self, task: Any, device: Device) -> tuple[int, float, float, float]:
+        """What `missing` returns, then the toll of those transfers in seconds, and their joules.
+        The toll is what they cost the rest of the run."""
 
     def has_arrived(self, task: Any) -> bool:
         """Whether the task's prefetch is complete. To `missing`, one that has begun is enough."""

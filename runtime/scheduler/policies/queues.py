@@ -1,6 +1,7 @@
 """The tasks that have been placed on one device, in the order in which its workers take them."""
 
-from bisect import insort
+import math
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
@@ -52,6 +53,15 @@ class Queues:
         busy = [owner for owner in own if owner not in idle]
         return self.take(max(busy, key=self.own_seconds.__getitem__), 0) if busy else None
 
+    def seconds_below(self, priority: int) -> float:
+        """About how much of the shared queue's work has a lower priority, if it is sorted. Its
+        tasks are taken to be equally long, so that this needs no pass over them."""
+        shared = self.shared
+        if not shared or shared[-1][1].priority >= priority:
+            return 0.0
+        below = len(shared) - bisect_left(shared, ((-priority, math.inf),))
+        return max(0.0, self.seconds - sum(self.own_seconds.values())) * below / len(shared)
+
     def last_ones(self, count: int) -> list[tuple[Worker | None, int, Entry]]:
         """Tasks from the back, each with the arguments that `take` it."""
         owner = None if self.shared else max(self.own, key=self.own_seconds.__getitem__)
@@ -71,8 +81,8 @@ class Queues:
 
 
 def _first_ready(queue: list[Entry], is_ready: Callable[[ReadyTask], bool]) -> int:
-    """The index of the first task whose data has arrived, among the first few of the top priority.
-    0 if there is none."""
-    top = queue[0][1].priority
-    tasks = enumerate(task for _, task, _, _ in queue[:_LOOK_AHEAD])
-    return next((i for i, task in tasks if task.priority == top and is_ready(task)), 0)
+    """The index of the first task whose data has arrived, among the first few. 0 if there is none.
+
+    It may have a lower priority than the first, for which the worker could only wait.
+    """
+    return next((i for i, entry in enumerate(queue[:_LOOK_AHEAD]) if is_ready(entry[1])), 0)
