@@ -72,7 +72,7 @@ def unroll_on_workers(
         np.array(reaches, np.int64),
     )  # fmt: skip
     shares = [Share(x, uses[x], (blocks.get(x, []), plan.resources_of(x))) for x in ranks]
-    return unroll(given.q.runtime, ring, shares)
+    return unroll(given.q.runtime, ring.submit_share, shares)
 
 
 def _suits_workers(plan: RingPlan, given: Operands) -> bool:
@@ -100,7 +100,7 @@ class _Ring(NamedTuple):
     reaches: np.ndarray
     """For each rank, the box around the keys that its queries may see."""
 
-    def __call__(self, site: "Site", args: tuple[list[QueryBlock], Resources]) -> None:
+    def submit_share(self, site: "Site", args: tuple[list[QueryBlock], Resources]) -> None:
         (blocks, resources), me, ranks = args, site.rank, len(self.reaches)
         # From its own last shard backwards round the ring, so that no two ranks start at one.
         order = np.lexsort((-np.arange(len(self.owners)), (me - self.owners) % ranks))

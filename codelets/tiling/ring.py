@@ -113,7 +113,7 @@ class RingPlan(Plan):
         axes = [_spans([0, *edges, n]) for edges, n in zip(self._key_edges, lengths, strict=True)]
         boxes = [*itertools.product(*axes)]
         holders = holders_of([self._k[*[slice(x.start, x.stop) for x in box]] for box in boxes])
-        return [Shard(*box, holder) for box, holder in zip(boxes, holders, strict=True)]
+        return [Shard._make([*box, holder]) for box, holder in zip(boxes, holders, strict=True)]
 
     def _balanced(self, blocks: list[QueryBlock], may_cut: bool) -> list[tuple[QueryBlock, str]]:
         holders = holders_of([self._q[rows_of(self.options, block)] for block in blocks])

@@ -207,7 +207,7 @@ class Agent:
         # After a failure the client aborts the team. Until then no peer sees a connection end.
         with self._joining:
             self._exchanges.pop(call.team[:2], None)
-        bundles = [tuple([(elements, None) for elements in bundle]) for bundle in outputs]
+        bundles: list[Bundle] = [tuple([(x, None) for x in bundle]) for bundle in outputs]
         return bundles, BatchResult([], {}, [], [], pickle.dumps(answer))
 
     def _make_room(self) -> None:
@@ -277,8 +277,12 @@ def run_batch(call: Call, *arguments: Any) -> tuple[Any, ...]:
 
 def extract(parts: list[tuple[Slot, Box]], *arguments: Any) -> Bundle:
     """Make an extract: a compact copy of just those boxes that another process needs."""
-    values = (slot.take(arguments, box) for slot, box in parts)
-    return tuple([(compact(elements), spoiled) for elements, spoiled in values])
+    bundle = []
+    for slot, box in parts:
+        elements, spoiled = slot.take(arguments, box)
+        # A view of a part would keep the whole in memory.
+        bundle.append((compact(elements) if box == slot.box else elements.copy("K"), spoiled))
+    return tuple(bundle)
 
 
 def gather_chunk(chunk: Chunk, parts: list[tuple[Slot, Box]], *arguments: Any) -> np.ndarray:
@@ -360,7 +364,7 @@ def abort_team(worker: Any, session: str, team: str) -> None:
 async def _accept(comm: Any, session: str, team: str, source: int, rank: int) -> None:
     """Handle a connection from one part of a collective to another."""
     with suppress(KeyError, Aborted):
-        await _agents[session].exchange(team, rank).read_from(comm, source)
+        await _agents[session].exchange(team, rank).accept(comm, source)
 
 
 def close_agent(worker: Any, session: str) -> None:

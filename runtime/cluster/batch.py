@@ -261,7 +261,7 @@ class BatchBuilder:
             versions.of_bytes(pickle.dumps(program, protocol=5)), [*map(_choices, models)],
             [(load.holding.version, load.box) for load in loads],
             [[weakref.ref(holding.version) for _, holding in bundle] for bundle in bundles],
-            bundle_bytes, is_inline, frozenset([x.signature.on for x in models]) - {None},
+            bundle_bytes, is_inline, frozenset([x.signature.on for x in models if x.signature.on]),
         )  # fmt: skip
         for _, holding in live:
             holding.draft, holding.sealed_at, holding.version.origin = None, number, (batch,)

@@ -1,26 +1,28 @@
 """Messages between the parts of a collective, over Dask's connections from worker to worker.
 
-A part runs on a thread of its own, and the connections belong to its worker's event loop. Sending
-never waits. Messages from one rank on one channel arrive in order.
+Sending never waits, and messages from one rank on one channel arrive in order. A part's thread
+reads its own messages, which is quickest. Once it serves a channel, the event loop reads them all,
+so that they arrive while the part computes.
 """
 
 import asyncio
-import pickle
-from collections import defaultdict
+import threading
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 from distributed.comm import connect
-from distributed.protocol import to_serialize
 
-from startile.runtime.cluster.program import Team
+from startile.runtime.cluster.program import PartFailed, Team
+from startile.runtime.cluster.sockets import Receiver, Sender, accept_socket, offer_socket
 
 OPERATION = "startile_exchange"
 """The name of the handler that a worker has for these connections."""
-_COPIED_BYTES = 1 << 16
-"""A larger array is sent from where it lies."""
+_POLL_SECONDS = 0.05
+"""A part that waits on a socket learns of a failure within this time."""
 
 
 class Aborted(Exception):
@@ -37,10 +39,14 @@ class Exchange:
     def __init__(self, worker: Any) -> None:
         self._worker, self._loop = worker, worker.loop.asyncio_loop
         self._team: Team | None = None
-        self._mailboxes: dict[tuple[int, str], SimpleQueue[Any]] = defaultdict(SimpleQueue)
-        self._outboxes: dict[int, asyncio.Queue[Any]] = {}
-        self._writers: list[asyncio.Task[None]] = []
+        self._mailboxes: dict[tuple[int, str], deque[Any]] = defaultdict(deque)
+        self._senders: dict[int, Sender] = {}
+        self._receivers: dict[int, Receiver] = {}
+        self._connecting: list[asyncio.Task[None]] = []
         self._servers: dict[str, Callable[[int, Any], None]] = {}
+        self._loop_reads = False
+        self._news = threading.Event()
+        """Set when the event loop has done something that the part may be waiting for."""
         self._failure: Exception | None = None
         self.on_failure: Callable[[], None] = lambda: None
         """Called on the event loop when the part must stop."""
@@ -52,43 +58,43 @@ class Exchange:
         self.rank, self.ranks = team.rank, len(self._peers) // 2
 
     def send(self, rank: int, message: Any, channel: str = "") -> None:
-        """The arrays in the message must not change afterwards."""
-        large: list[Any] = []
-
-        def is_small(buffer: pickle.PickleBuffer) -> bool:
-            if (data := buffer.raw()).nbytes > _COPIED_BYTES:
-                large.append(to_serialize(data))
-            return data.nbytes <= _COPIED_BYTES
-
-        data = pickle.dumps(message, protocol=5, buffer_callback=is_small)
-        self._loop.call_soon_threadsafe(self._post, rank, (channel, data, *large))
+        """The arrays in the message must not change afterwards. A server may call this too."""
+        if (sender := self._senders.get(rank)) is None:
+            new = Sender(self._loop, partial(self.fail, PeerLost(rank)))
+            if (sender := self._senders.setdefault(rank, new)) is new:
+                self._loop.call_soon_threadsafe(self._open, rank)
+        sender.send((channel, message))
 
     def receive(self, rank: int, channel: str = "") -> Any:
         """Wait for a rank's next message. If it is long in coming, the link is checked."""
         assert self._team is not None
-        mailbox = self._mailboxes[rank, channel]
-        while True:
+        mailbox, asked = self._mailboxes[rank, channel], perf_counter()
+        while not mailbox:
             self.check()
-            try:
-                frames = mailbox.get(timeout=self._team.timeout_seconds / 2)
-            except Empty:
-                asyncio.run_coroutine_threadsafe(self._ping(rank), self._loop)
+            if self._loop_reads or (receiver := self._receivers.get(rank)) is None:
+                self._news.wait(self._team.timeout_seconds / 2)
+                self._news.clear()
             else:
-                if frames is not None:
-                    return _unpacked(frames)
+                receiver.wait(_POLL_SECONDS)
+                self._read(rank, receiver)
+            if perf_counter() - asked > self._team.timeout_seconds / 2:
+                asyncio.run_coroutine_threadsafe(self._ping(rank), self._loop)
+                asked = perf_counter()
+        return mailbox.popleft()
 
-    def has_message(self, rank: int, channel: str = "") -> bool:
-        return not self._mailboxes[rank, channel].empty()
+    def has_message(self, rank: int, channel: str) -> bool:
+        """For a part that serves."""
+        return bool(self._mailboxes[rank, channel])
 
     def serve(self, channel: str, answer: Callable[[int, Any], None]) -> None:
-        """Have the event loop call `answer(rank, message)` for each message on the channel."""
+        """Have the event loop call `answer(rank, message)` for each message on the channel. Call
+        it before `receive`."""
 
         def start() -> None:
-            self._servers[channel] = answer
-            for (rank, name), mailbox in [*self._mailboxes.items()]:
-                while name == channel and self._failure is None and not mailbox.empty():
-                    answer(rank, _unpacked(mailbox.get()))
+            for rank in [*self._receivers]:
+                self._watch(rank)
 
+        self._servers[channel], self._loop_reads = answer, True
         self._loop.call_soon_threadsafe(start)
 
     def check(self) -> None:
@@ -97,56 +103,83 @@ class Exchange:
 
     def close(self) -> None:
         """Wait until all that was sent has left."""
-        asyncio.run_coroutine_threadsafe(self._flush(), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._end(), self._loop).result()
         self.check()
+
+    def _read(self, rank: int, receiver: Receiver) -> None:
+        try:
+            receiver.read()
+        except OSError:
+            raise PeerLost(rank) from None
+
+    def _deliver(self, rank: int, labelled: tuple[str, Any]) -> None:
+        channel, message = labelled
+        if (answer := self._servers.get(channel)) is not None:
+            answer(rank, message)
+        else:
+            self._mailboxes[rank, channel].append(message)
 
     # On the event loop
 
-    async def read_from(self, comm: Any, rank: int) -> None:
-        """Take the messages of one connection. Its last is None, so a break is never missed."""
-        try:
-            while (message := await comm.read()) is not None:
-                channel, *frames = message
-                if (answer := self._servers.get(channel)) is not None:
-                    answer(rank, _unpacked(frames))
-                elif self._failure is None:
-                    self._mailboxes[rank, channel].put(frames)
-        except OSError:
-            self.fail(PeerLost(rank))
-        except Exception as error:
-            self.fail(error)
+    async def accept(self, comm: Any, rank: int) -> None:
+        receiver = Receiver(await accept_socket(comm), partial(self._deliver, rank))
+        if self._failure is not None:
+            receiver.close()
+            return
+        self._receivers[rank] = receiver
+        self._news.set()
+        if self._loop_reads:
+            self._watch(rank)
 
     def fail(self, failure: Exception) -> None:
         if self._failure is None:
             self._failure = failure
             self._servers.clear()
-            for mailbox in [*self._mailboxes.values()]:
-                mailbox.put(None)
-            for writer in self._writers:
-                writer.cancel()
+            self._news.set()
+            for task in self._connecting:
+                task.cancel()
+            for sender in [*self._senders.values()]:
+                sender.close()
+            for rank in [*self._receivers]:
+                self._drop(rank)
             self.on_failure()
 
-    def _post(self, rank: int, message: Any) -> None:
-        if self._failure is None:
-            if rank not in self._outboxes:
-                self._outboxes[rank] = asyncio.Queue()
-                self._writers.append(asyncio.ensure_future(self._write_to(rank)))
-            self._outboxes[rank].put_nowait(message)
+    def _watch(self, rank: int) -> None:
+        def read() -> None:
+            try:
+                self._read(rank, receiver)
+            except Exception as error:
+                self.fail(error)
+            if receiver.has_ended:
+                self._drop(rank)
+            self._news.set()
 
-    async def _write_to(self, rank: int) -> None:
+        receiver = self._receivers[rank]
+        self._loop.add_reader(receiver.socket, read)
+        read()
+
+    def _drop(self, rank: int) -> None:
+        if (receiver := self._receivers.pop(rank, None)) is not None:
+            self._loop.remove_reader(receiver.socket)
+            receiver.close()
+
+    def _open(self, rank: int) -> None:
+        if self._failure is None:
+            self._connecting.append(asyncio.ensure_future(self._connect(rank)))
+
+    async def _connect(self, rank: int) -> None:
         assert self._team is not None
-        (address, session), outbox = self._peers[2 * rank : 2 * rank + 2], self._outboxes[rank]
-        hello = {"session": session, "team": self._team.name, "source": self.rank, "rank": rank}
+        address, session = self._peers[2 * rank : 2 * rank + 2]
+        hello = {"op": OPERATION, "reply": False, "close": True, "session": session}
+        where = {"team": self._team.name, "source": self.rank, "rank": rank}
         comm = None
         try:
             comm = await connect(address, **self._worker.connection_args)
-            await comm.write({"op": OPERATION, "reply": False, "close": True, **hello})
-            while (message := await outbox.get()) is not None:
-                await comm.write(message)
-            await comm.write(None)
-            await comm.close()
+            self._senders[rank].start(await offer_socket(comm, hello | where))
         except OSError:
             self.fail(PeerLost(rank))
+        except PartFailed as failure:
+            self.fail(failure)
         finally:
             if comm is not None:
                 comm.abort()
@@ -159,12 +192,13 @@ class Exchange:
                 return
         self.fail(PeerLost(rank))
 
-    async def _flush(self) -> None:
+    async def _end(self) -> None:
+        """The loop goes on reading, so that each peer can end its stream in its own time."""
         self._servers.clear()
-        for outbox in self._outboxes.values():
-            outbox.put_nowait(None)
-        await asyncio.gather(*self._writers, return_exceptions=True)
-
-
-def _unpacked(frames: Any) -> Any:
-    return pickle.loads(frames[0], buffers=frames[1:])
+        self._loop_reads = True
+        for rank in [*self._receivers]:
+            self._watch(rank)
+        for sender in self._senders.values() if self._failure is None else ():
+            sender.end()
+        for sender in self._senders.values() if self._failure is None else ():
+            await sender.closed.wait()

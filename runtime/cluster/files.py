@@ -33,7 +33,7 @@ class FilePart(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: np.dtype[Any]
-    index: tuple[Any, ...]
+    wanted: tuple[Any, ...]
     blocks: list[tuple[Any, bytes]]
     """The index and the checksum of each block that overlaps the box."""
 
@@ -80,14 +80,14 @@ class MappedFiles:
 def read_files(parts: list[FilePart]) -> Bundle:
     """On a worker: a copy of each part, or nothing if any is not as the client sees it."""
     found = []
-    for path, offset, shape, strides, dtype, index, blocks in parts:
+    for path, offset, shape, strides, dtype, wanted, blocks in parts:
         try:
             with open(path, "rb") as file:
                 pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             elements = np.ndarray(shape, dtype, pages, offset, strides)
         except (OSError, ValueError, TypeError):
             return ()
-        found.append((elements[index].copy("K"), None))
+        found.append((elements[wanted].copy("K"), None))
         if any(checksum([elements[block]]) != expected for block, expected in blocks):
             return ()
     return (*found,)

@@ -86,11 +86,18 @@ class Gatherer:
         location of None means that the load is on the client."""
         ws, slots = inputs.ws, {}
         lacking: dict[WorkerState | None, dict[tuple[Version, Box], list[int]]] = defaultdict(dict)
+        own = {x.key for x in locations if x is not None and x.key.ws is ws}
+        wanted_bytes = _nbytes([(load.holding.version, load.box) for load in loads])
+        # The task would bring far more into memory than it reads.
+        is_sparse = sum([key.nbytes for key in own]) > 2 * wanted_bytes + ws.capacity_bytes
         for i, (load, location) in enumerate(zip(loads, locations, strict=True)):
             location = self.cached(load, ws) or location
             source = location and location.key.ws
+            is_here = location and ws in (source, location.key.target)
             # Dask alone knows where it has put a chunk of a lost worker.
-            if location and (ws in (source, location.key.target) or not source or source.loss):
+            if location and (
+                (is_here and not (is_sparse and source is ws)) or not source or source.loss
+            ):
                 slots[i] = inputs.slot(location)
             else:
                 box = load.replica.box if load.replica and load.replica.ws is ws else load.box
@@ -202,11 +209,22 @@ class Gatherer:
                 key.bytes_by_root = None
 
     def _extract(self, source: WorkerState, parts: list[tuple[Location, Box]], nbytes: int) -> Key:
-        inputs = TaskInputs(source)
+        """Dask loads all the keys of a task at once. So if the parts lie in more keys than the
+        worker has room for, the extract is joined from several."""
+        inputs, groups = TaskInputs(source), _in_groups(parts, source.capacity_bytes // 4)
+        pieces = [self._extract(source, x, 0) for x in groups] if len(groups) > 1 else []
+        if pieces:
+            parts = [
+                (Location(piece, item, box), box)
+                for piece, group in zip(pieces, groups, strict=True)
+                for item, (_, box) in enumerate(group)
+            ]
         slots = [(inputs.slot(location), box) for location, box in parts]
-        return self._transport.task(
+        key = self._transport.task(
             "extract", source, nbytes, agent.extract, slots, *inputs.arguments
         )
+        key.pieces = tuple(pieces)
+        return key
 
     def _upload(self, ws: WorkerState, wanted: list[tuple[Version, Box]], task: int | None) -> Key:
         start, nbytes, bytes_by_root = perf_counter(), _nbytes(wanted), _bytes_by_root(wanted)
@@ -245,6 +263,24 @@ class Gatherer:
                 )
             )
             start = stop
+
+
+def _in_groups(
+    parts: list[tuple[Location, Box]], most_bytes: int
+) -> list[list[tuple[Location, Box]]]:
+    """Cut the parts into runs whose keys take at most so many bytes, or are one key."""
+    groups: list[list[tuple[Location, Box]]] = [[]]
+    keys: set[Key] = set()
+    nbytes = 0
+    for location, box in parts:
+        if location.key not in keys:
+            if keys and nbytes + location.key.nbytes > most_bytes:
+                groups.append([])
+                keys, nbytes = set(), 0
+            keys.add(location.key)
+            nbytes += location.key.nbytes
+        groups[-1].append((location, box))
+    return groups
 
 
 def _nbytes(parts: Any) -> int:

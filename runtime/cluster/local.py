@@ -24,6 +24,8 @@ from startile.runtime.cluster.spill import ScratchFolder
 
 START_SECONDS = 60.0
 _ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")}
+_GIVE_BACK_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 18)}
+"""Otherwise glibc keeps freed arrays of up to 32 MiB, and a worker grows to twice its limit."""
 
 
 class LocalProcesses:
@@ -44,6 +46,7 @@ class LocalProcesses:
         self._folder = ScratchFolder(spill_dir)
         self._environment = (
             _ONE_THREAD
+            | (_GIVE_BACK_MEMORY if limit_bytes else {})
             | dict(os.environ)
             | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         )

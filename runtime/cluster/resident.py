@@ -117,7 +117,7 @@ class Resident:
 
     def _directory(self) -> Directory | None:
         topology = self._engine.core.topology
-        return topology and topology.directories.get(self.root)
+        return None if topology is None else topology.directories.get(self.root)
 
     def _update_devices(self, stale: list[Box]) -> None:
         root, topology = self.root, self._engine.core.topology

@@ -45,12 +45,14 @@ class Submitter:
 
     async def fetch(self, fetch: Fetch, then: Callable[[Fetch], None]) -> None:
         """Download a fetch's loads, and call `then`. The array is written only once all the loads,
-        or `_FETCH_BYTES` of them, have arrived."""
+        or as many as their workers should send at once, have arrived."""
         loads, nbytes = [], 0
         for i, load in enumerate(fetch.loads, 1):
             loads.append(load)
             nbytes += load.holding.version.nbytes(load.box)
-            if nbytes >= _FETCH_BYTES or i == len(fetch.loads):
+            ws = load.holding.ws
+            most_bytes = min(_FETCH_BYTES, ws.capacity_bytes // 2) if ws else _FETCH_BYTES
+            if nbytes >= most_bytes or i == len(fetch.loads):
                 values = await self._retries.retry(
                     self._attempts.download, loads, fetch.reason, fetch.job.id
                 )

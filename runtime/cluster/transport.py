@@ -58,6 +58,8 @@ class Key:
     """For an extract, its bytes by root."""
     task: int | None = None
     """For an extract, the id of the first task of the batch that needs it."""
+    pieces: tuple["Key", ...] = ()
+    """For an extract that is joined from others, those."""
     upload: "asyncio.Future[None] | None" = None
     is_ours: bool = True
     """False for a chunk of the user's `dask.array`."""

@@ -131,8 +131,8 @@ def _report(engine: ClusterEngine, answers: Sequence[Answer]) -> None:
         for (rank, root), nbytes in answer.received.items():
             source = NETWORK if rank is None else answers[rank].ws.name
             predicted = ws.link_from(None).seconds(nbytes)
-            given = root, source, ws.name, nbytes, "exchange", None, now, now, predicted
-            recorder.add_record(TransferRecord(*given))
+            route = root, source, ws.name, nbytes
+            recorder.add_record(TransferRecord(*route, "exchange", None, now, now, predicted))
 
 
 def _records(pickled: bytes, first_id: int, shift: float, host: str) -> list[TaskRecord]:

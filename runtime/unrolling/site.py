@@ -77,8 +77,8 @@ class Unroller(NamedTuple):
 
     def __call__(self, run: PartRun) -> tuple[list[list[np.ndarray]], SiteAnswer]:
         settings, cache, (cpu, *others) = run.program.args, run.engine.cache, run.devices
-        home = False if cache is None else cache.parent
-        limits = {"trace_limit": settings.trace_limit, "watchdog": None}
+        home: Any = False if cache is None else cache.parent
+        limits: dict[str, Any] = {"trace_limit": settings.trace_limit, "watchdog": None}
         with Runtime(cpu.workers, others, home=home, **limits) as runtime:
             engine, label = state_of(runtime).engine, settings.label
             engine.root_ids = itertools.count(settings.first_root_id)

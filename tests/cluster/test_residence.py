@@ -112,7 +112,7 @@ def test_a_mapped_file_is_read_on_the_worker_if_it_is_the_same_there(rt, tmp_pat
     assert moved(rt.trace, "host") == values.nbytes // 2
 
 
-def test_memory_limit_caps_a_worker(forked, tmp_path):
+def test_memory_limit_caps_a_worker(tmp_path):
     limit, peak, is_over = 96 << 20, 0, threading.Event()
     with startile.Runtime(
         cluster=1, cpu=2, memory_limit=limit, spill_dir=tmp_path, home=False
@@ -133,7 +133,9 @@ def test_memory_limit_caps_a_worker(forked, tmp_path):
                 for row in rows:
                     rt.submit(increment, row)
                 rt.wait()
-            assert rows[:, 7].read().tolist() == [2] * 48
+            rt.submit(copy, rows[:, 5], column := rt.empty(48))
+            assert rows[:, 7].read().tolist() == column.read().tolist() == [2] * 48
+            assert (rows.read() == 2).all()
         finally:
             is_over.set()
             watcher.join()

@@ -131,7 +131,7 @@ class ClusterReplayer:
         engine.atomically(lambda: found.extend(self._uses()))
         uses, temporaries, until = found
         flow = Dataflow([[*filter(None, its)] for its in uses], temporaries)
-        groups, held = [task.group for task in graph.tasks], []
+        groups, held = [task.group for task in graph.tasks], list[Any]()
         engine.atomically(lambda: held.extend(flow.held_inputs()))
         schedule = partition(
             flow, seconds, groups, [shared[able[x.signature]] for x in graph.tasks], held
@@ -177,7 +177,7 @@ class ClusterReplayer:
 
         uses = [[*map(use, task.operands, task.signature.modes)] for task in graph.tasks]
         flag = self._until
-        until = flag and (flag, replica_maps.get(flag).use(flag.layout, READ))
+        until = None if flag is None else (flag, replica_maps.get(flag).use(flag.layout, READ))
         return uses, {*temporaries.values()}, until
 
 

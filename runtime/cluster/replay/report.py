@@ -83,7 +83,8 @@ class Reporter:
 def _merged(answers: Sequence[Answer], tasks: int) -> tuple[np.ndarray, list[Worker]]:
     """The workers' logs as one, with a row for each task in order and times on the client's clock,
     and the worker that each of its threads stands for."""
-    logs, workers = np.empty((len(answers[0].value.logs), tasks, len(Log)), np.int64), []
+    logs = np.empty((len(answers[0].value.logs), tasks, len(Log)), np.int64)
+    workers: list[Worker] = []
     for answer, ws in answers:
         shift = round(1e9 * ws.clock_offset)
         logs[:, answer.tasks] = answer.logs + np.array([len(workers), -shift, -shift, 0])
