@@ -1,153 +1,236 @@
-"""Ring attention on 2 to 256 modelled one-core workers, and what planning it costs the client.
+"""Causal ring attention on 2 to 256 modelled one-core workers, and on 16 real ones that sleep.
 
-The client's side is the real one, and its processor time is measured. Dask and the workers are
-replaced by a model: a batch starts once its worker is free and its inputs have come over the link,
-and takes its tasks' nominal times. The model's client is infinitely fast. So the real run could be
-no quicker than the larger of the two times.
+The problem has 16 heads of 131,072 tokens, sharded evenly by tokens. A modelled run takes the sum
+of these times:
 
-The problem is causal attention with 16 heads of 131,072 tokens, sharded evenly by tokens.
+- The client's, measured: its real planning for that many workers, and for each worker the processor
+  time that the client and Dask's scheduler spend on a call in the real cluster of 16.
+- The slowest worker's. Each cuts its share with the real code, and that time is measured. A task
+  takes its nominal time, and submitting it takes what it does on the real workers. A shard comes
+  over the link while the one before is in use, and a worker sends one shard at a time.
+
+The real workers have the modelled core's times, since each task sleeps in place of computing. Their
+link is loopback, and all share this machine's cores.
 """
 
 import argparse
-import itertools
 import time
-from collections import defaultdict
-from functools import partial
-from heapq import heappop, heappush
+from collections.abc import Iterator, Sequence
+from heapq import heapify, heappop, heappush
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import dask.array as da
+import distributed
 import numpy as np
+import psutil
+from method import print_header, print_row
 
 import startile
-from startile.runtime.cluster.batch import PendingBatch
-from startile.runtime.cluster.placement import ClusterPlacement, Outcome
-from startile.runtime.cluster.program import Execution
+from startile.runtime.cluster.placement import ClusterPlacement
 from startile.runtime.cluster.replica_map import State
-from startile.runtime.cluster.run_spec import RunSpecs
 from startile.runtime.cluster.worker_state import WorkerState, signatures_for
 from startile.runtime.engines.assembly import new_recorder
 from startile.runtime.engines.engine import Engine
 from startile.runtime.scheduler.budget import Budget
 from startile.runtime.scheduler.core import Core
-from startile.runtime.tasks.job import HostJob, TaskJob
 from startile.runtime.trace.recorder import Recorder
 from startile.runtime.tracing import Trace
+from startile.runtime.unrolling import client, site
 
-SHAPE = (1, 16, 131072, 64)
+HEADS, TOKENS, SIZE, REAL_WORKERS = 16, 131072, 64, 16
 CORE = startile.Device("cpu", "cpu", "modelled core", 1, 70e9, 20e9)
 LINK = startile.Link(latency_seconds=100e-6, bytes_per_second=1.25e9)
-DASK_SECONDS = 0.01
-"""From one batch's end until a batch that waits for it starts, or the client hears of it."""
+
+
+def nominal_seconds(codelet: startile.Codelet, handles: Sequence[Any], args: Any) -> float:
+    def each(name: str) -> list[Any]:
+        get = attrgetter(name)
+        return [[*map(get, x)] if type(x) is list else get(x) for x in handles]
+
+    return CORE.prior_seconds(codelet.cost(each("shape"), each("dtype"), args or {}))
+
+
+# The model
 
 
 class ModelledCluster(Engine):
+    """The client's side of a cluster, whose collectives end at once."""
+
     def __init__(self, workers: int, models: Any, recorder: Recorder) -> None:
         self.placement = ClusterPlacement(startile.policies.Dmdas(), models)
         super().__init__(Core(self.placement, Budget(0, 0), 0, recorder.add), None, None)
-        self.recorder = recorder
+        self.recorder, self.now = recorder, time.perf_counter
         self.workers = [
-            WorkerState(f"w{i}", "", "", 1 << 30, 0.0, {None: LINK}) for i in range(workers)
+            WorkerState(f"w{i}", "", "", 4 << 30, 0.0, {None: LINK}) for i in range(workers)
         ]
         for ws in self.workers:
             ws.adopt([CORE])
-        devices = tuple(ws.devices[0] for ws in self.workers)
-        self.signatures = signatures_for(devices, models)
-        self.placement.set_workers(devices)
-        self.core.window = self.placement.window
-        self.clock, self.batches, self.moved_bytes = 0.0, 0, 0
-        self.now, self._run_specs = lambda: self.clock, RunSpecs()
-        self._free_at: dict[WorkerState, float] = defaultdict(float)
-        self._ended: dict[int, float] = {}
-        self._reports: list[tuple[float, int, Outcome]] = []
-
-    def submit(self, job: TaskJob) -> None:
-        self._run_specs.pack(job)
-        super().submit(job)
+        self.present = tuple(ws.devices[0] for ws in self.workers)
+        self.signatures = signatures_for(self.present, models)
+        self.placement.set_workers(self.present)
+        self.submitter = SimpleNamespace(teams=SimpleNamespace(run=lambda batches: []))
 
     def carry_out(self, actions: list[Any]) -> None:
         for action in actions:
             action.signal.put(action)
-        instructions, self.placement.instructions = self.placement.instructions, []
-        for pending in instructions:
-            if isinstance(pending, PendingBatch):
-                self._model(pending)
 
-    def _model(self, pending: PendingBatch) -> None:
-        ws = pending.batch.device.ws
-        origins = [load.holding.version.origin for load in pending.loads]
-        ready = max([self.clock, *(self._ended[batch.number] for batch in origins if batch)])
-        start = max(self._free_at[ws], ready + DASK_SECONDS + pending.transfer_seconds)
-        for holding, _, replica in pending.loads:
-            if replica is not None and replica.location is None:
-                replica.location = True  # type: ignore[assignment]
-                self.moved_bytes += holding.version.nbytes(replica.box)
-        seconds = [job.option._prior[0] for job in pending.jobs]  # type: ignore[union-attr]
-        edges = [*itertools.accumulate(seconds, initial=start)]
-        runs = [Execution(0, *ends) for ends in itertools.pairwise(edges)]
-        self._free_at[ws] = self._ended[pending.batch.number] = edges[-1]
-        report = Outcome(pending, pending.batch.device, {}, runs, {})  # type: ignore[arg-type]
-        heappush(self._reports, (edges[-1] + DASK_SECONDS, pending.batch.number, report))
-        self.batches += 1
+    def await_on_loop(self, answers: Any, is_cancellable: bool) -> Any:
+        return answers
 
-    def pass_time(self, job: HostJob) -> bool:
-        self.step(self.placement.plan)
-        if job.signal.empty():
-            self.clock += 0.025
-            while self._reports and self._reports[0][0] <= self.clock:
-                when, _, report = heappop(self._reports)
-                self.step(partial(self._finish, report, when))
-        return not job.signal.empty()
+    def take_events(self) -> None:
+        pass
 
-    def _finish(self, outcome: Outcome, now: float) -> None:
-        for job, error in self.placement.report(outcome, now):
-            self.core.finish(job, error)
+
+class ModelledSite:
+    """Notes a worker's visits: whose shard, its bytes, and the tasks' number and seconds."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank, self.visits, self.planning_seconds = rank, list[list[Any]](), 0.0
+        self._start = time.process_time()
+
+    def visit(self, visits: Sequence[Any], owners: Any, visitors: Any) -> Iterator[Any]:
+        self.planning_seconds = time.process_time() - self._start
+        for visit, item in visits:
+            nbytes = sum(np.prod(x.shape) * x.dtype.itemsize for x in visit.reads)
+            self.visits.append([visit.rank, nbytes * (visit.rank != self.rank), 0, 0.0])
+            yield item
+
+    def submit(self, codelet: startile.Codelet, *handles: Any, args: Any = None, **_: Any) -> None:
+        self.visits[-1][2] += 1
+        self.visits[-1][3] += nominal_seconds(codelet, handles, args)
 
 
 def sharded(rt: startile.Runtime, engine: ModelledCluster) -> startile.Handle:
-    handle, shard = rt.zeros(SHAPE, np.float32), SHAPE[2] // len(engine.workers)
-    handle._view.root.chunks = (1,), SHAPE[1:2], (shard,) * len(engine.workers), SHAPE[3:]
+    handle, shard = rt.zeros((1, HEADS, TOKENS, SIZE), np.float32), TOKENS // len(engine.workers)
+    handle._view.root.chunks = (1,), (HEADS,), (shard,) * len(engine.workers), (SIZE,)
     replica_map = engine.placement.replica_maps.get(handle._view)
     for i, ws in enumerate(engine.workers):
-        box = (0, 1), (0, SHAPE[1]), (i * shard, (i + 1) * shard), (0, SHAPE[3])
+        box = (0, 1), (0, HEADS), (i * shard, (i + 1) * shard), (0, SIZE)
         replica_map.set(box, State(replica_map.version(box).hold(ws)))
     return handle
 
 
-def run(workers: int) -> None:
+def planned(workers: int) -> tuple[float, list[ModelledSite]]:
+    """The client's processor seconds for planning a call, and what each worker would do."""
+
     def start_engine(settings: Any, models: Any, trace_file: None) -> tuple[Engine, Trace]:
         recorder = new_recorder(settings)
-        recorder.epoch = 0.0
         return ModelledCluster(workers, models, recorder), Trace(recorder)
 
     with mock.patch("startile.runtime.runtime.start_engine", start_engine):
         rt = startile.Runtime(cluster=workers, home=False, trace_limit=0, watchdog=None)
-    engine: Any = rt._engine
-    q, k, v = (sharded(rt, engine) for _ in range(3))
-    start = time.process_time()
-    out = startile.attention(q, k, v, causal=True)
-    out.wait()
-    planning, summary = time.process_time() - start, rt.trace.summary(by="codelet")
-    busy, tasks = summary["flash"].busy, rt.trace.tasks_run
-    print(
-        f"| {workers} | {engine.clock:.1f} | {busy / workers / engine.clock:.0%} "
-        f"| {engine.moved_bytes / 2**30:.1f} | {tasks:,} | {engine.batches:,} "
-        f"| {planning:.1f} | {1e6 * planning / tasks:,.0f} |",
-        flush=True,
-    )
-    rt.close()
+    inputs, seconds, sites = [sharded(rt, rt._engine) for _ in range(3)], [], []
+    with rt, mock.patch.object(client, "unroll", wraps=client.unroll) as unroll:
+        for _ in range(3):
+            start = time.process_time()
+            startile.attention(*inputs, causal=True)
+            seconds.append(time.process_time() - start)
+        _, submit_share, shares = unroll.call_args.args
+        for rank, share in enumerate(shares):
+            sites.append(ModelledSite(rank))
+            submit_share(sites[-1], share.args)
+    return float(np.median(seconds)), sites
+
+
+def slowest_worker(sites: list[ModelledSite], task_seconds: float) -> float:
+    """A worker asks for a shard once it has finished with the one before the last."""
+    ends = [[x.planning_seconds] * 2 for x in sites]
+    sent, received = [0.0] * len(sites), [0.0] * len(sites)
+    heapify(requests := [(x.planning_seconds, x.rank, 0) for x in sites if x.visits])
+    while requests:
+        arrival, rank, n = heappop(requests)
+        owner, nbytes, tasks, seconds = sites[rank].visits[n]
+        if nbytes:
+            start = max(arrival + LINK.latency_seconds, sent[owner], received[rank])
+            arrival = sent[owner] = received[rank] = start + LINK.seconds(nbytes)
+        ends[rank].append(max(arrival, ends[rank][-1]) + seconds + tasks * task_seconds)
+        if n + 1 < len(sites[rank].visits):
+            heappush(requests, (ends[rank][-2], rank, n + 1))
+    return max(its[-1] for its in ends)
+
+
+def modelled(workers: int, dask_seconds: float, task_seconds: float) -> float:
+    planning, sites = planned(workers)
+    _, nbytes, tasks, busy = np.sum([visit for x in sites for visit in x.visits], axis=0)
+    ideal = 4 * HEADS * SIZE * TOKENS * (TOKENS + 1) / 2 / CORE.flops_per_second / workers
+    assert busy >= 0.999 * ideal * workers
+    own, slowest = planning + workers * dask_seconds, slowest_worker(sites, task_seconds)
+    print_row(
+        workers, f"{slowest:.2f}", f"{own:.2f}", f"{ideal / (own + slowest):.0%}",
+        f"{nbytes / 2**30:.1f}", f"{tasks:,.0f}",
+    )  # fmt: skip
+    return own + slowest
+
+
+# The real workers
+
+
+def sleep_in_place_of_computing(speed: float) -> None:
+    """On a worker. Tasks take their nominal time over `speed`."""
+    submit, stand_ins = vars(site).setdefault("real_submit", site.Site.submit), {}
+
+    def submit_stand_in(self: Any, codelet: Any, *handles: Any, args: Any = None, **how: Any):
+        if codelet not in stand_ins:
+            modes = [mode.name for mode in codelet.modes]
+            stand_ins[codelet] = startile.Codelet(codelet.name, modes)
+            stand_ins[codelet].implementation("cpu")(lambda *_, seconds: time.sleep(seconds))
+        seconds = nominal_seconds(codelet, handles, args) / speed
+        return submit(self, stand_ins[codelet], *handles, args={"seconds": seconds}, **how)
+
+    site.Site.submit = submit_stand_in
+
+
+def real(rt: startile.Runtime, tokens: int, size: int, rounds: int) -> np.ndarray:
+    """Medians for a call: seconds, the processor seconds of the client with its scheduler, those
+    of the workers, and its tasks."""
+    addresses, shape = sorted(rt.client.nthreads()), (1, HEADS, tokens // REAL_WORKERS, size)
+    chunks = [
+        [rt.client.submit(np.ones, shape, np.float32, workers=[x], pure=False) for x in addresses]
+        for _ in range(3)
+    ]
+    distributed.wait(chunks)
+    inputs = [
+        rt.register(da.concatenate([da.from_delayed(x, shape, np.float32) for x in row], 2))
+        for row in chunks
+    ]
+    local = rt._engine.connection.processes
+    processes = [psutil.Process(x and x.pid) for x in (None, local.scheduler, *local.workers)]
+
+    def clocks() -> np.ndarray:
+        used = [sum(process.cpu_times()[:2]) for process in processes]
+        return np.array([time.perf_counter(), sum(used[:2]), sum(used[2:]), rt.trace.tasks_run])
+
+    taken = []
+    for _ in range(1 + rounds):
+        before = clocks()
+        startile.attention(*inputs, causal=True).wait()
+        taken.append(clocks() - before)
+    assert not rt.trace.recoveries
+    return np.median(taken[1:], axis=0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workers", type=int, nargs="*", default=[2, 8, 16, 32, 64, 128, 256])
+    parser.add_argument("workers", type=int, nargs="*", default=[2, 16, 32, 64, 128, 256])
     counts = parser.parse_args().workers
-    print(
-        "| workers | seconds, modelled | efficiency, modelled | GiB moved | tasks | batches "
-        "| client's seconds, measured | µs a task |\n|---|---|---|---|---|---|---|---|"
-    )
-    for workers in counts:
-        run(workers)
+    with startile.Runtime(cluster=REAL_WORKERS, cpu=1, cluster_timeout=120, home=False) as rt:
+        print(f"Measured on {rt.devices[0].model}.")
+        # With no sleep and next to no data, all that is left is overhead.
+        rt.client.run(sleep_in_place_of_computing, 1e9)
+        _, own, theirs, tasks = real(rt, TOKENS, 1, rounds=9)
+        rt.client.run(sleep_in_place_of_computing, 1.0)
+        seconds, *_ = real(rt, TOKENS, SIZE, rounds=2)
+    dask_seconds, task_seconds = (own - planned(REAL_WORKERS)[0]) / REAL_WORKERS, theirs / tasks
+    print(f"Overhead: {1e3 * dask_seconds:.1f} ms a worker, {1e3 * task_seconds:.2f} ms a task.")
+    print_header(
+        "workers", "slowest worker's seconds, modelled", "client's seconds, measured",
+        "efficiency, modelled", "GiB moved", "tasks",
+    )  # fmt: skip
+    totals = {x: modelled(x, dask_seconds, task_seconds) for x in sorted({*counts, REAL_WORKERS})}
+    print(f"\n{REAL_WORKERS} real workers: {seconds:.1f} s. Model: {totals[REAL_WORKERS]:.1f} s.")
 
 
 if __name__ == "__main__":

@@ -31,6 +31,8 @@ SubmitTiles = Callable[[Iterable[QueryTile], Callable[..., Any]], None]
 
 _TASKS_FOR_EACH_THREAD = 4
 """In each step, on a worker that has several threads."""
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+"""The fractional parts of its multiples are spread evenly, for any run of them."""
 
 
 def unroll_on_workers(
@@ -102,9 +104,7 @@ class _Ring(NamedTuple):
 
     def submit_share(self, site: "Site", args: tuple[list[QueryBlock], Resources]) -> None:
         (blocks, resources), me, ranks = args, site.rank, len(self.reaches)
-        # From its own last shard backwards round the ring, so that no two ranks start at one.
-        order = np.lexsort((-np.arange(len(self.owners)), (me - self.owners) % ranks))
-        order = order[_meet(self.shards[order], self.reaches[me])]
+        order = self._route(me)
         plan = Plan(self.options, self.form, resources, self.mask)
         steps: dict[int, list[QueryTile]] = {n: [] for n in (-1, *order.tolist())}
         for number, block in enumerate(self._cut(plan, blocks, len(order))):
@@ -117,12 +117,32 @@ class _Ring(NamedTuple):
         own = self.shards[self.owners == me]
         after_me = [(me + n) % ranks for n in range(1, ranks)]
         visitors = [rank for rank in after_me if _meet(own, self.reaches[rank]).any()]
+        if self.sums:  # Added in the order in which they should come, few have to wait.
+            visitors.sort(key=lambda rank: self._when_it_comes(rank, me))
         owners = {*self.owners[order].tolist()} - {me}
         tiles: Iterator[QueryTile] = itertools.chain.from_iterable(
             site.visit(visits, owners, visitors)
         )
         submit = site.submit if self.on is None else partial(site.submit, on=self.on)
         self.submit_tiles(tiles if me else with_first_marked(tiles), submit)
+
+    def _route(self, rank: int) -> np.ndarray:
+        """The shards that a rank may need: its own, and then the others backwards round the ring.
+
+        If ranks need different shards, as under a causal mask, all would reach the first one last
+        and queue for it. So each then starts at another point of its route.
+        """
+        distances = (rank - self.owners) % len(self.reaches)
+        order = np.lexsort((-np.arange(len(distances)), distances))
+        order = order[_meet(self.shards[order], self.reaches[rank])]
+        own, others = order[distances[order] == 0], order[distances[order] > 0]
+        share = rank * _GOLDEN_RATIO % 1 if np.ptp(self.reaches, axis=0).any() else 0
+        return np.concatenate([own, np.roll(others, int(share * len(others)))])
+
+    def _when_it_comes(self, visitor: int, owner: int) -> float:
+        """How far along its route."""
+        is_there = self.owners[self._route(visitor)] == owner
+        return float(is_there.argmax() / len(is_there))
 
     @staticmethod
     def _cut(plan: Plan, blocks: list[QueryBlock], shards: int) -> Iterator[QueryBlock]:

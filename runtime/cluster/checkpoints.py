@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _DEPTH = 48
 _CLIENT_BYTES = 1 << 20
-_LEAST_WEIGHT = 1 / 16
+_LEAST_WEIGHT, _MOST_WEIGHT = 1 / 16, 12
 
 
 def weight(batch: Batch) -> float:
@@ -40,7 +40,7 @@ def weight(batch: Batch) -> float:
     kept_bytes = sum([version.nbytes() for version in versions if version.value is not None])
     nbytes = max(1, sum(batch.bundle_bytes))
     own = max(batch.seconds / 2, min(max(_CLIENT_BYTES / 4 / nbytes, _LEAST_WEIGHT), 1.0))
-    return min(own, _DEPTH / 4) + len(batch.ids) / 256 + min(kept_bytes / (16 << 20), 6)
+    return min(own, _MOST_WEIGHT) + len(batch.ids) / 256 + min(kept_bytes / (16 << 20), 6)
 
 
 class Checkpoints:

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _MOST_ERRORS = 4
 """How many attempts may fail while no worker is lost."""
-_MOST_LOSSES = 50
+_QUICK_RETRIES, _MOST_LOSSES = 3, 50
 
 
 class Retries:
@@ -50,20 +50,24 @@ class Retries:
     async def retry(self, attempt: Callable[..., Awaitable[T]], *args: Any) -> T:
         """Call `attempt` until it returns without a `RetryableError`, or has failed too often."""
         errors = losses = 0
-        while losses < _MOST_LOSSES:
+        while True:
             workers = self._membership.workers
             try:
                 return await attempt(*args)
             except RetryableError as error:
                 losses = 0 if error.is_progress else losses + 1
-                if (cause := error.__cause__) is not None:
+                # It may be a loss that the client has yet to hear of.
+                if (cause := error.__cause__) is not None or losses > _QUICK_RETRIES:
                     await self._membership.await_polls()
+                if cause is not None:
                     errors += all(ws.loss is None for ws in workers)
                     if errors >= _MOST_ERRORS:
                         message = f"{error}, {errors} times over: {describe(cause)}"
                         raise ClusterError(message) from cause
+                if losses >= _MOST_LOSSES:
+                    message = f"one piece of work was tried {losses} times. The last time, {error}"
+                    raise ClusterError(message) from error
                 await self._await_a_worker()
-        raise ClusterError(f"workers were lost {_MOST_LOSSES} times over one piece of work")
 
     async def while_workers_exist(self, awaitable: Awaitable[T]) -> T:
         """Await work that Dask places itself, but raise once the cluster has had no worker for the

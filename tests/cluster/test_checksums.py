@@ -24,10 +24,10 @@ def test_a_change_to_any_element_is_seen_by_a_check_of_that_element():
 
 
 def test_a_check_reads_only_the_blocks_that_it_overlaps(monkeypatch):
-    checksums, nbytes = BlockChecksums(np.zeros((64, 3), np.uint8), ((0, 64), (0, 3))), []
+    blocks, nbytes = BlockChecksums(np.zeros((64, 3), np.uint8), ((0, 64), (0, 3))), []
     checksum = checksums.checksum
     monkeypatch.setattr(
         checksums, "checksum", lambda parts: nbytes.append(parts[0].nbytes) or checksum(parts)
     )
-    assert not checksums.has_changed(((9, 11), (0, 3)))
+    assert not blocks.has_changed(((9, 11), (0, 3)))
     assert nbytes == [6, 6]

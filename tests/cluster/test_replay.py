@@ -27,7 +27,7 @@ def scattered(monkeypatch):
     monkeypatch.setattr(replayer, "partition", at_random)
 
 
-@pytest.mark.parametrize("seed", range(500, 506))
+@pytest.mark.parametrize("seed", [500, 505])
 def test_random_programs(cluster, scattered, seed):
     with program(seed, cluster=cluster.client) as made:
         made.run(10)

@@ -150,6 +150,7 @@ def test_a_cache_spans_the_workers_and_a_step_moves_no_old_key(rt, monkeypatch):
     sequences = [mirror.new(), mirror.new()]
     mirror.append(sequences, [500, 70], "thd")
     mirror.check(sequences, [40, 3], "thd", causal=True)
+    mirror.check(sequences, [1, 1])  # By now each full page has its second copy.
     assert len({*hosts(rt, "append")}) == 2
     rt.trace.clear()
     for _ in range(3):
