@@ -1,8 +1,8 @@
 """Captured graphs on two one-thread worker processes, and the bytes that a stencil moves.
 
-The solver is `examples/conjugate_gradient.py`, with its strips in one group for each half of the
-grid's rows or left to the partition. An iteration's compute is the time of its tasks on the busier
-worker, from the trace, and the rest is what the cluster adds. The clock runs around `graph.run`.
+The solver is `examples/conjugate_gradient.py` with two strips, which sends five messages one after
+another in an iteration. An iteration's compute is the time of its tasks on the busier worker, from
+the trace, and the rest is what the cluster adds. The clock runs around `graph.run`.
 """
 
 import sys
@@ -37,11 +37,11 @@ def timed(rt: startile.Runtime, graph: startile.CapturedGraph, times: int) -> tu
 
 def solver(rt: startile.Runtime, rounds: int) -> None:
     print_header("solver's grid", "workers used", "ms an iteration", "beyond its compute")
-    for side in (256, 1024, 2048):
+    for side in (256, 512, 1024, 2048):
         b = np.random.default_rng(0).standard_normal((side, side))
         graph, *_ = conjugate_gradient.capture(rt, b, strips=2, tolerance=0.0)
         graph.run(times=20)
-        whole, compute = 1e3 * np.array([timed(rt, graph, 200) for _ in range(rounds)]).T
+        whole, compute = 1e3 * np.array([timed(rt, graph, 400) for _ in range(rounds)]).T
         used = len({task.worker for task in rt.trace.tasks})
         print_row(f"{side} by {side}", used, spread(whole), spread(whole - compute))
 

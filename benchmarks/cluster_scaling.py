@@ -1,19 +1,20 @@
 """Causal ring attention on 2 to 256 modelled one-core workers, and on 16 real ones that sleep.
 
-The problem has 16 heads of 131,072 tokens, sharded evenly by tokens. A modelled run takes the sum
-of these times:
+The problem has 16 heads of 131,072 tokens, sharded evenly by tokens. A modelled run takes the
+client's time for planning, which is measured, and then the slowest worker's time. A worker cuts its
+share with the real code, and that is measured too. A task takes its nominal time. A shard comes
+over the link while the one before is in use, and a worker sends one shard at a time.
 
-- The client's, measured: its real planning for that many workers, and for each worker the processor
-  time that the client and Dask's scheduler spend on a call in the real cluster of 16.
-- The slowest worker's. Each cuts its share with the real code, and that time is measured. A task
-  takes its nominal time, and submitting it takes what it does on the real workers. A shard comes
-  over the link while the one before is in use, and a worker sends one shard at a time.
+A second figure adds the *overheads* that the real cluster shows in a call with next to no work: for
+each worker, the processor time of the client and of Dask's scheduler, and for each task that of the
+workers. They are too high if the machine has fewer cores than processes.
 
 The real workers have the modelled core's times, since each task sleeps in place of computing. Their
 link is loopback, and all share this machine's cores.
 """
 
 import argparse
+import gc
 import time
 from collections.abc import Iterator, Sequence
 from heapq import heapify, heappop, heappush
@@ -103,8 +104,8 @@ class ModelledSite:
         self.visits[-1][3] += nominal_seconds(codelet, handles, args)
 
 
-def sharded(rt: startile.Runtime, engine: ModelledCluster) -> startile.Handle:
-    handle, shard = rt.zeros((1, HEADS, TOKENS, SIZE), np.float32), TOKENS // len(engine.workers)
+def sharded(rt: startile.Runtime, engine: ModelledCluster, tokens: int) -> startile.Handle:
+    handle, shard = rt.zeros((1, HEADS, tokens, SIZE), np.float32), tokens // len(engine.workers)
     handle._view.root.chunks = (1,), (HEADS,), (shard,) * len(engine.workers), (SIZE,)
     replica_map = engine.placement.replica_maps.get(handle._view)
     for i, ws in enumerate(engine.workers):
@@ -113,7 +114,7 @@ def sharded(rt: startile.Runtime, engine: ModelledCluster) -> startile.Handle:
     return handle
 
 
-def planned(workers: int) -> tuple[float, list[ModelledSite]]:
+def planned(workers: int, tokens: int) -> tuple[float, list[ModelledSite]]:
     """The client's processor seconds for planning a call, and what each worker would do."""
 
     def start_engine(settings: Any, models: Any, trace_file: None) -> tuple[Engine, Trace]:
@@ -122,16 +123,18 @@ def planned(workers: int) -> tuple[float, list[ModelledSite]]:
 
     with mock.patch("startile.runtime.runtime.start_engine", start_engine):
         rt = startile.Runtime(cluster=workers, home=False, trace_limit=0, watchdog=None)
-    inputs, seconds, sites = [sharded(rt, rt._engine) for _ in range(3)], [], []
+    inputs, seconds, sites = [sharded(rt, rt._engine, tokens) for _ in range(3)], [], []
     with rt, mock.patch.object(client, "unroll", wraps=client.unroll) as unroll:
         for _ in range(3):
             start = time.process_time()
             startile.attention(*inputs, causal=True)
             seconds.append(time.process_time() - start)
         _, submit_share, shares = unroll.call_args.args
+        gc.freeze()  # A worker has only its own objects to collect.
         for rank, share in enumerate(shares):
             sites.append(ModelledSite(rank))
             submit_share(sites[-1], share.args)
+            gc.freeze()
     return float(np.median(seconds)), sites
 
 
@@ -152,17 +155,20 @@ def slowest_worker(sites: list[ModelledSite], task_seconds: float) -> float:
     return max(its[-1] for its in ends)
 
 
-def modelled(workers: int, dask_seconds: float, task_seconds: float) -> float:
-    planning, sites = planned(workers)
+def modelled(workers: int, tokens: int, dask_seconds: float, task_seconds: float) -> float:
+    """Print a row, and return the seconds with overheads."""
+    planning, sites = planned(workers, tokens)
     _, nbytes, tasks, busy = np.sum([visit for x in sites for visit in x.visits], axis=0)
-    ideal = 4 * HEADS * SIZE * TOKENS * (TOKENS + 1) / 2 / CORE.flops_per_second / workers
+    ideal = 4 * HEADS * SIZE * tokens * (tokens + 1) / 2 / CORE.flops_per_second / workers
     assert busy >= 0.999 * ideal * workers
-    own, slowest = planning + workers * dask_seconds, slowest_worker(sites, task_seconds)
+    slowest = slowest_worker(sites, 0.0)
+    in_all = planning + workers * dask_seconds + slowest_worker(sites, task_seconds)
     print_row(
-        workers, f"{slowest:.2f}", f"{own:.2f}", f"{ideal / (own + slowest):.0%}",
-        f"{nbytes / 2**30:.1f}", f"{tasks:,.0f}",
+        workers, f"{tokens:,}", f"{planning:.2f}", f"{slowest:.2f}",
+        f"{ideal / (planning + slowest):.0%}", f"{ideal / in_all:.0%}", f"{nbytes / 2**30:.0f}",
+        f"{tasks:,.0f}",
     )  # fmt: skip
-    return own + slowest
+    return in_all
 
 
 # The real workers
@@ -214,7 +220,7 @@ def real(rt: startile.Runtime, tokens: int, size: int, rounds: int) -> np.ndarra
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workers", type=int, nargs="*", default=[2, 16, 32, 64, 128, 256])
+    parser.add_argument("workers", type=int, nargs="*", default=[16, 64, 128, 256])
     counts = parser.parse_args().workers
     with startile.Runtime(cluster=REAL_WORKERS, cpu=1, cluster_timeout=120, home=False) as rt:
         print(f"Measured on {rt.devices[0].model}.")
@@ -223,13 +229,17 @@ def main() -> None:
         _, own, theirs, tasks = real(rt, TOKENS, 1, rounds=9)
         rt.client.run(sleep_in_place_of_computing, 1.0)
         seconds, *_ = real(rt, TOKENS, SIZE, rounds=2)
-    dask_seconds, task_seconds = (own - planned(REAL_WORKERS)[0]) / REAL_WORKERS, theirs / tasks
-    print(f"Overhead: {1e3 * dask_seconds:.1f} ms a worker, {1e3 * task_seconds:.2f} ms a task.")
+    dask_seconds = (own - planned(REAL_WORKERS, TOKENS)[0]) / REAL_WORKERS
+    print(f"Overheads: {1e3 * dask_seconds:.1f} ms a worker, {1e3 * theirs / tasks:.2f} ms a task.")
     print_header(
-        "workers", "slowest worker's seconds, modelled", "client's seconds, measured",
-        "efficiency, modelled", "GiB moved", "tasks",
+        "workers", "tokens", "client's seconds, measured", "slowest worker's seconds", "efficiency",
+        "with overheads", "GiB moved", "tasks",
     )  # fmt: skip
-    totals = {x: modelled(x, dask_seconds, task_seconds) for x in sorted({*counts, REAL_WORKERS})}
+    totals = {
+        count: modelled(count, TOKENS, dask_seconds, theirs / tasks)
+        for count in sorted({*counts, REAL_WORKERS})
+    }
+    modelled(max(counts), 4 * TOKENS, dask_seconds, theirs / tasks)
     print(f"\n{REAL_WORKERS} real workers: {seconds:.1f} s. Model: {totals[REAL_WORKERS]:.1f} s.")
 
 

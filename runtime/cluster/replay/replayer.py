@@ -98,7 +98,7 @@ class ClusterReplayer:
         self._seconds_a_run = max(
             [answer.value.seconds / len(answer.value.logs) for answer in answers]
         )
-        is_as_planned = 0.5 < seconds.sum() / self._planned_seconds < 2.0
+        is_as_planned = 0.75 < seconds.sum() / self._planned_seconds < 1.33
         if not is_as_planned and self._revisions < _MOST_REVISIONS:
             self._seconds, self._revisions, self._is_outdated = (
                 seconds.tolist(),
