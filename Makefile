@@ -43,6 +43,7 @@ bench: .venv/dev-$(STAMP)
 	$(BIN)/python benchmarks/many_cores.py
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/cluster_protocols.py
+	$(BIN)/python benchmarks/cluster_replay.py
 	$(BIN)/python benchmarks/cluster_scaling.py
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/report_page.py

@@ -71,6 +71,7 @@ def test_the_captured_decoder_gives_the_tokens_of_transformers(rt):
     [
         ("cholesky.py", "120 tasks, compiled: True"),
         ("attention_layer.py", "compiled: True"),
+        ("conjugate_gradient.py", "converged in"),
         ("learned_bias.py", "The heads look back by [3, 17]"),
         ("own_device.py", "the card held up to 4 MiB"),
     ],
