@@ -1,14 +1,14 @@
 """`CapturedGraph`: running a recording, in the executor where it can be and otherwise as jobs."""
 
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from startile.runtime import reads
 from startile.runtime.arguments import copy_args
 from startile.runtime.base import checks
-from startile.runtime.base.checks import shown
-from startile.runtime.base.errors import ArgumentError, ArgumentTypeError, StateError, TaskError
+from startile.runtime.base.errors import ArgumentError, StateError, TaskError
 from startile.runtime.base.modes import READ, WRITE
 from startile.runtime.data.root import View
 from startile.runtime.engines.interrupts import uninterrupted
@@ -18,7 +18,6 @@ from startile.runtime.graphs.graph import TaskGraph
 from startile.runtime.graphs.lowering import why_in_python
 from startile.runtime.graphs.replay import Replayer
 from startile.runtime.graphs.submit import Progress, Remainder, submit
-from startile.runtime.handle import Handle, use
 from startile.runtime.recording import Recording, RunHook
 from startile.runtime.state import RuntimeState
 
@@ -59,8 +58,11 @@ class _Hooks:
 class CapturedGraph:
     """What `Runtime.capture` gives. Threads that run one graph take turns."""
 
-    def __init__(self, state: RuntimeState, recording: Recording) -> None:
-        self._state, self._recording = state, recording
+    def __init__(
+        self, state: RuntimeState, recording: Recording, flag: Callable[[Any], View]
+    ) -> None:
+        """`flag` checks the handle that is given as `until`, and returns its view."""
+        self._state, self._recording, self._flag = state, recording, flag
         self._replayer: AnyReplayer | str | None = None
         """Or why there is none."""
         self._lock = threading.RLock()
@@ -83,7 +85,7 @@ class CapturedGraph:
         replayer = self._compile()
         return replayer if isinstance(replayer, str) else replayer.why_not_compiled
 
-    def run(self, times: int = 1, until: Handle | None = None) -> int:
+    def run(self, times: int = 1, until: Any = None) -> int:
         """Run the tasks on the handles' current contents, and wait for them. Raises the first
         failure among them.
 
@@ -106,16 +108,6 @@ class CapturedGraph:
                     more, is_over = self._run(replayer, times - runs, flag)
                 runs += more
         return runs
-
-    def _flag(self, until: Any) -> View:
-        if not isinstance(until, Handle):
-            raise ArgumentTypeError(f"until must be a handle, not {shown(until)}")
-        view = use(until, self._state, READ)
-        if view.layout.size != 1 or until.dtype.kind not in "biuf" or until.dtype.itemsize > 8:
-            raise ArgumentError(f"until must hold one bool, integer or float, not be {until!r}")
-        if not any(map(view.overlaps, self._recording.written.get(view.root, ()))):
-            raise ArgumentError(f"until is {until!r}, which no task of the graph writes")
-        return view
 
     def _run_with_hooks(
         self, replayer: "AnyReplayer | str", until: View | None

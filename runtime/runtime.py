@@ -7,6 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from threading import get_ident
 from typing import Any, Literal, Self
@@ -42,7 +43,7 @@ from startile.runtime.recording import Recording
 from startile.runtime.scheduler.policies import Policy
 from startile.runtime.startup import start_engine
 from startile.runtime.state import RuntimeState, labels
-from startile.runtime.submission import Request, make_job, submit_or_record
+from startile.runtime.submission import Request, flag_of, make_job, submit_or_record
 from startile.runtime.task import Task
 from startile.runtime.tasks import builtin
 from startile.runtime.tasks.codelet import Codelet
@@ -241,7 +242,7 @@ class Runtime:
         thread, recording = get_ident(), Recording()
         self._state.recordings[thread] = recording
         try:
-            yield CapturedGraph(self._state, recording)
+            yield CapturedGraph(self._state, recording, partial(flag_of, self._state, recording))
             recording.finish()
         finally:
             del self._state.recordings[thread]

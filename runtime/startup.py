@@ -33,4 +33,6 @@ def start_engine(
         undo.pop_all()
     engine.report = log.report
     engine.recorder, engine.models, recorder.catch_up = recorder, models, engine.catch_up
+    if not settings.virtual:
+        recorder.running = engine.running_tasks
     return engine, Trace(recorder)

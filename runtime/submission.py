@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 from startile.runtime import reads
 from startile.runtime.arguments import check_hints, check_reasons, copy_args
-from startile.runtime.base.errors import UnsupportedError
-from startile.runtime.base.modes import Mode
+from startile.runtime.base.checks import shown
+from startile.runtime.base.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from startile.runtime.base.modes import READ, Mode
+from startile.runtime.data.root import View
 from startile.runtime.devices import Device
 from startile.runtime.handle import Handle, handle_list, lease_of, use
 from startile.runtime.memory.needs import Needs
+from startile.runtime.recording import Recording
 from startile.runtime.state import RuntimeState, labels
 from startile.runtime.task import Task, jobs_of
 from startile.runtime.tasks import builtin
@@ -124,3 +127,15 @@ def submit_or_record(state: RuntimeState, request: Request, own: Callable[..., H
         engine.submit(job)
     reads.note_writes(accesses)
     return Task(jobs[0], engine, tuple(jobs[1:]))
+
+
+def flag_of(state: RuntimeState, recording: Recording, until: Any) -> View:
+    """The view of the handle that ends a captured graph's repeats."""
+    if not isinstance(until, Handle):
+        raise ArgumentTypeError(f"until must be a handle, not {shown(until)}")
+    view = use(until, state, READ)
+    if view.layout.size != 1 or until.dtype.kind not in "biuf" or until.dtype.itemsize > 8:
+        raise ArgumentError(f"until must hold one bool, integer or float, not be {until!r}")
+    if not any(map(view.overlaps, recording.written.get(view.root, ()))):
+        raise ArgumentError(f"until is {until!r}, which no task of the graph writes")
+    return view

@@ -14,7 +14,7 @@ from startile.runtime.devices import Device
 from startile.runtime.scheduler.policies import Policy
 from startile.runtime.trace import exports, summary
 from startile.runtime.trace.analysis import Analysis
-from startile.runtime.trace.comparison import Comparison
+from startile.runtime.trace.comparison import Comparison, changes
 from startile.runtime.trace.contents import Contents, Run
 from startile.runtime.trace.counters import Counter, Counters
 from startile.runtime.trace.explanation import Explanation
@@ -48,6 +48,12 @@ def set_page_loader(load: Callable[[], Page]) -> None:
     _load_page = load
 
 
+def _seconds_with(analysis: Analysis, remedy: str | None) -> float:
+    from startile.runtime.engines.simulation import seconds_with  # Few programs simulate.
+
+    return seconds_with(analysis, remedy)
+
+
 class Trace:
     """The tasks of a run. Get one from `Runtime.trace` or `Trace.load`."""
 
@@ -71,7 +77,7 @@ class Trace:
             # It holds every record already, and replacing it would cut off those to come.
             self._source.flush()
         else:
-            chrome.write(file, self._contents)
+            chrome.write(file, self._with_running())
 
     def clear(self) -> None:
         """Forget every record and total."""
@@ -187,7 +193,9 @@ class Trace:
         """This run and another, side by side."""
         if not isinstance(other, Trace):
             raise ArgumentTypeError(f"a trace is compared with a Trace, not {shown(other)}")
-        return Comparison(self.summary(), other.summary())
+        a, b = self._analysis, other._analysis
+        parts = [changes(a.contents, b.contents, by) for by in ("codelet", "label")]
+        return Comparison(a.summary, b.summary, *parts)
 
     # For other tools
 
@@ -222,10 +230,15 @@ class Trace:
 
     @property
     def _analysis(self) -> Analysis:
-        contents, analysis = self._contents, self._analysed
+        contents, analysis = self._with_running(), self._analysed
+        contents = contents.as_if_ended if contents.running else contents
         if analysis is None or analysis.contents is not contents:
-            analysis = self._analysed = Analysis(contents)
+            analysis = self._analysed = Analysis(contents, _seconds_with)
         return analysis
+
+    def _with_running(self) -> Contents:
+        running = self._source.running() if isinstance(self._source, Recorder) else ()
+        return self._contents.beside(running) if running else self._contents
 
     def _snapshot(self) -> "Trace":
         """A copy of the trace that does not change while the run goes on."""

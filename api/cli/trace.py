@@ -3,6 +3,8 @@
 import dataclasses
 import gc
 import os
+import pkgutil
+import runpy
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,11 +15,21 @@ from startile import ArgumentError, Trace
 from startile.cli.output import JsonFlag, print_json, printable
 from startile.runtime.base.atomic import check_writable, replacing
 from startile.runtime.scheduler.policies import BY_NAME
+from startile.runtime.tasks.failure import describe
 from startile.runtime.trace import loading
+from startile.runtime.trace.comparison import Comparison
+from startile.runtime.trace.diagnosis import is_testable
+from startile.runtime.trace.summary import RunSummary
 
 app = typer.Typer(rich_markup_mode=None)
 
 TraceFile = Annotated[Path, typer.Argument(metavar="FILE", help="A saved or streamed trace.")]
+
+_WORKED_OUT: dict[type, tuple[str, ...]] = {
+    RunSummary: ("cause", "losses"),
+    Comparison: ("causes",),
+}
+"""The properties that `--json` prints beside the fields."""
 
 
 @app.callback(invoke_without_command=True)
@@ -32,7 +44,7 @@ def summary(file: TraceFile, as_json: JsonFlag = False) -> None:
     """Where the time went, and the chief cause of what was lost."""
     gc.disable()  # Nothing here is garbage, and there may be tens of millions of objects.
     try:
-        trace = Trace(loading.read(file, for_summary=True))
+        trace = _for_summary(file)
         _show(trace.summary(), as_json)
         vars(trace)["cycle"] = trace  # To free them one by one at exit would take seconds.
         gc.freeze()
@@ -51,10 +63,25 @@ def explain(
 
 
 @app.command()
+def compare(
+    first: Annotated[Path, typer.Argument(metavar="A", help="A saved or streamed trace.")],
+    second: Annotated[Path, typer.Argument(metavar="B", help="Another.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """What changed between two runs, by codelet, label and cause."""
+    _show(_for_summary(first).compare(_for_summary(second)), as_json)
+
+
+@app.command()
 def simulate(
     file: TraceFile,
     policy: Annotated[
-        str | None, typer.Option(metavar="NAME", help=f"{', '.join(BY_NAME)}. Default: the run's.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help=f"{', '.join(BY_NAME)}, or your own class as FILE.py:CLASS or MODULE:CLASS. "
+            "Default: the run's.",
+        ),
     ] = None,
     machine: Annotated[
         Path | None, typer.Option(help="A machine file. Default: the run's.")
@@ -67,8 +94,8 @@ def simulate(
     """Run the recorded program under another policy or on another machine, and compare."""
     if output is not None:
         _check_output(output, file, machine)
-    recorded = Trace.load(file)
-    simulated = recorded.simulate(policy, machine)
+    chosen, recorded = _own_policy(policy) if ":" in (policy or "") else policy, Trace.load(file)
+    simulated = recorded.simulate(chosen, machine)
     if output is not None:
         simulated.save(output)
     _show(recorded.compare(simulated), as_json)
@@ -87,6 +114,21 @@ def report(
     print(f"Wrote {printable(str(output))}. Open it in a browser.")
 
 
+def _for_summary(file: Path) -> Trace:
+    """A trace that is too large to simulate is read without what only a simulation needs."""
+    brief = loading.read(file, for_summary=True)
+    return Trace.load(file) if is_testable(brief) else Trace(brief)
+
+
+def _own_policy(given: Any) -> Any:
+    source, _, name = given.rpartition(":")
+    try:
+        is_file = source.endswith(".py")
+        return (runpy.run_path(source)[name] if is_file else pkgutil.resolve_name(given))()
+    except Exception as error:
+        raise ArgumentError(f"--policy {given} gives no policy: {describe(error)}") from error
+
+
 def _check_output(output: Path, *inputs: Path | None) -> None:
     for one in filter(None, inputs):
         if os.path.exists(one) and os.path.exists(output) and os.path.samefile(one, output):
@@ -103,7 +145,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, msgspec.Struct):
         value = msgspec.structs.asdict(value)
     elif dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        names = [field.name for field in dataclasses.fields(value) if field.name[0] != "_"]
+        names += _WORKED_OUT.get(type(value), ())
+        value = {name: getattr(value, name) for name in names}
     if isinstance(value, dict):
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, tuple) and value and not isinstance(value[0], int):

@@ -19,6 +19,12 @@ _WAITED_UNTIL = {
     "replay": "a compiled graph had run",
 }
 
+_TIMINGS = {
+    "own": "",
+    "share": " Its time is its share, by bytes, of a larger transfer's.",
+    "none": " It was not timed.",
+}
+
 
 class Details(NamedTuple):
     sections: list[Section]
@@ -50,7 +56,9 @@ def _of_each(trace: Trace, items: Items) -> Iterator[Details]:
 def _of_other(record: Other, after_acquire: dict[int, list[int]]) -> Details:
     if isinstance(record, TransferRecord):
         route = f"from {record.source or 'its initial value'} to {record.destination}"
-        line = f"It took {size(record.bytes)} of array {record.root} {route}."
+        line = (
+            f"It took {size(record.bytes)} of array {record.root} {route}.{_TIMINGS[record.timing]}"
+        )
         after = [] if record.task is None else [record.task]
         return Details([Section(f"Transfer: {record.reason}", (line,))], [], after)
     if isinstance(record, AcquireRecord):

@@ -23,6 +23,8 @@ _MOST_ROWS = 4
 """The most rows that one lane gets for items that overlap in time. Further items are drawn over
 others."""
 
+_TIMED_AS = {"share": "estimated", "none": "not timed"}
+
 Record = TaskRecord | Other
 
 
@@ -46,6 +48,11 @@ def of(trace: Trace, items: Items) -> dict[str, Any]:
         "predicted": _rounded(getattr(record, "predicted", None) or 0 for record in records),
         "troubled": [(item, word) for item, x in enumerate(records) if (word := _trouble(x))],
         "critical": critical,
+        "inexact": [
+            (n, x)
+            for n, one in enumerate(records)
+            if (x := _TIMED_AS.get(getattr(one, "timing", "")))
+        ],
         "lanes": [(0, "critical path", critical), *_lanes(trace, records)],
         "devices": [device.name for device in trace.devices],
         "timesAre": marking_of(trace.clock),

@@ -109,13 +109,13 @@ class Gatherer:
                 for (version, box), users in wanted.items():
                     slots |= dict.fromkeys(users, Slot(0, len(inputs.literal), box))
                     inputs.literal.append(_contiguous(version, box))
-                self.note(_bytes_by_root(wanted), None, ws, inputs.reason, task, perf_counter())
+                self.note(_bytes_by_root(wanted), None, ws, inputs.reason, task)
                 continue
             if is_small:  # A key of its own, so that later tasks find it there.
                 values = tuple([_contiguous(*one) for one in wanted])
                 key = self._transport.task("upload", ws, _nbytes(wanted), agent.only, None, values)
                 key.target = ws
-                self.note(_bytes_by_root(wanted), None, ws, inputs.reason, task, perf_counter())
+                self.note(_bytes_by_root(wanted), None, ws, inputs.reason, task)
             elif source is None:
                 key = self._upload(ws, [*wanted], task)
             else:
@@ -182,7 +182,8 @@ class Gatherer:
                 key := self._transport.keys.get(name)
             ) is not None and key.bytes_by_root is not None:
                 times = start - offset, end - offset
-                self.note(key.bytes_by_root, key.ws, ws, "fetch", key.task, *times)
+                is_alone = nbytes <= 1.01 * key.nbytes + _SPARE_BYTES // 16
+                self.note(key.bytes_by_root, key.ws, ws, "fetch", key.task, *times, is_alone)
                 ws.learn_link(key.ws, nbytes, end - start)
         for own in result.transfers:
             self._record(
@@ -198,14 +199,22 @@ class Gatherer:
 
     def note_inline(self, versions: list[Version], ws: WorkerState, task: int | None) -> None:
         bytes_by_root = _bytes_by_root([(version, version.box) for version in versions])
-        self.note(bytes_by_root, ws, None, "checkpoint", task, perf_counter())
+        self.note(bytes_by_root, ws, None, "checkpoint", task)
 
     def note_extracts(self, inputs: TaskInputs, start: float) -> None:
         """Trace the extracts of a task that reports no times of its own, as lasting from `start`
         until now."""
         for key in inputs.made:
             if key.bytes_by_root is not None:
-                self.note(key.bytes_by_root, key.ws, key.target, inputs.reason, None, start)
+                self.note(
+                    key.bytes_by_root,
+                    key.ws,
+                    key.target,
+                    inputs.reason,
+                    None,
+                    start,
+                    is_alone=False,
+                )
                 key.bytes_by_root = None
 
     def _extract(self, source: WorkerState, parts: list[tuple[Location, Box]], nbytes: int) -> Key:
@@ -246,11 +255,16 @@ class Gatherer:
         target: WorkerState | None,
         reason: str,
         task: int | None,
-        start: float,
+        start: float | None = None,
         end: float | None = None,
+        is_alone: bool = True,
     ) -> None:
-        """Trace a transfer, as one record for each root. They divide its time by their bytes."""
+        """Trace a transfer, as one record for each root. They divide its time by their bytes. It
+        was not timed if it has no `start`, and its time covers more unless it `is_alone`."""
         end, total = perf_counter() if end is None else end, max(1, sum(bytes_by_root.values()))
+        timing: Any = "own" if is_alone and len(bytes_by_root) == 1 else "share"
+        if start is None:
+            start, timing = end, "none"
         link = target.link_from(source) if target else source.links[None] if source else None
         assert link is not None
         nodes = [HOST if ws is None else ws.name for ws in (source, target)]
@@ -259,7 +273,16 @@ class Gatherer:
             stop, predicted = start + took * nbytes, expected * nbytes
             self._record(
                 TransferRecord(
-                    root, nodes[0], nodes[1], nbytes, reason, task, start, stop, predicted
+                    root,
+                    nodes[0],
+                    nodes[1],
+                    nbytes,
+                    reason,
+                    task,
+                    start,
+                    stop,
+                    predicted,
+                    timing=timing,
                 )
             )
             start = stop

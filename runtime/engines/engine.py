@@ -33,7 +33,9 @@ from startile.runtime.scheduler.core import Action, Core
 from startile.runtime.tasks.job import Callback, HostJob, Job, TaskJob
 from startile.runtime.tasks.signature import Signatures
 from startile.runtime.tasks.states import DONE, NEW
+from startile.runtime.trace.entries import running_record
 from startile.runtime.trace.recorder import Recorder
+from startile.runtime.trace.records import TaskRecord
 
 _FULL_INBOX = 128
 """Short tasks go to the core this many at a time. With more, their objects would set off Python's
@@ -167,6 +169,19 @@ class Engine(ABC):
         compiled runs, or in a batch that is held up."""
         if (self.unreported or self.batches) and self.stepper != get_ident():
             uninterrupted(self.step)
+
+    def running_tasks(self) -> list[TaskRecord]:
+        """A record of each submitted task that a thread of this process is running."""
+        found: list[TaskRecord] = []
+
+        def look() -> None:
+            jobs = self.core.graph.unfinished.values()
+            started = [x for x in jobs if type(x) is TaskJob and x.start and not x.end]
+            found.extend([running_record(x, self.recorder.epoch, self.now()) for x in started])
+
+        if self.core.running and self.stepper != get_ident() and not self.stopped:
+            self.atomically(look)
+        return found
 
     def cancel(self) -> None:
         self.atomically(self._cancel)

@@ -13,6 +13,7 @@ import numpy as np
 from startile.runtime.base.report import Report
 from startile.runtime.data.root import View
 from startile.runtime.devices import Device
+from startile.runtime.engines import jit
 from startile.runtime.engines.blas import BlasLimit
 from startile.runtime.memory.disk import SpillFile
 from startile.runtime.memory.transfer import Transfer
@@ -29,6 +30,7 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
         if (function := option.function) is None:
             began = perf_counter()
             function = option.prepare(signature.dtypes, cache)
+            jit.listen()
             job.note(compile_seconds=perf_counter() - began)
         may_call_blas = not option.implementation.compiles
         if blas and may_call_blas and blas.imposed.get(get_ident()) != len(sys.modules):
@@ -58,7 +60,9 @@ def execute(job: TaskJob, cache: Path | None, blas: BlasLimit | None) -> BaseExc
                 job.start = max(job.start, job.end - seconds)
             if before is not None and (after := device.read_meter()) is not None:
                 job.note(metered_joules=float(after - before) if after >= before else None)
-        if len(overloads) != known:
+        if jit.last_end > job.start and (seconds := jit.seconds_since(job.start)):
+            job.note(compiled=True, jit_seconds=seconds)
+        elif len(overloads) != known:
             job.note(compiled=True)
         if result is not None:
             _keep(result, job, option.implementation.reports)

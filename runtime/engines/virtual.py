@@ -88,7 +88,9 @@ class VirtualEngine(Engine):
         if isinstance(action, TaskJob):
             error = execute_detached(action, self.cache, None)
             if action.details is not NO_DETAILS:
-                action.note(metered_joules=None, compile_seconds=0.0, compiled=False)
+                action.note(
+                    metered_joules=None, compile_seconds=0.0, compiled=False, jit_seconds=0.0
+                )
         else:
             error = move(action, self.spill)
         self.in_codelets.remove(threading.get_ident())

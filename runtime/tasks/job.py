@@ -93,6 +93,8 @@ class RunDetails:
     """Whether it waited for space on its memory node."""
     value: Any = None
     """What it returned, if its codelet `returns`."""
+    jit_seconds: float = 0.0
+    """The part of its measured duration that it spent in Numba's compiler."""
 
     @property
     def is_sample(self) -> bool:

@@ -2,7 +2,7 @@
 
 core -> recorder -> entries -> records -> contents <-> chrome, stream, loading
                                              |
-                              durations, schedule, bound -> losses -> summary, explanation
+              durations, schedule, bound -> losses -> diagnosis -> summary, explanation
 """
 
 from startile.runtime.trace.records import (

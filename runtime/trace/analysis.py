@@ -1,5 +1,9 @@
 """What is worked out from a trace's contents, each part once and only when it is asked for."""
 
+import copy
+from collections.abc import Callable
+from functools import partial
+
 from startile.runtime.base.forks import cached_property
 from startile.runtime.trace import summary
 from startile.runtime.trace.contents import Contents
@@ -9,8 +13,11 @@ from startile.runtime.trace.schedule import Schedule
 
 
 class Analysis:
-    def __init__(self, contents: Contents) -> None:
-        self.contents = contents
+    def __init__(
+        self, contents: Contents, trial: Callable[["Analysis", str | None], float]
+    ) -> None:
+        """`trial` simulates the run with a remedy: see `diagnosis.py`."""
+        self.contents, self._trial = contents, trial
 
     @cached_property
     def durations(self) -> Durations:
@@ -26,4 +33,7 @@ class Analysis:
 
     @cached_property
     def summary(self) -> summary.RunSummary:
-        return summary.of_run(self.contents, self.durations, self.schedule)
+        twin = copy.copy(self)  # Without the summary, so there is no cycle.
+        twin.durations, twin.schedule = self.durations, self.schedule
+        trial = partial(self._trial, twin)
+        return summary.of_run(self.contents, self.durations, self.schedule, trial)

@@ -11,6 +11,10 @@ from startile.runtime.trace.losses import Blame, Path, lost_seconds
 from startile.runtime.trace.schedule import Gate, Schedule
 from startile.runtime.trace.sections import count, duration, size
 
+PLACEMENT = (
+    "uneven placement: some workers were idle, or had tasks that others do faster, while the rest "
+    "were busy"
+)
 _SMALL_SECONDS = 500e-6
 
 
@@ -22,6 +26,16 @@ class Loss:
     seconds: float
     text: str
     """The cause in words, as a phrase that can follow "the time went to"."""
+    remedy: str | None = None
+    saves: float | None = None
+    """The change that removes the cause, and the seconds by which that shortens the simulated run.
+    None if it was not tested, or no change helped."""
+
+    @property
+    def evidence(self) -> str:
+        if self.remedy is None:
+            return ""
+        return f"With {self.remedy}, the simulated run is {duration(self.saves)} shorter."
 
 
 def losses(
@@ -56,8 +70,7 @@ def _wording(cause: str, seconds: float, path: Path, bound: Bound) -> str:
         "raise memory_limit, or give tasks less data",
         "declined": "attempts that an implementation gave up, so that tasks were placed again",
         "recovery": "recovering from lost workers",
-        "placement": "uneven placement: some workers were idle, or had tasks that others do "
-        "faster, while the rest were busy, so try another policy or smaller tasks",
+        "placement": PLACEMENT,
     }[cause]
 
 
@@ -84,7 +97,8 @@ def _overhead(path: Path, seconds: float) -> str:
     text = f"the runtime's overhead, {duration(each)} for each task on the critical path"
     if typical > _SMALL_SECONDS:
         return f"{text}, in submitting it, starting it or waking the program"
-    replay = "" if path.tasks[-1].is_replayed else ", or capture the graph and replay it"
+    is_captured = any(task.is_replayed or task.critical_seconds for task in path.tasks)
+    replay = "" if is_captured else ", or capture the graph and replay it"
     return (
         f"{text}: tasks are too small (half take {duration(typical)} or less), so give each "
         f"more work, as larger tiles do{replay}"

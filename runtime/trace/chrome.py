@@ -66,6 +66,12 @@ class Header(Struct, omit_defaults=True):
     links: list[Traffic] | None = None
 
 
+class Running(Struct):
+    """The tasks that had yet to end."""
+
+    tasks: Sequence[TaskRecord]
+
+
 def write(path: Path, contents: Contents) -> None:
     run, records = contents.run, contents.records
     totals, links = [*contents.totals.items()], [*contents.links.values()]
@@ -75,7 +81,12 @@ def write(path: Path, contents: Contents) -> None:
         with gzip.GzipFile("", "wb", 3, plain, mtime=0) if is_packed else plain as file:
             file.write(opening(Header(FORMAT_VERSION, not contents.complete, run, totals, links)))
             file.writelines(events.encode(run, records))
-            file.write(TAIL)
+            file.write(running_line(contents.running) + TAIL)
+
+
+def running_line(tasks: Sequence[TaskRecord]) -> bytes:
+    event = {"cat": "running", "ph": "M", "name": "running", "pid": 1, "args": Running(tasks)}
+    return _lines([event]) if tasks else b""
 
 
 def opening(header: Header) -> bytes:

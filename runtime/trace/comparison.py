@@ -1,11 +1,15 @@
 """Runs side by side."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+from startile.runtime.trace.contents import Contents
 from startile.runtime.trace.sections import (
     Section,
     Worded,
+    count,
     duration,
     energy,
     marking_of,
@@ -14,13 +18,51 @@ from startile.runtime.trace.sections import (
 )
 from startile.runtime.trace.summary import RunSummary
 
+_MOST_ROWS = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """What a codelet, a label or a cause of lost time came to in the first run and the second."""
+
+    name: str | None
+    seconds: tuple[float, float]
+    """Inside its tasks, over all workers. For a cause, its part of the makespan."""
+    tasks: tuple[int, int] = (0, 0)
+
+    @property
+    def growth(self) -> float:
+        return self.seconds[1] - self.seconds[0]
+
+
+def changes(first: Contents, second: Contents, by: str) -> tuple[Change, ...]:
+    """By a field of `TotalKey`, with the largest change first."""
+    sums: dict[str | None, list[list[Any]]] = defaultdict(lambda: [[0.0, 0.0], [0, 0]])
+    for n, contents in enumerate((first, second)):
+        for key, total in contents.totals.items():
+            seconds, tasks = sums[getattr(key, by)]
+            seconds[n] += total.busy
+            tasks[n] += total.tasks
+    return _ranked([Change(name, (a, b), (m, n)) for name, ((a, b), (m, n)) in sums.items()])
+
 
 @dataclass(frozen=True)
 class Comparison(Worded):
-    """The summaries of two runs. Printing it gives a table."""
+    """The summaries of two runs. Printing it shows what changed."""
 
     first: RunSummary
     second: RunSummary
+    codelets: tuple[Change, ...] = field(repr=False)
+    labels: tuple[Change, ...] = field(repr=False)
+
+    @property
+    def causes(self) -> tuple[Change, ...]:
+        """The causes of lost time, and "work". Their changes add up to that of the makespan."""
+        a, b = (
+            {"work": run.work_bound} | {loss.cause: loss.seconds for loss in run.losses}
+            for run in (self.first, self.second)
+        )
+        return _ranked([Change(name, (a.get(name, 0.0), b.get(name, 0.0))) for name in a | b])
 
     @property
     def speed_up(self) -> float | None:
@@ -37,7 +79,37 @@ class Comparison(Worded):
         if self.speed_up is not None:
             lines.insert(0, f"The second run is {self.speed_up:,.2f} times as fast as the first.")
         header = "run", f"first ({names[0]})", f"second ({names[1]})"
-        return [Section("Side by side", (), header, tuple(rows)), Section("Verdict", tuple(lines))]
+        tables = [
+            _table("Makespan by cause (estimated)", "cause", self.causes, names),
+            _table("Time in tasks, by codelet", "codelet", self.codelets, names),
+            _table("Time in tasks, by label", "label", self.labels, names),
+        ]
+        tables = tables if any(x.name is not None for x in self.labels) else tables[:2]
+        return [
+            Section("Side by side", (), header, tuple(rows)),
+            *(table for table in tables if table.rows),
+            Section("Verdict", tuple(lines)),
+        ]
+
+
+def _ranked(found: list[Change]) -> tuple[Change, ...]:
+    return tuple(sorted(found, key=lambda change: -abs(change.growth)))
+
+
+def _table(title: str, what: str, found: Sequence[Change], markings: Sequence[str]) -> Section:
+    def row(one: Change) -> tuple[str, ...]:
+        cells = [
+            duration(seconds) + f" in {count(tasks, 'task')}" * bool(tasks)
+            for seconds, tasks in zip(one.seconds, one.tasks, strict=True)
+        ]
+        growth = duration(one.growth)
+        is_more = one.growth > 0 and growth != "0"
+        return "(none)" if one.name is None else one.name, *cells, "+" * is_more + growth
+
+    omitted = len(found) - _MOST_ROWS
+    lines = (f"{count(omitted, 'other')} changed less.",) if omitted > 0 else ()
+    header = what, f"first ({markings[0]})", f"second ({markings[1]})", "change"
+    return Section(title, lines, header, (*map(row, found[:_MOST_ROWS]),))
 
 
 def _share_of(part: str) -> Callable[[RunSummary], str]:

@@ -12,7 +12,7 @@ from startile.runtime.base.forks import cached_property
 from startile.runtime.devices import NETWORK, Device
 from startile.runtime.trace.records import Amount, Count, Record, TaskRecord, Time
 from startile.runtime.trace.sections import marking_of
-from startile.runtime.trace.totals import Total, TotalKey, Traffic
+from startile.runtime.trace.totals import Total, TotalKey, Traffic, totals_of
 
 R = TypeVar("R", bound=Record)
 
@@ -50,13 +50,26 @@ class Contents:
         totals: dict[TotalKey, Total],
         links: dict[str, Traffic],
         complete: bool = True,
+        running: Sequence[TaskRecord] = (),
     ) -> None:
-        """`records` are in order of completion."""
+        """`records` are in order of completion. `running` are tasks that had yet to end."""
         self.run, self.records, self.totals, self.links = run, records, totals, links
-        self.complete = complete
+        self.complete, self.running = complete, running
         self._by_type: dict[type, list[Any]] = defaultdict(list)
         for type_, alike in itertools.groupby(records, type):
             self._by_type[TaskRecord if issubclass(type_, TaskRecord) else type_] += alike
+
+    def beside(self, running: Sequence[TaskRecord]) -> "Contents":
+        return Contents(self.run, self.records, self.totals, self.links, self.complete, running)
+
+    @cached_property
+    def as_if_ended(self) -> "Contents":
+        """With the running tasks among the records and the totals, so that their workers are seen
+        to be busy."""
+        ended = {task.id for task in self.of_type(TaskRecord)}
+        running = [task for task in self.running if task.id not in ended]
+        totals = totals_of(running, self.totals)
+        return Contents(self.run, [*self.records, *running], totals, self.links, self.complete)
 
     def of_type(self, type_: type[R]) -> list[R]:
         return self._by_type[type_]

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
+from msgspec.structs import replace
+
 from startile.runtime.base.modes import COMMUTE
 from startile.runtime.base.report import Report
 from startile.runtime.data.root import Region, region_bytes
@@ -74,7 +76,7 @@ def task_record(entry: Entry, epoch: float) -> TaskRecord:
         critical_seconds, awaited, held_bytes, details, count, _, *rest,
     ) = entry  # fmt: skip
     dependencies, regions = rest[:count], rest[count:]
-    metered, compiled, compile_seconds, declined_seconds, for_memory, for_room, notes = (
+    metered, compiled, compile_seconds, declined_seconds, for_memory, for_room, notes, jit = (
         details or _NO_DETAILS
     )
     codelet, footprint, footprint_text, modes, cost, places, refusals, on = outline
@@ -100,8 +102,13 @@ def task_record(entry: Entry, epoch: float) -> TaskRecord:
         failure[1] if failure else None, on, critical_seconds or ZERO, compiled,
         compile_seconds or ZERO, declined_seconds or ZERO, for_memory, for_room,
         COMMUTE.name in modes, awaited, held_bytes, metered is not None, omitted,
-        dict(notes) if notes else {},
+        dict(notes) if notes else {}, jit or ZERO,
     )  # fmt: skip
+
+
+def running_record(job: TaskJob, epoch: float, now: float) -> TaskRecord:
+    add_entry(fields := list[Any](), job, job.option and job.option.joules(now - job.start))
+    return replace(task_record(tuple(fields), epoch), status="running", end=now - epoch)
 
 
 def program_record(job: Job, epoch: float) -> AcquireRecord | WaitRecord | None:
@@ -151,6 +158,7 @@ def _details(run: RunDetails) -> tuple[Any, ...]:
     return (
         run.metered_joules, run.compiled, run.compile_seconds, run.declined_seconds,
         run.waited_for_memory, run.waited_for_room, run.report and run.report.notes,
+        run.jit_seconds,
     )  # fmt: skip
 
 

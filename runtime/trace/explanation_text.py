@@ -16,6 +16,7 @@ from startile.runtime.trace.sections import (
     marking_of,
     size,
 )
+from startile.runtime.trace.totals import device_name
 
 if TYPE_CHECKING:
     from startile.runtime.trace.explanation import Explanation
@@ -24,8 +25,11 @@ _MOST_REGIONS = 12
 _MOST_IDS = 12
 _TERMS = ("wait", "transfer", "group")
 _USES = {"r": "reads", "w": "writes", "rw": "updates", "commute": "updates", "scratch": "scratch"}
+_OF_DEVICES = ("only option", "lowest fitness", "probe", "nothing measured", "with its group")
+"""The reasons that choose a device, and none of its workers."""
 _REASONS = {
-    "only option": "Nothing else could run it.",
+    "only option": "It had one implementation and one device to choose from.",
+    "in a batch": "It is short, so the worker that was first free ran it in a batch with others.",
     "pinned": "It was pinned to that worker with on=.",
     "probe": "It was a probe: that cost model was short of samples, so it was tried regardless.",
     "nothing measured": "No candidate had a prediction, so the first was taken.",
@@ -56,9 +60,32 @@ def sections_of(explanation: "Explanation") -> list[Section]:
 
 
 def verdict(task: TaskRecord, run: Run) -> str:
-    """Say why the task's chosen candidate won."""
+    """Say why the task's chosen candidate won, and how its worker was chosen."""
     if task.worker is None:
         return f"It never ran: {task.error}."
+    return f"{_of_candidate(task, run)} {_of_worker(task, run)}".rstrip()
+
+
+def _of_worker(task: TaskRecord, run: Run) -> str:
+    """Nothing if the device has one worker, or the reason has named the worker already."""
+    name = device_name(task.worker or "")
+    workers = next((device.workers for device in run.devices if device.name == name), 1)
+    if workers == 1 or task.reason not in _OF_DEVICES:
+        return ""
+    if task.awaited:
+        how = "was idle, and the program's own thread ran the task in its place"
+    elif task.on == task.worker:
+        how = "was named by on="
+    elif run.is_on_cluster:
+        how = "was free when the task's turn came in its batch"
+    elif task.group is not None:
+        how = "was its group's home, or took over from a busy home"
+    else:
+        how = "was the first to be free when the task's turn came"
+    return f"Of that device's {workers:,} workers, {task.worker} {how}."
+
+
+def _of_candidate(task: TaskRecord, run: Run) -> str:
     reason = task.reason
     winner = next((one for one in task.candidates if one.chosen), None)
     rivals = [one for one in task.candidates if not one.chosen and one.fitness is not None]
@@ -110,7 +137,8 @@ def _overview(explanation: "Explanation", marking: str) -> Section:
         predicted = "nothing" if task.predicted is None else duration(task.predicted)
         lines.append(
             f"It ran as {task.implementation} on {task.worker}, starting "
-            f"{duration(explanation.since_first)} after the first task. It took "
+            f"{duration(explanation.since_first)} after the first task. "
+            f"{'It has run for' if task.status == 'running' else 'It took'} "
             f"{duration(task.end - task.start)} ({marking})"
             f"{', compiling included' * task.compiled}, where {predicted} was predicted."
             f"{' It is on the critical path.' * explanation.is_critical}"
@@ -142,7 +170,7 @@ def _footprint(task: TaskRecord) -> Section:
     read = sum([one.bytes for one in task.regions if one.mode not in ("w", "scratch")])
     written = sum([one.bytes for one in task.regions if one.mode not in ("r", "scratch")])
     units: dict[str, Callable[[float], str]] = {"flops": flops, "bytes": size, "seconds": duration}
-    cost = " and ".join([units[name](amount) for name, amount in task.cost.items()])
+    cost = " and ".join([units[name](amount) for name, amount in task.cost.items() if amount])
     lines = [
         f"It reads {size(read)} and writes {size(written)}, in {count(len(task.regions), 'view')}. "
         f"It declares {cost or 'no cost'}.",

@@ -17,7 +17,14 @@ import msgspec
 from msgspec import Struct
 
 from startile.runtime.base.errors import FileError
-from startile.runtime.trace.chrome import CATEGORIES, DECORATIONS, FORMAT_VERSION, TAIL, Header
+from startile.runtime.trace.chrome import (
+    CATEGORIES,
+    DECORATIONS,
+    FORMAT_VERSION,
+    TAIL,
+    Header,
+    Running,
+)
 from startile.runtime.trace.contents import Contents, Run
 from startile.runtime.trace.records import (
     AcquireRecord,
@@ -58,7 +65,7 @@ def _document_type(task_type: type) -> type:
         return msgspec.defstruct(category, fields, tag_field="cat", tag=category, gc=False)
 
     types = {category: type_ for type_, category in CATEGORIES.items()}
-    types |= {"task": task_type, "run": Run}
+    types |= {"task": task_type, "run": Run, "running": Running}
     events = [event(category, ("args", type_)) for category, type_ in types.items()]
     any_event: Any = functools.reduce(operator.or_, [*events, *map(event, DECORATIONS)])
     other = msgspec.defstruct("OtherData", [("startile", Header)])
@@ -86,15 +93,19 @@ def read(path: Path, for_summary: bool = False) -> Contents:
     del text
     header: Header = document.otherData.startile
     _check_version(path, header.format_version)
-    run, records = header.run, []
+    run, records, running = header.run, [], Running(())
     for event in document.traceEvents:
         if type(value := getattr(event, "args", None)) is Run:
             run = value
+        elif type(value) is Running:
+            running = value
         elif value is not None:
             records.append(value)
     links = {link_name(t.source, t.destination): t for t in header.links or ()}
-    contents = Contents(run, records, dict(header.totals or ()), links, not header.streaming)
-    if problem := _flaw(contents):
+    contents = Contents(
+        run, records, dict(header.totals or ()), links, not header.streaming, running.tasks
+    )
+    if problem := _flaw(contents) or _flaw(Contents(run, running.tasks, {}, {})):
         raise FileError(f"{path} is a damaged trace: {problem}")
     if header.totals is None:
         _add_up(contents, links)

@@ -16,7 +16,7 @@ from startile.runtime.trace.records import Candidate, TaskRecord
 from startile.runtime.trace.schedule import NONE, Gate, Schedule, covered
 from startile.runtime.trace.sections import nicknames
 
-_SUBMIT_SECONDS = 200e-6
+SUBMIT_SECONDS = 200e-6
 """The program's time between two submissions counts as the cost of submitting, up to this much."""
 _CAUSES = {
     Gate.DEPENDENCY: "chain",
@@ -79,7 +79,7 @@ class Path:
         """The seconds lost to each link that kept tasks from a device where they would have ended
         sooner."""
         for task in self.tasks:
-            if len(task.candidates) > 1:
+            if len(task.candidates) > 1 and not task.compiled:
                 self._question_placement(task, durations)
         self.delays = self._delays()
         """The seconds of the span in which no task of the path was running, by reason."""
@@ -98,7 +98,7 @@ class Path:
         submissions = np.searchsorted(np.sort(schedule.submitted), [since, until], "right")
         in_program = until - since - fetching
         waking = np.maximum(0.0, covered(schedule.blocked, since, until) - fetching)
-        submitting = _SUBMIT_SECONDS * (submissions[1] - submissions[0])
+        submitting = SUBMIT_SECONDS * (submissions[1] - submissions[0])
         in_runtime = np.minimum(in_program, waking + submitting)
         parts = {reason: seconds[steps] for reason, seconds in schedule.delays_in_span().items()}
         for last, seconds in zip(
@@ -145,7 +145,7 @@ class Path:
                 if is_off(rival.duration, seconds) and (rival.duration or 0.0) > seconds:
                     self.models[_model(task, rival, seconds)] += took
                     return
-                if (rival.transfer or 0.0) > seconds:
+                if rival.fitness is not None and (rival.transfer or 0.0) > seconds:
                     self.avoided[f"{chosen.node} to {rival.node}"] += took
                     return
         self._regret_seconds += max(0.0, took - min(seconds for _, seconds in would_take))

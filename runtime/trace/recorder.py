@@ -20,7 +20,13 @@ from startile.runtime.tasks.job import NO_DETAILS, Job, Released, RunDetails, Ta
 from startile.runtime.tasks.option import Option
 from startile.runtime.trace import entries
 from startile.runtime.trace.contents import Contents, Run
-from startile.runtime.trace.records import Record, RecoveryRecord, ReleaseRecord, TransferRecord
+from startile.runtime.trace.records import (
+    Record,
+    RecoveryRecord,
+    ReleaseRecord,
+    TaskRecord,
+    TransferRecord,
+)
 from startile.runtime.trace.replays import Replay, Reported
 from startile.runtime.trace.totals import (
     Total,
@@ -53,6 +59,8 @@ class Recorder:
         self.added = 0
         self.catch_up: Callable[[], None] = lambda: None
         """Called before anything is read, so that the engine adds what it has held back."""
+        self.running: Callable[[], Sequence[TaskRecord]] = tuple
+        """Gives a record of each task that is running."""
 
     def clear(self) -> None:
         self.catch_up()
@@ -138,15 +146,16 @@ class Recorder:
     def flush(self) -> None:
         self.catch_up()
         if (stream := self._stream) is not None:
+            running = self.running()
             with stream.lock:
                 count = len(self._unwritten)
                 unwritten = [self._unwritten.popleft() for _ in range(count)]
                 run = replace(self.run, peak_bytes=self._peak_bytes())
-                stream.append(run, self._records(unwritten))
+                stream.append(run, self._records(unwritten), running)
 
     def close(self) -> None:
         self.flush()
-        self.catch_up = lambda: None  # The trace may outlive its engine.
+        self.catch_up, self.running = lambda: None, tuple  # The trace may outlive its engine.
         stream, self._stream = self._stream, None
         if stream is not None:
             stream.close()

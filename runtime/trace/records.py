@@ -90,7 +90,8 @@ class TaskRecord(_Record, frozen=True):
     cost: dict[Literal["flops", "bytes", "seconds"], Amount] = {}
     """What the codelet declared."""
     tag: str | None = None
-    status: Literal["done", "failed", "skipped"] = "done"
+    status: Literal["done", "failed", "skipped", "running"] = "done"
+    """The `end` of a running task is when the trace was read."""
     error: str | None = None
     on: str | None = None
     critical_seconds: Amount = ZERO
@@ -118,6 +119,8 @@ class TaskRecord(_Record, frozen=True):
     nor the best of their device model."""
     notes: dict[str, int | float | bool | str | None] = {}
     """The notes of the implementation's `Report`."""
+    jit_seconds: Amount = ZERO
+    """The part of its duration that it spent in Numba's compiler, or waiting for that."""
 
     @property
     def is_replayed(self) -> bool:
@@ -183,6 +186,9 @@ class TransferRecord(_Record, frozen=True):
     """The modelled joules of the transfer."""
     held_bytes: Count | None = None
     """The bytes in use on the destination when the transfer ended, if that node has a limit."""
+    timing: Literal["own", "share", "none"] = "own"
+    """Whether it was timed by itself, or has its bytes' share of a larger transfer's time, or was
+    not timed. Only a cluster has the last two."""
 
     @property
     def link(self) -> str:

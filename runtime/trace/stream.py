@@ -1,7 +1,8 @@
 """A trace that is written while it grows.
 
 Each batch of events takes the place of the file's closing brackets, and ends with new ones. So the
-file is whole JSON between writes, and a crash within one tears only its last line.
+file is whole JSON between writes, and a crash within one tears only its last line. The tasks that
+are running stand in the last line, which the next write replaces.
 """
 
 import os
@@ -15,7 +16,7 @@ from startile.runtime.base.atomic import replacing
 from startile.runtime.base.errors import FileError, StartileWarning
 from startile.runtime.trace import chrome
 from startile.runtime.trace.contents import Run
-from startile.runtime.trace.records import Record
+from startile.runtime.trace.records import Record, TaskRecord
 
 _OPEN, _CLOSED = b'"streaming":true ', b'"streaming":false'
 
@@ -29,6 +30,7 @@ class Stream:
         opening = chrome.opening(header).replace(_CLOSED, _OPEN, 1)
         self._flag_at, self._tail_at = opening.index(_OPEN), len(opening)
         self._error: OSError | None = None
+        self._size, self._has_running = 0, False
         with replacing(path) as draft:
             draft.write_bytes(opening + chrome.TAIL)
         try:
@@ -36,11 +38,14 @@ class Stream:
         except OSError as error:
             raise FileError(f"cannot write {path}: {error.strerror}") from error
 
-    def append(self, run: Run, records: Sequence[Record]) -> None:
+    def append(self, run: Run, records: Sequence[Record], running: Sequence[TaskRecord]) -> None:
         """Write more records. A failure to write ends the stream, but never the run."""
         for lines in () if self._error else self._events.encode(run, records):
-            self._write(self._tail_at, lines + chrome.TAIL)
+            self._write_tail(lines + chrome.TAIL)
             self._tail_at += len(lines)
+        if running or self._has_running:
+            self._write_tail(chrome.running_line(running) + chrome.TAIL)
+        self._has_running = bool(running)
 
     def is_at(self, path: Path) -> bool:
         with suppress(OSError):
@@ -55,6 +60,13 @@ class Stream:
             reason = self._error.strerror or self._error
             message = f"the trace in {self._path} stops early, since writing failed: {reason}"
             warnings.warn(message, StartileWarning, stacklevel=1)
+
+    def _write_tail(self, data: bytes) -> None:
+        """Spaces cover the rest of the last tail. The file never shrinks, since a reader may have
+        mapped it."""
+        data = data.ljust(self._size - self._tail_at)
+        self._write(self._tail_at, data)
+        self._size = self._tail_at + len(data)
 
     def _write(self, offset: int, data: bytes) -> None:
         left = memoryview(data)

@@ -1,23 +1,24 @@
 """The figures of a run, or of a part of it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from operator import attrgetter, countOf
+from functools import partial
+from operator import attrgetter
 
 import numpy as np
 
+from startile.runtime.base.forks import cached_property
 from startile.runtime.trace import bound
 from startile.runtime.trace.causes import Loss, losses
 from startile.runtime.trace.contents import Contents
+from startile.runtime.trace.diagnosis import Diagnosis, Trial, diagnose
 from startile.runtime.trace.durations import Durations, Family
 from startile.runtime.trace.records import TaskRecord
 from startile.runtime.trace.schedule import Schedule
-from startile.runtime.trace.sections import Section, Worded, duration, share
+from startile.runtime.trace.sections import Section, Worded
 from startile.runtime.trace.summary_text import sections_of
 from startile.runtime.trace.totals import Total, Traffic, device_name, idle_joules
-
-_NEGLIGIBLE = 0.1
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class WorkerTime:
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """The predicted and actual time of the tasks that share a cost model. Both are medians."""
+    """The predicted and actual time of the tasks that share a cost model. Both are medians,
+    over the tasks that did not compile."""
 
     codelet: str
     footprint: str
@@ -95,15 +97,29 @@ class RunSummary(Summary, Worded):
     chain_bound: float
     """Seconds of the longest chain of dependencies. `lower_bound` is this or `work_bound`,
     whichever is larger."""
-    cause: str
-    """The chief cause of lost time, in a sentence."""
-    losses: tuple[Loss, ...] = field(repr=False)
+    running: int
+    """How many tasks had yet to end. They count as if they had ended when the trace was read."""
     workers: tuple[WorkerTime, ...] = field(repr=False)
     predictions: tuple[Prediction, ...] = field(repr=False)
     critical_path: tuple[int, ...] = field(repr=False)
     """Ids of the tasks that decided the makespan, in order of time. See `schedule.py`."""
     critical_seconds: dict[str, float] = field(repr=False)
     """The seconds that each codelet took on the critical path."""
+    _diagnose: Callable[[], Diagnosis] = field(repr=False, compare=False)
+
+    @property
+    def cause(self) -> str:
+        """The chief cause of lost time in words, and what removing it would save."""
+        return self._diagnosis.cause
+
+    @property
+    def losses(self) -> tuple[Loss, ...]:
+        return self._diagnosis.losses
+
+    @cached_property
+    def _diagnosis(self) -> Diagnosis:
+        """It takes some simulations, so it waits until it is asked for."""
+        return self._diagnose()
 
     @property
     def energy_is(self) -> str:
@@ -125,7 +141,9 @@ def of_parts(contents: Contents, durations: Durations, by: str) -> dict[str | No
     return found
 
 
-def of_run(contents: Contents, durations: Durations, schedule: Schedule) -> RunSummary:
+def of_run(
+    contents: Contents, durations: Durations, schedule: Schedule, trial: Trial
+) -> RunSummary:
     run, workers, tasks = contents.run, _workers(contents), contents.of_type(TaskRecord)
     least = bound.lower_bound(contents.records, durations, workers)
     basics = _basics(contents, [*contents.totals.values()], least, workers)
@@ -140,7 +158,12 @@ def of_run(contents: Contents, durations: Durations, schedule: Schedule) -> RunS
     on_path: dict[str, float] = defaultdict(float)
     for task in path:
         on_path[task.codelet] += task.end - task.start
-    predictions = map(_prediction, durations.families, durations.families.values())
+    statuses = Counter(map(attrgetter("status"), tasks))
+    ended = {
+        family: [task for task in its if task.status != "running" and not task.compiled]
+        for family, its in durations.families.items()
+    }
+    predictions = [_prediction(family, its) for family, its in ended.items() if its]
     return RunSummary(
         **vars(basics),
         policy=run.policy,
@@ -153,16 +176,16 @@ def of_run(contents: Contents, durations: Durations, schedule: Schedule) -> RunS
         dropped=run.dropped,
         complete=contents.complete,
         span=schedule.span,
-        failed=len(tasks) - countOf(map(attrgetter("status"), tasks), "done"),
+        failed=statuses["failed"] + statuses["skipped"],
         energy_measured=sum(map(attrgetter("energy_measured"), tasks)),
         work_bound=least.work_seconds,
         chain_bound=least.chain_seconds,
-        cause=_cause(lost, schedule, not run.dropped),
-        losses=lost,
+        running=statuses["running"],
         workers=_worker_times(contents, schedule),
         predictions=tuple(sorted(predictions, key=lambda one: -one.busy)),
         critical_path=tuple([task.id for task in path]),
         critical_seconds=dict(sorted(on_path.items(), key=lambda pair: -pair[1])),
+        _diagnose=partial(diagnose, lost, schedule.span, contents, trial),
     )
 
 
@@ -198,20 +221,6 @@ def _basics(
 
 def _span(totals: Sequence[Total | Traffic]) -> float:
     return max(one.last_end for one in totals) - min(one.first_start for one in totals)
-
-
-def _cause(lost: Sequence[Loss], schedule: Schedule, is_whole: bool) -> str:
-    if not schedule.tasks:
-        return "There is no record of a task that ran."
-    seconds = sum(loss.seconds for loss in lost)
-    whole = "the makespan" if is_whole else "the part that the trace kept"
-    if seconds <= _NEGLIGIBLE * schedule.span:
-        busy = share(schedule.span - seconds, schedule.span)
-        return f"Little time was lost: the tasks' own work accounts for {busy} of {whole}."
-    return (
-        f"Of {duration(seconds)} lost ({share(seconds, schedule.span)} of {whole}), "
-        f"{duration(lost[0].seconds)} went to {lost[0].text}."
-    )
 
 
 def _worker_times(contents: Contents, schedule: Schedule) -> tuple[WorkerTime, ...]:

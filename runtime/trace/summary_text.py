@@ -46,8 +46,17 @@ def _overview(summary: "RunSummary", marking: str) -> Section:
             f"{summary.policy}. The makespan is {duration(summary.makespan)} ({marking}){ratio} "
             f"the lower bound of {duration(bound)} (modelled)."
         )
+        if bound > 1.005 * summary.work_bound and not summary.dropped:
+            lines[-1] += (
+                f" Time counts as lost from {duration(summary.work_bound)} on, which the work "
+                "would take with no dependencies."
+            )
     if summary.failed:
         lines.append(f"{count(summary.failed, 'task')} failed or never ran.")
+    if summary.running:
+        lines.append(
+            f"Still running: {count(summary.running, 'task')}, counted up to the last moment."
+        )
     if summary.dropped:
         lines.append(
             f"The trace dropped its {count(summary.dropped, 'oldest record')}. Totals may "
@@ -64,9 +73,9 @@ def _losses(summary: "RunSummary", marking: str) -> Section:
     parts += [(loss.cause, loss.seconds) for loss in summary.losses]
     rows = [(name, duration(seconds), share(seconds, summary.span)) for name, seconds in parts]
     also = [
-        f"Another {duration(loss.seconds)} went to {loss.text}."
+        f"Another {duration(loss.seconds)} went to {loss.text}. {loss.evidence}".rstrip()
         for loss in summary.losses[1:3]
-        if loss.seconds > 0.1 * summary.span
+        if loss.seconds > 0.1 * summary.span and loss.remedy is not None
     ]
     title = f"Where the time went (estimated from {marking} times)"
     return Section(
@@ -122,6 +131,11 @@ def _predictions(summary: "RunSummary", marking: str) -> Section:
 def _transfers(summary: "RunSummary", marking: str) -> Section:
     lines = [f"{size(summary.bytes_moved)} moved." if summary.bytes_moved else "No data moved."]
     header = "from", "to", "transfers", "bytes", "predicted", "actual"
+    if inexact := sum([traffic.inexact for traffic in summary.links]):
+        marking = "bytes measured, times estimated"
+        lines.append(
+            f"{count(inexact, 'transfer')} had only a share of a batch's time, or went untimed."
+        )
     return _capped(
         f"Transfers ({marking})", lines, header, [t for t in summary.links if t.source is not None],
         lambda t: (

@@ -1,5 +1,6 @@
 """Totals of a run. They are kept apart from the records, so they outlive those that are dropped."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -55,6 +56,8 @@ class Traffic(Struct, gc=False):
     seconds: Amount = 0.0
     predicted: Amount = 0.0
     joules: Amount = 0.0
+    inexact: Count = 0
+    """How many of the transfers were not timed by themselves."""
 
 
 def count_transfer(links: dict[str, Traffic], transfer: TransferRecord) -> None:
@@ -65,14 +68,18 @@ def count_transfer(links: dict[str, Traffic], transfer: TransferRecord) -> None:
     traffic.first_start = min(traffic.first_start, transfer.start)
     traffic.last_end = max(traffic.last_end, transfer.end)
     traffic.transfers += 1
+    traffic.inexact += transfer.timing != "own"
     traffic.bytes += transfer.bytes
     traffic.seconds += transfer.end - transfer.start
     traffic.predicted += transfer.predicted
     traffic.joules += transfer.energy
 
 
-def totals_of(tasks: Iterable[TaskRecord]) -> dict[TotalKey, Total]:
-    totals: dict[tuple[str | None, ...], Total] = {}
+def totals_of(
+    tasks: Iterable[TaskRecord], others: Mapping[TotalKey, Total] | None = None
+) -> dict[TotalKey, Total]:
+    totals: dict[tuple[str | None, ...], Total]
+    totals = {key: copy.copy(total) for key, total in (others or {}).items()}
     for task in tasks:
         if task.worker is not None:
             if (

@@ -132,7 +132,8 @@ def _report(engine: ClusterEngine, answers: Sequence[Answer]) -> None:
             source = NETWORK if rank is None else answers[rank].ws.name
             predicted = ws.link_from(None).seconds(nbytes)
             route = root, source, ws.name, nbytes
-            recorder.add_record(TransferRecord(*route, "exchange", None, now, now, predicted))
+            record = TransferRecord(*route, "exchange", None, now, now, predicted, timing="none")
+            recorder.add_record(record)
 
 
 def _records(pickled: bytes, first_id: int, shift: float, host: str) -> list[TaskRecord]:

@@ -151,3 +151,39 @@ def test_without_pandas(rt, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(startile.UnsupportedError, match="pandas extra"):
         rt.trace.to_pandas()
+
+
+def test_compare_shows_what_changed(capsys, tmp_path):
+    for name, seconds in (("a", 1), ("b", 4)):
+        with virtual(cpu=2) as rt:
+            for label, codelet in (
+                ("same", taking("x", cpu=2)),
+                ("grew", taking("y", cpu=seconds)),
+            ):
+                with rt.label(label):
+                    rt.submit(codelet, rt.zeros(1))
+        rt.trace.save(tmp_path / name)
+    text = " ".join(printed(capsys, "compare", tmp_path / "a", tmp_path / "b").split())
+    assert all(f"{name} 1 s in 1 task 4 s in 1 task +3 s" in text for name in ("y", "grew"))
+    figures = json.loads(printed(capsys, "compare", tmp_path / "a", tmp_path / "b", "--json"))
+    assert [change["name"] for change in figures["labels"]] == ["grew", "same"]
+    growth = sum(b - a for a, b in (change["seconds"] for change in figures["causes"]))
+    assert growth == pytest.approx(2, rel=1e-3)
+
+
+def test_simulate_loads_a_users_policy(capsys, tmp_path):
+    with virtual(cpu=1) as rt:
+        for _ in range(3):
+            rt.submit(taking(cpu=1), rt.zeros(1))
+    rt.trace.save(file := tmp_path / "run.json")
+    (source := tmp_path / "mine.py").write_text(
+        "class Stack(list):\n"
+        "    def push(self, task, view): self.append(task)\n"
+        "    def pop(self, worker, view): return super().pop() if self else None\n"
+    )
+    printed(capsys, "simulate", file, "--policy", f"{source}:Stack", "-o", tmp_path / "new.json")
+    tasks = startile.Trace.load(tmp_path / "new.json").tasks
+    assert tasks[2].start < tasks[1].start
+    assert "lws" in printed(capsys, "simulate", file, "--policy", "startile.policies:Lws")
+    assert main(["trace", "simulate", str(file), "--policy", f"{source}:Missing"]) != 0
+    assert "gives no policy: KeyError: 'Missing'" in capsys.readouterr().err

@@ -58,6 +58,7 @@ class Run {
   constructor(data) {
     Object.assign(this, data);
     this.troubled = new Map(data.troubled);
+    this.inexact = new Map(data.inexact);
     this.isCritical = new Uint8Array(this.start.length);
     for (const item of this.critical) this.isCritical[item] = 1;
     this.lanes = data.lanes.map((lane) => new Lane(lane, this));
@@ -87,7 +88,7 @@ class Run {
       this.title(item),
       this.texts[this.label[item]],
       this.lanes[this.laneOf[item]].name,
-      `${duration(seconds)} from ${start}, ${this.timesAre}`,
+      `${duration(seconds)} from ${start}, ${this.inexact.get(item) ?? this.timesAre}`,
       this.predicted[item] > 0 && `predicted ${duration(this.predicted[item])}`,
       this.troubled.get(item),
       this.isCritical[item] && "on the critical path",

@@ -77,7 +77,8 @@ class Reporter:
             if (sender := workers[source]) is not (receiver := workers[target]):
                 predicted = runs * receiver.link_from(sender).seconds(each)
                 given = root, sender.name, receiver.name, runs * each, "exchange", None
-                self._engine.recorder.add_record(TransferRecord(*given, end, end, predicted))
+                record = TransferRecord(*given, end, end, predicted, timing="none")
+                self._engine.recorder.add_record(record)
 
 
 def _merged(answers: Sequence[Answer], tasks: int) -> tuple[np.ndarray, list[Worker]]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from startile.runtime.devices import HOST, Worker
+from startile.runtime.engines.simulation.remedies import Remedy
 from startile.runtime.engines.timeline import Timeline
 from startile.runtime.memory.transfer import Transfer
 from startile.runtime.tasks.job import TaskJob
@@ -20,17 +21,22 @@ class Clock(Timeline):
     def __init__(self, overhead_seconds: float, start_up: float = 0.0, pace: Pace | None = None):
         super().__init__(overhead_seconds)
         self._start_up_seconds, self._pace = start_up, pace or {}
+        self._transfers_are_free = False
         self.durations: dict[int, list[float]] = {}
         """For each task that has yet to start, by id, the seconds that each of its options
         takes."""
 
     @classmethod
-    def of(cls, analysis: Analysis) -> "Clock":
+    def of(cls, analysis: Analysis, remedy: Remedy) -> "Clock":
         run, schedule = analysis.contents.run, analysis.schedule
         if run.clock == "virtual" or not schedule.tasks:
-            return cls(run.overhead_seconds)
-        kind = _ClusterClock if run.is_on_cluster else cls
-        return kind(*_overheads(schedule), _pace(schedule.transfers))
+            kind, overheads, pace = cls, (run.overhead_seconds, 0.0), {}
+        else:
+            kind = _ClusterClock if run.is_on_cluster else cls
+            overheads, pace = _overheads(schedule), _pace(schedule.transfers)
+        clock = kind(*((0.0, 0.0) if remedy.has_no_overhead else overheads), pace)
+        clock._transfers_are_free = remedy.transfers_are_free
+        return clock
 
     def start_up(self) -> float:
         """The extra seconds for the first task that the program submits after waiting for all."""
@@ -43,6 +49,8 @@ class Clock(Timeline):
         if isinstance(action, TaskJob):
             assert action.option is not None
             return self.durations.pop(action.id)[action.option.index]
+        if self._transfers_are_free:
+            return 0.0
         link = action.source.node.name if action.source else None, action.destination.node.name
         return action.nbytes * self._pace[link] if link in self._pace else super().seconds(action)
 

@@ -12,6 +12,7 @@ from startile.runtime.base.errors import ArgumentError
 from startile.runtime.base.work import Work
 from startile.runtime.devices import Device
 from startile.runtime.devices.pins import is_named, worker_named
+from startile.runtime.engines.simulation.remedies import Remedy
 from startile.runtime.tasks.codelet import Codelet, Implementation
 from startile.runtime.tasks.option import Option, option_taking
 from startile.runtime.tasks.signature import Signature, place_of
@@ -26,10 +27,13 @@ class Priced(NamedTuple):
 
 
 class Costs:
-    def __init__(self, recorded: Sequence[Device], durations: Durations, probes: bool) -> None:
+    def __init__(
+        self, recorded: Sequence[Device], durations: Durations, probes: bool, remedy: Remedy
+    ) -> None:
         """If `probes`, a task that was run to calibrate a model in the recorded run is so again."""
         self._recorded = {device.model: device for device in recorded}
-        self._durations, self._probes = durations, probes
+        self._durations, self._probes, self._remedy = durations, probes, remedy
+        self._workers = {device.name: device.workers for device in recorded}
         self._models: dict[tuple[str, str, str], Any] = {}
         self._codelets: dict[str, Codelet] = {}
 
@@ -74,7 +78,10 @@ class Costs:
             flops, nbytes = task.cost.get("flops", 0.0), task.cost.get("bytes", 0.0)
             work = Work(flops, nbytes) if flops + nbytes >= 1 else Work(1.0)
             scale = device.prior_seconds(work) / self._recorded[model].prior_seconds(work)
-        predicted = seconds if candidate.duration is None else candidate.duration
+        if self._remedy.shares_tasks:
+            scale /= self._workers[device.name]
+        is_exact = self._remedy.predicts_exactly
+        predicted = seconds if is_exact or candidate.duration is None else candidate.duration
         implementation = Implementation(name, device.kind, "", print, None, False)
         if (key := (task.footprint, name, device.model)) not in self._models:
             self._models[key] = option_taking(0.0, 0, implementation, device).model

@@ -7,15 +7,17 @@ import numpy as np
 
 from startile.runtime.base import checks
 from startile.runtime.base.errors import ArgumentError
-from startile.runtime.base.modes import MODES, READ, READ_WRITE
+from startile.runtime.base.modes import COMMUTE, MODES, READ, READ_WRITE
 from startile.runtime.data.layout import Layout
 from startile.runtime.data.root import Root, View
 from startile.runtime.devices.device import check_together
 from startile.runtime.devices.machine import Machine
 from startile.runtime.engines.assembly import observed_core
 from startile.runtime.engines.settings import Settings, parse_policy
+from startile.runtime.engines.simulation import remedies
 from startile.runtime.engines.simulation.clock import Clock
 from startile.runtime.engines.simulation.costs import Costs
+from startile.runtime.engines.simulation.remedies import Remedy
 from startile.runtime.engines.simulation.script import Act, Step, script
 from startile.runtime.memory.needs import Needs
 from startile.runtime.models import Models
@@ -26,10 +28,21 @@ from startile.runtime.tasks.states import DONE
 from startile.runtime.trace import AcquireRecord, RegionRecord, TaskRecord, WaitRecord
 from startile.runtime.trace.analysis import Analysis
 from startile.runtime.trace.contents import Contents, Run
+from startile.runtime.trace.losses import SUBMIT_SECONDS
 from startile.runtime.trace.records import ReleaseRecord
 
 
-def simulate(analysis: Analysis, policy: Any, machine: Any) -> Contents:
+def seconds_with(analysis: Analysis, remedy: str | None) -> float:
+    """The makespan of the simulated run, with one of the remedies that `diagnosis.py` names."""
+    changes = remedies.BY_NAME[remedy]
+    simulated = simulate(analysis, changes.policy, None, changes)
+    parts: list[Any] = [*simulated.totals.values(), *simulated.links.values()]
+    return float(max([x.last_end for x in parts]) - min([x.first_start for x in parts]))
+
+
+def simulate(
+    analysis: Analysis, policy: Any, machine: Any, remedy: Remedy = remedies.BY_NAME[None]
+) -> Contents:
     contents, run = analysis.contents, analysis.contents.run
     if run.dropped:
         raise ArgumentError(
@@ -38,19 +51,21 @@ def simulate(analysis: Analysis, policy: Any, machine: Any) -> Contents:
         )
     if machine is None:
         check_together(run.devices)
-        devices, clock = run.devices, Clock.of(analysis)
+        devices, clock = remedy.devices(run.devices), Clock.of(analysis, remedy)
     else:
         described = Machine.load(checks.path("machine", machine))
         devices, clock = described.devices, Clock(described.overhead_seconds)
     settings = Settings(
         devices, _own_policy(run) if policy is None else parse_policy(policy), virtual=True,
         described=True, overhead_seconds=clock.overhead_seconds, compute=False,
-        limit_bytes=run.memory_limit, trace_limit=1 << 62,
+        limit_bytes=None if remedy.has_any_memory else run.memory_limit, trace_limit=1 << 62,
     )  # fmt: skip
     core, recorder = observed_core(settings, Models(None, frozen=True))
     is_alike = machine is None and recorder.run.policy == run.policy
-    costs = Costs(run.devices, analysis.durations, probes=is_alike)
-    _Player(settings, core, clock, costs, analysis).play(script(contents))
+    if remedy.has_any_memory:
+        core.budget.resize(1 << 62, settings.workers)
+    costs = Costs(run.devices, analysis.durations, is_alike and not remedy.skips_probes, remedy)
+    _Player(settings, core, clock, costs, analysis, remedy).play(script(contents))
     simulated = recorder.contents()
     simulated.complete = contents.complete
     return simulated
@@ -68,8 +83,10 @@ def _own_policy(run: Run) -> Any:
 
 class _Player:
     def __init__(
-        self, settings: Settings, core: Core, clock: Clock, costs: Costs, analysis: Analysis
-    ) -> None:
+        self, settings: Settings, core: Core, clock: Clock, costs: Costs, analysis: Analysis,
+        remedy: Remedy,
+    ) -> None:  # fmt: skip
+        self._remedy = remedy
         self._devices, self._core, self._clock, self._costs = settings.devices, core, clock, costs
         self._took, self._itemsizes = analysis.durations.took, _itemsizes(analysis.contents)
         self._filled = {one.root for one in analysis.schedule.transfers if one.source is None}
@@ -78,7 +95,9 @@ class _Player:
         """The job of each wait that is under way, by the `id()` of its record."""
 
     def play(self, steps: list[Step]) -> None:
-        core, clock = self._core, self._clock
+        core, clock, remedy = self._core, self._clock, self._remedy
+        if remedy.program_never_waits:
+            steps = [x._replace(time=0.0) for x in steps if x.act in (Act.SUBMIT, Act.RELEASE)]
         recorded_time = clock.now = steps[0].time if steps else 0.0
         has_waited = True
         for time, _, act, record, lag in steps:
@@ -86,6 +105,8 @@ class _Player:
                 core.release(self._roots.pop(*record.roots))
                 continue
             thinking = 0.0 if act is Act.RESUME else time - recorded_time
+            if remedy.has_no_overhead:
+                thinking, lag = thinking - SUBMIT_SECONDS * (act is Act.SUBMIT), 0.0
             if act is Act.SUBMIT and has_waited:
                 thinking, has_waited = thinking + clock.start_up(), False
             if thinking > 0:
@@ -112,12 +133,17 @@ class _Player:
         if len(unfinished) >= core.window:
             self._clock.drive(core, until=lambda: len(unfinished) <= core.window // 2)
         views, modes = [*map(self._view, task.regions)], [MODES[r.mode] for r in task.regions]
+        remedy, after = self._remedy, [id for id in task.dependencies if id >= 0]
+        if remedy.has_no_dependencies:
+            after, modes = [], [READ if mode.writes else mode for mode in modes]
+        elif remedy.overlaps_commutes:
+            modes = [READ if mode is COMMUTE else mode for mode in modes]
         needs = Needs.of(views, modes, topology)
         misfits = dict(needs.misfits(topology)) if needs and topology else {}
         signature, seconds = self._costs.of(
             task, [d for d in self._devices if d.node not in misfits]
         )
-        in_numba = task.end - task.start - self._took[task.id]
+        in_numba = 0.0 if remedy.skips_compiling else task.end - task.start - self._took[task.id]
         self._clock.durations[task.id] = [one + in_numba for one in seconds]
         group = None if task.declined_seconds else task.group  # It had left that behind.
         job = TaskJob(
@@ -126,12 +152,13 @@ class _Player:
         )  # fmt: skip
         job.needs, job.critical_seconds = needs, task.critical_seconds
         job.details = RunDetails(
-            task.compiled, task.compile_seconds, declined_seconds=task.declined_seconds
-        )
-        if task.awaited:
+            task.compiled, 0.0 if remedy.skips_compiling else task.compile_seconds,
+            declined_seconds=0.0 if remedy.skips_declined else task.declined_seconds,
+        )  # fmt: skip
+        if task.awaited and not remedy.program_never_waits:
             job.awaited, self._blocked[id(task)] = True, job
         # Those of `after=` do not follow from its data. No other is amiss, but for `commute`.
-        core.submit(job, () if task.commutes else [id for id in task.dependencies if id >= 0])
+        core.submit(job, () if task.commutes else after)
 
     def _block(self, record: AcquireRecord | WaitRecord) -> None:
         core, now = self._core, self._clock.now
