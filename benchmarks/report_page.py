@@ -90,7 +90,7 @@ def open_report(page: Page, path: Path) -> float:
 
 
 def explain(page: Page, task: int) -> float:
-    page.get_by_label("Task id").fill(str(task))
+    page.get_by_label("Find tasks").fill(str(task))
     start = time.perf_counter()
     page.keyboard.press("Enter")
     page.get_by_role("heading", name=f"Task {task}:").wait_for()

@@ -47,7 +47,8 @@ def _declare(name: str, modes: tuple[str, ...], load: Callable[..., kernel.Kerne
 
 
 append = _declare("append", ("r", "r", "rw"), load_append)
-fill_pages = _declare("append", ("r", "r", "rw"), load_append)
-"""`append`, when it leaves its pages full."""
+extend_pages, fill_pages = (_declare("append", ("r", "r", "rw"), load_append) for _ in range(2))
+"""`append` for a cache on a cluster, which does not wait. The second leaves its pages full."""
+extend_pages.outlives_cancel = fill_pages.outlives_cancel = True
 fill_pages.is_final = True
 bounds = _declare("bounds", ("w", "r", "r"), _load_bounds)

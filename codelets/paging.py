@@ -32,6 +32,15 @@ attach_view_copies(gather, source=0)
 gather.skips_unwritten = True  # A sequence's last page may be partly filled.
 
 
+@codelet(("r", "w"), cost=_cost, footprint=_footprint)
+def copy_page(pages: list[np.ndarray], pool: np.ndarray) -> None:
+    """`gather` for a cache on a cluster, which does not wait."""
+    pool[...] = pages
+
+
+copy_page.skips_unwritten = copy_page.outlives_cancel = True
+
+
 @codelet(("rw", "r"), cost=_cost, footprint=_footprint)
 def scatter(pages: list[np.ndarray], pool: np.ndarray) -> None:
     for page, addend in zip(pages, pool, strict=True):

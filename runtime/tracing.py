@@ -211,10 +211,10 @@ class Trace:
 
     def to_html(self) -> str:
         """The report: one page that needs no network."""
-        return _load_page().render(self._snapshot())
+        return _load_page().render(snapshot(self))
 
     def _repr_html_(self) -> str:
-        return _load_page().for_notebook(self._snapshot())
+        return _load_page().for_notebook(snapshot(self))
 
     def __repr__(self) -> str:
         return f"<Trace of {self.tasks_run:,} tasks, {self.dropped:,} records dropped>"
@@ -240,9 +240,10 @@ class Trace:
         running = self._source.running() if isinstance(self._source, Recorder) else ()
         return self._contents.beside(running) if running else self._contents
 
-    def _snapshot(self) -> "Trace":
-        """A copy of the trace that does not change while the run goes on."""
-        analysis = self._analysis
-        still = Trace(analysis.contents)
-        still._analysed = analysis
-        return still
+
+def snapshot(trace: Trace) -> Trace:
+    """A copy that does not change while the run goes on, with the running tasks among its tasks."""
+    analysis = trace._analysis
+    still = Trace(analysis.contents)
+    still._analysed = analysis
+    return still

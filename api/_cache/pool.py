@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from startile.codelets.caching import append, fill_pages, load_append
-from startile.codelets.paging import gather
+from startile.codelets.caching import extend_pages, fill_pages, load_append
+from startile.codelets.paging import copy_page
 from startile.kernels.storage import decoded, row_length
 from startile.runtime import Handle, Runtime, kernel_cache_of
 from startile.runtime.reserved import ReservedArray
@@ -73,7 +73,8 @@ class Pool:
         elif (homes := self.memory.homes) is not None:
             handle = self.memory.handle
             group = Near(homes[source], "pages")
-            handle.runtime.submit(gather, [handle[source]], handle[destination, None], group=group)
+            operands = [handle[source]], handle[destination, None]
+            handle.runtime.submit(copy_page, *operands, group=group)
         else:
             pages = self.memory.handle[:, :, :slots]
             pages[destination].write(pages[source].read())
@@ -96,7 +97,8 @@ class Pool:
         where = runtime.register(places)
         for is_full, b, tokens, part, home in tasks:
             operands = given[b, None, :, tokens], where[b, None, tokens], part
-            runtime.submit(fill_pages if is_full else append, *operands, group=Near(home, "pages"))
+            codelet = fill_pages if is_full else extend_pages
+            runtime.submit(codelet, *operands, group=Near(home, "pages"))
 
     def _array(self) -> np.ndarray | None:
         """The pool itself, once no task uses it. None where data moves between memories."""

@@ -5,6 +5,7 @@ import gc
 import os
 import pkgutil
 import runpy
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -112,6 +113,20 @@ def report(
     with replacing(output) as draft:
         draft.write_text(page, "utf-8")
     print(f"Wrote {printable(str(output))}. Open it in a browser.")
+
+
+@app.command()
+def watch(
+    file: TraceFile,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Default: any that is free.")] = 0,
+) -> None:
+    """Serve the report of a trace_file, and follow it while its run goes on. Ctrl-C ends it."""
+    from startile.page.watch import Watcher  # The other commands need no server.
+
+    loading.read(file, for_summary=True)
+    with Watcher(file, port) as watcher, suppress(KeyboardInterrupt):
+        print(f"Open {watcher.url}", flush=True)
+        watcher.serve_forever()
 
 
 def _for_summary(file: Path) -> Trace:

@@ -13,19 +13,23 @@ __all__ = ["for_notebook", "render"]
 
 MOST_TASKS = 200_000
 """The most tasks that the page draws: those that started first. The summary covers every task."""
+MOST_LIVE_TASKS = 5_000
+"""The same for a page that follows a run, which draws those that started last."""
 MOST_NOTEBOOK_TASKS = 1_000
 """A notebook stores what it displays, so a larger trace shows only its summary there."""
 
 
-def render(trace: Trace) -> str:
-    """The whole report, as HTML in ASCII."""
-    top, items = heading.of(trace), Items.of(trace, MOST_TASKS)
+def render(trace: Trace, version: str | None = None) -> str:
+    """The whole report, as HTML in ASCII. With a `version`, it follows a file: see `watch.py`."""
+    is_live = version is not None
+    top = heading.of(trace)._replace(version=version)
+    items = Items.of(trace, MOST_LIVE_TASKS if is_live else MOST_TASKS, latest=is_live)
     if not items.tasks:
         return document.page(top)
     if items.left_out:
         top.notices.append(
-            f"Only the first {len(items.tasks):,} tasks to start are drawn, and "
-            f"{items.left_out:,} are not. The summary counts them all."
+            f"Only the {'last' if is_live else 'first'} {len(items.tasks):,} tasks to start are "
+            f"drawn, and {items.left_out:,} are not. The summary counts them all."
         )
     run = {
         "timeline": timeline.of(trace, items),

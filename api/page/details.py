@@ -33,6 +33,8 @@ class Details(NamedTuple):
     """The ids of the tasks and acquires that the item waited for."""
     after: Sequence[int]
     """The ids of the tasks and acquires that waited for the item."""
+    held_by: dict[str, int] = {}  # noqa: RUF012
+    """For a task, the id of the last task that it waited for, by the `reason` of each wait."""
 
 
 def chunks(trace: Trace, items: Items) -> Iterator[list[Details]]:
@@ -45,7 +47,8 @@ def _of_each(trace: Trace, items: Items) -> Iterator[Details]:
     after_acquire: dict[int, list[int]] = defaultdict(list)
     for task in items.tasks:
         why = trace.explain(task.id)
-        yield Details(why.sections(), why.dependencies, why.dependants)
+        held_by = {wait.reason: wait.task for wait in why.waits if wait.task is not None}
+        yield Details(why.sections(), why.dependencies, why.dependants, held_by)
         for id in task.dependencies:
             if id < 0:
                 after_acquire[id].append(task.id)

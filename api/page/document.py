@@ -1,7 +1,8 @@
 """One HTML file from the assets and the data.
 
 The data is gzipped JSON in base64, so no name in a trace can be read as markup. The page's content
-security policy allows its own scripts and styles, by their hashes, and no request of any kind.
+security policy allows its own scripts and styles, by their hashes, and no request of any kind,
+except that a page which follows a run may ask its own server.
 """
 
 import base64
@@ -16,9 +17,10 @@ from typing import Any
 
 from startile.page.heading import Heading
 
-_SUMMARY_SCRIPTS = ("dom", "units", "theme", "summary")
+_SUMMARY_SCRIPTS = ("dom", "units", "theme", "summary", "live")
 _PANEL_SCRIPTS = (
-    "run", "legend", "painter", "timeline", "explanation", "counters", "predictions", "tiles",
+    "run", "search", "legend", "painter", "timeline", "explanation", "counters",
+    "predictions", "tiles",
 )  # fmt: skip
 
 
@@ -37,6 +39,7 @@ def page(heading: Heading, run: dict[str, Any] | None = None, chunks: Iterable[A
         f"default-src 'none'; script-src {' '.join(map(_hash, scripts))}; "
         f"style-src {_hash(style)}; img-src data:; base-uri 'none'; form-action 'none'"
     )
+    policy += "; connect-src 'self'" * (heading.version is not None)
     return Template(_asset("page.html")).substitute(
         policy=policy,
         style=style,

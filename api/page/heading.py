@@ -13,6 +13,8 @@ class Heading(NamedTuple):
     """Each is a name, a value, and whether that is measured or modelled."""
     notices: list[str]
     sections: list[Section]
+    version: str | None = None
+    """That of the file, if the page is to follow it."""
 
 
 def of(trace: Trace) -> Heading:

@@ -20,20 +20,27 @@ class Items:
     """In order of submission."""
     others: list[Other]
     left_out: int
-    """How many tasks the page does not draw, since they started after all of `tasks`."""
+    """How many tasks the page does not draw."""
     origin: float
     """When the first task started. The page counts time from there, as explanations do."""
+    earliest: float
+    """When the timeline starts. If records are missing, that is at the first task, since a long
+    wait may be all that is left of the time before."""
 
     @classmethod
-    def of(cls, trace: Trace, most_tasks: int) -> "Items":
+    def of(cls, trace: Trace, most_tasks: int, latest: bool = False) -> "Items":
         tasks = trace.tasks
         others: list[Other] = [*trace.transfers, *trace.acquires, *trace.waits, *trace.recoveries]
         origin = min((task.start for task in tasks if task.worker is not None), default=0.0)
         if left_out := max(0, len(tasks) - most_tasks):
-            tasks = sorted(tasks, key=lambda task: task.start)[:most_tasks]
-            others = [other for other in others if other.start <= tasks[-1].start]
+            tasks = sorted(tasks, key=lambda task: task.start, reverse=latest)[:most_tasks]
+            edge = tasks[-1].start
+            others = [x for x in others if (x.end >= edge if latest else x.start <= edge)]
             tasks.sort(key=lambda task: task.id)
-        return cls(tasks, others, left_out, origin)
+        starts = [task.start for task in tasks if task.worker is not None] or [origin]
+        if not (trace.dropped or (latest and left_out)):
+            starts += [one.start for one in (*tasks, *others)]
+        return cls(tasks, others, left_out, origin, min(starts))
 
     @property
     def records(self) -> list[TaskRecord | Other]:

@@ -47,6 +47,12 @@ def of(trace: Trace, items: Items) -> dict[str, Any]:
         "end": _rounded(max(record.start, record.end) - items.origin for record in records),
         "predicted": _rounded(getattr(record, "predicted", None) or 0 for record in records),
         "troubled": [(item, word) for item, x in enumerate(records) if (word := _trouble(x))],
+        "failures": [
+            (item, (task.error or "").partition("\n")[0])
+            for item, task in enumerate(items.tasks)
+            if task.status == "failed"
+        ],
+        "earliest": items.earliest - items.origin,
         "critical": critical,
         "inexact": [
             (n, x)

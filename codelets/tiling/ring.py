@@ -124,7 +124,7 @@ class RingPlan(Plan):
         if self._homes is not None:
             table, size = self.options.sequences.page_table, self.options.shapes.keys
             assert table is not None
-            pages = table[block.batch.start].tolist() if block.batch.start < len(table) else [-1]
+            pages = table[block.batch.start : block.batch.start + 1].ravel().tolist() or [-1]
             runs = [(home, len([*run])) for home, run in itertools.groupby(pages, self._homes.get)]
             ends = [*itertools.accumulate([size * count for _, count in runs], initial=0)]
             return [*zip(_spans(ends), [home for home, _ in runs], strict=True)]

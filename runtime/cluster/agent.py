@@ -195,15 +195,20 @@ class Agent:
         assert call.team is not None
         exchange = self.exchange(*call.team[:2])
         exchange.join(call.team)
+        failure = None
         try:
             inputs = [inputs_in(slots, arguments) for slots in slots_of(program, call)]
             given = exchange, self.engine, self.devices, self.residents
             outputs, answer = functions[0][1](PartRun(program, inputs, functions[1:], *given))
             exchange.close()
-        except (Aborted, PeerLost, PartFailed):
+        except (Aborted, PeerLost):
             raise
+        except PartFailed as error:
+            failure = error.args
         except Exception as error:
-            raise PartFailed(f"a worker raised {describe(error)}") from None
+            failure = (f"a worker raised {describe(error)}",)
+        if failure is not None:  # With no context, which might not survive pickling.
+            raise PartFailed(*failure)
         # After a failure the client aborts the team. Until then no peer sees a connection end.
         with self._joining:
             self._exchanges.pop(call.team[:2], None)
@@ -365,6 +370,10 @@ async def _accept(comm: Any, session: str, team: str, source: int, rank: int) ->
     """Handle a connection from one part of a collective to another."""
     with suppress(KeyError, Aborted):
         await _agents[session].exchange(team, rank).accept(comm, source)
+
+
+def forget_part(worker: Any, session: str, name: str) -> None:
+    _agents[session].residents.drop(lambda key: type(key) is tuple and key[0] == name)
 
 
 def close_agent(worker: Any, session: str) -> None:

@@ -37,6 +37,7 @@ from startile.runtime.tasks.option import Option
 from startile.runtime.tasks.signature import Signature
 
 _MOST_STEPS = 2048
+_PROMPT_SECONDS = 0.05
 _LARGE_BYTES = 1 << 18
 _BUNDLE_BYTES = 2 << 20, 16 << 20
 """The most bytes in a bundle of small outputs, and in a bundle of large ones. A large output shares
@@ -110,6 +111,7 @@ class _Draft:
     seconds: float = 0.0
     transfer_seconds: float = 0.0
     nbytes: int = 0
+    has_results: bool = False
     jobs: list[TaskJob] = field(default_factory=list)
     ends: dict[Worker, float] = field(default_factory=dict)
     regions: dict[Region, bool] = field(default_factory=dict)
@@ -146,7 +148,7 @@ class BatchBuilder:
             if use is not None and use.reads:
                 use.replica_map.check_snapshots(use.box, job)
                 reads.append((use, use.replica_map.pieces(use.box)))
-        draft = self._draft_for(device, reads)
+        draft = self._draft_for(device, reads, self._would_delay(job, device, seconds))
         transfer_seconds = draft.transfer_seconds
         for read in reads:
             self._load(draft, *read)
@@ -165,6 +167,7 @@ class BatchBuilder:
         number, _ = draft.patterns.setdefault(pattern, (len(draft.patterns), job))
         draft.steps.append((number, views, args, context))
         draft.jobs.append(job)
+        draft.has_results |= job.codelet.returns
         draft.seconds += seconds / device.workers
         end = draft.ends[job.worker] = now + draft.transfer_seconds - transfer_seconds + seconds
         return end
@@ -191,8 +194,17 @@ class BatchBuilder:
         for draft in list(self._open.values()):
             self._seal(draft)
 
+    def _would_delay(self, job: TaskJob, device: RemoteDevice, seconds: float) -> bool:
+        """Whether the task would keep the open batch from reporting for long: it is longer than a
+        batch, or it may be slow and follows a task whose result the program wants."""
+        if (draft := self._open.get(device)) is None or draft.jobs[-1].codelet is job.codelet:
+            return False
+        assert job.option is not None
+        may_be_slow = seconds > _PROMPT_SECONDS or not job.option.history.samples
+        return (draft.has_results and may_be_slow) or seconds > max(self.batch_seconds, 1.0)
+
     def _draft_for(
-        self, device: RemoteDevice, reads: list[tuple[Use, list[tuple[Box, State]]]]
+        self, device: RemoteDevice, reads: list[tuple[Use, list[tuple[Box, State]]]], is_apart: bool
     ) -> _Draft:
         """The batch that a task with these `reads` may join. Batches that write what it reads are
         sealed first."""
@@ -204,7 +216,8 @@ class BatchBuilder:
                     self._seal(holding.draft)
                 latest = max(latest, holding.sealed_at)
         if draft is not None and (
-            latest > draft.begun_at
+            is_apart
+            or latest > draft.begun_at
             or draft.seconds >= self.batch_seconds
             or len(draft.jobs) >= _MOST_STEPS
             or draft.nbytes >= device.ws.capacity_bytes // 4

@@ -10,7 +10,7 @@ import concurrent.futures
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
@@ -20,6 +20,7 @@ import cloudpickle
 
 from startile.runtime.base.errors import ClusterError, TaskError, UnsupportedError
 from startile.runtime.base.failure import Failure
+from startile.runtime.cluster import agent
 from startile.runtime.cluster.agent import AgentOptions
 from startile.runtime.cluster.batch import PendingBatch
 from startile.runtime.cluster.connection import Connection
@@ -133,6 +134,17 @@ class ClusterEngine(Engine):
             return future.result()
         finally:
             future.cancel()
+
+    def forget_parts(self, name: str, workers: Iterable[WorkerState]) -> None:
+        """Have the workers free what they keep for a replayed graph. Any thread may call this."""
+
+        def ask() -> None:
+            for ws in [ws for ws in workers if ws.loss is None and not self.stopped]:
+                call = self.transport.call(ws.address, agent.forget_part, ws.session, name)
+                self.membership.spawn(call)
+
+        with suppress(RuntimeError):  # The loop has been closed.
+            self.connection.loop.call_soon_threadsafe(ask)
 
     def take_events(self) -> None:
         """Apply the events that the event loop has posted. The caller must hold the engine's

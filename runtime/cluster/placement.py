@@ -243,7 +243,10 @@ class ClusterPlacement:
         self.replica_maps.release(root)
 
     def cancel(self) -> None:
-        if batches := [pending for pending in self._occupancy if pending.cancellation is None]:
+        spares = self._graph.failures.spares
+        if batches := [
+            x for x in self._occupancy if x.cancellation is None and not any(map(spares, x.jobs))
+        ]:
             failure = self._graph.failures.cancellation()
             for pending in batches:
                 pending.cancellation = failure

@@ -7,7 +7,7 @@ cache: the values themselves are in Dask's keys.
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
@@ -158,6 +158,11 @@ class Residents:
             self._entries[key] = kept, kept.nbytes, perf_counter()
             self.nbytes += kept.nbytes
             self.trim()
+
+    def drop(self, is_unwanted: Callable[[Hashable], bool]) -> None:
+        with self._lock:
+            for key in [*filter(is_unwanted, self._entries)]:
+                self.take(key).close()
 
     def trim(self) -> None:
         with self._lock:

@@ -211,7 +211,7 @@ class Core:
         """Nothing that has yet to start will run, and every waiting thread is told so."""
         failure = self.failures.cancellation()
         for job in self.graph.unfinished.values():
-            if job.state not in STARTED and job.failure is None:
+            if job.state not in STARTED and job.failure is None and not self.failures.spares(job):
                 job.failure = failure
         for sleeper in list(self.sleepers):
             self._wake(sleeper, failure)

@@ -75,6 +75,9 @@ class Codelet:
         self.skips_unwritten = False
         """Whether its views may have elements that nothing has written, which it does not use.
         Whoever submits it then checks the elements that it does use."""
+        self.outlives_cancel = False
+        """Whether its tasks run even after a cancellation, since the program already counts on
+        them. Closing the runtime still ends them."""
         self.is_final = False
         """Whether what it writes then stays as it is for long. A cluster keeps a second copy of
         that, and forgets how it was made."""

@@ -42,6 +42,11 @@ class Failures:
         self._cancelled.add(failure := Failure("the run was cancelled"))
         return failure
 
+    def spares(self, job: "Job") -> bool:
+        """Whether a cancellation lets the job run."""
+        codelet = getattr(job, "codelet", None)
+        return codelet is not None and codelet.outlives_cancel and not self.is_closed
+
     def note_skipped(self, job: "Job") -> None:
         """Whoever cancelled knows of the tasks dropped then, not of later ones that it stops."""
         if job.id >= 0 and job.failure and job.failure in self._cancelled:

@@ -107,7 +107,8 @@ def task_record(entry: Entry, epoch: float) -> TaskRecord:
 
 
 def running_record(job: TaskJob, epoch: float, now: float) -> TaskRecord:
-    add_entry(fields := list[Any](), job, job.option and job.option.joules(now - job.start))
+    assert job.option is not None
+    add_entry(fields := list[Any](), job, job.option.joules(now - job.start))
     return replace(task_record(tuple(fields), epoch), status="running", end=now - epoch)
 
 

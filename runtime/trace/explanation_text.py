@@ -1,5 +1,7 @@
 """A task's explanation in words."""
 
+import itertools
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -143,9 +145,9 @@ def _overview(explanation: "Explanation", marking: str) -> Section:
             f"{', compiling included' * task.compiled}, where {predicted} was predicted."
             f"{' It is on the critical path.' * explanation.is_critical}"
         )
-    lines.append(explanation.why)
+    lines += explanation.why.split("\n")
     if task.status == "failed" and task.worker is not None:
-        lines.append(f"It failed: {task.error}.")
+        lines += f"It failed: {task.error}.".split("\n")
     if task.energy is not None:
         source = "measured" if task.energy_measured else "modelled"
         lines.append(f"It used {energy(task.energy)} ({source}).")
@@ -155,9 +157,29 @@ def _overview(explanation: "Explanation", marking: str) -> Section:
     if given := _pairs({name: value for name, value in hints.items() if value is not None}):
         lines.append(f"It was submitted with {given}.")
     if task.tag is not None:
-        lines.append(f"Its tag is {task.tag}")
+        lines.append(_tag(task.tag))
     label = "" if task.label is None else f", in {task.label}"
     return Section(f"Task {task.id}: {task.codelet}{label}", tuple(lines))
+
+
+def _tag(tag: str) -> str:
+    """A tile's tag is put into words. It is a JSON object with a "grid", whose pairs are ranges."""
+
+    def words(name: str, value: object) -> str:
+        match value:
+            case [int(first), int(end)] if first < end:
+                return f"{name} {first:,}" + f" to {end - 1:,}" * (end > first + 1)
+            case [*values]:
+                return f"{name} {' x '.join(map(str, values))}"
+        return name if value is True else f"{name} {value}"
+
+    try:
+        fields = json.loads(tag)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict) or "grid" not in fields:
+        return f"Its tag is {tag}"
+    return f"Its tile: {', '.join(itertools.starmap(words, fields.items()))}."
 
 
 def _footprint(task: TaskRecord) -> Section:
@@ -210,7 +232,13 @@ def _candidates(task: TaskRecord) -> Section:
     able = [one for one in task.candidates if one.ruled_out is None]
     able.sort(key=lambda one: (not one.chosen, one.fitness is None, one.fitness or 0.0))
     omitted = task.candidates_omitted
+    lines: tuple[str, ...]
     lines = (f"{omitted:,} more were far from the best, and not recorded.",) if omitted else ()
+    if any(one.fitness is not None for one in able):
+        lines += (
+            "Fitness is when the task would end there, plus what its transfers and its energy cost "
+            "the rest of the run. The lowest wins.",
+        )
     header = "outcome", "candidate", "duration", "source", *_TERMS, "energy", "fitness"
     return Section("Candidates (modelled)", lines, header if able else (), (*map(row, able),))
 

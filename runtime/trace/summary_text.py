@@ -27,6 +27,20 @@ Row = tuple[str, ...]
 _MOST_ROWS = 16
 _MOST_IDS = 8
 _LONGEST_FOOTPRINT = 72
+_MEANINGS = {
+    "chain": "tasks that each needed the one before",
+    "commute": "tasks that took turns at the same data",
+    "transfer": "moving data, or avoiding that",
+    "cost model": "tasks misplaced by wrong predictions",
+    "overhead": "the runtime's own time",
+    "program": "your code, between its submissions",
+    "compiling": "compiling or loading kernels",
+    "probes": "tasks run to measure a device",
+    "memory": "waiting for memory to be freed",
+    "declined": "attempts that a device gave up",
+    "recovery": "redoing a lost worker's tasks",
+    "placement": "work spread unevenly, or on slow devices",
+}
 
 
 def sections_of(summary: "RunSummary") -> list[Section]:
@@ -71,7 +85,10 @@ def _overview(summary: "RunSummary", marking: str) -> Section:
 def _losses(summary: "RunSummary", marking: str) -> Section:
     parts = [("the work itself, evenly shared", summary.work_bound)]
     parts += [(loss.cause, loss.seconds) for loss in summary.losses]
-    rows = [(name, duration(seconds), share(seconds, summary.span)) for name, seconds in parts]
+    rows = [
+        (name, _MEANINGS.get(name, ""), duration(seconds), share(seconds, summary.span))
+        for name, seconds in parts
+    ]
     also = [
         f"Another {duration(loss.seconds)} went to {loss.text}. {loss.evidence}".rstrip()
         for loss in summary.losses[1:3]
@@ -79,7 +96,10 @@ def _losses(summary: "RunSummary", marking: str) -> Section:
     ]
     title = f"Where the time went (estimated from {marking} times)"
     return Section(
-        title, tuple(also), ("part", "time", "share"), tuple(rows) if summary.span else ()
+        title,
+        tuple(also),
+        ("part", "meaning", "time", "share"),
+        tuple(rows) if summary.span else (),
     )
 
 

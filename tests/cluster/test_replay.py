@@ -1,5 +1,6 @@
 """Captured graphs that run on the workers, with no message to the client for each run."""
 
+import gc
 import random
 import threading
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import startile
-from clusters import losses, moved
+from clusters import losses, moved, until
 from harness import increment
 from programs import program
 from startile.runtime.cluster.replay import partition, replayer
@@ -146,3 +147,51 @@ def test_a_task_that_kills_its_workers_is_found(cluster):
         ):
             graph.run()
     cluster.restore()
+
+
+def test_an_error_that_cannot_be_unpickled_is_still_the_tasks(rt):
+    @startile.codelet(("rw",))
+    def count(x):
+        if x[0] == 2:
+            raise ValueError("diverged", threading.Lock())
+        x += 1
+
+    total = rt.zeros(1)
+    with rt.capture() as graph:
+        rt.submit(count, total)
+    with pytest.raises(startile.TaskError, match="diverged"):
+        graph.run(times=5)
+
+
+def test_workers_let_go_of_a_graph_that_is_dropped(cluster, rt):
+    def kept_bytes():
+        from startile.runtime.cluster.agent import _agents
+
+        return sum(agent.residents.nbytes for agent in _agents.values())
+
+    with rt.capture() as graph:
+        rt.submit(increment, rt.register(np.zeros(1 << 16)))
+    graph.run()
+    assert sum(cluster.client.run(kept_bytes).values()) == 1 << 19
+    del graph
+    rt.trace.clear()
+    gc.collect()
+    until(lambda: not any(cluster.client.run(kept_bytes).values()))
+
+
+def test_a_result_does_not_wait_for_a_slow_task_behind_it(rt, tmp_path):
+    @startile.codelet(("rw",), returns=True)
+    def first(x):
+        return float(x[0])
+
+    @startile.codelet(("rw",))
+    def wait_for_file(x):
+        while not (tmp_path / "go").exists():
+            threading.Event().wait(0.01)
+
+    task = rt.submit(first, x := rt.zeros(1))
+    rt.submit(wait_for_file, x)
+    try:
+        assert task.result(timeout=20) == 0
+    finally:
+        (tmp_path / "go").touch()

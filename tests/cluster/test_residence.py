@@ -1,5 +1,6 @@
 """Data stays where it is, and only what has changed moves."""
 
+import contextlib
 import threading
 
 import numpy as np
@@ -180,3 +181,25 @@ def test_a_cache_forks_truncates_slides_and_outlives_a_worker(cluster, rt, monke
     mirror.check([a], [1], alibi=np.float32([1, 2, 3, 4]))
     np.testing.assert_array_equal(mirror.cache.read(a, 20)[0], mirror.rows[a][0][:, 20:])
     cluster.restore()
+
+
+def test_a_cache_may_be_empty_and_outlives_a_cancellation(rt):
+    @startile.codelet(("rw",))
+    def slow(x):
+        threading.Event().wait(0.2)
+
+    cache, ones = startile.KVCache(2, 8, page_size=16, runtime=rt), np.ones((1, 2, 5, 8), "f4")
+    text = [cache.new()]
+    assert not cache.attention(ones[:, :, :1], text).any()
+    cache.append(text, ones, ones)
+    rt.wait()
+    for worker in ("worker0", "worker1"):
+        rt.submit(slow, rt.zeros(1), on=worker)
+    branch = [cache.fork(text[0])]
+    for sequence in (branch, text):
+        cache.append(sequence, ones, 3 * ones)
+    rt.cancel()
+    for sequence in (text, branch):
+        np.testing.assert_allclose(cache.attention(ones[:, :, :1], sequence), 2, rtol=1e-5)
+    with contextlib.suppress(startile.TaskError):
+        rt.wait()

@@ -4,6 +4,9 @@ import itertools
 import json
 import re
 import shutil
+import threading
+import urllib.error
+import urllib.request
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ import startile
 from harness import copy, explode, increment
 from startile import page as report
 from startile.page import for_notebook, render, tiles
+from startile.page.watch import Watcher
 from startile.runtime.trace import RecoveryRecord
 from startile.runtime.trace.contents import Contents
 from startile.runtime.trace.sections import size
@@ -116,7 +120,7 @@ def press(tab, *keys):
 
 
 def go_to(tab, id):
-    tab.get_by_label("Task id").fill(str(id))
+    tab.get_by_label("Find tasks").fill(str(id))
     press(tab, "Enter")
     expect_task(tab, id)
 
@@ -206,7 +210,7 @@ def test_dependencies_are_buttons_that_go_there(show):
     first, last = shown_seconds(tab)
     assert first <= 255 < 256 <= last
 
-    field = tab.get_by_label("Task id")
+    field = tab.get_by_label("Find tasks")
     field.fill("300")
     press(tab, "Enter")
     assert 'no task with the id "300"' in field.evaluate("field => field.validationMessage")
@@ -265,7 +269,9 @@ def test_the_tile_grid_leads_to_tasks_and_follows_them(show, causal):
         for task in causal.tasks
         if (task.codelet, task.label) == ("qk", "first") and (tag := json.loads(task.tag))
     }
-    assert re.search(r"cpu \(\d+\)gpu \(\d+\)hidden", tab.locator("#grid-key").text_content())
+    assert re.search(
+        r"cpu:0 \(\d+\)cpu:1 \(\d+\)gpu:0 \(\d+\)hidden", tab.locator("#grid-key").text_content()
+    )
     box = tab.locator("#grid").bounding_box()
 
     def centre(row, column):
@@ -311,7 +317,7 @@ def test_names_stay_text(show, make):
         for _ in range(2):
             rt.submit(named, x, group=HOSTILE, tag=HOSTILE)
     frame = show(make(rt.trace)).frames[-1]
-    frame.get_by_label("Task id").fill("1")
+    frame.get_by_label("Find tasks").fill("1")
     frame.get_by_role("button", name="Go", exact=True).click()
     expect(frame.locator("#explanation-title")).to_contain_text(f"Task 1: {AS_SHOWN}")
     frame.get_by_label("Colour by").select_option("label")
@@ -337,7 +343,7 @@ def test_a_thread_run_with_a_failure_an_acquire_and_a_replay(show, rt):
     assert "2 tasks failed" in tab.get_by_role("note").inner_text()
     assert tab.locator("#lane-names li").all_inner_texts()[-2:] == ["never ran", "program"]
     expect(tab.locator("#tiles")).to_be_hidden()
-    tab.get_by_role("group", name="Failed or skipped").get_by_role("button", name="copy").click()
+    tab.get_by_role("group", name="Skipped").get_by_role("button", name="copy").click()
     expect_task(tab, skipped.id)
     go_to(tab, failed.id)
     expect(tab.locator("#explanation")).to_contain_text("boom")
@@ -407,6 +413,136 @@ def test_the_page_forbids_requests():
     sources = {word for rule in policy.split("; ") for word in rule.split()[1:]}
     assert policy.startswith("default-src 'none'")
     assert {word for word in sources if not word.startswith("'sha256-")} == {"'none'", "data:"}
+
+
+def test_rare_short_tasks_are_found_counted_shown_and_stepped_through(show):
+    rare = startile.codelet(("rw",), name="rare", cost=lambda *_: 1e-3)(lambda x: None)
+    with modelled(cpu=1) as rt:
+        x, ids = rt.register(np.zeros(1)), []
+        for n in range(1200):
+            with rt.label(f"layer {n // 100}"):
+                rt.submit(work, x)
+                ids += [rt.submit(rare, x).id] if n % 400 == 199 else []
+    tab = show(render(rt.trace))
+    tab.locator("#categories").get_by_role("button", name="rare").click()
+    expect(tab.locator("#found")).to_have_text("3 tasks, 3 ms in all")
+    x, y = point_in(tab, "cpu:0", np.interp(600, shown_seconds(tab), [0, 1]))
+    assert [0xE6, 0x9F, 0, 255] in [pixel(tab, "#canvas", x + n, y) for n in range(-3, 4)]
+    press(tab, "n", "n")
+    expect_task(tab, ids[1])
+    expect(tab.locator("#found")).to_contain_text("2 of 3 tasks")
+
+    tab.get_by_label("Colour by").select_option("label")
+    assert tab.locator("#categories button").count() == 12
+    tab.locator("#categories button").last.click()
+    expect(tab.locator("#found")).to_contain_text("100 tasks")
+    for query, found in (('label:"layer 1" <2ms', 1), ("LAYER RAR", 3), (">0.5s", 1200), ('"x', 0)):
+        tab.get_by_label("Find tasks").fill(query)
+        expect(tab.locator("#found")).to_contain_text(re.compile(f"(^|of ){found:,} task"))
+    tab.get_by_label("Find tasks").fill("rare")
+    tab.get_by_role("group", name="Longest", exact=True).get_by_role("button").first.click()
+    expect(tab.locator("#explanation-title")).to_contain_text("rare")
+
+
+def test_failures_stand_apart_from_what_they_skipped(show, rt):
+    @startile.codelet(("w",))
+    def fail(x):
+        raise ValueError("first line\nsecond line")
+
+    q = rt.empty((128, 8), np.float32)
+    first = rt.submit(fail, q)
+    attend(rt, q, tile=32)
+    second = rt.submit(fail, rt.zeros(1))
+    for _ in range(2):
+        with pytest.raises(startile.TaskError):
+            rt.wait()
+    tab = show(render(rt.trace))
+    banner = tab.get_by_role("list", name="Failures")
+    assert [x.count("first line") for x in banner.locator("li").all_inner_texts()] == [1, 1]
+    assert tab.get_by_role("group", name="Failed").get_by_role("button").count() == 2
+    assert "lost to a failure (16)" in tab.locator("#grid-key").text_content()
+    for task in (second, first):
+        banner.get_by_role("button", name=f"fail {task.id}").click()
+        expect_task(tab, task.id)
+    expect(tab.locator("#explanation p", has_text=re.compile("^second line"))).to_be_visible()
+
+
+def test_what_held_a_task_up_is_a_link(show):
+    with modelled(cpu=1) as rt:
+        x, y = rt.zeros(1), rt.zeros(1)
+        for handles in ([x], [y], [rt.zeros(1)], [x, y]):
+            rt.submit(work, handles)
+    tab = show(render(rt.trace))
+    go_to(tab, 3)
+    expect(tab.get_by_role("button", name="work 1, which held it up")).to_be_visible()
+    tab.get_by_role("group", name="Its worker was busy with").get_by_role("button").click()
+    expect_task(tab, 2)
+
+
+@pytest.mark.parametrize("width", [760, 380])
+def test_on_a_narrow_screen_a_click_moves_nothing(show, tab, causal, width):
+    tab.set_viewport_size({"width": width, "height": 4000})
+    try:
+        show(render(causal))
+        before = [tab.locator(x).bounding_box() for x in ("#canvas", "#grid")]
+        grid = before[1]
+        tab.mouse.click(grid["x"] + 64, grid["y"] + 24)
+        expect(tab.locator("#explanation")).to_contain_text("Its tile: grid 1 x 1 x 1024 x 1024")
+        assert [tab.locator(x).bounding_box() for x in ("#canvas", "#grid")] == before
+        is_cut = "all => all.some((x) => x.scrollWidth > x.clientWidth)"
+        assert not tab.locator(".counter small, #axis-name, html").evaluate_all(is_cut)
+    finally:
+        tab.set_viewport_size({"width": 1200, "height": 1300})
+
+
+def test_keys_need_no_focus_and_choices_outlast_the_page(show, causal):
+    tab = show(render(causal))
+    whole = shown_seconds(tab)
+    press(tab, "w", "]")
+    assert np.diff(shown_seconds(tab)) < np.diff(whole)
+    expect(tab.locator("#explanation-title")).to_contain_text("Task")
+    tab.get_by_role("button", name="Dark").click()
+    tab.get_by_label("Colour by").select_option("label")
+    tab.goto("about:blank")
+    tab.go_back()
+    tab.wait_for_selector("main[aria-busy=false]")
+    is_by_label = tab.get_by_label("Colour by").input_value() == "label"
+    assert ("second" in tab.locator("#categories").inner_text()) == is_by_label
+    expect(tab.get_by_role("button", name="Dark")).to_have_attribute("aria-pressed", "true")
+    tab.get_by_role("button", name="Dark").click()
+
+
+def test_the_timeline_of_a_trace_that_dropped_records_starts_at_its_first_task(show):
+    tab = show(render(chain(100, trace_limit=11)))
+    assert shown_seconds(tab) == pytest.approx([0, 10], abs=0.11)
+
+
+def test_watching_follows_a_run_and_lets_in_only_its_token(tab, tmp_path):
+    path, page = tmp_path / "run.json", tab.context.browser.new_page()
+    with modelled(cpu=1, trace_file=path) as rt, Watcher(path, 0) as watcher:
+
+        def one_more():
+            rt.run(work, rt.zeros(1))
+            rt.trace.save(path)
+
+        threading.Thread(target=watcher.serve_forever, daemon=True).start()
+        try:
+            page.goto(watcher.url)
+            one_more()
+            expect(page.locator("#found")).to_contain_text("1 task")
+            go_to(page, 0)
+            one_more()
+            page.get_by_role("button", name="Show newer tasks").click()
+            expect(page.locator("#found")).to_contain_text("2 tasks")
+            assert watcher.server_address[0] == "127.0.0.1"
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            for wrong in ("/", "/version", f"{watcher.root[:-2]}~/", f"{watcher.root}../run.json"):
+                with pytest.raises(urllib.error.HTTPError, match="404") as refusal:
+                    opener.open(watcher.url.replace(watcher.root, wrong))
+                refusal.value.close()
+        finally:
+            page.close()
+            watcher.shutdown()
 
 
 def scores_of_each_call(trace):

@@ -90,10 +90,25 @@ function within(element, event) {
   return [event.clientX - left, event.clientY - top];
 }
 
+/** Append a button for each of the first values, and one that appends as many again. */
+function appendSome(list, values, buttonFor, atOnce) {
+  const buttons = values.slice(0, atOnce).map(buttonFor);
+  const onclick = ({ target }) => {
+    target.remove();
+    appendSome(list, values.slice(atOnce), buttonFor, atOnce)[0].focus();
+  };
+  const left = values.length - buttons.length;
+  list.append(...buttons, left ? h("button", { onclick }, `${count(left)} more…`) : "");
+  return buttons;
+}
+
+const isOutsideFields = ({ target }) => !target.matches("input, select");
+
 /** Keys are named as in `KeyboardEvent.key`, arrows also as "Shift+ArrowLeft". */
-function onKeys(element, actions) {
+function onKeys(element, actions, applies = () => true) {
   element.addEventListener("keydown", (event) => {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
+    if (event.defaultPrevented || !applies(event)) return;
     const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
     const action = (event.shiftKey && actions[`Shift+${key}`]) || actions[key];
     if (!action) return;

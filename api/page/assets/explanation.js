@@ -1,6 +1,12 @@
-// The panel that explains the chosen item, and the ways to choose one by its id.
+// The panel that explains the chosen item, and the links to others.
 
 const LINKS_AT_ONCE = 24;
+const FAILURES_AT_ONCE = 5;
+const HELD_BY = {
+  worker: "Its worker was busy with",
+  memory: "Memory came from",
+  turn: "Its turn came after",
+};
 
 class Explanation {
   constructor({ run, selection }) {
@@ -8,25 +14,18 @@ class Explanation {
     selection.addEventListener("details", () => this.#show());
     this.#show();
 
-    const field = $("task-id");
-    field.addEventListener("input", () => field.setCustomValidity(""));
-    $("go-to").addEventListener("click", () => this.#goToId(field));
-    onKeys(field, { Enter: () => this.#goToId(field) });
-    onKeys(document, { "/": () => field.focus() });
-    field.addEventListener("focus", () => field.select());
+    this.#showFailures();
     $("chosen").addEventListener("click", () => $("explanation").focus());
     onKeys($("explanation"), { Escape: () => $("lanes").focus() });
   }
 
-  #goToId(field) {
-    const text = field.value.trim();
-    const item = /^\d+$/.test(text) ? this.run.itemOf.get(Number(text)) : undefined;
-    field.setCustomValidity(
-      item === undefined ? `This page has no task with the id "${text}".` : "",
-    );
-    if (!field.reportValidity()) return;
-    this.selection.goTo(item);
-    $("lanes").focus();
+  /** In the banner: each task that raised, with the first line of its error. */
+  #showFailures() {
+    const { failures, id } = this.run;
+    const entry = ([item, error]) =>
+      h("li", { tabindex: -1 }, this.#link(id[item], true), " ", error);
+    $("failures").hidden = !failures.length;
+    appendSome($("failures"), failures, entry, FAILURES_AT_ONCE);
   }
 
   #show() {
@@ -46,7 +45,10 @@ class Explanation {
     $("explanation-body").replaceChildren(
       run.isTask(item) ? "" : chips, // A task's own words have all of that.
       ...sectionBody(first),
-      this.#links("Depends on", details.before),
+      this.#links("Depends on", details.before, details.heldBy.dependency),
+      ...Object.entries(HELD_BY).map(([why, title]) =>
+        this.#links(title, [details.heldBy[why] ?? []].flat()),
+      ),
       this.#links(run.isTask(item) ? "Needed by" : "Done for", details.after),
       ...sections.map((one) => h("div", {}, h("h3", {}, one[0]), sectionBody(one))),
     );
@@ -56,6 +58,8 @@ class Explanation {
   #invite() {
     const { run } = this;
     const ids = (items) => items.filter(run.isTask).map((item) => run.id[item]);
+    const withStatus = (word) =>
+      [...run.troubled.keys()].filter((x) => run.troubled.get(x) === word);
     const longest = run.critical.toSorted((a, b) => run.seconds(b) - run.seconds(a)).slice(0, 6);
     $("explanation-title").textContent = "Explanation";
     $("explanation-body").replaceChildren(
@@ -64,40 +68,34 @@ class Explanation {
         { class: "hint" },
         "Choose a task to see what it waited for, and why it ran where it did.",
       ),
-      this.#links("Failed or skipped", ids([...run.troubled.keys()])),
+      this.#links("Failed", ids(withStatus("failed"))),
+      this.#links("Skipped", ids(withStatus("skipped"))),
       this.#links("Longest on the critical path", ids(longest)),
     );
   }
 
-  #links(title, ids) {
+  /** `last` is the one that held the chosen task up. It is never left among the "more". */
+  #links(title, ids, last) {
+    if (ids.indexOf(last) >= LINKS_AT_ONCE) ids = [last, ...ids.filter((id) => id !== last)];
     if (!ids.length) return "";
     const list = h(
       "div",
       { class: "links", role: "group", "aria-label": title },
       h("h3", {}, title),
     );
-    const addFrom = (first) => {
-      const links = ids.slice(first, first + LINKS_AT_ONCE).map((id) => this.#link(id));
-      const left = ids.length - first - links.length;
-      const onclick = ({ target }) => {
-        target.remove();
-        addFrom(first + LINKS_AT_ONCE)[0].focus();
-      };
-      list.append(...links, left ? h("button", { onclick }, `${count(left)} more…`) : "");
-      return links;
-    };
-    addFrom(0);
+    appendSome(list, ids, (id) => this.#link(id, false, id === last), LINKS_AT_ONCE);
     return list;
   }
 
-  #link(id) {
+  #link(id, scrolls, isLast) {
     const item = this.run.itemOf.get(id);
     if (item === undefined) return h("button", { disabled: "" }, `${id}, not on this page`);
     const onclick = () => {
       this.selection.goTo(item);
-      $("explanation").focus({ preventScroll: true }); // This button is about to be replaced.
+      $("explanation").focus({ preventScroll: !scrolls }); // This button is about to be replaced.
     };
     const name = this.run.nameOf(item);
-    return h("button", { onclick }, this.run.isTask(item) ? `${name} ${id}` : name);
+    const text = this.run.isTask(item) ? `${name} ${id}` : name;
+    return h("button", { onclick }, isLast ? h("strong", {}, `${text}, which held it up`) : text);
   }
 }

@@ -11,8 +11,8 @@ const SHORTEST_ARROW = 8;
 
 class Painter {
   constructor(timeline) {
-    const { run, view, theme, legend, selection, laneHeight, canvas, scroller } = timeline;
-    Object.assign(this, { run, view, theme, legend, selection, laneHeight });
+    const { run, view, theme, legend, matches, selection, laneHeight, canvas, scroller } = timeline;
+    Object.assign(this, { run, view, theme, legend, matches, selection, laneHeight });
     [this.width, this.height] = [canvas.parentElement.clientWidth, scroller.clientHeight];
     this.scrolled = scroller.scrollTop;
     this.inset = laneHeight > 16 ? 3 : 1;
@@ -44,7 +44,8 @@ class Painter {
       const y = this.top(first + i) + this.inset;
       this.#items(lane, y);
       this.#marks(lane.critical, (left, width) => this.#underline(left, width, y));
-      this.#marks(lane.troubled, (left, width) => this.#cross(left, width, y));
+      this.#marks(lane.skipped, (left, width) => this.#sign("–", this.theme.muted, left, width, y));
+      this.#marks(lane.failed, (left, width) => this.#sign("✕", this.theme.danger, left, width, y));
     });
     if (this.selection.item !== null) this.#selected(this.selection);
     this.#axis(ticks, step);
@@ -61,7 +62,7 @@ class Painter {
   }
 
   #colourOf(item) {
-    return this.legend.isDimmed(item)
+    return this.matches.isDimmed(item)
       ? this.theme.rule
       : this.theme.series[this.legend.series[item]];
   }
@@ -77,10 +78,10 @@ class Painter {
     const { items, busy } = lane;
     const seconds = (COLUMN_WIDTH * this.view.span) / this.width;
     const isNarrow = (i) => busy[i + 1] - busy[i] < seconds;
-    const last = lane.firstStartingFrom(this.view.to);
+    const [last, bars] = [lane.firstStartingFrom(this.view.to), []];
     for (let i = lane.firstEndingFrom(this.view.from); i < last;) {
       if (!isNarrow(i)) {
-        this.#bar(items[i++], y);
+        bars.push(items[i++]);
         continue;
       }
       // Columns are fixed in time, not on the screen, so that they do not flicker in a pan.
@@ -92,6 +93,13 @@ class Painter {
       this.#column(items[typical], from, (busy[next] - busy[i]) / seconds, y);
       i = next;
     }
+    // A match shows however short it is, and whatever shares its column.
+    const { isDimmed, byLane } = this.matches;
+    for (const item of bars) if (isDimmed(item)) this.#bar(item, y);
+    this.#marks(byLane.get(lane), (left, width, item) =>
+      this.#fill(this.#colourOf(item), left, y, Math.max(width, COLUMN_WIDTH), this.barHeight),
+    );
+    for (const item of bars) if (!isDimmed(item)) this.#bar(item, y);
   }
 
   #column(typical, time, busyShare, y) {
@@ -105,26 +113,26 @@ class Painter {
     const [left, right] = this.#edges(item).map(Math.round);
     const width = Math.max(1, right - left - (right - left > 3));
     this.#fill(this.#colourOf(item), left, y, width, this.barHeight);
-    if (width < NARROWEST_NAMED_BAR || this.legend.isDimmed(item)) return;
+    if (width < NARROWEST_NAMED_BAR || this.matches.isDimmed(item)) return;
     const [name, from] = [this.run.nameOf(item), Math.max(left, 0) + 4];
     const texts = this.run.isTask(item) ? [`${name} ${this.run.id[item]}`, name] : [name];
     const text = texts.find((one) => from + this.context.measureText(one).width < right - 3);
     if (text) this.#text(this.theme.onSeries, text, from, y + this.barHeight / 2);
   }
 
-  /** `draw(left, width)` over those of some items that are in sight. Neighbours are joined. */
+  /** `draw(left, width, first)` over those of some items that are in sight. Neighbours are joined. */
   #marks(items, draw) {
     const { start, end } = this.run;
     const firstEndingAfter = (x) => bisect(items.length, (n) => end[items[n]] >= this.time(x));
     const startsBy = (i, x) => i < items.length && start[items[i]] <= this.time(x);
     for (let i = firstEndingAfter(0); startsBy(i, this.width);) {
-      const left = Math.round(this.#edges(items[i])[0]);
+      const [left, first] = [Math.round(this.#edges(items[i])[0]), items[i]];
       let right = left;
       do {
         right = Math.max(right + 1, Math.round(this.#edges(items[i])[1]));
         i = Math.max(i + 1, firstEndingAfter(right));
       } while (right < this.width && startsBy(i, right + 1));
-      draw(left, right - left);
+      draw(left, right - left, first);
     }
   }
 
@@ -132,10 +140,15 @@ class Painter {
     this.#fill(this.theme.ink, left, y + this.barHeight, width, Math.max(2, this.inset));
   }
 
-  #cross(left, width, y) {
+  #sign(sign, colour, left, width, y) {
     const [middle, size] = [left + width / 2, Math.max(width, 12)];
-    this.#fill(this.theme.danger, middle - size / 2, y, size, this.barHeight);
-    this.#text(this.theme.card, "✕", middle - 4.5, y + this.barHeight / 2 + 0.5);
+    this.#fill(colour, middle - size / 2, y, size, this.barHeight);
+    this.#text(
+      this.theme.card,
+      sign,
+      middle - this.context.measureText(sign).width / 2,
+      y + this.barHeight / 2 + 0.5,
+    );
   }
 
   #selected({ item, details }) {
@@ -143,9 +156,11 @@ class Painter {
       ids.slice(0, MOST_ARROWS).flatMap((id) => this.run.itemOf.get(id) ?? []);
     const [before, after] = [itemsOf(details?.before), itemsOf(details?.after)];
     for (const other of [...before, ...after]) this.#outline(other, 1);
-    this.#outline(item, 2.5);
-    for (const other of before) this.#arrow(other, item, []);
-    for (const other of after) this.#arrow(item, other, [4, 3]);
+    for (const stage of this.run.stages.get(item) ?? []) this.#outline(stage, 2);
+    this.#outline(item, 3);
+    const last = this.run.itemOf.get(details?.heldBy.dependency ?? NaN);
+    for (const other of before) this.#arrow(other, item, [], other === last ? 3 : 1.25);
+    for (const other of after) this.#arrow(item, other, [4, 3], 1.25);
   }
 
   /** In ink on a wider stroke of the background, so that it shows on any colour. */
@@ -165,7 +180,7 @@ class Painter {
     this.#stroke(path, lineWidth);
   }
 
-  #arrow(from, to, dashes) {
+  #arrow(from, to, dashes, lineWidth) {
     const y = (item) => this.top(this.run.laneOf[item]) + this.laneHeight / 2;
     const [x0, y0, x1, y1] = [this.#edges(from)[1], y(from), this.#edges(to)[0], y(to)];
     const bow = y0 === y1 ? Math.min(this.laneHeight, (x1 - x0) / 3) : 0;
@@ -177,7 +192,7 @@ class Painter {
     head.lineTo(x1 - 1, y1);
     head.lineTo(x1 - 6, y1 + 3.5);
     if (y0 === y1 && x1 - x0 < SHORTEST_ARROW) return;
-    this.#stroke(shaft, 1.25, dashes);
+    this.#stroke(shaft, lineWidth, dashes);
     this.#stroke(head, 1.5);
   }
 

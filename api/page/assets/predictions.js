@@ -10,7 +10,7 @@ class Predictions {
 
   constructor(shared) {
     Object.assign(this, shared);
-    const { run, theme, legend, selection } = shared;
+    const { run, theme, legend, matches, selection } = shared;
     this.items = [];
     for (let item = 0; item < run.tasks; item++) {
       if (run.predicted[item] > 0 && run.seconds(item) > 0) this.items.push(item);
@@ -28,7 +28,7 @@ class Predictions {
     new ResizeObserver(() => holder.clientWidth === plot.width || plot.setSize(size())).observe(
       holder,
     );
-    for (const source of [theme, legend])
+    for (const source of [theme, legend, matches])
       source.addEventListener("change", () => plot.redraw(false));
     selection.addEventListener("change", () => this.#placeRing(plot));
 
@@ -108,7 +108,7 @@ class Predictions {
 
   #draw(plot) {
     const { ctx: context, bbox } = plot;
-    const { theme, legend } = this;
+    const { theme, legend, matches } = this;
     context.save();
     context.beginPath();
     context.rect(bbox.left, bbox.top, bbox.width, bbox.height);
@@ -128,7 +128,7 @@ class Predictions {
     const taken = new Set();
     this.#points = [];
     for (const item of this.items) {
-      if (legend.isDimmed(item)) continue;
+      if (matches.isDimmed(item)) continue;
       const [[x, y], series] = [this.#position(plot, item), legend.series[item]];
       const cell = (series << 24) | ((x / POINT_SPACING) << 12) | (y / POINT_SPACING);
       if (taken.has(cell)) continue;

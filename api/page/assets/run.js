@@ -27,7 +27,8 @@ class Lane {
       this.busy[i + 1] = this.busy[i] + run.seconds(item);
     });
     this.critical = items.filter((item) => run.isCritical[item]);
-    this.troubled = items.filter((item) => run.troubled.has(item));
+    this.skipped = items.filter((item) => run.troubled.get(item) === "skipped");
+    this.failed = items.filter((item) => ["failed", "given up"].includes(run.troubled.get(item)));
   }
 
   firstEndingFrom(time) {
@@ -55,8 +56,12 @@ class Lane {
 class Run {
   #chunks = new Map();
 
-  constructor(data) {
+  constructor(data, calls) {
     Object.assign(this, data);
+    /** For each task of a tile of attention, all that tile's tasks. */
+    this.stages = new Map();
+    for (const { items } of calls.flatMap((call) => call.tiles))
+      for (const item of items) this.stages.set(item, items);
     this.troubled = new Map(data.troubled);
     this.inexact = new Map(data.inexact);
     this.isCritical = new Uint8Array(this.start.length);
@@ -99,8 +104,8 @@ class Run {
   async details(item) {
     const n = Math.floor(item / this.chunkItems);
     if (!this.#chunks.has(n)) this.#chunks.set(n, unpack(`chunk-${n}`));
-    const [sections, before, after] = (await this.#chunks.get(n))[item % this.chunkItems];
-    return { sections, before, after };
+    const [sections, before, after, heldBy] = (await this.#chunks.get(n))[item % this.chunkItems];
+    return { sections, before, after, heldBy };
   }
 }
 
@@ -110,7 +115,7 @@ class View extends EventTarget {
 
   constructor(run) {
     super();
-    const first = run.start.reduce((a, b) => Math.min(a, b));
+    const first = run.earliest;
     const last = run.end.reduce((a, b) => Math.max(a, b));
     const margin = Math.max((last - first) / 200, View.SHORTEST_SECONDS);
     [this.least, this.most] = [first - margin, last + margin];
@@ -138,9 +143,9 @@ class Selection extends EventTarget {
   item = null;
   details = null;
 
-  constructor(run) {
+  constructor(run, view) {
     super();
-    this.run = run;
+    Object.assign(this, { run, view });
   }
 
   /** "change" is told at once, and "details" when they have been unpacked. */
@@ -157,5 +162,14 @@ class Selection extends EventTarget {
   goTo(item) {
     this.choose(item);
     this.dispatchEvent(new Event("reveal"));
+  }
+
+  /** Go to the next or the previous of some items, which are in order of starting. */
+  stepAlong(items, direction) {
+    const time = this.item === null ? this.view.from : this.run.start[this.item];
+    const later = bisect(items.length, (i) => this.run.start[items[i]] >= time);
+    const at = items.indexOf(this.item);
+    const next = at >= 0 ? at + direction : direction > 0 ? later : later - 1;
+    if (items.length) this.goTo(items[clamp(next, 0, items.length - 1)]);
   }
 }

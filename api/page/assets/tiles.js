@@ -1,12 +1,12 @@
 // Attention's scores for one head, queries down and keys across, with each tile in the colour and
-// the texture of the device that computed it. What no task covers is hatched.
+// the texture of the worker that computed it, or if many did, of its device. What no task covers is hatched.
 
 const GRID_HEIGHT = 260;
 const GRID_MARGIN = { left: 58, top: 18 };
-const MOST_DEVICES_IN_KEY = 12;
+const MOST_PLACES_IN_KEY = 12;
 
 /** Lines within a square of 8 pixels, as [x0, y0, x1, y1]. Their number is coprime to `SERIES`,
- * so that 35 devices differ in colour or in texture. */
+ * so that 35 places differ in colour or in texture. */
 const TEXTURES = [
   [],
   [[3, 4, 5, 4]],
@@ -18,6 +18,9 @@ const TEXTURES = [
   ],
 ];
 const HATCHING = [[0, 8, 8, 0]];
+const CROSSING = [...HATCHING, [0, 0, 8, 8]];
+/** The place of a tile that a failure has left without a result. */
+const SPOILED = -1;
 
 function texture(background, colour, lines, lineWidth) {
   const canvas = h("canvas", { width: 8, height: 8 });
@@ -126,27 +129,47 @@ class TileGrid {
       .sort((a, b) => b.step - a.step);
 
     const { theme } = this;
-    const used = [...new Set(this.tiles.flatMap((tile) => tile.devices))].sort((a, b) => a - b);
+    const used = this.#findPlaces();
     const fillOf = (n) =>
       texture(theme.devices[n % SERIES], theme.onDevice, TEXTURES[n % TEXTURES.length], 2);
-    this.fills = new Map(used.map((device) => [device, fillOf(device)]));
+    this.fills = new Map(used.map((place) => [place, fillOf(place)]));
+    this.fills.set(SPOILED, texture(theme.danger, theme.card, CROSSING, 0.75));
     this.hatching = texture(theme.band, `${theme.muted}80`, HATCHING, 0.75);
     this.#showKey(used);
     this.#draw();
   }
 
-  #showKey(devices) {
+  /** Give each tile its `places`, which are numbers of workers' lanes or of devices, and return all
+   * those that are used. */
+  #findPlaces() {
+    const { run, tiles } = this;
+    const isSpoiled = (tile) =>
+      tile.items.some((x) => ["failed", "skipped"].includes(run.troubled.get(x)));
+    const lanesOf = (tile) => [...new Set(tile.items.map((item) => run.laneOf[item] - 1))];
+    const all = (of) =>
+      [...new Set(tiles.filter((x) => !isSpoiled(x)).flatMap(of))].sort((a, b) => a - b);
+    const devicesOf = (tile) => tile.devices;
+    const byWorker = all(lanesOf).length <= MOST_PLACES_IN_KEY || all(devicesOf).length === 1;
+    const placesOf = byWorker ? lanesOf : devicesOf;
+    this.nameOf = (n) => (byWorker ? run.lanes[n + 1].name : run.devices[n]);
+    for (const tile of tiles) tile.places = isSpoiled(tile) ? [SPOILED] : placesOf(tile);
+    return all(placesOf);
+  }
+
+  #showKey(places) {
     const entry = (fill, text) => {
       const swatch = h("canvas", { "aria-hidden": true });
       Object.assign(blank(swatch, 16, 16), { fillStyle: fill }).fillRect(0, 0, 16, 16);
       return h("li", {}, swatch, text);
     };
-    const entries = devices.slice(0, MOST_DEVICES_IN_KEY).map((device) => {
-      const tiles = this.tiles.filter((tile) => tile.devices.includes(device)).length;
-      return entry(this.fills.get(device), `${this.run.devices[device]} (${count(tiles)})`);
-    });
-    const others = devices.length - entries.length;
-    if (others) entries.push(h("li", {}, `and ${counted(others, "other device")}`));
+    const counting = (place, name) => {
+      const tiles = this.tiles.filter((tile) => tile.places.includes(place)).length;
+      return tiles ? [entry(this.fills.get(place), `${name} (${count(tiles)})`)] : [];
+    };
+    const entries = places.slice(0, MOST_PLACES_IN_KEY).flatMap((n) => counting(n, this.nameOf(n)));
+    const others = places.length - entries.length;
+    if (others) entries.push(h("li", {}, `and ${counted(others, "other")}`));
+    entries.push(...counting(SPOILED, "lost to a failure"));
     const hidden = this.run.isWhole ? "hidden, so skipped" : "skipped, or missing";
     $("grid-key").replaceChildren(...entries, entry(this.hatching, hidden));
   }
@@ -179,10 +202,10 @@ class TileGrid {
     Object.assign(context, { strokeStyle: theme.card, lineWidth: 1 });
     for (const tile of this.tiles) {
       const [x, y, width, height] = this.#box(tile);
-      // Stages that ran on different devices share the tile, in order from the left.
-      const share = width / tile.devices.length;
-      tile.devices.forEach((device, i) => {
-        context.fillStyle = this.fills.get(device);
+      // Stages that ran in different places share the tile, in order from the left.
+      const share = width / tile.places.length;
+      tile.places.forEach((place, i) => {
+        context.fillStyle = this.fills.get(place);
         context.fillRect(x + i * share, y, width - i * share, height);
       });
       if (Math.min(width, height) > 4) context.strokeRect(x + 0.5, y + 0.5, width, height);

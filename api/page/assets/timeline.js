@@ -45,7 +45,7 @@ class Timeline {
 
   constructor(shared) {
     Object.assign(this, shared);
-    const { run, view, theme, legend, selection } = shared;
+    const { run, view, theme, legend, matches, selection } = shared;
     this.laneHeight = run.lanes.length > MOST_TALL_LANES ? 15 : 26;
     this.scroller.style.setProperty("--lane", `${this.laneHeight}px`);
     $("axis-name").textContent = `time, ${run.timesAre}`;
@@ -54,7 +54,7 @@ class Timeline {
     }
 
     const redraw = oncePerFrame(() => this.#draw());
-    for (const source of [view, theme, legend, selection])
+    for (const source of [view, theme, legend, matches, selection])
       source.addEventListener("change", redraw);
     selection.addEventListener("details", redraw);
     selection.addEventListener("change", () => {
@@ -101,24 +101,45 @@ class Timeline {
     const [zoomIn, zoomOut] = [ZOOM_STEP, 1 / ZOOM_STEP].map((factor) => () => this.#zoom(factor));
     const [left, right] = [-PAN_STEP, PAN_STEP].map((share) => () => view.pan(share));
     const items = () => run.lanes[this.#lane()].items;
-    onKeys(this.scroller, {
-      w: zoomIn, "+": zoomIn, "=": zoomIn,
-      s: zoomOut, "-": zoomOut,
-      a: left, "Shift+ArrowLeft": left,
-      d: right, "Shift+ArrowRight": right,
-      0: view.fit,
-      f: () => this.#frame(),
-      ArrowLeft: () => this.#stepAlong(items(), -1),
-      ArrowRight: () => this.#stepAlong(items(), 1),
-      ArrowUp: () => this.#stepAcross(-1),
-      ArrowDown: () => this.#stepAcross(1),
-      Home: () => this.#goTo(items()[0]),
-      End: () => this.#goTo(items().at(-1)),
-      "[": () => this.#stepAlong(run.critical, -1),
-      "]": () => this.#stepAlong(run.critical, 1),
-      Enter: () => $("explanation").focus(),
-      Escape: () => selection.choose(null),
-    });
+    const along = (its, direction) => () => selection.stepAlong(its(), direction);
+    const [critical, found] = [() => run.critical, () => this.matches.items];
+    onKeys(
+      document,
+      {
+        w: zoomIn,
+        "+": zoomIn,
+        "=": zoomIn,
+        s: zoomOut,
+        "-": zoomOut,
+        a: left,
+        "Shift+ArrowLeft": left,
+        d: right,
+        "Shift+ArrowRight": right,
+        0: view.fit,
+        f: () => this.#frame(),
+        ArrowLeft: along(items, -1),
+        ArrowRight: along(items, 1),
+        "[": along(critical, -1),
+        "]": along(critical, 1),
+        p: along(found, -1),
+        n: along(found, 1),
+      },
+      (event) => isOutsideFields(event) && !event.target.matches(".table"),
+    );
+    // These keys also scroll the page and press buttons, so they must be meant for the timeline.
+    onKeys(
+      document,
+      {
+        ArrowUp: () => this.#stepAcross(-1),
+        ArrowDown: () => this.#stepAcross(1),
+        Home: () => this.#goTo(items()[0]),
+        End: () => this.#goTo(items().at(-1)),
+        Enter: () => $("explanation").focus(),
+        Escape: () => selection.choose(null),
+      },
+      ({ target }) =>
+        target === this.scroller || (target === document.body && selection.item !== null),
+    );
   }
 
   /** About the chosen item if it is in sight, and otherwise about the middle. */
@@ -136,15 +157,6 @@ class Timeline {
 
   #goTo(item) {
     if (item !== undefined) this.selection.goTo(item);
-  }
-
-  #stepAlong(items, direction) {
-    const { item } = this.selection;
-    const at = items.indexOf(item);
-    if (at >= 0) return this.#goTo(items[at + direction]);
-    const time = item === null ? this.view.from : this.run.start[item];
-    const next = bisect(items.length, (i) => this.run.start[items[i]] >= time);
-    this.#goTo(items[clamp(direction > 0 ? next : next - 1, 0, items.length - 1)]);
   }
 
   /** The one that the arrow keys move in: that of the chosen item, or of the first task. */

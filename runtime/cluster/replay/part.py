@@ -1,6 +1,6 @@
 """A worker's part of a replayed graph. It is sent once, and stays loaded from one call to the next.
 
-Each segment of it runs in the executor, or on the agent's threads if it has Python codelets.
+Its segments run in the executor, or on the agent's threads if it has Python codelets.
 """
 
 import pickle
@@ -61,8 +61,8 @@ class ReplayAnswer(NamedTuple):
 class ReplayPart(NamedTuple):
     """The function of a collective's part, whose args are (times, a pickled context)."""
 
-    name: str
-    """No other part has it."""
+    name: tuple[str, int]
+    """Its plan's, and its rank."""
     views: list[tuple[int | None, Layout, np.dtype[Any]]]
     patterns: list[Pattern]
     segments: list[tuple[list[Pieces], list[Step], list[Pieces]]]
@@ -72,7 +72,10 @@ class ReplayPart(NamedTuple):
 
     def __call__(self, run: PartRun) -> tuple[list[list[np.ndarray]], ReplayAnswer]:
         """A task that raises gives `PartFailed` with (description, run, task, pickled error)."""
-        key, buffers = (self.name, *[code.digest for code, _ in run.functions]), run.program.buffers
+        key, buffers = (
+            (*self.name, *[code.digest for code, _ in run.functions]),
+            run.program.buffers,
+        )
         loaded: _Loaded | None = run.residents.take(key)
         residents = [Resident(x, run.engine) for x in buffers] if loaded is None else loaded.buffers
         try:
@@ -108,6 +111,7 @@ class _Segment:
         views: Sequence[View],
         engine: ThreadEngine,
         cpu: Device,
+        why_not_compiled: str | None,
     ) -> None:
         self._steps, self._signatures, self._views, self._engine = steps, signatures, views, engine
         self._is_serial = cpu.workers == 1 or len(steps) == 1
@@ -116,8 +120,7 @@ class _Segment:
         self.stop: Callable[[], None] = lambda: None
         """Lets no more tasks of the present run start."""
         self.compiled: CompiledGraph | None = None
-        used = dict.fromkeys([signatures[step.pattern] for step in steps])
-        self.why_not_compiled = next(filter(None, map(why_in_python, used)), None)
+        self.why_not_compiled = why_not_compiled
         if steps and self.why_not_compiled is None:
             graph, operands = graph_of([*map(self._job, steps)], lambda root: False)
             try:
@@ -168,10 +171,12 @@ class _Loaded:
         views = [view_of(buffers, *view) for view in part.views]
         pairs = zip(part.patterns, run.functions, strict=True)
         signatures = [signature_of(pattern, *function, cpu) for pattern, function in pairs]
+        # Beside Python codelets, the others would not repay the seconds of compiling.
+        why = next(filter(None, map(why_in_python, signatures)), None)
         self._segments = [
             (
                 self._arrays(receives),
-                _Segment(steps, signatures, views, run.engine, cpu),
+                _Segment(steps, signatures, views, run.engine, cpu, why),
                 self._arrays(sends),
             )
             for receives, steps, sends in part.segments

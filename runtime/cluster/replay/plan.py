@@ -37,6 +37,7 @@ class ReplayPlan:
     ) -> None:
         """`uses` has one for each operand of each task."""
         self.graph, self.schedule, self._flow = graph, schedule, flow
+        self.name = uuid.uuid4().hex
         self._views, self._uses, self._until = views, uses, until
         self.segments = segments.cut(flow, schedule, until and until[1])
         self._ranks = {device: rank for rank, device in enumerate(self.segments)}
@@ -108,7 +109,7 @@ class ReplayPlan:
         ]
         until = self._until and view(*self._until)
         described = [pattern_of(signature, _modes(signature)) for signature, _ in patterns]
-        function = ReplayPart(uuid.uuid4().hex, [*views], described, listed, until)
+        function = ReplayPart((self.name, len(self._functions)), [*views], described, listed, until)
         self._functions.append([*patterns])
         reads, writes = _Regions(), _Regions()
         for task in tasks:

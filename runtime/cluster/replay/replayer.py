@@ -4,6 +4,7 @@ A round has as many runs as take a second or two. That bounds what a lost worker
 logs. Between rounds the graph is planned again if the workers or its tasks' durations have changed.
 """
 
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -141,6 +142,8 @@ class ClusterReplayer:
         plan = ReplayPlan(graph, self._views, uses, flow, schedule, until)
         if (misfit := plan.misfit) is not None:
             raise _Obstacle(misfit)
+        hosts = {device.ws for device in schedule.devices}
+        weakref.finalize(plan, engine.forget_parts, plan.name, hosts).atexit = False
         return plan, Reporter(plan, self._root_ids, engine)
 
     def _signed(self) -> TaskGraph:
