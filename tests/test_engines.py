@@ -2,6 +2,7 @@
 memory, a memory limit and a cluster."""
 
 import contextlib
+import contextvars
 import decimal
 import functools
 import gc
@@ -17,6 +18,7 @@ from clusters import Cluster
 from gpus import shared_gpu
 from harness import SETTING, Gate, Knobs, copy, fill, increment, read_setting, scale_by_knob
 from oracle import assert_gradients_accurate, random_qkv
+from startile.runtime.cluster import context
 from startile.runtime.cluster.context import ContextPickler
 from startile.runtime.tasks.context import task_context
 
@@ -275,3 +277,15 @@ def test_a_photonic_call_has_the_exact_gradient_of_its_lse():
     with startile.Runtime(1, [startile.Photonic("crossbar-8bit")], clock="virtual", home=False):
         gradients = startile.attention_vjp(q, k, v, on="photonic")[1](q, dlse := k[..., 0])
     assert_gradients_accurate(gradients, q, q, k, v, dlse=dlse)
+
+
+def test_many_context_variables_take_one_search(monkeypatch):
+    searches, nested = [], context._nested
+    monkeypatch.setattr(context, "_nested", lambda modules: searches.append(1) or nested(modules))
+    crowded = contextvars.Context()
+    for n in range(300):
+        crowded.run(contextvars.ContextVar(f"v{n}").set, n)
+    crowded.run(SETTING.set, 7)
+    for _ in range(2):
+        assert context.load_context(ContextPickler().dumps(crowded))[SETTING] == 7
+    assert len(searches) == 1

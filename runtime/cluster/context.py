@@ -5,13 +5,12 @@ interfaces, and any other variable by the name under which a module keeps it.
 """
 
 import decimal
-import functools
 import importlib
 import itertools
 import operator
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from contextvars import Context, ContextVar
 from types import ModuleType
@@ -28,6 +27,9 @@ _OWN_PACKAGES = ("__main__", "dask", "distributed", "startile")
 
 _Name = tuple[str, str]
 """A module, and the dotted path to a variable in it."""
+
+_MOST_NAMES = 4096
+_names: dict[ContextVar[Any], _Name | None] = {}
 
 
 class ContextPickler:
@@ -75,9 +77,14 @@ class _Unavailable:
 
 def _dump_current(values: dict[ContextVar[Any], Any]) -> bytes:
     named: dict[_Name, bytes | str] = {}
+    values = {
+        variable: value
+        for variable, value in values.items()
+        if type(value).__name__ != "PyCapsule" and type(value) is not decimal.Context
+    }  # Those two have interfaces of their own.
+    names = _names_of(values)
     for variable, value in values.items():
-        has_own_interface = type(value).__name__ == "PyCapsule" or type(value) is decimal.Context
-        if not has_own_interface and (name := _name_of(variable)):
+        if name := names[variable]:
             try:
                 named[name] = cloudpickle.dumps(value)
             except Exception as error:
@@ -112,16 +119,24 @@ def _load_value(name: str, pickled: bytes | str) -> Any:
     return _Unavailable(f"the context variable {name} could not be sent to this worker: {pickled}")
 
 
-@functools.lru_cache(maxsize=256)
-def _name_of(variable: ContextVar[Any]) -> _Name | None:
-    """The name by which another process finds the variable: a module's global, or an attribute of
-    one."""
-    modules = [(name, x) for name, x in list(sys.modules.items()) if type(x) is ModuleType]
-    direct = ((module, path, x) for module, one in modules for path, x in _attributes(one))
-    for module, path, value in itertools.chain(direct, _nested(modules)):
-        if value is variable:
-            return None if module.partition(".")[0] in _OWN_PACKAGES else (module, path)
-    return None
+def _names_of(variables: Collection[ContextVar[Any]]) -> dict[ContextVar[Any], _Name | None]:
+    """The name by which another process finds each variable: a module's global, or an attribute of
+    one. One search serves all, since it is slow and `torch.compile` leaves hundreds of them."""
+    global _names
+    known = _names
+    if wanted := {id(variable): variable for variable in variables if variable not in known}:
+        known = {} if len(known) > _MOST_NAMES else known
+        known = known | {variable: _names.get(variable) for variable in variables}
+        modules = [(name, x) for name, x in list(sys.modules.items()) if type(x) is ModuleType]
+        direct = ((module, path, x) for module, one in modules for path, x in _attributes(one))
+        for module, path, value in itertools.chain(direct, _nested(modules)):
+            if id(value) in wanted:
+                is_own = module.partition(".")[0] in _OWN_PACKAGES
+                known[wanted.pop(id(value))] = None if is_own else (module, path)
+                if not wanted:
+                    break
+        _names = known
+    return known
 
 
 def _nested(modules: list[tuple[str, ModuleType]]) -> Iterator[tuple[str, str, Any]]:

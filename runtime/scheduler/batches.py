@@ -100,7 +100,7 @@ class Batches:
         while (following or held) and seconds < BATCH_SECONDS / 2 and len(jobs) < _MOST_TASKS:
             job = held.popleft() if held else following.popleft()
             job.state, job.worker, job.option = PLACED, worker, job.signature.options[0]
-            job.reason, seconds = "in a batch", seconds + job.scores[0][0]  # type: ignore[operator]
+            job.reason, seconds = "only option", seconds + job.scores[0][0]  # type: ignore[operator]
             job.blockers += 1  # So the graph does not make it ready again.
             jobs.append(job)
             for successor in job.successors or ():

@@ -25,12 +25,12 @@ class Durations:
                 key = task.codelet, task.footprint, task.implementation, models[task.worker]
                 self.families[key].append(task)
         self.took: dict[int, float] = {}
-        """The seconds that each task took, by id. Compiling is left out. Where its time is not
-        known, the task counts as the quickest of its family."""
+        """The seconds that each task took, by id. Compiling is left out, so a task that compiled
+        counts as the quickest of its family."""
         for tasks in self.families.values():
             seconds = [max(0.0, task.end - task.start - task.jit_seconds) for task in tasks]
             self.took.update(zip([task.id for task in tasks], seconds, strict=True))
-            if compiled := [task.id for task in tasks if task.compiled and not task.jit_seconds]:
+            if compiled := [task.id for task in tasks if task.compiled]:
                 self.took.update(dict.fromkeys(compiled, min(seconds)))
         self._rates: dict[Family, float | None] = {}
 

@@ -31,7 +31,6 @@ _OF_DEVICES = ("only option", "lowest fitness", "probe", "nothing measured", "wi
 """The reasons that choose a device, and none of its workers."""
 _REASONS = {
     "only option": "It had one implementation and one device to choose from.",
-    "in a batch": "It is short, so the worker that was first free ran it in a batch with others.",
     "pinned": "It was pinned to that worker with on=.",
     "probe": "It was a probe: that cost model was short of samples, so it was tried regardless.",
     "nothing measured": "No candidate had a prediction, so the first was taken.",

@@ -22,8 +22,8 @@ def nap(x):
     time.sleep(NAP_SECONDS)
 
 
-def chain(rt):
-    for x in [rt.zeros(1)] * 12:
+def chain(rt, scale=1):
+    for x in [rt.zeros(1)] * 15 * scale:
         rt.submit(nap, x)
 
 
@@ -33,10 +33,10 @@ def commute(rt):
         rt.submit(codelet, x)
 
 
-def program(rt):
+def program(rt, scale=1):
     for _ in range(4):
         tasks = [rt.submit(nap, rt.zeros(1)) for _ in range(2)]
-        time.sleep(5 * NAP_SECONDS)
+        time.sleep(5 * scale * NAP_SECONDS)
         tasks[-1].wait()
 
 
@@ -80,8 +80,9 @@ def test_on_a_cluster(cluster, plant):
     with cluster.runtime() as rt:
         for worker in ("worker0", "worker1"):
             rt.run(nap, rt.zeros(1), on=worker)
+        rt.wait()
         rt.trace.clear()
-        plant(rt)
+        plant(rt, 3)  # Far longer than Dask's round trips, even on a busy machine.
     assert chief(rt.trace).cause == plant.__name__
 
 
